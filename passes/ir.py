@@ -1,0 +1,126 @@
+"""What the passes share: the markers, the context, and ways to find and place nodes.
+
+A graph enters the pipeline as ATen ops with `read` and `reduce` markers. It leaves as calls
+whose targets are the classes of `zerograph.schedule.nodes`. Tensors are a call's arguments,
+the node's other fields are its keywords, and the order of the calls is the order of execution.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import fx
+
+from zerograph import _torch
+from zerograph.layout import Layout
+from zerograph.schedule.nodes import Direction
+
+aten = torch.ops.aten
+
+
+def read(param: int) -> NoReturn:
+    """Marks the whole weight of a parameter."""
+    raise TypeError("A marker cannot run; the passes replace it.")
+
+
+def reduce(gradient: Any, param: int) -> NoReturn:
+    """Marks this rank's gradient of a parameter."""
+    raise TypeError("A marker cannot run; the passes replace it.")
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a pass may know besides the graph."""
+
+    layout: Layout
+    direction: Direction
+    prefetch: int
+    trainable: frozenset[int]
+
+    @property
+    def route(self) -> tuple[int, ...]:
+        forward = self.direction == "forward"
+        return self.layout.forward_route if forward else self.layout.backward_route
+
+    def units_of(self, params: tuple[int, ...]) -> list[int]:
+        """The units that hold these parameters, in order of first appearance."""
+        return list(dict.fromkeys(self.layout.slots[param].unit for param in params))
+
+
+def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
+    """The calls of any of these targets, in order."""
+    return [node for node in graph.nodes if node.op == "call_function" and node.target in targets]
+
+
+def field(node: fx.Node, name: str) -> Any:
+    """A field of a schedule node."""
+    return node.kwargs[name]
+
+
+def insert_before(anchor: fx.Node, target: Any, *tensors: Any, **fields: Any) -> fx.Node:
+    """Add a schedule node in front of `anchor`."""
+    with anchor.graph.inserting_before(anchor):
+        return anchor.graph.call_function(target, tensors, fields)
+
+
+def after(node: fx.Node, *targets: Any) -> fx.Node:
+    """The first node past `node`, its outputs, and any calls of `targets` that follow it."""
+    node = node.next
+    while node.op == "placeholder" or node.target in (operator.getitem, *targets):
+        node = node.next
+    return node
+
+
+def storages(value: Any) -> set[int]:
+    """The identities of the storages in a fake value."""
+    return {
+        _torch.storage_id(leaf.untyped_storage())
+        for leaf in _torch.tree_leaves(value)
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    }
+
+
+def is_symbolic(node: fx.Node) -> bool:
+    """Whether the node is a size or another symbolic scalar."""
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's value lies in the storage of its first input.
+
+    Schemas do not tell: they miss `_unsafe_view` and the items of a `split`.
+    """
+    own = storages(node.meta.get("val"))
+    sources = node.all_input_nodes
+    return bool(own and sources) and own <= storages(sources[0].meta.get("val"))
+
+
+_COPIES = (aten._to_copy.default, aten.clone.default, aten.cat.default, aten.copy.default)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    if torch.Tag.nondeterministic_seeded in tags:
+        return False
+    cast = "convert_element_type" in str(node.target)
+    return cast or node.target in _COPIES or torch.Tag.pointwise in tags or is_view(node)
+
+
+def weight_nodes(graph: fx.Graph, marker: Any = read) -> dict[fx.Node, tuple[fx.Node, ...]]:
+    """The markers and all that is cheaply made from them alone, each with its markers.
+
+    Views, casts and the like are as large as the weight, so they are never kept. They are
+    made again wherever they are needed.
+    """
+    found: dict[fx.Node, tuple[fx.Node, ...]] = {}
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is marker:
+            found[node] = (node,)
+            continue
+        sources = [source for source in node.all_input_nodes if not is_symbolic(source)]
+        if sources and all(source in found for source in sources) and _is_cheap(node):
+            found[node] = tuple(dict.fromkeys(m for source in sources for m in found[source]))
+    return found

@@ -1,0 +1,32 @@
+"""ZeRO sharded training as compiler passes on torch.compile and FX."""
+
+from zerograph.config import Config
+from zerograph.errors import (
+    ConfigError,
+    RankMismatchError,
+    ScheduleError,
+    StaleScheduleError,
+    ToolchainError,
+    UnsupportedError,
+    ZerographError,
+)
+from zerograph.front.api import compile, explain, full_state_dict, invalidate
+from zerograph.schedule.explanation import Explanation
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Explanation",
+    "RankMismatchError",
+    "ScheduleError",
+    "StaleScheduleError",
+    "ToolchainError",
+    "UnsupportedError",
+    "ZerographError",
+    "compile",
+    "explain",
+    "full_state_dict",
+    "invalidate",
+]

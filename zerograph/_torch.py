@@ -1,0 +1,297 @@
+"""Every use of torch's private interfaces, so that a new torch release breaks one file.
+
+Nothing here patches torch. The compiler's modules load on first use, since they take seconds.
+"""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
+from torch.autograd.graph import Node
+from torch.distributed.distributed_c10d import _coalescing_manager
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
+
+__all__ = ["tree_any_only", "tree_leaves", "tree_map_only"]
+
+# Tensors and storages
+
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+chunk_cat = torch._chunk_cat
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd has seen the tensor change in place."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """An identity that all views of one allocation share, also when they are fake."""
+    return int(storage._cdata)
+
+
+def is_unreferenced(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor points into the storage."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Make the storage copy-on-write. With the clone dropped, a write clears that for free."""
+    # Storages that torch did not allocate refuse, and so count as always written.
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor)
+
+
+def may_be_written(tensor: Tensor) -> bool:
+    """Whether anything took a writable pointer since `watch_for_writes`."""
+    return tensor.numel() > 0 and not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor's data, outside autograd."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def dtensor_like(template: DTensor, local: Tensor) -> DTensor:
+    """A DTensor with the template's shape and placement, at a tenth of `from_local`'s cost."""
+    return DTensor(local, template._spec, requires_grad=False)
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    """`tensor.data = data`, which DTensor alone would apply to its wrapper only."""
+    tensor.data = data
+    if isinstance(tensor, DTensor) and isinstance(data, DTensor):
+        tensor._local_tensor, tensor._spec = data._local_tensor, data._spec
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of buffers."""
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of children, repeated ones included."""
+    return module._modules
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile` returned this module."""
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+# Autograd
+
+
+def in_backward() -> bool:
+    """Whether the autograd engine is running on this thread."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_execute(node: Node) -> bool:
+    """Whether the running backward reaches the node. Raises on a leaf of `autograd.grad`."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
+    """The tensor's hooks that run before and after accumulation."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list(before.values()) if before else [], list(after.values()) if after else []
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def find_graph_node(tensors: Sequence[Any], since: int) -> Node | None:
+    """The autograd node that a compiled graph made, at or after sequence number `since`."""
+    pending = [value.grad_fn for value in tensors if isinstance(value, Tensor)]
+    while pending:
+        node: Any = pending.pop()
+        if node is None or node._sequence_nr() < since:
+            continue
+        if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
+            return node
+        pending.extend(parent for parent, _ in node.next_functions)
+    return None
+
+
+# Collectives
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@contextlib.contextmanager
+def coalesced(group: dist.ProcessGroup, works: list[Any]) -> Iterator[None]:
+    """Issue the block's collectives as one asynchronous call, and add its work to `works`."""
+    with _coalescing_manager(group, async_ops=True) as manager:
+        yield
+    works.extend(manager.works)
+
+
+# Dynamo
+
+
+def skip_frame(code: types.CodeType) -> None:
+    """Never compile this code as a frame of its own. Dynamo still inlines it."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(code)
+
+
+def tracing_settings() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's settings for a forward."""
+    # Library code, such as a decorator's wrapper, is shared by many modules and models.
+    return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))
+
+
+def backend_failure(error: BaseException) -> BaseException | None:
+    """The exception of ours that Dynamo wrapped in `error`."""
+    return getattr(error, "inner_exception", None)
+
+
+# AOTAutograd
+
+
+def aot_compile(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    decompose: bool,
+    partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Trace a Dynamo graph's forward and backward, and hand them to the callbacks."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
+
+    # A donated buffer forbids retain_graph, and eager backward runs outside autocast.
+    with config.patch(donated_buffer=False, backward_pass_autocast="off"):
+        return aot_autograd(
+            fw_compiler=forward,
+            bw_compiler=backward,
+            partition_fn=partition,
+            decompositions=_inductor_decompositions() if decompose else None,
+            keep_inference_input_mutations=False,
+        )(graph, inputs)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tell AOTAutograd to pass arguments as one list, which the function may clear."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def input_position(placeholder: fx.Node) -> int:
+    """Which input of the Dynamo graph a forward placeholder is."""
+    return int(placeholder.meta["desc"].idx)
+
+
+def tangent_positions(backward: fx.Graph, node: Any) -> dict[str, int]:
+    """For each tangent placeholder, its place among the gradients that reach `node`.
+
+    Tangents of mutated inputs are left out.
+    """
+    from torch._functorch._aot_autograd import descriptors
+
+    metadata = node._forward_cls.metadata
+    first_output = metadata.num_mutated_inp_runtime_indices
+    next_base = first_output + metadata.num_outputs
+    positions = {}
+    for placeholder in backward.find_nodes(op="placeholder"):
+        source = placeholder.meta.get("desc")
+        if not isinstance(source, descriptors.TangentAOTInput):
+            continue
+        if isinstance(source.output, descriptors.PlainAOTOutput):
+            positions[placeholder.name] = first_output + source.output.idx
+        elif isinstance(source.output, descriptors.IntermediateBaseAOTOutput):
+            positions[placeholder.name] = next_base
+            next_base += 1
+    return positions
+
+
+def symbols_in(value: Any) -> list[Any]:
+    """The sympy symbols in a fake value's sizes and strides, in order of appearance."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols
+
+    symbolic = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return [
+        symbol
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, symbolic)
+        for symbol in sorted(free_symbols(leaf), key=str)  # type: ignore[arg-type]
+    ]
+
+
+# Inductor
+
+# With torch's own random kernels, dropout draws what it draws in a plain process.
+_INDUCTOR_SETTINGS = {"fallback_random": True}
+
+
+def _inductor_decompositions() -> dict[Any, Any]:
+    from torch._inductor import config
+    from torch._inductor.decomposition import select_decomp_table
+
+    with config.patch(_INDUCTOR_SETTINGS):
+        return dict(select_decomp_table())
+
+
+def cpp_compilers() -> list[str]:
+    """The C++ compilers that Inductor would try."""
+    from torch._inductor import config
+
+    names = config.cpp.cxx
+    return [names] if isinstance(names, str) else [name for name in names if name]
+
+
+def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list[Any]], Any]:
+    """Generate kernels for an ATen graph. Outputs keep the strides of their fake values."""
+    from torch._guards import TracingContext, detect_fake_mode, tracing
+    from torch._inductor import compile_fx, config
+    from torch._inductor.virtualized import V
+
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    mode: Any = detect_fake_mode(tree_leaves(values)) or torch._subclasses.FakeTensorMode()
+    output = graph.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+    compile_fx.record_original_output_strides(graph)
+    with (
+        config.patch(_INDUCTOR_SETTINGS),
+        tracing(TracingContext(mode)),
+        V.set_fake_mode(mode),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        return compile_fx.compile_fx_inner(graph, inputs)

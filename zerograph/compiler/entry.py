@@ -1,0 +1,130 @@
+"""The way into a model: what happens around its outermost forward."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph import _torch
+from zerograph.compiler.backend import dynamo_backend
+from zerograph.compiler.census import Census
+from zerograph.compiler.owner import Owner, Tap
+from zerograph.errors import ZerographError
+from zerograph.runtime.eager import SavedWeights, read_weight
+
+Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+_serials = itertools.count()
+
+
+class Site:
+    """What each module of a compiled model knows of it."""
+
+    def __init__(self, owner: Owner, census: Census, taps: dict[str, Tap], is_root: bool) -> None:
+        self.owner = owner
+        self.taps = taps
+        self.is_root = is_root
+        self._census = census
+        self._compiled: dict[Call, Call] = {}
+
+    @torch.compiler.disable
+    def read(self, name: str, sharded: Tensor) -> Tensor:
+        """What a parameter's attribute is, in code that Dynamo is not tracing."""
+        return eager_view(self.owner, self.taps[name].param, sharded)
+
+    @torch.compiler.disable
+    def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run an outermost forward."""
+        owner, recomputing = self.owner, _torch.in_backward()
+        dtype = owner.config.compute_dtype
+        if dtype is not None and (self.is_root or not recomputing):
+            args, kwargs = _cast((args, kwargs), dtype)
+        # A checkpoint's recomputation must save what its forward saved. A submodule's forward
+        # ran eagerly and straight under the checkpoint's hooks, so both do just that.
+        plain = not self.is_root and _torch.saved_tensor_hooks() is not None
+        if self.is_root or not (plain or recomputing):
+            call = self._compile(call)
+        with (
+            self._recomputation() if recomputing else self._forward(),
+            contextlib.nullcontext() if plain else self._saving_no_weights(),
+        ):
+            owner.in_forward = True
+            try:
+                with _torch.tracing_settings():
+                    return call(module, args, kwargs)
+            except Exception as error:
+                cause = _torch.backend_failure(error)
+                if isinstance(cause, ZerographError):
+                    raise cause from None
+                raise
+            finally:
+                owner.in_forward = False
+
+    @contextlib.contextmanager
+    def _forward(self) -> Iterator[None]:
+        owner, runtime = self.owner, self.owner.runtime
+        self._census.check()
+        owner.refresh()
+        owner.read_eagerly.clear()
+        runtime.begin_forward()
+        backward_follows = False
+        try:
+            yield
+            backward_follows = torch.is_grad_enabled() and bool(runtime.trainable)
+        finally:
+            runtime.end_forward(backward_follows=backward_follows)
+
+    @contextlib.contextmanager
+    def _recomputation(self) -> Iterator[None]:
+        self.owner.runtime.enter_backward()
+        try:
+            yield
+        finally:
+            self.owner.runtime.gatherer.detach()
+
+    def _saving_no_weights(self) -> contextlib.AbstractContextManager[Any]:
+        if self.owner.config.stage < 3 or not torch.is_grad_enabled():
+            return contextlib.nullcontext()
+        return SavedWeights(self.owner.runtime)
+
+    def _compile(self, call: Call) -> Call:
+        if call not in self._compiled:
+            # Dynamo keeps graphs, and counts recompiles, by code object. A copy of its own
+            # lets them die with the model.
+            name = f"{call.__name__}_{next(_serials)}"
+            own = types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, name)
+            self._compiled[call] = torch.compile(own, backend=dynamo_backend(self.owner.config.backend))
+        return self._compiled[call]
+
+
+def eager_view(owner: Owner, param: int, sharded: Tensor) -> Tensor:
+    """The whole weight in a forward or a checkpoint's recomputation, else the sharded one."""
+    if not owner.in_forward:
+        if not (_torch.in_backward() and torch.is_grad_enabled()):
+            return sharded
+        owner.runtime.enter_backward()
+    owner.read_eagerly.add(param)
+    return read_weight(owner.runtime, param)
+
+
+def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module(...)`, with its hooks."""
+    return module(*args, **kwargs)
+
+
+def call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module.forward(...)`."""
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _cast(inputs: Any, dtype: torch.dtype) -> Any:
+    def differs(tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dtype != dtype
+
+    if not _torch.tree_any_only(Tensor, differs, inputs):
+        return inputs
+    return _torch.tree_map_only(Tensor, lambda t: t.to(dtype) if differs(t) else t, inputs)

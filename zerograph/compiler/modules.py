@@ -1,0 +1,155 @@
+"""Gives each module a subclass in which a parameter's attribute is a marker inside a forward."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.compiler.census import Census
+from zerograph.compiler.entry import Site, call_forward, call_module
+from zerograph.compiler.markers import READ
+from zerograph.compiler.owner import Owner
+from zerograph.errors import UnsupportedError
+from zerograph.runtime.shards import Sharder
+
+
+def install(model: nn.Module, owner: Owner) -> None:
+    """Route the model's calls and parameter reads through its owner."""
+    taps = dict(zip(owner.params, owner.taps, strict=True))
+    census = Census(model)
+    for module in [m for m in model.modules() if m is model or list(m.parameters())]:
+        own = {n: taps[p] for n, p in _torch.own_parameters(module).items() if p is not None}
+        # Undoes `module.compile()`: the whole model is compiled now.
+        vars(module).pop("_compiled_call_impl", None)
+        vars(module)["_zerograph"] = Site(owner, census, own, is_root=module is model)
+        module.__class__ = _subclass(type(module), tuple(own))  # type: ignore[arg-type]
+
+
+def site_of(module: object) -> Site | None:
+    """The site of a module that is part of a compiled model."""
+    return getattr(module, "__dict__", {}).get("_zerograph")  # type: ignore[no-any-return]
+
+
+class _Sharded:
+    """The methods that all modules of a compiled model get, ahead of their own."""
+
+    _zerograph: Site
+
+    def __init_subclass__(cls) -> None:
+        """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
+
+    def _compiled_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._zerograph.owner.in_forward:
+            return self._call_impl(*args, **kwargs)
+        return self._zerograph.enter(call_module, self, args, kwargs)
+
+    def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._zerograph.owner.in_forward:
+            return _named_weights(self, *args, **kwargs)
+        return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
+
+    def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """What `to`, `cuda` and `float` do. They are welcome where they change no parameter."""
+        for name, parameter in self.named_parameters(recurse=recurse):
+            probe = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+            result = fn(probe)
+            if (result.dtype, result.device) != (probe.dtype, probe.device):
+                raise UnsupportedError(
+                    f"'{name}' cannot become {result.dtype} on {result.device} after "
+                    "zerograph.compile. Convert the model before, or set 'precision'."
+                )
+        for member in self.modules() if recurse else [self]:
+            buffers = _torch.own_buffers(member)
+            buffers.update({name: fn(b) for name, b in buffers.items() if b is not None})
+        return self
+
+    def _load_from_state_dict(
+        self: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        """Takes whole tensors as well as DTensors."""
+        for name, parameter in _torch.own_parameters(self).items():
+            value = state.get(prefix + name)
+            if (
+                isinstance(parameter, DTensor)
+                and isinstance(value, Tensor)
+                and not isinstance(value, DTensor)
+                and value.shape == parameter.shape
+            ):
+                state[prefix + name] = Sharder.shard_like(parameter, value)
+        # The shards must stay the tensors that the runtime and the optimizer hold.
+        metadata = {**metadata, "assign_to_params_buffers": False}
+        super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[misc]
+
+
+class _ShardedRecurrent(_Sharded):
+    """torch's recurrent layers cache their weights, which would pin a unit's buffer."""
+
+    @property
+    def _flat_weights(self: Any) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Tensor]) -> None:
+        pass
+
+    def _update_flat_weights(self) -> None:
+        pass
+
+    def flatten_parameters(self) -> None:
+        pass
+
+
+def _weight_property(name: str) -> property:
+    def weight(module: Any) -> Any:
+        site = module._zerograph
+        if site.owner.in_forward and torch.compiler.is_compiling():
+            tap = site.taps[name]
+            return READ(tap.handle, tap.description)
+        return site.read(name, module._parameters.get(name))
+
+    _torch.skip_frame(weight.__code__)
+    return property(weight)
+
+
+@functools.cache
+def _subclass(base: Any, names: tuple[str, ...]) -> Any:
+    """One class for all modules of a kind, so that one graph serves them all."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._zerograph.owner.in_forward:
+            return base.forward(self, *args, **kwargs)
+        return self._zerograph.enter(call_forward, self, args, kwargs)
+
+    # After a graph break, the frame to compile is the module's own and not one of these.
+    for method in (forward, _Sharded._compiled_call_impl, _Sharded.named_parameters):
+        _torch.skip_frame(method.__code__)
+    members = {
+        **{name: _weight_property(name) for name in names},
+        "forward": forward,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+    }
+    mixin = _ShardedRecurrent if issubclass(base, nn.RNNBase) else _Sharded
+    return type(base)(base.__name__, (mixin, base), members)
+
+
+def _named_weights(
+    module: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """`named_parameters`, with whole weights."""
+    seen = set()
+    members: Any = [(prefix, module)]
+    if recurse:
+        members = module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+    for path, member in members:
+        taps = member._zerograph.taps if hasattr(member, "_zerograph") else {}
+        for name, tap in taps.items():
+            if not (remove_duplicate and tap in seen):
+                seen.add(tap)
+                yield path + ("." if path else "") + name, getattr(member, name)

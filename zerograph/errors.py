@@ -1,0 +1,29 @@
+"""Every error that zerograph raises. A message names the thing at fault and the remedy."""
+
+
+class ZerographError(Exception):
+    """The base of all zerograph errors."""
+
+
+class ConfigError(ZerographError, ValueError):
+    """A config has an unknown key or a bad value, or its file cannot be read."""
+
+
+class ToolchainError(ZerographError, RuntimeError):
+    """A program that Inductor needs to build kernels is missing."""
+
+
+class UnsupportedError(ZerographError, RuntimeError):
+    """The model or the training loop does something that sharding cannot reproduce."""
+
+
+class RankMismatchError(ZerographError, RuntimeError):
+    """The ranks disagree about the model, the config, or what to do next."""
+
+
+class StaleScheduleError(ZerographError, RuntimeError):
+    """A backward needs weights that are no longer the ones that its forward used."""
+
+
+class ScheduleError(ZerographError, RuntimeError):
+    """The verifier rejected a schedule."""

@@ -1,0 +1,127 @@
+"""The functions that users call."""
+
+import dataclasses
+import itertools
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zerograph import _torch
+from zerograph.compiler.modules import install, site_of
+from zerograph.compiler.owner import Owner
+from zerograph.errors import UnsupportedError
+from zerograph.front import preflight
+from zerograph.front.config_reader import ConfigLike, read_config
+from zerograph.front.optimizers import watch_optimizers
+from zerograph.front.retired import hand_down, retire
+from zerograph.layout import build_layout
+from zerograph.runtime.communicator import Communicator
+from zerograph.runtime.groups import join_group, pick_device
+from zerograph.runtime.shards import Sharder
+from zerograph.schedule.explanation import Explanation
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compile(
+    model: Model, config: ConfigLike = None, *, process_group: dist.ProcessGroup | None = None
+) -> Model:
+    """Shard a model in place and return it. All ranks call this together.
+
+    Args:
+        model: Any module. Rank 0's values win, and it moves to the rank's device.
+        config: A `Config`, a DeepSpeed-style dict, or the path of a DeepSpeed config file.
+            `None` means stage 3.
+        process_group: The ranks to shard over. By default the group that exists, else one
+            from torchrun's variables, else this process alone.
+    """
+    config = read_config(config)
+    preflight.check_model(model)
+    first = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
+    device = pick_device(process_group, first.device)
+    preflight.check_toolchain(config, device)
+    group = join_group(process_group, device, config.timeout)
+    communicator = Communicator(group, device, config.timeout)
+    layout = build_layout(model, config, communicator.size)
+    preflight.check_ranks_agree(model, config, layout, communicator)
+
+    sharder = Sharder(communicator, config)
+    successors: dict[nn.Parameter, nn.Parameter] = {}
+    for old, slot in zip(list(model.parameters()), layout.slots, strict=True):
+        new = successors[old] = sharder.shard(old, slot)
+        if new is not old:
+            hand_down(old, new)
+    for module in model.modules():
+        table = _torch.own_parameters(module)
+        table.update({name: successors[old] for name, old in table.items() if old is not None})
+    _synchronize_buffers(model, communicator)
+
+    owner = Owner(config, layout, list(successors.values()), communicator, sharder)
+    for param, (old, new) in enumerate(successors.items()):
+        if new is not old:
+            retire(old, owner, param)
+    install(model, owner)
+    watch_optimizers()
+    return model
+
+
+def explain(model: nn.Module) -> Explanation:
+    """The schedule in force: that of the latest forward and backward. It does not communicate."""
+    owner = _owner(model)
+    runtime = owner.runtime
+    return Explanation(
+        config=owner.config,
+        layout=runtime.layout,
+        epoch=owner.epoch,
+        graphs=(*runtime.ran["forward"], *runtime.ran["backward"]),
+        fallbacks=tuple(runtime.fallbacks.values()),
+        read_eagerly=tuple(sorted(owner.read_eagerly)),
+        traffic=dataclasses.asdict(runtime.communicator.traffic),
+    )
+
+
+def invalidate(model: nn.Module) -> None:
+    """Drop the schedule on all ranks. The next forward plans again, with the same kernels."""
+    _owner(model).invalidate()
+
+
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """The `state_dict()` with whole CPU tensors. All ranks call this together.
+
+    With `rank0_only`, the other ranks get an empty dict. Tied names share one tensor.
+    """
+    owner = _owner(model)
+    slots = dict(zip(map(id, owner.params), owner.runtime.layout.slots, strict=True))
+    keep = not rank0_only or owner.runtime.communicator.rank == 0
+    copies: dict[int, Any] = {}
+    state = model.state_dict(keep_vars=True)
+    for value in state.values():
+        if id(value) in copies:
+            continue
+        if id(value) in slots:
+            whole = owner.sharder.whole(value, slots[id(value)])
+            copies[id(value)] = whole.cpu() if keep else None
+        elif isinstance(value, torch.Tensor):
+            copies[id(value)] = value.detach().to("cpu", copy=True)
+    if not keep:
+        return {}
+    state.update({name: copies.get(id(value), value) for name, value in state.items()})
+    return state
+
+
+def _owner(model: nn.Module) -> Owner:
+    site = site_of(model)
+    if site is None:
+        raise UnsupportedError(
+            f"This {type(model).__name__} is not compiled. Call zerograph.compile on it first."
+        )
+    return site.owner
+
+
+def _synchronize_buffers(model: nn.Module, communicator: Communicator) -> None:
+    for name, buffer in model.named_buffers():
+        data = buffer.detach().to(communicator.device, copy=True).contiguous()
+        communicator.broadcast(f"'{name}'", data)
+        buffer.data = data

@@ -1,0 +1,61 @@
+"""Ties torch's optimizers to sharded parameters, through torch's global step hooks."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from zerograph.compiler.owner import owners
+from zerograph.errors import UnsupportedError
+from zerograph.front.retired import RetiredParameter
+from zerograph.runtime.shards import Sharder
+
+_NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Register the hooks, once for the process. They leave other parameters alone."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for position, old in enumerate(group["params"]):
+            if isinstance(old, RetiredParameter):
+                new = group["params"][position] = old.successor
+                if old in optimizer.state:
+                    state = optimizer.state.pop(old)
+                    optimizer.state[new] = {k: _shard(k, v, new) for k, v in state.items()}
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+    if not kinds.isdisjoint(_NEED_WHOLE_TENSORS) and _sharded(optimizer):
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} needs whole tensors, and each rank holds some rows only. "
+            "Use an elementwise optimizer such as AdamW, or stage 0."
+        )
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    # Fused and foreach steps leave a DTensor's version as it was, and a late backward reads it.
+    torch.autograd.graph.increment_version([p for p in _sharded(optimizer) if p.grad is not None])
+
+
+def _shard(key: str, value: Any, parameter: Tensor) -> Any:
+    counter = key in ("step", "eta", "mu", "mu_product")
+    if isinstance(value, Tensor) and value.shape == parameter.shape and not counter:
+        return Sharder.shard_like(parameter, value.to(parameter.dtype))
+    return value
+
+
+def _sharded(optimizer: Optimizer) -> list[Tensor]:
+    ours = {id(parameter) for owner in owners() for parameter in owner.params}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [p for p in parameters if isinstance(p, DTensor) and id(p) in ours]

@@ -1,0 +1,145 @@
+"""The one place through which a model's collectives go."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zerograph.errors import RankMismatchError
+from zerograph.runtime.groups import backend_of, host_group
+from zerograph.runtime.pool import Pool
+from zerograph.runtime.transports import Parcel, choose_transport
+
+
+@dataclass
+class Traffic:
+    """What this rank has done in training so far. A unit counts once, padding not at all."""
+
+    all_gathers: int = 0
+    reductions: int = 0
+    sent_bytes: int = 0
+
+
+@dataclass
+class Transfer:
+    """Collectives under way.
+
+    It holds their tensors until the compute stream has waited for them. All of them were
+    allocated on that stream, so the allocator needs no `record_stream`.
+    """
+
+    what: str
+    works: list[Any] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)
+
+
+class Communicator:
+    """Starts collectives, on their own streams on a GPU, and waits for them."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
+        self.group = group
+        self.device = device
+        self.rank = group.rank()
+        self.size = group.size()
+        self.transport = choose_transport(group, device)
+        self.traffic = Traffic()
+        self._host_group = host_group(group, timeout)
+        self._timeout = timedelta(seconds=timeout)
+        # NCCL's wait orders streams; with a timeout it would also block the host.
+        self._waits_on_host = backend_of(group, device.type) == "gloo"
+        self._gather_stream, self._reduce_stream = (
+            torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+            for _ in range(2)
+        )
+
+    def all_gather(
+        self, what: str, parcels: Sequence[Parcel], own: Sequence[tuple[Tensor, Tensor]]
+    ) -> Transfer:
+        """Copy each `(destination, shard)` of `own`, then fill in the rest of the parcels."""
+        transfer = Transfer(f"gathering {what}", tensors=[parcels, own])
+        with self._on(self._gather_stream), self._naming(transfer.what):
+            for destination, shard in own:
+                destination.copy_(shard)
+            transfer.works += self.transport.all_gather(parcels)
+        self.traffic.all_gathers += 1
+        self.traffic.sent_bytes += (self.size - 1) * sum(p.piece(self.rank).nbytes for p in parcels)
+        return transfer
+
+    def reduce(
+        self, what: str, parcels: Sequence[Parcel], replicated: Sequence[Tensor], pool: Pool
+    ) -> tuple[Transfer, list[list[Tensor]]]:
+        """Sum `replicated` in place. Also return, for each parcel, the terms of this rank's sum."""
+        transfer = Transfer(f"reducing the gradients of {what}", tensors=[parcels, replicated])
+        inboxes = self.transport.inboxes(parcels, pool) if parcels else []
+        with self._on(self._reduce_stream), self._naming(transfer.what):
+            works, parts = self.transport.reduce_scatter(parcels, inboxes)
+            transfer.works += works
+            for tensor in replicated:
+                transfer.works.append(dist.all_reduce(tensor, group=self.group, async_op=True))
+        self.traffic.reductions += 1
+        self.traffic.sent_bytes += sum(p.data.nbytes - p.piece(self.rank).nbytes for p in parcels)
+        self.traffic.sent_bytes += sum(2 * t.nbytes * (self.size - 1) // self.size for t in replicated)
+        return transfer, parts
+
+    def wait(self, transfer: Transfer) -> None:
+        """Make the results visible to compute. Under NCCL this does not block the host."""
+        works, transfer.works = transfer.works, []
+        with self._naming(transfer.what):
+            for work in works:
+                if self._waits_on_host:
+                    work.wait(self._timeout)
+                elif work is not None:
+                    work.wait()
+        transfer.tensors.clear()
+
+    def any_rank(self, what: str, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        with self._naming(what):
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group, async_op=True)
+            work.wait(self._timeout)
+        return [bool(flag) for flag in tensor.tolist()]
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values = [value] * self.size
+        if backend_of(self._host_group, "cpu") != "fake":
+            with self._naming(what):
+                dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def broadcast(self, what: str, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with rank 0's."""
+        if tensor.numel():
+            data = tensor.view(-1).view(torch.uint8)
+            work = dist.broadcast(data, group=self.group, group_src=0, async_op=True)
+            self.wait(Transfer(f"broadcasting {what}", [work]))
+
+    @contextlib.contextmanager
+    def _on(self, stream: torch.cuda.Stream | None) -> Iterator[None]:
+        if stream is None:
+            yield
+            return
+        # This covers both the inputs and the last use of a reused buffer.
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            yield
+
+    @contextlib.contextmanager
+    def _naming(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            text = str(error).lower()
+            if not any(sign in text for sign in ("timed out", "timeout", "connection", "closed")):
+                raise
+            raise RankMismatchError(
+                f"On rank {dist.get_rank()}, another rank did not take part in {what}. It has "
+                "stopped, or runs other modules. Give every rank the same sequence of forwards "
+                "and backwards, or raise 'timeout' if it is only slow."
+            ) from error

@@ -1,0 +1,142 @@
+"""Weights for the code that Dynamo cannot capture.
+
+A read gathers the whole unit and ties it into autograd as one node, so its gradients arrive
+as one bucket. What autograd would save of a weight is replaced by a note of where to find it.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerograph import _torch
+from zerograph.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from zerograph.runtime.core import Runtime
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runtime: "Runtime", unit: int, params: list[int], *_: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.zerograph_runtime, ctx.unit, ctx.params = runtime, unit, params
+        return tuple(map(runtime.gatherer.weight, params))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        runtime: Runtime = ctx.zerograph_runtime
+        refuse_double_backward()
+        runtime.enter_backward()
+        present = {p: g for p, g in zip(ctx.params, gradients, strict=True) if g is not None}
+        runtime.reducer.offer(ctx.unit, runtime.handles.wanted(present))
+        return (None,) * (3 + len(gradients))
+
+
+def refuse_double_backward() -> None:
+    """Raise if the running backward is recording a graph of its own."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "Double backward (create_graph=True) cannot pass through a zerograph model, whose "
+            "weights are released as backward goes. Leave the model that needs it uncompiled."
+        )
+
+
+def read_weight(runtime: "Runtime", param: int) -> Tensor:
+    """The parameter's whole weight."""
+    unit = runtime.layout.slots[param].unit
+    held = runtime.window.need(unit)
+    if not torch.is_grad_enabled() or param not in runtime.trainable:
+        return held.weights[param]
+    if held.attached is None:
+        params = [p for p in runtime.layout.units[unit].params if p in runtime.trainable]
+        weights = _Attach.apply(runtime, unit, params, *map(runtime.handles.of, params))
+        held.attached = dict(zip(params, weights, strict=True))
+    return held.attached[param]
+
+
+class _WeightNote(NamedTuple):
+    """A view of a unit's buffer, or of one weight's cast."""
+
+    unit: int
+    cast_of: int | None
+    dtype: torch.dtype
+    geometry: tuple[Any, Any, Any]
+    versions: dict[int, int]
+
+
+class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+    """Keeps gathered weights out of what autograd saves. Other tensors go to the outer hooks."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        pack_other, unpack_other = _torch.saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+
+        def pack(tensor: Tensor) -> Any:
+            return _note(runtime, tensor) or pack_other(tensor)
+
+        def unpack(saved: Any) -> Tensor:
+            return _find(runtime, saved) if isinstance(saved, _WeightNote) else unpack_other(saved)
+
+        super().__init__(pack, unpack)
+
+
+def _note(runtime: "Runtime", tensor: Tensor) -> _WeightNote | None:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_conj():
+        return None
+    unit, cast_of = runtime.gatherer.unit_under(tensor), None
+    if unit is None:
+        cast_of = _cast_source(runtime, _torch.view_base(tensor))
+        if cast_of is None:
+            return None
+        unit = runtime.layout.slots[cast_of].unit
+        params = [cast_of]
+    else:
+        start = tensor.storage_offset() * tensor.element_size()
+        slots = runtime.layout.slots
+        params = [p for p in runtime.layout.units[unit].params if slots[p].offset <= start][-1:]
+    geometry = tensor.size(), tensor.stride(), tensor.storage_offset()
+    return _WeightNote(unit, cast_of, tensor.dtype, geometry, runtime.versions(params))
+
+
+def _cast_source(runtime: "Runtime", tensor: Tensor) -> int | None:
+    """The parameter that the tensor is a cast of, as autocast makes one for every matmul."""
+    cast = tensor.grad_fn
+    if cast is None or cast.name() != "ToCopyBackward0" or not tensor.is_contiguous():
+        return None
+    source: Any
+    source, position = cast.next_functions[0]
+    ours = getattr(source, "zerograph_runtime", None) is runtime
+    here = tensor.device == runtime.communicator.device
+    return source.params[position] if ours and here else None
+
+
+def _find(runtime: "Runtime", note: _WeightNote) -> Tensor:
+    runtime.require_unchanged(note.versions)
+    if _torch.in_backward():
+        refuse_double_backward()
+        runtime.enter_backward()
+    weights = runtime.window.need(note.unit).weights
+    if note.cast_of is None:
+        source = next(iter(weights.values()))
+    else:
+        source = weights[note.cast_of].to(note.dtype, copy=True)
+    size, stride, offset = note.geometry
+    found = torch.empty(0, dtype=note.dtype, device=source.device)
+    return found.set_(source.untyped_storage(), offset, size, stride)
+
+
+def _pack_plain(tensor: Tensor) -> Any:
+    return tensor.detach(), _torch.version(tensor)
+
+
+def _unpack_plain(saved: Any) -> Tensor:
+    # Autograd skips this check of its own for a tensor that went through hooks.
+    tensor: Tensor
+    tensor, version = saved
+    if _torch.version(tensor) != version:
+        raise RuntimeError(
+            "A tensor needed for gradient computation has been modified by an inplace operation: "
+            f"the one of shape {tuple(tensor.shape)} was saved at version {version} and is at "
+            f"{_torch.version(tensor)}. torch.autograd.set_detect_anomaly(True) shows its use."
+        )
+    return tensor

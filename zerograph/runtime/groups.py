@@ -1,0 +1,84 @@
+"""Finds or starts the process group, and picks the rank's device."""
+
+import atexit
+import os
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from zerograph.errors import ConfigError
+
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
+    """The backend that serves a type of device in the group, if any does."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return next((backend for kind, _, backend in pairs if kind == device_type), None)
+
+
+def pick_device(group: dist.ProcessGroup | None, current: torch.device) -> torch.device:
+    """This rank's GPU under NCCL. Under gloo, the device that the model is on."""
+    if dist.is_initialized():
+        if group is dist.GroupMember.NON_GROUP_MEMBER:
+            raise ConfigError(
+                f"'process_group' does not include rank {dist.get_rank()}. "
+                "Call zerograph.compile on its members only."
+            )
+        if backend_of(group, "cuda") != "nccl":
+            return current
+    if not torch.cuda.is_available():
+        return current
+    if current.type == "cuda" and current.index > 0:
+        return current
+    if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def join_group(
+    group: dist.ProcessGroup | None, device: torch.device, timeout: float
+) -> dist.ProcessGroup:
+    """The given group, else the default one, else one from torchrun, else one of one rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        missing = [name for name in _TORCHRUN_VARIABLES if name not in os.environ]
+        if not missing:
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        elif os.environ.get("WORLD_SIZE", "1") == "1":
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            raise ConfigError(
+                f"WORLD_SIZE is set, but {missing[0]} is not. Start the script with torchrun."
+            )
+        atexit.register(_leave)
+    group = group or dist.group.WORLD
+    assert group is not None
+    return group
+
+
+def host_group(group: dist.ProcessGroup, timeout: float) -> dist.ProcessGroup:
+    """A group of the same ranks for CPU tensors, so that agreeing never waits for a GPU."""
+    if backend_of(group, "cpu") is not None:
+        return group
+    if group not in _host_groups:
+        _host_groups[group] = dist.new_group(
+            dist.get_process_group_ranks(group),
+            timeout=timedelta(seconds=timeout),
+            backend="gloo",
+            use_local_synchronization=group is not dist.group.WORLD,
+        )
+    return _host_groups[group]
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,161 @@
+"""How each backend best does an all-gather and a reduce-scatter."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zerograph import _torch
+from zerograph.runtime.groups import backend_of
+from zerograph.runtime.pool import Pool
+
+# Past this many ranks, a message to every peer for every parameter is too many at once.
+_MOST_PAIRWISE_RANKS = 8
+# Keeps our messages apart from those that the user's script sends in the same group.
+_FIRST_TAG = 0x5A << 20
+
+
+class Parcel(NamedTuple):
+    """A flat tensor of which each rank owns `chunk` elements, in rank order."""
+
+    data: Tensor
+    chunk: int
+    tag: int
+
+    def piece(self, rank: int) -> Tensor:
+        return self.data[rank * self.chunk : (rank + 1) * self.chunk]
+
+
+class Transport:
+    """One all-gather or all-to-all for each parcel, which any backend has.
+
+    gloo's own reduce-scatter is an all-reduce inside, and sends twice the bytes needed.
+    """
+
+    # Whether a parcel must be padded, so that all pieces are full.
+    padded = True
+    # Whether the ranks' gradients are added on the way, in the dtype in which they are sent.
+    sums = False
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
+
+    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
+        """Fill in the other ranks' pieces, and return the works to wait for."""
+        return [
+            _torch.all_gather_single(
+                parcel.data.view(torch.uint8),
+                parcel.piece(self.rank).view(torch.uint8),
+                self.group,
+                async_op=True,
+            )
+            for parcel in parcels
+        ]
+
+    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
+        """For each parcel, the rows that its reduction receives."""
+        return _carve(pool, parcels, self.size)
+
+    def reduce_scatter(
+        self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
+    ) -> tuple[list[Any], list[list[Tensor]]]:
+        """Return the works, and for each parcel the tensors that add up to this rank's piece."""
+        works = [
+            dist.all_to_all_single(inbox.view(-1), parcel.data, group=self.group, async_op=True)
+            for parcel, inbox in zip(parcels, inboxes, strict=True)
+        ]
+        return works, [list(inbox) for inbox in inboxes]
+
+
+class Pairwise(Transport):
+    """Point-to-point messages, straight between the tensors: gloo's collectives copy twice."""
+
+    padded = False
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        # Each rank starts with its neighbour, so that no one rank is everybody's first.
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
+        works: list[Any] = []
+        for parcel in parcels:
+            own = parcel.piece(self.rank)
+            for peer in self.peers:
+                self._exchange(works, own, parcel.piece(peer), peer, 2 * parcel.tag)
+        return works
+
+    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
+        return _carve(pool, parcels, len(self.peers))
+
+    def reduce_scatter(
+        self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
+    ) -> tuple[list[Any], list[list[Tensor]]]:
+        works: list[Any] = []
+        parts = []
+        for parcel, inbox in zip(parcels, inboxes, strict=True):
+            own = parcel.piece(self.rank)
+            rows = list(inbox[:, : own.numel()])
+            for peer, row in zip(self.peers, rows, strict=True):
+                self._exchange(works, parcel.piece(peer), row, peer, 2 * parcel.tag + 1)
+            parts.append([own, *rows])
+        return works, parts
+
+    def _exchange(self, works: list[Any], out: Tensor, into: Tensor, peer: int, tag: int) -> None:
+        # A tag names the parameter, so ranks that disagree time out rather than mix weights.
+        if into.numel():
+            works.append(dist.irecv(into, group=self.group, group_src=peer, tag=_FIRST_TAG + tag))
+        if out.numel():
+            works.append(dist.isend(out, group=self.group, group_dst=peer, tag=_FIRST_TAG + tag))
+
+
+class Coalesced(Transport):
+    """NCCL's own collectives, as one call a unit."""
+
+    sums = True
+
+    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
+        works: list[Any] = []
+        with _torch.coalesced(self.group, works):
+            super().all_gather(parcels)
+        return works
+
+    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
+        return _carve(pool, parcels, 1)
+
+    def reduce_scatter(
+        self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
+    ) -> tuple[list[Any], list[list[Tensor]]]:
+        works: list[Any] = []
+        for dtype in dict.fromkeys(parcel.data.dtype for parcel in parcels):
+            with _torch.coalesced(self.group, works):
+                for parcel, inbox in zip(parcels, inboxes, strict=True):
+                    if parcel.data.dtype == dtype:
+                        real = dtype.to_real()
+                        _torch.reduce_scatter_single(
+                            inbox[0].view(real), parcel.data.view(real), group=self.group
+                        )
+        return works, [[inbox[0]] for inbox in inboxes]
+
+
+def choose_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    """The fastest transport that the group's backend has for the device."""
+    if backend_of(group, device.type) != "gloo":
+        return Coalesced(group)
+    if device.type == "cpu" and group.size() <= _MOST_PAIRWISE_RANKS:
+        return Pairwise(group)
+    return Transport(group)
+
+
+def _carve(pool: Pool, parcels: Sequence[Parcel], rows: int) -> list[Tensor]:
+    sizes = [rows * parcel.chunk * parcel.data.element_size() for parcel in parcels]
+    aligned = [-(-size // 256) * 256 for size in sizes]
+    blocks = pool.take(sum(aligned))[: sum(aligned)].split(aligned)
+    return [
+        block[:size].view(parcel.data.dtype).view(rows, parcel.chunk)
+        for parcel, size, block in zip(parcels, sizes, blocks, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Schedules as data: their nodes, their verifier, their cost, and their renderings."""

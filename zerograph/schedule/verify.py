@@ -1,0 +1,120 @@
+"""Proves a schedule safe before it runs, by walking it without tensors."""
+
+from zerograph.errors import ScheduleError
+from zerograph.layout import Layout
+from zerograph.schedule.nodes import (
+    AllGather,
+    Compute,
+    HandOver,
+    Node,
+    ReduceScatter,
+    Release,
+    Schedule,
+    Wait,
+    WaitReductions,
+)
+
+
+class _Fault(Exception):
+    pass
+
+
+def verify(schedule: Schedule, layout: Layout) -> None:
+    """Raise `ScheduleError` unless all of this holds.
+
+    - A weight is waited for before its use, and not used after its release.
+    - Every unit is released, resident, or handed over.
+    - Each gradient is reduced once, and each reduction is waited for or handed over.
+    - A value is computed before its use.
+    """
+    walk = _Walk(schedule, layout)
+    where = "its start"
+    try:
+        for position, node in enumerate(schedule.nodes):
+            where = f"node {position} ({node.op})"
+            walk.step(node)
+        where = "its end"
+        walk.finish()
+    except _Fault as fault:
+        raise ScheduleError(
+            f"The {schedule.direction} schedule is unsafe at {where}: {fault}. "
+            "A pass is at fault; please report this with the model."
+        ) from None
+
+
+def _require(holds: object, fault: str) -> None:
+    if not holds:
+        raise _Fault(fault)
+
+
+class _Walk:
+    def __init__(self, schedule: Schedule, layout: Layout) -> None:
+        self.schedule = schedule
+        self.layout = layout
+        self.gathered: set[int] = set()
+        self.whole: set[int] = set()
+        self.reducing: set[int] = set()
+        self.reduced: set[int] = set()
+        self.values = set(range(schedule.input_count))
+        self.handed_over = False
+
+    def unit(self, unit: int) -> str:
+        return f"unit '{self.layout.units[unit].name}'"
+
+    def param(self, param: int) -> str:
+        return f"'{self.layout.slots[param].name}'"
+
+    def step(self, node: Node) -> None:
+        _require(not self.handed_over, "it follows the hand-over")
+        match node:
+            case AllGather(unit):
+                _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
+                self.gathered.add(unit)
+            case Wait(unit):
+                _require(unit in self.gathered, f"{self.unit(unit)} is not being gathered")
+                self.whole.add(unit)
+            case Release(unit):
+                _require(unit in self.whole, f"{self.unit(unit)} is released before it is whole")
+                self.gathered.remove(unit)
+                self.whole.remove(unit)
+            case Compute():
+                self.compute(node)
+            case ReduceScatter():
+                self.reduce(node)
+            case WaitReductions():
+                self.reducing.clear()
+            case HandOver(units, reductions):
+                for unit in units:
+                    _require(unit in self.gathered, f"{self.unit(unit)} is not gathered")
+                self.gathered -= set(units)
+                self.reducing -= set(reductions)
+                self.handed_over = True
+
+    def compute(self, node: Compute) -> None:
+        for param in node.weights:
+            unit = self.layout.slots[param].unit
+            _require(unit in self.gathered, f"{self.param(param)} is used while released")
+            _require(unit in self.whole, f"{self.param(param)} is used before its wait")
+        _require(self.values.issuperset(node.inputs), "an input is not computed yet")
+        self.values.update(node.outputs)
+
+    def reduce(self, node: ReduceScatter) -> None:
+        _require(len(node.inputs) == len(node.params), "gradients and parameters do not pair up")
+        for param, value in zip(node.params, node.inputs, strict=True):
+            gradient = f"the gradient of {self.param(param)}"
+            _require(param in self.schedule.gradients, f"{gradient} does not exist")
+            _require(value in self.values, f"{gradient} is not computed yet")
+            _require(param not in self.reduced, f"{gradient} is reduced twice")
+            _require(self.layout.slots[param].unit == node.unit, f"{gradient} is in another unit")
+            self.reduced.add(param)
+        self.reducing.add(node.unit)
+
+    def finish(self) -> None:
+        for unit in sorted(self.gathered):
+            _require(self.layout.units[unit].resident, f"{self.unit(unit)} is never released")
+        for unit in sorted(self.reducing):
+            raise _Fault(f"the reduction of {self.unit(unit)} is never waited for")
+        for param in sorted(self.schedule.gradients - self.reduced):
+            raise _Fault(f"the gradient of {self.param(param)} is never reduced")
+        results = [result for result in self.schedule.results if isinstance(result, int)]
+        _require(self.values.issuperset(results), "a result is never computed")
