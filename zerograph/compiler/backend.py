@@ -123,7 +123,9 @@ class _CapturedGraph:
             refuse_double_backward()
             if owner is not None:
                 owner.runtime.require_unchanged(versions)
-            backward.dead = frozenset(n for n, place in tangents.items() if gradients[place] is None)
+            backward.dead = frozenset(
+                n for n, place in tangents.items() if gradients[place] is None
+            )
 
         node.register_prehook(before_backward)
 

@@ -71,12 +71,10 @@ class Site:
         owner.refresh()
         owner.read_eagerly.clear()
         runtime.begin_forward()
-        backward_follows = False
-        try:
-            yield
-            backward_follows = torch.is_grad_enabled() and bool(runtime.trainable)
-        finally:
-            runtime.end_forward(backward_follows=backward_follows)
+        # After an exception nothing may wait, or a second error would hide the first. The next
+        # forward tidies up.
+        yield
+        runtime.end_forward(backward_follows=torch.is_grad_enabled() and bool(runtime.trainable))
 
     @contextlib.contextmanager
     def _recomputation(self) -> Iterator[None]:
@@ -97,7 +95,9 @@ class Site:
             # lets them die with the model.
             name = f"{call.__name__}_{next(_serials)}"
             own = types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, name)
-            self._compiled[call] = torch.compile(own, backend=dynamo_backend(self.owner.config.backend))
+            self._compiled[call] = torch.compile(
+                own, backend=dynamo_backend(self.owner.config.backend)
+            )
         return self._compiled[call]
 
 

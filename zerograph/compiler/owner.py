@@ -49,7 +49,7 @@ class Owner:
         self.config = config
         self.params = params
         self.sharder = sharder
-        self.runtime = Runtime(number, layout, params, communicator)
+        self.runtime = Runtime(number, layout, params, communicator, config.prefetch + 1)
         self.taps = [
             Tap(param, self.runtime.handles.of(param), describe(slot, communicator.device))
             for param, slot in enumerate(layout.slots)

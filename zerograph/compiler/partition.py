@@ -61,7 +61,9 @@ def _sum_before_reducing(graph: fx.Graph) -> None:
 
     from_markers: set[fx.Node] = set()
     for node in graph.nodes:
-        if node.target is REDUCE or (node.op != "output" and from_markers & {*node.all_input_nodes}):
+        if node.target is REDUCE or (
+            node.op != "output" and from_markers & {*node.all_input_nodes}
+        ):
             from_markers.add(node)
     order = {node: position for position, node in enumerate(graph.nodes)}
     output = graph.output_node()

@@ -173,7 +173,8 @@ def _is_on(path: str, value: Any) -> bool:
         for switch in ("enabled", "device", "autotp_size", "tp_size", "stages", "grad_accum_dtype"):
             if switch in value:
                 return _is_on(switch, value[switch])
-        return bool(value) and not path.endswith(("offload_optimizer", "offload_param"))
+        # An offload block is off without a device, and a ZenFlow block is on by being there.
+        return path.endswith("zenflow") or (bool(value) and "offload" not in path)
     off = {"none", "auto", "false", "0", "fp32"}
     if path.endswith(("_size", "stages")):
         off |= {"1", "-1"}

@@ -59,7 +59,9 @@ def check_toolchain(config: Config, device: torch.device) -> None:
         return
     if device.type == "cuda":
         if importlib.util.find_spec("triton") is None:
-            raise ToolchainError("Inductor needs Triton on a GPU. Install it, or set backend='eager'.")
+            raise ToolchainError(
+                "Inductor needs Triton on a GPU. Install it, or set backend='eager'."
+            )
         language, variable, defaults = "C", "CC", ["gcc", "clang"]
     else:
         language, variable, defaults = "C++", "CXX", _torch.cpp_compilers()

@@ -30,11 +30,18 @@ class RetiredParameter(nn.Parameter):
         args, kwargs = _torch.tree_map_only(cls, _current, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        """Never called. Its presence keeps Dynamo from taking this for a tensor input."""
+        return NotImplemented
+
 
 @torch.compiler.disable
 def _current(retired: RetiredParameter) -> Tensor:
     owner = retired.owner()
-    return retired.successor if owner is None else eager_view(owner, retired.param, retired.successor)
+    return (
+        retired.successor if owner is None else eager_view(owner, retired.param, retired.successor)
+    )
 
 
 def hand_down(old: nn.Parameter, new: nn.Parameter) -> None:

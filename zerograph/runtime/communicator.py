@@ -83,7 +83,9 @@ class Communicator:
                 transfer.works.append(dist.all_reduce(tensor, group=self.group, async_op=True))
         self.traffic.reductions += 1
         self.traffic.sent_bytes += sum(p.data.nbytes - p.piece(self.rank).nbytes for p in parcels)
-        self.traffic.sent_bytes += sum(2 * t.nbytes * (self.size - 1) // self.size for t in replicated)
+        self.traffic.sent_bytes += sum(
+            2 * t.nbytes * (self.size - 1) // self.size for t in replicated
+        )
         return transfer, parts
 
     def wait(self, transfer: Transfer) -> None:

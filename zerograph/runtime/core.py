@@ -22,14 +22,19 @@ class Runtime:
     """The state that a model's graphs and eager code share."""
 
     def __init__(
-        self, number: int, layout: Layout, params: Sequence[Tensor], communicator: Communicator
+        self,
+        number: int,
+        layout: Layout,
+        params: Sequence[Tensor],
+        communicator: Communicator,
+        window: int,
     ) -> None:
         self.layout = layout
         self.params = params
         self.communicator = communicator
         self.gatherer = Gatherer(layout, params, communicator)
         self.reducer = Reducer(layout, params, communicator)
-        self.window = Window(layout, self.gatherer)
+        self.window = Window(layout, self.gatherer, window)
         self.handles = Handles(number, params, self.reducer)
         self.trainable: frozenset[int] = frozenset()
         self.fallbacks: dict[Direction, Schedule] = {}
@@ -42,6 +47,7 @@ class Runtime:
         """Start an outermost forward."""
         self._recover()
         self.ran["forward"] = []
+        self.gatherer.detach()
         self.gatherer.drop_stale()
         self.window.follow(self.fallbacks["forward"])
 
@@ -72,8 +78,7 @@ class Runtime:
         """Run one graph."""
         recomputing = self._backward is not None and program.schedule.direction == "forward"
         self.ran["backward" if recomputing else program.schedule.direction].append(program.schedule)
-        if program.opening:
-            self.window.keep_only(program.opening)
+        self.window.open_for(program)
         return program.run(inputs, self.gatherer, self.reducer, self.handles.wanted)
 
     def reset(self) -> None:

@@ -104,7 +104,9 @@ class Gatherer:
                 kept.append(unit)
             else:
                 self.release(unit)
-        stale = [any(map(self._may_have_changed, layout.units[unit].params)) for unit in sorted(kept)]
+        stale = [
+            any(map(self._may_have_changed, layout.units[unit].params)) for unit in sorted(kept)
+        ]
         # A write may touch only one rank's rows.
         if any(layout.slots[p].travels for unit in kept for p in layout.units[unit].params):
             stale = self._communicator.any_rank("the start of a forward", stale)

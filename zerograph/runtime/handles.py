@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from zerograph import _torch
 from zerograph.runtime.reducer import Reducer
@@ -77,7 +76,7 @@ class Handles:
                     parameter, self._frozen[param], param, weakref.ref(self._reducer)
                 )
                 self._linked[param] = _mark(handle)
-                self._accumulators[param] = get_gradient_edge(parameter).node
+                self._accumulators[param] = handle.grad_fn.next_functions[0][0]
         return self._linked[param]
 
     def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:

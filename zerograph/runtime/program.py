@@ -32,6 +32,8 @@ class Program:
             if isinstance(node, AllGather) and not layout.units[node.unit].resident:
                 self.opening.append(node.unit)
 
+        self.releases = any(isinstance(node, Release) for node in schedule.nodes)
+
         live = {result for result in schedule.results if isinstance(result, int)}
         self._dying: list[set[int]] = []
         for node in reversed(schedule.nodes):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from zerograph.layout import Layout
 from zerograph.runtime.gatherer import Gatherer, Held
+from zerograph.runtime.program import Program
 from zerograph.schedule.nodes import AllGather, Compute, Release, Schedule
 
 
@@ -17,7 +18,8 @@ class _Stop(NamedTuple):
 class Window:
     """Moves to the point of a schedule at which the next graph or eager read begins."""
 
-    def __init__(self, layout: Layout, gatherer: Gatherer) -> None:
+    def __init__(self, layout: Layout, gatherer: Gatherer, size: int) -> None:
+        self._size = size
         self._layout = layout
         self._gatherer = gatherer
         self._stops: dict[int, list[_Stop]] = {}
@@ -61,6 +63,19 @@ class Window:
             self._entered.add(unit)
             self._current = unit
         return gatherer.wait(unit)
+
+    def open_for(self, program: Program) -> None:
+        """Make room for a graph."""
+        if not program.opening:
+            return
+        # A short graph at the end of the route leaves room, and the turn needs what is there.
+        room = 0 if program.releases else max(0, self._size - len(program.opening))
+        others = [
+            unit
+            for unit in reversed(self._gatherer.held)
+            if unit not in program.opening and not self._layout.units[unit].resident
+        ]
+        self.keep_only(program.opening + others[:room])
 
     def keep_only(self, units: Iterable[int]) -> None:
         """Release all but these and the resident units."""

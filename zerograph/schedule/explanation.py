@@ -110,7 +110,10 @@ class Explanation:
             case AllGather(unit) | Wait(unit) | Release(unit):
                 return {"unit": units[unit].name}
             case Compute(weights):
-                return {"units": self._units_of(weights), "params": [slots[p].name for p in weights]}
+                return {
+                    "units": self._units_of(weights),
+                    "params": [slots[p].name for p in weights],
+                }
             case ReduceScatter(unit, params):
                 names = [slots[param].name for param in params]
                 return {"unit": units[unit].name, "params": names, "partial": node.partial}

@@ -1,0 +1,1 @@
+"""zerograph beside FSDP2 and DeepSpeed. Run `python -m benchmarks --help`."""

@@ -1,0 +1,139 @@
+"""Each contender wraps a fresh model and returns a function that takes one optimizer step."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks.workloads import Workload, blocks_of
+
+Step = Callable[[list[Tensor]], Tensor]
+
+PEERS = ("fsdp2", "fsdp2-compile", "deepspeed")
+CONTENDERS = ("zerograph", *PEERS, "limit")
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    device: torch.device
+    bf16: bool = False
+    stage: int = 3
+
+
+def available(name: str) -> bool:
+    return name != "deepspeed" or importlib.util.find_spec("deepspeed") is not None
+
+
+def build(name: str, model: Any, setting: Setting) -> Step:
+    if name.startswith("fsdp2"):
+        return _fsdp2(model, setting, compiled=name == "fsdp2-compile")
+    return {"zerograph": _zerograph, "deepspeed": _deepspeed, "limit": _limit}[name](model, setting)
+
+
+def _adamw(parameters: Any) -> torch.optim.AdamW:
+    return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
+
+
+def _accumulate(model: Any, batches: list[Tensor]) -> Tensor:
+    losses = []
+    for batch in batches:
+        loss = model(input_ids=batch, labels=batch).loss
+        (loss / len(batches)).backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).mean()
+
+
+def _plain_loop(model: Any) -> Step:
+    optimizer = _adamw(model.parameters())
+
+    def step(batches: list[Tensor]) -> Tensor:
+        loss = _accumulate(model, batches)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def _zerograph(model: Any, setting: Setting) -> Step:
+    import zerograph
+
+    config = zerograph.Config(stage=setting.stage, precision="bf16" if setting.bf16 else None)
+    return _plain_loop(zerograph.compile(model.to(setting.device), config))
+
+
+def _fsdp2(model: Any, setting: Setting, compiled: bool) -> Step:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    options: dict[str, Any] = {"mesh": DeviceMesh.from_group(dist.group.WORLD, setting.device.type)}
+    if setting.bf16:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    for block in blocks_of(model):
+        if compiled:
+            block.compile()
+        fully_shard(block, **options)
+    return _plain_loop(fully_shard(model, **options))
+
+
+def _deepspeed(model: Any, setting: Setting) -> Step:
+    import deepspeed
+
+    if setting.device.type == "cpu":
+        # Its shared-memory collectives would go round the link that is being measured.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": setting.workload.batch,
+        "gradient_accumulation_steps": setting.workload.micro_steps,
+        "gradient_clipping": 0.0,
+        "steps_per_print": 10**9,
+        "zero_allow_untested_optimizer": True,
+        "bf16": {"enabled": setting.bf16},
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_max_live_parameters": 1e7,
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": 4e6,
+            "reduce_bucket_size": 4e6,
+        },
+    }
+    optimizer = _adamw(model.to(setting.device).parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batches: list[Tensor]) -> Tensor:
+        losses = []
+        for batch in batches:
+            loss = engine(input_ids=batch, labels=batch).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    return step
+
+
+def _limit(model: Any, setting: Setting) -> Step:
+    """The compiled model with no communication, and one rank's share of the optimizer's work."""
+    model = torch.compile(model.to(setting.device, torch.bfloat16 if setting.bf16 else None))
+
+    def share(tensor: Tensor) -> Tensor:
+        return tensor.detach().view(-1)[: tensor.numel() // dist.get_world_size()]
+
+    shares = {parameter: share(parameter) for parameter in model.parameters()}
+    optimizer = _adamw(shares.values())
+
+    def step(batches: list[Tensor]) -> Tensor:
+        loss = _accumulate(model, batches)
+        for parameter, own in shares.items():
+            own.grad = None if parameter.grad is None else share(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        model.zero_grad()
+        return loss
+
+    return step

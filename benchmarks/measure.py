@@ -1,0 +1,124 @@
+"""The measurements. Each runs on every rank, and returns plain data."""
+
+import gc
+import resource
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import contenders
+from benchmarks.contenders import Setting, Step
+from benchmarks.workloads import build_model, draw_batches
+
+# The first step compiles, and the second makes the optimizer's state and settles the buffers.
+WARM_UP_STEPS = 2
+
+
+class Runner:
+    """One contender, and what its steps took."""
+
+    def __init__(self, name: str, model_name: str | None, setting: Setting, isolated: bool) -> None:
+        self.setting = setting
+        self.isolated = isolated
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+        self.sent_bytes: list[float] = []
+        self.gpu_peak = 0
+        before = self._gpu_bytes()
+        model = build_model(model_name)
+        self.vocabulary = model.config.vocab_size
+        self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self._step: Step = contenders.build(name, model, setting)
+        self._gpu_held = self._gpu_bytes() - before
+
+    def warm_up(self) -> None:
+        before = self._gpu_bytes()
+        for _ in range(WARM_UP_STEPS):
+            self.step()
+        gc.collect()
+        self._gpu_held += self._gpu_bytes() - before
+
+    def step(self) -> None:
+        device = self.setting.device
+        batches = draw_batches(
+            self.setting.workload, self.vocabulary, len(self.losses), dist.get_rank(), device
+        )
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        allocated = self._gpu_bytes()
+        self._meet()
+        sent = self._sent()
+        self._meet()
+        start = time.perf_counter()
+        loss = self._step(batches)
+        self._meet()
+        self.seconds.append(time.perf_counter() - start)
+        self.sent_bytes.append((self._sent() - sent) / dist.get_world_size())
+        self.losses.append(loss.item())
+        if device.type == "cuda":
+            self.gpu_peak = torch.cuda.max_memory_allocated() - allocated
+
+    def result(self) -> dict[str, Any]:
+        result: dict[str, Any] = {
+            "first_step_seconds": self.seconds[0],
+            "seconds": self.seconds[WARM_UP_STEPS:],
+            "losses": self.losses,
+        }
+        if self.isolated:
+            sent = statistics.median(self.sent_bytes[WARM_UP_STEPS:])
+            result["model_sizes_sent"] = sent / self.model_bytes
+        if self.setting.device.type == "cuda":
+            result["peak_gpu_bytes"] = self._gpu_held + self.gpu_peak
+        return result
+
+    def _meet(self) -> None:
+        if self.setting.device.type == "cuda":
+            torch.cuda.synchronize()
+        dist.barrier()
+
+    def _gpu_bytes(self) -> int:
+        return torch.cuda.memory_allocated() if self.setting.device.type == "cuda" else 0
+
+    def _sent(self) -> int:
+        """Bytes that have crossed the loopback device, which is ours alone when isolated."""
+        if not self.isolated:
+            return 0
+        lines = Path("/proc/net/dev").read_text().splitlines()
+        line = next(line for line in lines if line.strip().startswith("lo:"))
+        return int(line.partition(":")[2].split()[8])
+
+
+def speed(
+    names: Sequence[str], model: str | None, setting: Setting, rounds: int, isolated: bool
+) -> dict[str, Any]:
+    """Keep all contenders alive and step them in turn, so that drift hits them alike."""
+    runners = {name: Runner(name, model, setting, isolated) for name in names}
+    order = list(runners.values())
+    # Only once all are built: starting one peer changes globals that Dynamo guards on.
+    for runner in order:
+        runner.warm_up()
+    for number in range(rounds):
+        first = number % len(order)
+        for runner in order[first:] + order[:first]:
+            runner.step()
+    return {name: runner.result() for name, runner in runners.items()}
+
+
+def resident_memory(name: str, model: str | None, setting: Setting, steps: int) -> int:
+    """The largest rank's peak resident bytes, from its start through compiling and training."""
+    runner = Runner(name, model, setting, isolated=False)
+    runner.warm_up()
+    for _ in range(steps):
+        runner.step()
+    return _largest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def _largest(value: int) -> int:
+    values = [0] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return max(values)

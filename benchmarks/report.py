@@ -1,0 +1,118 @@
+"""Ratios from the raw timings, and the table and the chart that show them."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.contenders import PEERS
+
+CPU_NOTE = "CPU figures. Part of the lead comes from gloo; they predict no GPU ratio."
+
+
+def compare(results: dict[str, Any], tolerance: float) -> dict[str, Any]:
+    """Add the medians of the per-round ratios to zerograph, and check that the losses agree."""
+    summary: dict[str, Any] = {"contenders": results}
+    for result in results.values():
+        result["median_seconds"] = statistics.median(result["seconds"])
+    ours = results.get("zerograph")
+    if ours is None:
+        return summary
+    for result in results.values():
+        ratios = [a / b for a, b in zip(result["seconds"], ours["seconds"], strict=True)]
+        result["ratio"] = statistics.median(ratios)
+        result["ratio_range"] = [min(ratios), max(ratios)]
+    peers = [name for name in results if name in PEERS]
+    if peers:
+        fastest = min(peers, key=lambda name: results[name]["ratio"])
+        gap = max(
+            abs(theirs / own - 1)
+            for name in peers
+            for theirs, own in zip(results[name]["losses"], ours["losses"], strict=True)
+        )
+        summary |= {"fastest_peer": fastest, "speedup": results[fastest]["ratio"]}
+        summary |= {"largest_loss_gap": gap, "losses_agree": gap <= tolerance}
+    if "limit" in results:
+        summary["share_of_limit"] = results["limit"]["ratio"]
+    return summary
+
+
+def print_tables(report: dict[str, Any]) -> None:
+    console = Console()
+    for name, summary in report["speed"].items():
+        columns = "contender", "step (s)", "ratio", "range", "sent (models)", "peak GPU (MiB)"
+        rows = [
+            (
+                contender,
+                f"{result['median_seconds']:.3f}",
+                f"{result['ratio']:.2f}" if "ratio" in result else "",
+                "{:.2f}-{:.2f}".format(*result["ratio_range"]) if "ratio" in result else "",
+                f"{result['model_sizes_sent']:.2f}" if "model_sizes_sent" in result else "",
+                f"{result['peak_gpu_bytes'] / 2**20:.0f}" if "peak_gpu_bytes" in result else "",
+            )
+            for contender, result in summary["contenders"].items()
+        ]
+        console.print(_table(name, columns, rows))
+        if "speedup" in summary:
+            console.print(
+                f"{summary['speedup']:.2f}x the fastest peer, {summary['fastest_peer']}. "
+                f"Losses differ by at most {summary['largest_loss_gap']:.1e}.\n"
+            )
+    if memory := report.get("peak_resident_bytes"):
+        leanest = min((memory[name] for name in memory if name in PEERS), default=None)
+        rows = [
+            (name, f"{peak / 2**20:.0f}", f"{peak / leanest:.2f}" if leanest else "")
+            for name, peak in memory.items()
+        ]
+        console.print(
+            _table("peak resident memory", ("contender", "MiB", "of the leanest peer"), rows)
+        )
+    for key, title in (
+        ("model_sizes_sent", "sent by a rank in one step"),
+        ("peak_in_model_sizes", "peak of 16 blocks on 4 ranks"),
+    ):
+        if key in report:
+            rows = [(name, f"{value:.3f}") for name, value in report[key].items()]
+            console.print(_table(title, ("case", "in model sizes"), rows))
+    if report["setup"]["device"] == "cpu":
+        console.print(CPU_NOTE)
+
+
+def _table(title: str, columns: tuple[str, ...], rows: list[Any]) -> Table:
+    shown = [i for i in range(len(columns)) if any(row[i] for row in rows)]
+    table = Table(title=title, min_width=len(title) + 4)
+    for i in shown:
+        table.add_column(columns[i], justify="right" if i else "left")
+    for row in rows:
+        table.add_row(*(row[i] for i in shown))
+    return table
+
+
+def draw_chart(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = [
+        (name, "seconds a step", {c: r["median_seconds"] for c, r in summary["contenders"].items()})
+        for name, summary in report["speed"].items()
+    ]
+    if memory := report.get("peak_resident_bytes"):
+        panels.append(("peak memory", "GiB a rank", {c: v / 2**30 for c, v in memory.items()}))
+    if not panels:
+        return
+    figure = Figure(figsize=(max(7, 3.1 * len(panels)), 2.7), layout="constrained")
+    colours = {"zerograph": "#1f6feb", "limit": "#d8dee4"}
+    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (title, unit, values) in zip(all_axes, panels, strict=True):
+        bars = axes.barh(
+            list(values), list(values.values()), color=[colours.get(c, "#8c959f") for c in values]
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=title, xlabel=unit, xlim=(0, 1.25 * max(values.values())))
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    setup = report["setup"]
+    note = CPU_NOTE if setup["device"] == "cpu" else setup["hardware"]
+    figure.supxlabel(f"Stage 3, {setup['ranks']} ranks. Lower is better. {note}", fontsize=9)
+    figure.savefig(path, dpi=130)

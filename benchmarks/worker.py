@@ -1,0 +1,60 @@
+"""One rank of one measurement. `launch` starts it with a job in JSON."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import measure
+from benchmarks.contenders import Setting
+from benchmarks.workloads import Workload
+
+
+def join(device_type: str) -> torch.device:
+    """Start the process group from torchrun's variables, and return this rank's device."""
+    if device_type == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    cards = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % cards)
+    torch.cuda.set_device(device)
+    # NCCL refuses two ranks on one card.
+    dist.init_process_group("nccl" if int(os.environ["LOCAL_WORLD_SIZE"]) <= cards else "gloo")
+    return device
+
+
+def run(job: dict[str, Any], device: torch.device) -> Any:
+    if job["measure"] == "window":
+        from benchmarks import window
+
+        return {mode: window.peak_in_model_sizes(mode, device) for mode in window.MODES}
+    workload = Workload(**job["workload"])
+    if job["measure"] == "traffic":
+        sent = {}
+        for stage in range(4):
+            setting = Setting(workload, device, job["bf16"], stage)
+            result = measure.speed(["zerograph"], job["model"], setting, 1, isolated=True)
+            sent[f"stage {stage}"] = result["zerograph"]["model_sizes_sent"]
+        return sent
+    setting = Setting(workload, device, job["bf16"])
+    if job["measure"] == "memory":
+        return measure.resident_memory(job["contender"], job["model"], setting, steps=6)
+    return measure.speed(job["contenders"], job["model"], setting, job["rounds"], job["isolated"])
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    result = run(job, join(job["device"]))
+    if dist.get_rank() == 0:
+        Path(sys.argv[2]).write_text(json.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The model and the workloads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    sequence: int
+    micro_steps: int
+    link: str | None = None  # a rate for tc, shared by all ranks and both directions
+
+
+WORKLOADS = {
+    "accumulate": Workload(batch=1, sequence=128, micro_steps=4),
+    "slow-link": Workload(batch=1, sequence=128, micro_steps=4, link="4gbit"),
+    "single": Workload(batch=2, sequence=256, micro_steps=1),
+}
+
+
+def build_model(name: str | None) -> Any:
+    """A causal language model with the same random weights at every call."""
+    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+
+    if name is None:
+        config = LlamaConfig(
+            vocab_size=8192,
+            hidden_size=512,
+            intermediate_size=1376,
+            num_hidden_layers=8,
+            num_attention_heads=8,
+        )
+    else:
+        config = AutoConfig.from_pretrained(name)
+    config.use_cache = False
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    # Without dropout, the contenders' losses can be compared.
+    return model.eval()
+
+
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    """The model's largest stack of layers."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()))
+
+
+def draw_batches(
+    workload: Workload, vocabulary: int, step: int, rank: int, device: torch.device
+) -> list[torch.Tensor]:
+    """One step's micro-batches for one rank."""
+    generator = torch.Generator().manual_seed(step * 4096 + rank)
+    shape = workload.micro_steps, workload.batch, workload.sequence
+    return [b.clone().to(device) for b in torch.randint(vocabulary, shape, generator=generator)]

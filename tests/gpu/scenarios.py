@@ -1,0 +1,72 @@
+"""What the GPU tests run in their own processes: `scenarios.py NAME DEVICE`.
+
+The device is an argument so that the same code can be checked where there is no GPU.
+"""
+
+import copy
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+import zerograph
+from benchmarks import window
+from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack, Uncaptured
+from tests.world import World, data, plain_loop
+
+
+def matches_one_process(device):
+    world = World(dist.group.WORLD)
+
+    def loss(model, *key):
+        if device.type == "cuda":
+            # With the host far ahead of the device, a missing stream wait shows.
+            torch.cuda._sleep(20_000_000)
+        return model(data(*key).to(device)).square().mean()
+
+    cases = [(Awkward(), {"stage": stage}) for stage in range(4)]
+    cases += [(Awkward(), {"persistence_threshold": 20})]
+    cases += [(Stack(block), {}) for block in (BreakInside, Uncaptured)]
+    cases += [(Checkpointed(reentrant, BreakInside), {}) for reentrant in (False, True)]
+    if device.type == "cuda":
+        cases += [(Awkward(), {"backend": "inductor"})]
+    for model, settings in cases:
+        world.check(model.to(device), plain_loop(loss), hostile=False, tolerance=1e-4, **settings)
+
+    reference = Stack(Block).to(device)
+    model = world.compile(copy.deepcopy(reference), hostile=False, precision="bf16")
+    model(data(0).to(device)).sum().backward()
+    reference.bfloat16()(data(0).to(device).bfloat16()).sum().backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        rows = theirs.grad.float().chunk(world.size)[world.rank]
+        torch.testing.assert_close(ours.grad.to_local(), rows, atol=0.05, rtol=0.02)
+    assert zerograph.explain(model).traffic["reductions"] == 4
+
+
+def memory_on_eight_ranks(device):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    if device.type == "cuda":
+        # cuBLAS takes its workspaces from the allocator, once for each thread.
+        Block().to(device)(torch.ones(2, 6, device=device)).sum().backward()
+    for mode in window.MODES:
+        peak = window.peak_in_model_sizes(
+            mode, device, width=2048 if device.type == "cuda" else 256
+        )
+        # Shards and their gradients are a quarter of the model.
+        assert 0.25 < peak < 0.7, (mode, peak)
+
+
+if __name__ == "__main__":
+    name, device = sys.argv[1], torch.device(sys.argv[2])
+    torch.manual_seed(0)
+    if name == "fake":
+        memory_on_eight_ranks(device)
+    else:
+        os.environ["LOCAL_RANK"] = "0"
+        dist.init_process_group(name)
+        matches_one_process(device)
+    dist.destroy_process_group()
+    print("passed")

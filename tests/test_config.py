@@ -1,0 +1,103 @@
+import dataclasses
+import json
+
+import pytest
+
+from zerograph import Config, ConfigError
+from zerograph.front.config_reader import read_config
+
+FILE = """{
+  // as people write them
+  "train_batch_size": "auto",
+  "_comment": "anything",
+  "bf16": {"enabled": "true"},
+  "fp16": {"enabled": "auto", "loss_scale": 0},
+  "zero_optimization": {
+    "stage": "3",
+    "offload_param": {"device": "none", "pin_memory": true},
+    "zero_hpz_partition_size": 1,
+    "reduce_bucket_size": 5e8,
+    "stage3_param_persistence_threshold": 1e4,
+  },
+  "tensor_parallel": {"autotp_size": 1},
+  "zerograph": {"backend": "eager", "timeout": 30},
+}"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_deepspeed_file(tmp_path, encoding):
+    path = tmp_path / "ds.conf"
+    path.write_text(FILE, encoding, newline="\r\n")
+    expected = Config(precision="bf16", backend="eager", timeout=30, persistence_threshold=10_000)
+    assert read_config(path) == read_config(str(path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (None, Config(stage=3)),
+        ({}, Config(stage=0)),
+        ({"zero_optimization": True}, Config(stage=1)),
+        ({"bfloat16": {"enabled": True}}, Config(stage=0, precision="bf16")),
+        ({"bf16": {"enabled": "false"}}, Config(stage=0)),
+        ({"zero_optimization": {"stage": 3, "param_persistence_threshold": "auto"}}, Config()),
+        ({"zero_optimization": {"stage": 1}, "zerograph": {"stage": 2}}, Config(stage=2)),
+        ({"zerograph": json.loads(json.dumps(dataclasses.asdict(Config())))}, Config()),
+    ],
+)
+def test_dicts(config, expected):
+    assert read_config(config) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "match"),
+    [
+        (3, "Pass a zerograph.Config"),
+        ("no-such-file.json", "Cannot read no-such-file.json"),
+        ({"zero_optimisation": {}}, "Did you mean 'zero_optimization'"),
+        ({"zero_optimization": {"stag": 3}}, "'zero_optimization.stag'.*'stage'"),
+        ({"zero_optimization": {"stage": 2.5}}, "whole number"),
+        ({"zero_optimization": {"stage": True}}, "'zero_optimization.stage' is True"),
+        ({"zero_optimization": 3}, "block of keys"),
+        ({"zero_optimization": {"offload_param": {"device": "cpu"}}}, "offload_param' is not supp"),
+        ({"zero_optimization": {"zenflow": {}}}, "zenflow' is not supported"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "'tensor_parallel' is not supported"),
+        ({"bf16": {"enable": True}}, "Did you mean 'enabled'"),
+        ({"bf16": {"enabled": "maybe"}}, "true or false"),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "both true"),
+        ({"stage": 3}, "Move it into the 'zerograph' block"),
+        ({"zerograph": {"backend": "triton"}}, "'inductor' or 'eager'"),
+        ({"zerograph": {"timeout": 0}}, "positive number"),
+        ({"zerograph": {"precison": "bf16"}}, "Did you mean 'precision'"),
+    ],
+)
+def test_bad_configs(config, match):
+    with pytest.raises(ConfigError, match=match):
+        read_config(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        ('{"bf16": {}, "bf16": {}}', "'bf16' appears twice"),
+        ('{"bf16": {', "not JSON"),
+        ("", "holds no settings"),
+        ("[1]", "holds no settings"),
+    ],
+)
+def test_bad_files(tmp_path, text, match):
+    (tmp_path / "ds.json").write_text(text)
+    with pytest.raises(ConfigError, match=match):
+        read_config(tmp_path / "ds.json")
+
+
+def test_keys_that_compile_does_not_apply_give_one_warning():
+    with pytest.warns(UserWarning, match="'gradient_clipping'.*'my_own_key'") as warnings:
+        read_config({"gradient_clipping": 1.0, "my_own_key": 1})
+    assert len(warnings) == 1
+
+
+def test_config_is_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Config().stage = 1

@@ -1,0 +1,168 @@
+"""What cannot work says so, and names the remedy."""
+
+import copy
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zerograph
+from tests.models import Block, Stack
+from tests.ranks import on_ranks
+from tests.world import capture, data
+
+both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
+
+
+def assert_refused(model, error, match, compile):
+    classes, parameters = [type(m) for m in model.modules()], list(model.parameters())
+    with pytest.raises(error, match=match):
+        compile(model)
+    assert [type(m) for m in model.modules()] == classes
+    assert all(a is b and a.numel() for a, b in zip(model.parameters(), parameters, strict=True))
+
+
+def test_a_bad_config_leaves_the_model_alone():
+    config = {"zero_optimization": {"stage": 4}}
+    assert_refused(
+        Stack(), zerograph.ConfigError, "'stage' is 4", lambda m: zerograph.compile(m, config)
+    )
+    assert not dist.is_initialized()
+
+
+def test_a_missing_compiler_leaves_the_model_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    match = r"C\+\+ compiler.*no-such-compiler.*backend='eager'"
+    assert_refused(Stack(), zerograph.ToolchainError, match, zerograph.compile)
+
+
+@pytest.mark.parametrize(
+    ("layer", "match"),
+    [
+        (lambda: nn.Linear(2, 2, device="meta"), "'1.weight' is on the meta device"),
+        (lambda: nn.Embedding(2, 2, sparse=True), "'1' has sparse gradients"),
+        (lambda: nn.Embedding(2, 2, max_norm=1.0), "max_norm=None"),
+        (lambda: torch.compile(Block()), "'1' is wrapped"),
+    ],
+)
+def test_models_that_cannot_be_sharded(layer, match):
+    model = nn.Sequential(Block(), layer())
+    assert_refused(model, zerograph.UnsupportedError, match, zerograph.compile)
+
+
+def test_the_api_wants_a_compiled_model():
+    for function in (zerograph.explain, zerograph.invalidate, zerograph.full_state_dict):
+        with pytest.raises(zerograph.ZerographError, match=r"Call zerograph\.compile"):
+            function(Stack())
+
+
+@on_ranks(3)
+def test_ranks_with_different_models_or_configs(world):
+    model = Stack(hidden=7 + (world.rank == 2))
+    match = r"'blocks.0.up.weight' is \(7, 6\).* on rank 0 and \(8, 6\).* on rank 2"
+    assert_refused(model, zerograph.RankMismatchError, match, world.compile)
+    match = "'stage' is 3 on rank 0 and 2 on rank 1"
+    stage = 3 - world.rank
+    assert_refused(
+        Stack(), zerograph.RankMismatchError, match, lambda m: world.compile(m, stage=stage)
+    )
+
+
+@on_ranks(4)
+def test_a_rank_that_stays_away_is_a_timeout_with_the_unit(world):
+    # A timeout closes the group's connections, so this takes a group of its own.
+    group = dist.new_group([0, 1])
+    if world.rank < 2:
+        config = zerograph.Config(backend="eager", timeout=2, persistence_threshold=0)
+        dist.barrier(group)
+        model = zerograph.compile(Stack(), config, process_group=group)
+    if world.rank == 0:
+        start = time.monotonic()
+        with (
+            capture(False),
+            pytest.raises(zerograph.RankMismatchError, match=r"gathering 'blocks\.0'"),
+        ):
+            model(data(0))
+        assert time.monotonic() - start >= 2
+    dist.barrier(world.group)
+
+
+@pytest.mark.parametrize(("stage", "captured"), [(0, True), (3, True), (3, False)])
+@on_ranks(2)
+def test_double_backward(world, stage, captured):
+    model = world.compile(Stack(), stage=stage)
+    x = data(0).requires_grad_()
+    with capture(captured), pytest.raises(zerograph.UnsupportedError, match="Double backward"):
+        (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        gradient.square().sum().backward()
+
+
+@both_ways
+@on_ranks(2)
+def test_a_step_between_a_forward_and_its_backward(world, captured):
+    model = world.compile(Stack())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with capture(captured):
+        late = model(data(0)).sum()
+        model(data(1)).sum().backward()
+    optimizer.step()
+    with pytest.raises(zerograph.StaleScheduleError, match=r"'blocks\.\d.*between a forward"):
+        late.backward()
+
+
+class EditsItsWeight(Block):
+    def forward(self, x):
+        with torch.no_grad():
+            self.up.weight[0].clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+@both_ways
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(1)
+def test_an_edit_inside_the_forward(world, stage, captured):
+    model = world.compile(Stack(EditsItsWeight), stage=stage)
+    with (
+        capture(captured),
+        pytest.raises(zerograph.UnsupportedError, match="blocks.0.up.weight' in place"),
+    ):
+        model(data(0))
+
+
+class EditsAnActivation(Block):
+    def forward(self, x):
+        return self.up(x).tanh().mul_(2)
+
+
+@on_ranks(1)
+def test_autograd_still_notices_an_overwritten_activation(world):
+    model = world.compile(EditsAnActivation())
+    with capture(False), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model(data(0)).sum().backward()
+
+
+@on_ranks(2)
+def test_changes_to_a_compiled_model(world):
+    model = world.compile(Stack())
+    for change, match in (
+        (lambda: world.compile(model), "compiled already"),
+        (lambda: copy.deepcopy(model), "full_state_dict"),
+        (model.half, "set 'precision'"),
+    ):
+        with pytest.raises(zerograph.UnsupportedError, match=match):
+            change()
+    model.blocks[1].up = nn.Linear(6, 7)
+    with pytest.raises(zerograph.UnsupportedError, match=r"'blocks\.1\.up\.bias' was added"):
+        model(data(0))
+
+
+@pytest.mark.parametrize("name", ["Muon", "LBFGS", "Adafactor"])
+@on_ranks(2)
+def test_optimizers_that_need_whole_matrices(world, name):
+    model = world.compile(nn.Linear(6, 5, bias=False))
+    optimizer = getattr(torch.optim, name)(model.parameters())
+    with pytest.raises(zerograph.UnsupportedError, match=f"{name} needs whole tensors"):
+        optimizer.step(lambda: 0.0)

@@ -1,0 +1,37 @@
+"""Generated kernels between the collectives. These are the slow tests."""
+
+import torch
+from torch import nn
+
+from tests.models import Awkward, Checkpointed
+from tests.ranks import on_ranks
+from tests.test_transformers import build, tokens
+from tests.world import data, plain_loop
+
+
+@on_ranks(2)
+def test_llama_with_lengths_that_change_and_differ(world):
+    def loss(model, step, rank):
+        batch = tokens(step, rank, length=5 + rank * step)
+        return model(batch, labels=batch).loss
+
+    settings = {"backend": "inductor", "persistence_threshold": 20, "hostile": False}
+    world.check(build("llama"), plain_loop(loss), **settings)
+
+
+@on_ranks(2)
+def test_awkward_parameters(world):
+    world.check(Awkward(), plain_loop(), backend="inductor", window=3)
+
+
+@on_ranks(2)
+def test_dropout_under_checkpointing_draws_as_in_one_process(world):
+    model = Checkpointed(reentrant=False)
+    for block in model.blocks:
+        block.down = nn.Sequential(nn.Dropout(0.3), block.down)
+
+    def loss(model, step, rank):
+        torch.manual_seed(10 * step + rank)
+        return model(data(step, rank)).square().mean()
+
+    world.check(model, plain_loop(loss), backend="inductor")

@@ -1,0 +1,78 @@
+"""The wheel, the example and the benchmark harness, run as users run them."""
+
+import json
+import re
+import shutil
+import zipfile
+
+from benchmarks.report import compare
+from tests.launching import ROOT, python, torchrun
+from tests.test_transformers import build
+
+SCRIPT = """
+import torch, zerograph
+assert "installed" in zerograph.passes.__file__
+model = zerograph.compile(torch.nn.Linear(4, 3), zerograph.Config(backend="eager"))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(30):
+    loss = (model(torch.ones(2, 4)) - 1).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(torch.distributed.get_world_size(), loss.item() < 1e-6)
+"""
+
+
+def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build"))
+    python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
+    with zipfile.ZipFile(next(tmp_path.glob("zerograph_torch-*.whl"))) as wheel:
+        assert {name.split("/")[0] for name in wheel.namelist() if "-info" not in name} == {
+            "zerograph"
+        }
+        wheel.extractall(installed)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    options = {"cwd": tmp_path, "PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
+    assert python("train.py", **options) == "1 True\n"
+    assert torchrun(2, "train.py", **options).count("2 True") == 2
+
+
+def test_the_example_trains_a_fresh_model_without_the_hub(tmp_path):
+    output = torchrun(
+        2,
+        *("examples/finetune.py", "--steps", "12", "--seq", "32", "--backend", "eager"),
+        *("--save", tmp_path / "model"),
+        HF_HUB_OFFLINE="1",
+        HF_HOME=str(tmp_path),
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert "small fresh model" in output and "Stage 3 on 2 ranks" in output
+    losses = [float(loss) for loss in re.findall(r"loss +([\d.]+)", output)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert (tmp_path / "model" / "model.safetensors").exists()
+
+
+def test_the_benchmark_runs_on_a_users_model_and_ranks(tmp_path):
+    build("llama").config.save_pretrained(tmp_path)
+    torchrun(
+        2,
+        *("-m", "benchmarks", "--model", tmp_path, "--out", tmp_path, "--rounds", "2"),
+        *("--workloads", "single", "--seq", "5", "--contenders", "zerograph", "fsdp2"),
+    )
+    summary = json.loads((tmp_path / "benchmark.json").read_text())["speed"]["single"]
+    assert summary["losses_agree"] and summary["fastest_peer"] == "fsdp2"
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ratios_are_medians_of_rounds_and_losses_must_agree():
+    summary = compare(
+        {
+            "zerograph": {"seconds": [1, 2, 4], "losses": [3.0]},
+            "fsdp2": {"seconds": [3, 3, 8], "losses": [3.0]},
+            "deepspeed": {"seconds": [5, 5, 5], "losses": [3.3]},
+        },
+        tolerance=1e-4,
+    )
+    assert (summary["fastest_peer"], summary["speedup"]) == ("fsdp2", 2)
+    assert not summary["losses_agree"]

@@ -1,0 +1,66 @@
+"""Memory and bytes, which a lost release or a needless gather would leave the numbers blind to."""
+
+import pytest
+import torch
+
+import zerograph
+from benchmarks import window
+from tests.models import Stack
+from tests.ranks import on_ranks
+from tests.world import capture, data, plain_loop, runtime_of
+from zerograph.runtime.pool import Pool
+
+
+@pytest.mark.parametrize("mode", window.MODES)
+@on_ranks(4)
+def test_a_rank_peaks_under_one_model_size(world, mode):
+    # Shards and their gradients are half a model on four ranks.
+    assert 0.5 < window.peak_in_model_sizes(mode, torch.device("cpu"), width=256) < 1.0
+
+
+@pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
+@pytest.mark.parametrize(("stage", "sizes"), [(0, 2), (1, 2), (2, 2), (3, 3 - 2 / 8)])
+@on_ranks(2, 3)
+def test_a_step_sends_what_the_zero_paper_says(world, stage, sizes, captured):
+    model = Stack(depth=8, hidden=12)
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    world.compile(model, stage=stage)
+    with capture(captured):
+        plain_loop(steps=2, lr=0.01)(model, world.own)
+    sent = zerograph.explain(model).traffic["sent_bytes"] / 2
+    assert sent == pytest.approx(sizes * model_bytes * (world.size - 1) / world.size)
+
+
+@on_ranks(2)
+def test_stage_2_gathers_only_what_a_step_changed(world):
+    model = Stack()
+    model.blocks[0].requires_grad_(False)
+    world.compile(model, stage=2)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    gathers = []
+    for step in range(2):
+        for micro in range(2):
+            model(data(step, micro)).sum().backward()
+            gathers.append(zerograph.explain(model).traffic["all_gathers"])
+        optimizer.step()
+    assert gathers == [4, 4, 7, 7]
+
+
+@on_ranks(2)
+def test_buffers_are_reused(world):
+    model = world.compile(Stack(depth=8))
+    runtime, allocations = runtime_of(model), []
+    for _ in range(3):
+        plain_loop(steps=1, lr=0.01)(model, world.own)
+        allocations.append((runtime.gatherer.pool.allocations, runtime.reducer.pool.allocations))
+    assert allocations == [(2, 1)] * 3
+
+
+def test_a_buffer_is_not_reused_while_a_view_of_it_lives():
+    pool = Pool(torch.device("cpu"))
+    first = pool.take(100)
+    address, view = first.data_ptr(), first[10:20]
+    del first
+    assert pool.take(100).data_ptr() != address
+    del view
+    assert pool.take(90).data_ptr() == address

@@ -1,0 +1,136 @@
+"""What a test body sees of its ranks: a way to compile, and the one-process oracle."""
+
+import contextlib
+import copy
+
+import torch
+
+import zerograph
+from zerograph import _torch
+from zerograph.compiler.modules import site_of
+from zerograph.runtime.transports import Pairwise
+
+
+def runtime_of(model):
+    return site_of(model).owner.runtime
+
+
+class Late(Pairwise):
+    """Moves no byte until the wait, so that a missing wait or an early reuse reads garbage."""
+
+    def _exchange(self, works, out, into, peer, tag):
+        if not works:
+            works.append(_Postponed(super()._exchange))
+        works[0].exchanges.append((out, into, peer, tag))
+
+
+class _Postponed:
+    def __init__(self, exchange):
+        self.exchange, self.exchanges = exchange, []
+
+    def wait(self, timeout):
+        works = []
+        while self.exchanges:
+            self.exchange(works, *self.exchanges.pop(0))
+        for work in works:
+            work.wait(timeout)
+
+
+def _poison(pool):
+    for storage in filter(_torch.is_unreferenced, pool.storages):
+        storage.fill_(0xFF)
+
+
+def make_hostile(model):
+    """Delay all transfers, turn idle buffers to NaN, and record the widest window."""
+    runtime = runtime_of(model)
+    gatherer = runtime.gatherer
+    runtime.communicator.transport = Late(runtime.communicator.group)
+    runtime.widest = 0
+    start, release = gatherer.start, gatherer.release
+
+    def counting_start(unit):
+        start(unit)
+        released_later = [u for u in gatherer.held if not runtime.layout.units[u].resident]
+        runtime.widest = max(runtime.widest, len(released_later))
+
+    def poisoning_release(unit):
+        release(unit)
+        _poison(gatherer.pool)
+        _poison(runtime.reducer.pool)
+
+    gatherer.start, gatherer.release = counting_start, poisoning_release
+
+
+def capture(enabled):
+    """Without capture, all of a model runs as the code that Dynamo gives up on does."""
+    return contextlib.nullcontext() if enabled else torch.compiler.set_stance("force_eager")
+
+
+class World:
+    def __init__(self, group):
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    def compile(self, model, hostile=True, **settings):
+        settings = {"backend": "eager", "persistence_threshold": 0, **settings}
+        zerograph.compile(model, zerograph.Config(**settings), process_group=self.group)
+        if hostile:
+            make_hostile(model)
+        return model
+
+    def own(self, loss_of):
+        """This rank's loss."""
+        return loss_of(self.rank)
+
+    def mean(self, loss_of):
+        """The loss of one process that sees every rank's data."""
+        return sum(loss_of(rank) for rank in range(self.size)) / self.size
+
+    def check(self, model, train, captured=True, window=2, tolerance=1e-5, **settings):
+        """Run `train(model, over_ranks)` sharded and in one process, and compare the results."""
+        reference = copy.deepcopy(model)
+        before = copy.deepcopy(model.state_dict())
+        expected = train(reference, self.mean)
+        self.compile(model, **settings)
+        with capture(captured):
+            observed = train(model, self.own)
+
+        close = {"atol": tolerance, "rtol": tolerance}
+        torch.testing.assert_close(observed, expected, **close)
+        weights = zerograph.full_state_dict(model)
+        assert list(weights) == list(before)
+        trained = {name: p.detach().cpu() for name, p in reference.named_parameters()}
+        torch.testing.assert_close({name: weights[name] for name in trained}, trained, **close)
+        moved = max((p - before[n].cpu()).abs().max() for n, p in trained.items() if p.numel())
+        assert moved > 10 * tolerance, "the training is too weak to tell right from wrong"
+
+        runtime = runtime_of(model)
+        assert getattr(runtime, "widest", 0) <= window
+        assert all(runtime.layout.units[unit].resident for unit in runtime.gatherer.held)
+        assert bool(zerograph.explain(model).graphs) <= captured
+        return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def data(*key, shape=(3, 6)):
+    """A batch that depends on the key alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(key) % 2**31))
+
+
+def plain_loop(loss=lambda model, *key: model(data(*key)).square().mean(), steps=3, lr=0.1):
+    """SGD, which unlike Adam shows a wrongly scaled gradient. It also notes who has none."""
+
+    def train(model, over_ranks):
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr, weight_decay=0.01)
+        without_gradient = []
+        for step in range(steps):
+            over_ranks(lambda rank, step=step: loss(model, step, rank)).backward()
+            without_gradient.append([p.grad is None for p in model.parameters()])
+            optimizer.step()
+            optimizer.zero_grad()
+        return without_gradient
+
+    return train
