@@ -127,7 +127,7 @@ def test_an_edit_inside_the_forward(world, stage, captured):
     model = world.compile(Stack(EditsItsWeight), stage=stage)
     with (
         capture(captured),
-        pytest.raises(zerograph.UnsupportedError, match="blocks.0.up.weight' in place"),
+        pytest.raises(zerograph.UnsupportedError, match=r"blocks.0.up.weight' in place"),
     ):
         model(data(0))
 

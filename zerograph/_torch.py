@@ -6,7 +6,7 @@ Nothing here patches torch. The compiler's modules load on first use, since they
 import contextlib
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,9 +20,7 @@ __all__ = ["tree_any_only", "tree_leaves", "tree_map_only"]
 
 # Tensors and storages
 
-foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
-foreach_mul_ = torch._foreach_mul_
 chunk_cat = torch._chunk_cat
 
 
@@ -140,7 +138,7 @@ def find_graph_node(tensors: Sequence[Any], since: int) -> Node | None:
         if node is None or node._sequence_nr() < since:
             continue
         if hasattr(getattr(node, "_forward_cls", None), "_aot_id"):
-            return node
+            return cast(Node, node)
         pending.extend(parent for parent, _ in node.next_functions)
     return None
 
@@ -172,7 +170,8 @@ def skip_frame(code: types.CodeType) -> None:
 def tracing_settings() -> contextlib.AbstractContextManager[Any]:
     """Dynamo's settings for a forward."""
     # Library code, such as a decorator's wrapper, is shared by many modules and models.
-    return torch._dynamo.config.patch(recompile_limit=max(64, torch._dynamo.config.recompile_limit))
+    limit = max(64, torch._dynamo.config.recompile_limit)
+    return torch._dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
 
 
 def backend_failure(error: BaseException) -> BaseException | None:

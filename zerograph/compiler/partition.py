@@ -74,7 +74,7 @@ def _sum_before_reducing(graph: fx.Graph) -> None:
         total: Any = first.args[0]
         for marker in others:
             with graph.inserting_before(marker):
-                terms = total, marker.args[0]
+                terms: Any = total, marker.args[0]
                 total = graph.call_function(aten.add.Tensor, terms)
             values = [term.meta["val"] for term in terms]
             with values[0].fake_mode:

@@ -129,9 +129,8 @@ def _pack_plain(tensor: Tensor) -> Any:
     return tensor.detach(), _torch.version(tensor)
 
 
-def _unpack_plain(saved: Any) -> Tensor:
+def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
     # Autograd skips this check of its own for a tensor that went through hooks.
-    tensor: Tensor
     tensor, version = saved
     if _torch.version(tensor) != version:
         raise RuntimeError(

@@ -66,7 +66,8 @@ class Gatherer:
             transfer, held.transfer = held.transfer, None
             self._communicator.wait(transfer)
             if held.unpack:
-                _torch.foreach_copy_(*map(list, zip(*held.unpack, strict=True)))
+                destinations, sources = zip(*held.unpack, strict=True)
+                _torch.foreach_copy_(destinations, sources)
                 held.unpack.clear()
         return held
 

@@ -26,7 +26,7 @@ def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
 def pick_device(group: dist.ProcessGroup | None, current: torch.device) -> torch.device:
     """This rank's GPU under NCCL. Under gloo, the device that the model is on."""
     if dist.is_initialized():
-        if group is dist.GroupMember.NON_GROUP_MEMBER:
+        if dist.get_rank(group) < 0:
             raise ConfigError(
                 f"'process_group' does not include rank {dist.get_rank()}. "
                 "Call zerograph.compile on its members only."

@@ -130,7 +130,7 @@ class Reducer:
 
     def _accumulate(self, param: int, parts: list[Tensor]) -> None:
         master = self._params[param]
-        gradient = self.diverted[param] if param in self.diverted else master.grad
+        gradient = self.diverted.get(param, master.grad)
         overwrite = gradient is None
         if gradient is None:
             local = _torch.local_tensor(master)
