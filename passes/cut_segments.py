@@ -1,6 +1,7 @@
 """Cuts the compute into segments, at the points where it turns to another unit."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ def cut_segments(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     weights = ir.weight_nodes(graph)
     floating = _floating_nodes(graph, weights)
     runs = _split(graph, context, weights, floating)
+    terms = _gradient_terms(graph)
 
     outer = fx.Graph()
     values = {node: outer.node_copy(node) for node in graph.find_nodes(op="placeholder")}
@@ -26,7 +28,12 @@ def cut_segments(graph: fx.Graph, context: ir.Context) -> fx.Graph:
         if body:
             segment, inputs, params, outputs = extractor.extract(body)
             arguments = tuple(values[node] for node in inputs)
-            compute = outer.call_function(Compute, arguments, {"weights": params})
+            fields = {
+                "weights": params,
+                "gradients": tuple(p for node in outputs for p in terms.get(node, ())),
+                "absorbs": tuple(p for node in inputs for p in _absorbed(node, terms, body)),
+            }
+            compute = outer.call_function(Compute, arguments, fields)
             compute.meta["segment"] = segment
             for position, node in enumerate(outputs):
                 values[node] = outer.call_function(operator.getitem, (compute, position))
@@ -36,6 +43,25 @@ def cut_segments(graph: fx.Graph, context: ir.Context) -> fx.Graph:
                 outer.node_copy(node, values.__getitem__)
     outer.node_copy(graph.output_node(), values.__getitem__)
     return outer
+
+
+def _gradient_terms(graph: fx.Graph) -> dict[fx.Node, list[int]]:
+    """The gradients, and the values that exist only to be added into one, with the parameters."""
+    terms: dict[fx.Node, list[Any]] = defaultdict(list)
+    for marker in ir.calls(graph, ir.reduce):
+        pending = [marker.all_input_nodes[0]]
+        while pending:
+            node = pending.pop()
+            terms[node].append(marker.args[1])
+            if node.target is ir.aten.add.Tensor or ir.is_view(node):
+                sources = node.all_input_nodes[: 1 if ir.is_view(node) else 2]
+                pending += [s for s in sources if len(s.users) == 1 and s.op == "call_function"]
+    return terms
+
+
+def _absorbed(node: fx.Node, terms: dict[fx.Node, list[int]], body: list[fx.Node]) -> list[int]:
+    only_here = node in terms and all(user in body for user in node.users)
+    return terms[node] if only_here else []
 
 
 def _floating_nodes(graph: fx.Graph, weights: Iterable[fx.Node]) -> set[fx.Node]:

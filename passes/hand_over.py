@@ -22,7 +22,7 @@ def hand_over(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     segments = 0
     for node in reversed(ir.calls(graph, AllGather, Compute, Release)):
         segments += node.target is Compute
-        if node.target is AllGather or segments > context.prefetch:
+        if node.target is AllGather or segments > context.plan.prefetch:
             break
         if node.target is Release:
             graph.erase_node(node)
@@ -36,7 +36,7 @@ def hand_over(graph: fx.Graph, context: ir.Context) -> fx.Graph:
             reductions.append(ir.field(node, "unit"))
         elif node.target is Release:
             del held[ir.field(node, "unit")]
-        elif not context.layout.units[ir.field(node, "unit")].resident:
+        elif ir.field(node, "unit") not in context.plan.resident:
             held[ir.field(node, "unit")] = None
     if held or reductions:
         ir.insert_before(

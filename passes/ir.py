@@ -15,6 +15,7 @@ from torch import fx
 from zerograph import _torch
 from zerograph.layout import Layout
 from zerograph.schedule.nodes import Direction
+from zerograph.schedule.plan import Plan
 
 aten = torch.ops.aten
 
@@ -35,17 +36,21 @@ class Context:
 
     layout: Layout
     direction: Direction
-    prefetch: int
+    plan: Plan
     trainable: frozenset[int]
 
     @property
     def route(self) -> tuple[int, ...]:
-        forward = self.direction == "forward"
-        return self.layout.forward_route if forward else self.layout.backward_route
+        return route_of(self.layout, self.direction)
 
     def units_of(self, params: tuple[int, ...]) -> list[int]:
         """The units that hold these parameters, in order of first appearance."""
         return list(dict.fromkeys(self.layout.slots[param].unit for param in params))
+
+
+def route_of(layout: Layout, direction: Direction) -> tuple[int, ...]:
+    """The order in which that direction is expected to need the units."""
+    return layout.forward_route if direction == "forward" else layout.backward_route
 
 
 def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:

@@ -21,13 +21,13 @@ def keep_resident(graph: fx.Graph, context: ir.Context) -> fx.Graph:
             kept.discard(unit)
         elif node.target is AllGather and unit in released:
             release, since = released.pop(unit)
-            if context.layout.units[unit].resident or segments - since <= context.prefetch:
+            if unit in context.plan.resident or segments - since <= context.plan.prefetch:
                 graph.erase_node(release)
                 graph.erase_node(node)
                 kept.add(unit)
         elif node.target is Wait and unit in kept:
             graph.erase_node(node)
     for unit, (release, _) in released.items():
-        if context.layout.units[unit].resident:
+        if unit in context.plan.resident:
             graph.erase_node(release)
     return graph

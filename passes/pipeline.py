@@ -1,12 +1,13 @@
-"""Runs the passes, and turns their graph into a verified schedule."""
+"""The passes in their order, and the way from their graph to a schedule."""
 
 import operator
+import typing
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx
 
+from zerograph.errors import ScheduleError
 from zerograph.passes import ir
 from zerograph.passes.cut_segments import cut_segments
 from zerograph.passes.hand_over import hand_over
@@ -15,10 +16,12 @@ from zerograph.passes.insert_reductions import insert_reductions
 from zerograph.passes.keep_resident import keep_resident
 from zerograph.passes.overlap_reductions import overlap_reductions
 from zerograph.passes.prefetch import prefetch
-from zerograph.schedule.nodes import Compute, Constant, Kernel, Node, ReduceScatter, Schedule
-from zerograph.schedule.verify import verify
+from zerograph.schedule.nodes import Compute, Constant, Node, ReduceScatter, Schedule
 
-PIPELINE = (
+Pass = Callable[[fx.Graph, ir.Context], fx.Graph]
+
+# The first pass depends on no plan. Its result is kept, and only the others run again.
+PIPELINE: tuple[Pass, ...] = (
     cut_segments,
     insert_gathers,
     insert_reductions,
@@ -29,49 +32,28 @@ PIPELINE = (
 )
 
 
-def plan(
-    graph: fx.Graph,
-    context: ir.Context,
-    build_kernel: Callable[[fx.GraphModule], Kernel] | None = None,
-) -> Schedule:
-    """Plan a graph with markers. Without `build_kernel` the schedule can be read but not run."""
-    gradients: frozenset[Any] = frozenset(node.args[1] for node in ir.calls(graph, ir.reduce))
-    for run_pass in PIPELINE:
-        graph = run_pass(graph, context)
-
+def to_schedule(graph: fx.Graph, context: ir.Context, gradients: frozenset[int]) -> Schedule:
+    """Read off the nodes, unverified. A gradient marker counts as a reduction still to come."""
     values = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
     input_count = len(values)
+
+    def number(node: Any) -> int:
+        return values.setdefault(node, len(values))
+
     nodes: list[Node] = []
     for node in graph.nodes:
-        if node.op != "call_function" or node.target is operator.getitem:
+        if node.op != "call_function" or node.target in (operator.getitem, ir.reduce):
             continue
+        if node.target not in typing.get_args(Node):
+            raise ScheduleError(f"{node.target} is no schedule node")
         fields: dict[str, Any] = dict(node.kwargs)
         if node.target in (Compute, ReduceScatter):
-            fields["inputs"] = tuple(values[argument] for argument in node.args)
+            fields["inputs"] = tuple(map(number, node.args))
         if node.target is Compute:
-            items = sorted(node.users, key=lambda item: item.args[1])
-            fields["outputs"] = tuple(values.setdefault(item, len(values)) for item in items)
-            fields["kernel"] = build_kernel(node.meta["segment"]) if build_kernel else None
-        nodes.append(node.target(**fields))
+            items = sorted(node.users, key=lambda item: item.args[1])  # type: ignore[arg-type,return-value]
+            fields["outputs"] = tuple(map(number, items))
+            fields |= {name: node.meta[name] for name in ("kernel", "cost") if name in node.meta}
+        nodes.append(node.target(**fields))  # type: ignore[operator]
     returned: Any = graph.output_node().args[0]
-    results = tuple(values[r] if isinstance(r, fx.Node) else Constant(r) for r in returned)
-
-    schedule = Schedule(context.direction, tuple(nodes), input_count, results, gradients)
-    verify(schedule, context.layout)
-    return schedule
-
-
-def plan_fallback(context: ir.Context) -> Schedule:
-    """Plan the code that Dynamo cannot capture, as one opaque op for each stop on the route."""
-    graph = fx.Graph()
-    value = graph.placeholder("value")
-    last_stop = {unit: stop for stop, unit in enumerate(context.route)}
-    for stop, unit in enumerate(context.route):
-        params = context.layout.units[unit].params
-        weights = [graph.call_function(ir.read, (param,)) for param in params]
-        value = graph.call_function(torch.stack, ([value, *weights],))
-        if context.direction == "backward" and stop == last_stop[unit]:
-            for param in context.trainable.intersection(params):
-                graph.call_function(ir.reduce, (value, param))
-    graph.output((value,))
-    return plan(graph, context)
+    results = tuple(number(r) if isinstance(r, fx.Node) else Constant(r) for r in returned)
+    return Schedule(context.direction, context.plan, tuple(nodes), input_count, results, gradients)

@@ -7,7 +7,7 @@ from zerograph.schedule.nodes import AllGather, Compute, ReduceScatter, Release
 
 
 def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
-    """Move gathers `context.prefetch` segments up, and start those that follow this graph."""
+    """Move gathers up as far as the plan says, and start those that follow this graph."""
     computes = ir.calls(graph, Compute)
     if not computes:
         return graph
@@ -23,9 +23,9 @@ def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
         if node.target is Compute:
             segment += 1
         else:
-            fences[max(0, segment - context.prefetch)].prepend(node)
+            fences[max(0, segment - context.plan.prefetch)].prepend(node)
     for distance, unit in enumerate(_units_ahead(graph, context)):
-        fence = fences[max(0, len(computes) + distance - context.prefetch)]
+        fence = fences[max(0, len(computes) + distance - context.plan.prefetch)]
         ir.insert_before(fence, AllGather, unit=unit)
     for fence in fences:
         graph.erase_node(fence)
@@ -46,5 +46,5 @@ def _units_ahead(graph: fx.Graph, context: ir.Context) -> list[int]:
         for place, unit in enumerate(context.route)
         if unit in touched and not context.layout.units[unit].tied
     ]
-    following = context.route[places[-1] + 1 :][: context.prefetch] if places else ()
+    following = context.route[places[-1] + 1 :][: context.plan.prefetch] if places else ()
     return [unit for unit in dict.fromkeys(following) if unit not in gathered]

@@ -128,7 +128,7 @@ def test_explain_shows_the_nodes_and_what_ran_outside(world):
     model(data(0)).sum().backward()
     explanation = zerograph.explain(model)
     content = json.loads(json.dumps(explanation.to_dict()))
-    ops = {node["op"] for node in content["nodes"] if node["graph"] is not None}
+    ops = {node["op"] for node in content["nodes"] if node["captured"]}
     assert ops >= {"all_gather", "wait", "compute", "reduce_scatter"}
     assert {name.rsplit(".", 2)[0] for name in content["outside_graphs"]} == {"blocks.4"}
     assert "Outside a graph: blocks.4" in str(explanation)

@@ -19,7 +19,7 @@ for _ in range(30):
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-print(torch.distributed.get_world_size(), loss.item() < 1e-6)
+print(f"{torch.distributed.get_world_size()} {loss.item() < 1e-6}")
 """
 
 

@@ -51,7 +51,7 @@ def make_hostile(model):
 
     def counting_start(unit):
         start(unit)
-        released_later = [u for u in gatherer.held if not runtime.layout.units[u].resident]
+        released_later = [u for u in gatherer.held if u not in runtime.plan.resident]
         runtime.widest = max(runtime.widest, len(released_later))
 
     def poisoning_release(unit):
@@ -106,7 +106,7 @@ class World:
 
         runtime = runtime_of(model)
         assert getattr(runtime, "widest", 0) <= window
-        assert all(runtime.layout.units[unit].resident for unit in runtime.gatherer.held)
+        assert runtime.gatherer.held.keys() <= runtime.plan.resident
         assert bool(zerograph.explain(model).graphs) <= captured
         return model
 

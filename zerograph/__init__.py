@@ -10,7 +10,13 @@ from zerograph.errors import (
     UnsupportedError,
     ZerographError,
 )
-from zerograph.front.api import compile, explain, full_state_dict, invalidate
+from zerograph.front.api import (
+    coalesce_grad_reduction,
+    compile,
+    explain,
+    full_state_dict,
+    invalidate,
+)
 from zerograph.schedule.explanation import Explanation
 
 __version__ = "0.1.0"
@@ -25,6 +31,7 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "ZerographError",
+    "coalesce_grad_reduction",
     "compile",
     "explain",
     "full_state_dict",

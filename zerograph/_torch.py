@@ -5,8 +5,8 @@ Nothing here patches torch. The compiler's modules load on first use, since they
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,20 @@ from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
+T = TypeVar("T", bound=Tensor)
+
 __all__ = ["tree_any_only", "tree_leaves", "tree_map_only"]
 
 # Tensors and storages
 
 foreach_copy_ = torch._foreach_copy_
 chunk_cat = torch._chunk_cat
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def make_subclass(kind: type[T], data: Tensor) -> T:
+    """An instance of a tensor subclass in the storage of `data`."""
+    return cast(T, Tensor._make_subclass(kind, data))
 
 
 def version(tensor: Tensor) -> int:
@@ -42,6 +50,13 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 def is_unreferenced(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor points into the storage."""
     return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether the tensor fills its storage in order, and no other tensor points into it."""
+    storage = tensor.untyped_storage()
+    fills = tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+    return fills and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 def watch_for_writes(tensor: Tensor) -> None:
@@ -251,6 +266,69 @@ def symbols_in(value: Any) -> list[Any]:
         if isinstance(leaf, symbolic)
         for symbol in sorted(free_symbols(leaf), key=str)  # type: ignore[arg-type]
     ]
+
+
+def size_formula(size: int | torch.SymInt, names: Mapping[Any, Any]) -> Any:
+    """A size as a formula in the symbols that `names` renames, else as its example value."""
+    if isinstance(size, int):
+        return size
+    formula = size.node.expr
+    if formula.free_symbols <= names.keys():
+        return formula.xreplace(names).expand() if formula.free_symbols else int(formula)
+    # A size that depends on data has no example.
+    return int(size.node.hint or 0)
+
+
+# Tracing without Dynamo
+
+
+def fake_mode() -> Any:
+    """A mode whose tensors have shapes and no data. Reading a value raises."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
+
+
+def symbolic_size(mode: Any, name: str, example: int) -> torch.SymInt:
+    """A size that stays a symbol, unless the traced code needs it to equal the example."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return cast(torch.SymInt, mode.shape_env.create_symintnode(symbol, hint=example, source=source))
+
+
+def depends_on_data(error: BaseException) -> bool:
+    """Whether tracing failed because the code needed a fake tensor's values."""
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    kinds = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+    return isinstance(error, (*kinds, GuardOnDataDependentSymNode))
+
+
+def aot_trace(
+    function: Callable[..., Any], inputs: Sequence[Any], *, decompose: bool, partition: Any
+) -> None:
+    """Trace a function's forward and backward on fake tensors, and hand them to `partition`."""
+    from torch._functorch import config
+    from torch._functorch.aot_autograd import aot_function
+
+    decompositions = _inductor_decompositions() if decompose else None
+    traced = aot_function(
+        function, lambda graph, _: graph, partition_fn=partition, decompositions=decompositions
+    )
+    # Libraries ask for this flag, and then leave out their checks of data, as under Dynamo.
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        # A checkpoint's recomputation is traced as such, and must not merge with its forward.
+        with config.patch(cse=False), torch.enable_grad():
+            traced(*inputs)
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 # Inductor

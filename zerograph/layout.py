@@ -24,6 +24,7 @@ class Slot:
     names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype  # of the whole weight, as compute sees it
+    master_dtype: torch.dtype  # of the shard and its gradient, while it trains
     unit: int
     offset: int  # bytes into the unit's buffer
     sharded: bool
@@ -36,6 +37,11 @@ class Slot:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in the whole weight."""
+        return self.numel * self.dtype.itemsize
 
     @property
     def chunk(self) -> int:
@@ -59,9 +65,13 @@ class Unit:
     name: str
     params: tuple[int, ...]
     nbytes: int
-    resident: bool  # never released between uses
     packed: bool  # small parameters from all over the model, sent as one message
     tied: bool  # read from several places in the model
+
+    @property
+    def scattered(self) -> bool:
+        """Whether it can get gradients from anywhere, until the very end of a backward."""
+        return self.packed or self.tied
 
 
 @dataclass(frozen=True)
@@ -101,17 +111,19 @@ def build_layout(model: nn.Module, config: Config, world_size: int) -> Layout:
             shape = tuple(parameter.shape)
             sharded = config.stage > 0 and len(shape) > 0
             rows = -(-shape[0] // world_size) if sharded else 0
-            slot = Slot(names, shape, dtypes[parameter], len(units), offset, sharded, rows)
+            cast = config.precision is not None and parameter.is_floating_point()
+            master = torch.float32 if cast else parameter.dtype
+            slot = Slot(names, shape, dtypes[parameter], master, len(units), offset, sharded, rows)
             slots[parameter] = slot
             size = (slot.chunk * world_size if sharded else slot.numel) * slot.dtype.itemsize
-            offset += -(-size // _ALIGNMENT) * _ALIGNMENT
+            offset += aligned(size)
         params = tuple(index[parameter] for parameter in parameters)
         if isinstance(key, torch.dtype):
             name = f"small {str(key).removeprefix('torch.')}"
-            units.append(Unit(name, params, offset, resident=True, packed=True, tied=False))
+            units.append(Unit(name, params, offset, packed=True, tied=False))
         else:
             name = " = ".join(place or "(root)" for place in key)
-            units.append(Unit(name, params, offset, config.stage < 3, False, tied=len(key) > 1))
+            units.append(Unit(name, params, offset, packed=False, tied=len(key) > 1))
 
     def route(uses: list[Use]) -> tuple[int, ...]:
         stops = dict.fromkeys((use.place, slots[use.parameter].unit) for use in uses)
@@ -126,6 +138,11 @@ def build_layout(model: nn.Module, config: Config, world_size: int) -> Layout:
         forward_route=route(uses),
         backward_route=route(needed_again)[::-1],
     )
+
+
+def aligned(nbytes: int) -> int:
+    """The size rounded up, so that what follows it in a buffer is aligned."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def _compute_dtype(uses: list[Use], config: Config) -> torch.dtype:

@@ -1,6 +1,7 @@
 """The Dynamo backend. A captured graph belongs to no model: its handles say whose turn it is."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from zerograph.compiler.owner import Owner, owner_of
 from zerograph.compiler.partition import partition
 from zerograph.config import Backend
 from zerograph.passes import ir
+from zerograph.passes.measure_costs import measure_costs
+from zerograph.passes.planner import Cut
 from zerograph.runtime.eager import refuse_double_backward
 from zerograph.runtime.gatherer import edit_error
 from zerograph.runtime.handles import is_handle, ticket_of
@@ -24,9 +27,11 @@ from zerograph.schedule.nodes import Direction, Kernel
 class _Half:
     """The forward or the backward of a captured graph."""
 
-    def __init__(self, module: fx.GraphModule, direction: Direction, backend: Backend) -> None:
+    def __init__(self, module: fx.GraphModule, backend: Backend, outputs: int | None) -> None:
+        """A forward has `outputs`, and saves the rest of its results."""
         self.module = module
-        self.direction = direction
+        self.direction: Direction = "backward" if outputs is None else "forward"
+        self._outputs = outputs
         self.positions = lowering.handle_positions(module.graph)
         # Set by the backward's pre-hook for the call that follows it.
         self.dead: frozenset[str] = frozenset()
@@ -43,10 +48,13 @@ class _Half:
         return owner.runtime.run(self.program(owner, params, dead), inputs)
 
     def program(self, owner: Owner, params: tuple[int, ...], dead: frozenset[str]) -> Program:
-        def bind() -> fx.Graph:
-            return lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
+        def cut() -> Cut:
+            graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
+            segments = owner.planner.cut(graph, self.direction, self._kernels)
+            measure_costs(segments.graph, self._outputs, owner.config.backend == "inductor")
+            return segments
 
-        return owner.program((self, params, dead), self.direction, bind, self._kernels)
+        return owner.program((self, params, dead), cut)
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
@@ -67,9 +75,11 @@ class _CapturedGraph:
         self._handles = list(tickets)
         self._read_by_backward: list[int] = []
         self._tangents: dict[str, int] | None = None
+        # A graph that needs no backward is not partitioned, and saves nothing.
+        self._outputs = sys.maxsize
 
         def compile_forward(forward: fx.GraphModule, _: Any) -> Any:
-            half = _Half(forward, "forward", backend)
+            half = _Half(forward, backend, self._outputs)
             # Kernels are built now, while Dynamo can still take the guards that they add.
             if half.positions:
                 placeholders = forward.graph.find_nodes(op="placeholder")
@@ -90,7 +100,8 @@ class _CapturedGraph:
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         forward, backward = partition(*args, **options)
-        self._backward = _Half(backward, "backward", self._backend)
+        self._backward = _Half(backward, self._backend, outputs=None)
+        self._outputs = options["num_fwd_outputs"]
         read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}
         self._read_by_backward = [
             _torch.input_position(node)

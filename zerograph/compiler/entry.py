@@ -42,7 +42,7 @@ class Site:
         owner, recomputing = self.owner, _torch.in_backward()
         dtype = owner.config.compute_dtype
         if dtype is not None and (self.is_root or not recomputing):
-            args, kwargs = _cast((args, kwargs), dtype)
+            args, kwargs = cast_inputs((args, kwargs), dtype)
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
         plain = not self.is_root and _torch.saved_tensor_hooks() is not None
@@ -69,6 +69,9 @@ class Site:
         owner, runtime = self.owner, self.owner.runtime
         self._census.check()
         owner.refresh()
+        # One rank may evaluate by itself, but all ranks train together.
+        if torch.is_grad_enabled():
+            owner.measure_budget()
         owner.read_eagerly.clear()
         runtime.begin_forward()
         # After an exception nothing may wait, or a second error would hide the first. The next
@@ -121,7 +124,9 @@ def call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return type(module).forward(module, *args, **kwargs)
 
 
-def _cast(inputs: Any, dtype: torch.dtype) -> Any:
+def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:
+    """The inputs, with their floating tensors in the compute dtype."""
+
     def differs(tensor: Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dtype != dtype
 

@@ -1,5 +1,6 @@
 """Turns an AOTAutograd graph into what the passes take, and their segments into kernels."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,7 +83,9 @@ class KernelCache:
 
     def _build(self, segment: fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
         if self._backend == "inductor":
-            return _torch.inductor_compile(segment, list(inputs))
+            # Inductor rewrites its graph, which the cost model may yet read.
+            own = fx.GraphModule(segment, copy.deepcopy(segment.graph))
+            return _torch.inductor_compile(own, list(inputs))
 
         def interpret(arguments: list[Any]) -> Any:
             return segment.forward(*arguments)

@@ -1,5 +1,6 @@
 """Gives each module a subclass in which a parameter's attribute is a marker inside a forward."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,6 +47,10 @@ class _Sharded:
         if self._zerograph.owner.in_forward:
             return self._call_impl(*args, **kwargs)
         return self._zerograph.enter(call_module, self, args, kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Say that more micro-steps follow. Reductions wait as far as stage and budget allow."""
+        return self._zerograph.owner.runtime.no_sync()
 
     def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._zerograph.owner.in_forward:

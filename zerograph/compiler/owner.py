@@ -5,20 +5,17 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from zerograph.compiler.markers import describe
-from zerograph.config import Config
 from zerograph.errors import UnsupportedError
-from zerograph.layout import Layout
-from zerograph.passes.ir import Context
-from zerograph.passes.pipeline import plan, plan_fallback
+from zerograph.passes.planner import Cut, Planner
 from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.core import Runtime
 from zerograph.runtime.handles import TICKETS_PER_MODEL
+from zerograph.runtime.headroom import Headroom
 from zerograph.runtime.program import Program
 from zerograph.runtime.shards import Sharder
-from zerograph.schedule.nodes import Direction, Kernel, Schedule
 
 _numbers = itertools.count()
 _owners: weakref.WeakValueDictionary[int, "Owner"] = weakref.WeakValueDictionary()
@@ -38,27 +35,30 @@ class Owner:
 
     def __init__(
         self,
-        config: Config,
-        layout: Layout,
+        planner: Planner,
         params: Sequence[nn.Parameter],
         communicator: Communicator,
         sharder: Sharder,
     ) -> None:
         number = next(_numbers)
         _owners[number] = self
-        self.config = config
+        self.config = planner.config
+        self.planner = planner
         self.params = params
         self.sharder = sharder
-        self.runtime = Runtime(number, layout, params, communicator, config.prefetch + 1)
+        self.runtime = Runtime(number, planner.layout, params, communicator, planner.fallback)
         self.taps = [
             Tap(param, self.runtime.handles.of(param), describe(slot, communicator.device))
-            for param, slot in enumerate(layout.slots)
+            for param, slot in enumerate(planner.layout.slots)
         ]
         self.epoch = 0
         self.in_forward = False
         self.read_eagerly: set[int] = set()
-        self._programs: dict[Hashable, Program] = {}
-        self._fallbacks: dict[frozenset[int], dict[Direction, Schedule]] = {}
+        # How many tensors of a master's size the optimizer keeps, once it has stepped.
+        self.optimizer_states: int | None = None
+        self._headroom = Headroom(communicator) if self.config.memory_budget == "auto" else None
+        self._cuts: dict[Hashable, Cut] = {}
+        self._programs: dict[Cut, Program] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -69,39 +69,37 @@ class Owner:
             if param in trainable:
                 self.sharder.widen(self.params[param], runtime.layout.slots[param])
             self.taps[param].handle = runtime.handles.of(param)
-        runtime.trainable = trainable
-        if trainable not in self._fallbacks:
-            self._fallbacks[trainable] = {
-                direction: plan_fallback(self._context(direction))
-                for direction in ("forward", "backward")
-            }
-        runtime.fallbacks = self._fallbacks[trainable]
+        if trainable != runtime.trainable:
+            runtime.reducer.trainable = self.planner.trainable = trainable
 
-    def program(
-        self,
-        key: Hashable,
-        direction: Direction,
-        bind: Callable[[], fx.Graph],
-        build_kernel: Callable[[fx.GraphModule], Kernel],
-    ) -> Program:
-        """The program for one graph with one set of parameters, planned on first use."""
-        key = key, self.runtime.trainable
-        if key not in self._programs:
-            schedule = plan(bind(), self._context(direction), build_kernel)
-            self._programs[key] = Program(schedule, self.runtime.layout)
-        return self._programs[key]
+    def measure_budget(self) -> None:
+        """Under `"auto"`, set the budget once an optimizer has stepped. All ranks call this."""
+        if self._headroom is None or self.optimizer_states is None:
+            return
+        headroom, self._headroom = self._headroom, None
+        # Other models' plans have claims on memory that they may not have allocated yet.
+        plans = [owner.planner.plan() for owner in owners()]
+        promised = sum(sum(plan.shares) for plan in plans if plan.budget is not None)
+        self.planner.spend_headroom(headroom.agree(promised))
+
+    def program(self, key: Hashable, cut: Callable[[], Cut]) -> Program:
+        """The program for one graph with one set of parameters, under the plan in force."""
+        if key not in self._cuts:
+            self._cuts[key] = cut()
+        segments = self._cuts[key]
+        schedule = self.planner.schedule(segments, self.runtime.coalescing)
+        if segments not in self._programs or self._programs[segments].schedule is not schedule:
+            self._programs[segments] = Program(schedule)
+        return self._programs[segments]
 
     def invalidate(self) -> None:
         """Drop every schedule and every gathered weight."""
         self.epoch += 1
+        self.planner.forget()
         self._programs.clear()
-        self._fallbacks.clear()
         self.read_eagerly.clear()
         self.runtime.reset()
         self.refresh()
-
-    def _context(self, direction: Direction) -> Context:
-        return Context(self.runtime.layout, direction, self.config.prefetch, self.runtime.trainable)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UnsupportedError(

@@ -1,5 +1,6 @@
 """The functions that users call."""
 
+import contextlib
 import dataclasses
 import itertools
 from typing import Any, TypeVar
@@ -14,9 +15,16 @@ from zerograph.compiler.owner import Owner
 from zerograph.errors import UnsupportedError
 from zerograph.front import preflight
 from zerograph.front.config_reader import ConfigLike, read_config
+from zerograph.front.explaining import (
+    DEFAULT_BANDWIDTH,
+    DEFAULT_FLOPS,
+    explain_pieces,
+    read_assumptions,
+)
 from zerograph.front.optimizers import watch_optimizers
 from zerograph.front.retired import hand_down, retire
 from zerograph.layout import build_layout
+from zerograph.passes.planner import Planner
 from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.groups import join_group, pick_device
 from zerograph.runtime.shards import Sharder
@@ -46,6 +54,7 @@ def compile(
     communicator = Communicator(group, device, config.timeout)
     layout = build_layout(model, config, communicator.size)
     preflight.check_ranks_agree(model, config, layout, communicator)
+    planner = Planner(config, layout, communicator.transport.wire, model)
 
     sharder = Sharder(communicator, config)
     successors: dict[nn.Parameter, nn.Parameter] = {}
@@ -58,7 +67,7 @@ def compile(
         table.update({name: successors[old] for name, old in table.items() if old is not None})
     _synchronize_buffers(model, communicator)
 
-    owner = Owner(config, layout, list(successors.values()), communicator, sharder)
+    owner = Owner(planner, list(successors.values()), communicator, sharder)
     for param, (old, new) in enumerate(successors.items()):
         if new is not old:
             retire(old, owner, param)
@@ -67,16 +76,41 @@ def compile(
     return model
 
 
-def explain(model: nn.Module) -> Explanation:
-    """The schedule in force: that of the latest forward and backward. It does not communicate."""
+def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Make every reduction in the block wait, and run one for each unit by its end.
+
+    With a `memory_budget`, as many wait as fit. All ranks enter and leave the block together.
+    """
+    return _owner(model).runtime.coalesce()
+
+
+def explain(
+    model: nn.Module,
+    *,
+    micro_steps: int = 1,
+    bandwidth: float | str = DEFAULT_BANDWIDTH,
+    flops: float | str = DEFAULT_FLOPS,
+    device_memory: int | str | None = None,
+) -> Explanation:
+    """The schedule in force: that of the latest forward and backward. It does not communicate.
+
+    Args:
+        model: A compiled model.
+        micro_steps: In the step to predict. All but the last run under `no_sync`.
+        bandwidth: What a rank sends, in bytes a second or as `"400Gbit/s"`.
+        flops: What a rank computes in a second.
+        device_memory: What the predicted peak should fit into.
+    """
     owner = _owner(model)
     runtime = owner.runtime
-    return Explanation(
-        config=owner.config,
-        layout=runtime.layout,
+    return explain_pieces(
+        model,
+        owner.planner,
+        runtime.ran,
+        read_assumptions(micro_steps, bandwidth, flops, device_memory),
+        optimizer_states=2 if owner.optimizer_states is None else owner.optimizer_states,
+        coalescing=runtime.coalescing,
         epoch=owner.epoch,
-        graphs=(*runtime.ran["forward"], *runtime.ran["backward"]),
-        fallbacks=tuple(runtime.fallbacks.values()),
         read_eagerly=tuple(sorted(owner.read_eagerly)),
         traffic=dataclasses.asdict(runtime.communicator.traffic),
     )

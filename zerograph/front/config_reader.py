@@ -25,7 +25,7 @@ def read_config(config: ConfigLike) -> Config:
     if isinstance(config, Config):
         return config
     if isinstance(config, str | os.PathLike):
-        config = _load(Path(config))
+        config = load_file(Path(config))
     if not isinstance(config, Mapping):
         raise ConfigError(
             f"The config is a {type(config).__name__}. Pass a zerograph.Config, "
@@ -37,7 +37,28 @@ def read_config(config: ConfigLike) -> Config:
     return resolved
 
 
-def _load(path: Path) -> Any:
+def read_loop(config: Mapping[str, Any], world_size: int) -> tuple[int | None, int | None, int]:
+    """The micro-batch and micro-steps that a config gives, and its optimizer's states a master."""
+    names = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+    given = [config.get(name) for name in names]
+    whole, batch, steps = (
+        None if value is None or _is_auto(value) else _count(name, value)
+        for name, value in zip(names, given, strict=True)
+    )
+    # A file is written for one world size, and may be tried here at others.
+    if whole and not batch:
+        batch = max(1, whole // (world_size * (steps or 1)))
+    if whole and batch and not steps:
+        steps = max(1, whole // (world_size * batch))
+    optimizer = _block(config, "optimizer")
+    kind, settings = str(optimizer.get("type", "")).lower(), _block(optimizer, "params")
+    momentum = settings.get("momentum") not in (None, 0, "auto")
+    states = {"sgd": momentum, "rmsprop": 1 + momentum, "adagrad": 1, "lion": 1}
+    return batch, steps, int(states.get(kind, 2 + (settings.get("amsgrad") is True)))
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    """The keys in a DeepSpeed config file."""
     # Loaded here, so that a checkout runs without it where nothing can be installed.
     import hjson
 
@@ -103,10 +124,12 @@ def _own_block(config: Mapping[str, Any]) -> dict[str, Any]:
         if key not in _FIELDS:
             raise _unknown(path, key, _FIELDS)
         if _is_auto(value):
-            continue
-        if key == "timeout":
+            if key != "memory_budget":
+                continue
+            value = "auto"
+        elif key == "timeout":
             value = _number(path, value)
-        elif key not in ("precision", "backend"):
+        elif key in ("stage", "persistence_threshold", "prefetch"):
             value = _count(path, value)
         settings[key] = value
     return settings

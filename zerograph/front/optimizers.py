@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from zerograph.compiler.owner import owners
+from zerograph.compiler.owner import Owner, owners
 from zerograph.errors import UnsupportedError
 from zerograph.front.retired import RetiredParameter
 from zerograph.runtime.shards import Sharder
@@ -35,6 +35,13 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 if old in optimizer.state:
                     state = optimizer.state.pop(old)
                     optimizer.state[new] = {k: _shard(k, v, new) for k, v in state.items()}
+    for owner in _owners_of(optimizer):
+        if owner.runtime.coalescing:
+            raise UnsupportedError(
+                "An optimizer step cannot run inside coalesce_grad_reduction, where the gradients "
+                "are not reduced yet. Step after the block."
+            )
+        owner.runtime.settle()
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
     if not kinds.isdisjoint(_NEED_WHOLE_TENSORS) and _sharded(optimizer):
         raise UnsupportedError(
@@ -46,11 +53,25 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     # Fused and foreach steps leave a DTensor's version as it was, and a late backward reads it.
     torch.autograd.graph.increment_version([p for p in _sharded(optimizer) if p.grad is not None])
+    for owner in _owners_of(optimizer):
+        if owner.optimizer_states is None:
+            largest = max(owner.params, key=lambda p: (p in optimizer.state, p.numel()))
+            state = optimizer.state.get(largest, {}).items()
+            owner.optimizer_states = sum(_is_elementwise(*item, largest) for item in state)
+
+
+def _owners_of(optimizer: Optimizer) -> list[Owner]:
+    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    return [owner for owner in owners() if not stepped.isdisjoint(map(id, owner.params))]
+
+
+def _is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
+    counter = key in ("step", "eta", "mu", "mu_product")
+    return isinstance(value, Tensor) and value.shape == parameter.shape and not counter
 
 
 def _shard(key: str, value: Any, parameter: Tensor) -> Any:
-    counter = key in ("step", "eta", "mu", "mu_product")
-    if isinstance(value, Tensor) and value.shape == parameter.shape and not counter:
+    if _is_elementwise(key, value, parameter):
         return Sharder.shard_like(parameter, value.to(parameter.dtype))
     return value
 

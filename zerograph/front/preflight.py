@@ -1,6 +1,5 @@
 """Everything that `compile` checks before it changes the model."""
 
-import dataclasses
 import importlib.util
 import itertools
 import os
@@ -17,7 +16,7 @@ from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, *, needs_values: bool = True) -> None:
     """Raise for a model that cannot be sharded."""
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
@@ -43,7 +42,7 @@ def check_model(model: nn.Module) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
-        if tensor.is_meta:
+        if tensor.is_meta and needs_values:
             raise UnsupportedError(f"'{name}' is on the meta device. Give it values first.")
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
@@ -77,7 +76,9 @@ def check_ranks_agree(
     model: nn.Module, config: Config, layout: Layout, communicator: Communicator
 ) -> None:
     """Raise on every rank if any has another model or config than rank 0."""
-    facts = {f"The config's '{k}'": repr(v) for k, v in dataclasses.asdict(config).items()}
+    facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items()}
+    # Two spellings of one size agree.
+    facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
     # These change nothing about what is sent.
     del facts["The config's 'timeout'"], facts["The config's 'backend'"]
     for slot, parameter in zip(layout.slots, model.parameters(), strict=True):

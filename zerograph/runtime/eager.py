@@ -29,7 +29,7 @@ class _Attach(torch.autograd.Function):
         refuse_double_backward()
         runtime.enter_backward()
         present = {p: g for p, g in zip(ctx.params, gradients, strict=True) if g is not None}
-        runtime.reducer.offer(ctx.unit, runtime.handles.wanted(present))
+        runtime.offer(ctx.unit, present)
         return (None,) * (3 + len(gradients))
 
 
@@ -45,7 +45,7 @@ def refuse_double_backward() -> None:
 def read_weight(runtime: "Runtime", param: int) -> Tensor:
     """The parameter's whole weight."""
     unit = runtime.layout.slots[param].unit
-    held = runtime.window.need(unit)
+    held = runtime.need(unit)
     if not torch.is_grad_enabled() or param not in runtime.trainable:
         return held.weights[param]
     if held.attached is None:
@@ -115,7 +115,7 @@ def _find(runtime: "Runtime", note: _WeightNote) -> Tensor:
     if _torch.in_backward():
         refuse_double_backward()
         runtime.enter_backward()
-    weights = runtime.window.need(note.unit).weights
+    weights = runtime.need(note.unit).weights
     if note.cast_of is None:
         source = next(iter(weights.values()))
     else:

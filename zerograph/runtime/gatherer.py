@@ -12,6 +12,7 @@ from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator, Transfer
 from zerograph.runtime.pool import Pool, view
 from zerograph.runtime.transports import Parcel
+from zerograph.schedule.plan import Plan
 
 
 @dataclass
@@ -39,18 +40,31 @@ def edit_error(name: str) -> UnsupportedError:
 class Gatherer:
     """Holds the whole weights of the units in the window."""
 
-    def __init__(self, layout: Layout, params: Sequence[Tensor], communicator: Communicator):
+    def __init__(
+        self, layout: Layout, plan: Plan, params: Sequence[Tensor], communicator: Communicator
+    ) -> None:
         self.held: dict[int, Held] = {}
         self.pool = Pool(communicator.device)
         self._layout = layout
         self._params = params
         self._communicator = communicator
-        self._resident_pools = {
-            unit: Pool(communicator.device)
-            for unit, members in enumerate(layout.units)
-            if members.resident
-        }
+        self._plan = plan
+        self._resident_pools: dict[int, Pool] = {}
         self._unit_in: dict[int, int] = {}
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        """Change to another plan, and let go of the units that it holds in another way."""
+        narrower = plan.shares.window < self._plan.shares.window
+        for unit in list(self.held):
+            if unit in plan.kept ^ self._plan.kept or (narrower and unit not in plan.resident):
+                self.release(unit)
+        self._plan = plan
+        self._resident_pools = {
+            unit: self._resident_pools.get(unit) or Pool(self.pool.device) for unit in plan.resident
+        }
+        share = plan.shares.window + plan.shares.messages
+        self.pool.set_limit(None if plan.budget is None else share)
 
     def start(self, unit: int) -> None:
         """Start gathering, unless the unit is held."""
@@ -90,18 +104,19 @@ class Gatherer:
     def unit_under(self, tensor: Tensor) -> int | None:
         """The unit whose reusable buffer the tensor points into."""
         storage = tensor.untyped_storage()
-        if any(storage is own for own in self.pool.storages):
-            return self._unit_in.get(_torch.storage_id(storage))
-        return None
+        unit = self._unit_in.get(_torch.storage_id(storage))
+        if unit is None:
+            return None
+        # The identity of a buffer that was freed may be another tensor's by now.
+        pool = self._resident_pools.get(unit, self.pool)
+        return unit if any(storage is own for own in pool.storages) else None
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters. All ranks decide alike."""
         layout = self._layout
         kept = []
         for unit in list(self.held):
-            members = layout.units[unit]
-            # Gathering the small parameters again costs no more than asking about them.
-            if members.resident and not members.packed:
+            if unit in self._plan.kept:
                 kept.append(unit)
             else:
                 self.release(unit)
@@ -134,7 +149,7 @@ class Gatherer:
                 continue
             if buffer is None:
                 buffer = self._resident_pools.get(unit, self.pool).take(members.nbytes)
-                if not members.resident:
+                if not members.packed:
                     self._unit_in[_torch.storage_id(buffer.untyped_storage())] = unit
             storage = buffer.untyped_storage()
             weight = held.weights[param] = view(storage, slot.dtype, slot.offset, slot.shape)
@@ -145,7 +160,7 @@ class Gatherer:
             else:
                 weight.copy_(local.view(slot.shape))
             held.versions[param] = _torch.version(weight)
-            if members.resident and not members.packed:
+            if unit in self._plan.kept:
                 _torch.watch_for_writes(local)
         if not parcels:
             return held
@@ -161,7 +176,7 @@ class Gatherer:
             ]
             pieces = [column[rank] for column in columns]
             parcels = [Parcel(message.view(-1), sum(chunks), parcels[0].tag)]
-        elif not self._communicator.transport.padded:
+        elif not self._communicator.transport.wire.padded:
             parcels = [p._replace(data=p.data[: layout.slots[p.tag].numel]) for p in parcels]
         own = [(piece[: len(shard)], shard) for piece, shard in zip(pieces, shards, strict=True)]
         held.transfer = self._communicator.all_gather(f"'{members.name}'", parcels, own)

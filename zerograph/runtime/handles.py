@@ -94,7 +94,7 @@ class Handles:
             except RuntimeError:
                 asked = divert = True
             if asked and parameter.requires_grad:
-                kept[param] = gradient
+                kept[param] = gradient.detach().to_dense()
                 if divert:
                     self._reducer.diverted.setdefault(param, None)
         return kept

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from zerograph import _torch
-
-# More idle buffers than this are left over from a burst, not part of a steady step.
-_MOST_IDLE = 8
+from zerograph.schedule.reuse import choose_buffer
 
 
 class Pool:
@@ -22,28 +20,37 @@ class Pool:
         self.device = device
         self.storages: list[torch.UntypedStorage] = []
         self.allocations = 0
+        self._limit: int | None = None
+
+    def set_limit(self, limit: int | None) -> None:
+        """Free the idle buffers, and from now on keep none that would pass this total."""
+        if limit != self._limit:
+            self._limit = limit
+            self.storages = [s for s in self.storages if not _torch.is_unreferenced(s)]
 
     def take(self, nbytes: int) -> torch.Tensor:
         """A byte tensor of at least this size, with undefined contents."""
-        idle = sorted(filter(_torch.is_unreferenced, self.storages), key=lambda s: s.nbytes())
-        storage = next((s for s in idle if nbytes <= s.nbytes() <= 2 * nbytes), None)
+        storage = self._reuse(nbytes)
         if storage is None:
-            # The new buffer can do the work of those that are a little smaller.
-            self._drop([s for s in idle if nbytes <= 2 * s.nbytes() < 2 * nbytes][-1:])
             storage = torch.UntypedStorage(nbytes, device=self.device)
             self.storages.append(storage)
             self.allocations += 1
-        self._drop([s for s in idle if s is not storage][_MOST_IDLE:])
         return view(storage, torch.uint8, 0, (storage.nbytes(),))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Like `torch.empty`."""
         return view(self.take(math.prod(shape) * dtype.itemsize).untyped_storage(), dtype, 0, shape)
 
-    def _drop(self, storages: list[torch.UntypedStorage]) -> None:
-        if storages:
-            dropped = set(map(id, storages))
+    def _reuse(self, nbytes: int) -> torch.UntypedStorage | None:
+        idle = sorted(filter(_torch.is_unreferenced, self.storages), key=lambda s: s.nbytes())
+        sizes = [storage.nbytes() for storage in idle]
+        room = None
+        if self._limit is not None:
+            room = self._limit - sum(storage.nbytes() for storage in self.storages) + sum(sizes)
+        chosen, freed = choose_buffer(sizes, nbytes, room)
+        if dropped := {id(idle[position]) for position in freed}:
             self.storages = [s for s in self.storages if id(s) not in dropped]
+        return None if chosen is None else idle[chosen]
 
 
 def view(

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from zerograph.layout import Layout
 from zerograph.runtime.gatherer import Gatherer
 from zerograph.runtime.reducer import Reducer
 from zerograph.schedule.nodes import (
@@ -22,18 +21,8 @@ from zerograph.schedule.nodes import (
 class Program:
     """Runs the nodes in order, and drops each value at its last use."""
 
-    def __init__(self, schedule: Schedule, layout: Layout) -> None:
+    def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        # The units that may stay from before: those gathered ahead of the first release.
-        self.opening: list[int] = []
-        for node in schedule.nodes:
-            if isinstance(node, Release):
-                break
-            if isinstance(node, AllGather) and not layout.units[node.unit].resident:
-                self.opening.append(node.unit)
-
-        self.releases = any(isinstance(node, Release) for node in schedule.nodes)
-
         live = {result for result in schedule.results if isinstance(result, int)}
         self._dying: list[set[int]] = []
         for node in reversed(schedule.nodes):

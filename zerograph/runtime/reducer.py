@@ -1,7 +1,9 @@
-"""Buckets gradients by unit, averages them over the ranks, and adds them to `p.grad`."""
+"""Averages gradients over the ranks, now or later, and adds them to `p.grad`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,91 +15,134 @@ from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator, Transfer
 from zerograph.runtime.pool import Pool
 from zerograph.runtime.transports import Parcel
+from zerograph.runtime.waiting import WaitingGradient
+from zerograph.schedule.buckets import Buckets
+from zerograph.schedule.plan import Plan
+from zerograph.schedule.wire import wide
 
 
 @dataclass
 class _Reduction:
-    transfer: Transfer
-    parts: dict[int, list[Tensor]]  # for each parameter, the terms of its shard's sum
+    unit: int
+    transfer: Transfer | None  # none if it is postponed
+    parts: dict[int, list[Tensor]]  # for each parameter, the terms of its sum
+    settles: dict[int, WaitingGradient] = field(default_factory=dict)
 
 
-class Reducer:
+class Reducer(Buckets[Tensor]):
     """Holds the gradients that are not yet in their shards."""
 
-    def __init__(self, layout: Layout, params: Sequence[Tensor], communicator: Communicator):
+    def __init__(
+        self,
+        layout: Layout,
+        plan: Plan,
+        params: Sequence[Tensor],
+        communicator: Communicator,
+        settle: Callable[[], None],
+    ) -> None:
+        super().__init__(layout, plan, trainable=frozenset())
         self.pool = Pool(communicator.device)
+        # Whether the running backward was told that more micro-steps follow.
+        self.postponing = False
         # Parameters whose result autograd is to deliver, with what they have so far.
         self.diverted: dict[int, Tensor | None] = {}
-        self._layout = layout
         self._params = params
         self._communicator = communicator
-        self._buckets: dict[int, dict[int, Tensor]] = {}
+        self._settle = weakref.WeakMethod(settle)
         self._running: list[_Reduction] = []
+        self.adopt(plan)
 
-    def start(self, unit: int, gradients: Mapping[int, Tensor]) -> None:
-        """Start reducing these gradients, with any of the unit's that came before."""
-        self._fill(unit, gradients)
-        self._launch(unit)
-
-    def offer(self, unit: int, gradients: Mapping[int, Tensor]) -> None:
-        """Take some of a unit's gradients. They leave once all are there, or backward moves on."""
-        self._fill(unit, gradients)
-        members, bucket = self._layout.units[unit], self._buckets[unit]
-        if not (members.tied or members.packed) and all(
-            param in bucket or not self._params[param].requires_grad for param in members.params
-        ):
-            self.wait()
-            self._launch(unit)
+    def adopt(self, plan: Plan) -> None:
+        """Change to another plan, and reduce what it has no room for."""
+        self.plan = plan
+        self.settle(but=plan.postponed)
+        self.pool.set_limit(None if plan.budget is None else plan.shares.transfers)
 
     def wait(self) -> None:
-        """Wait for the running reductions, and accumulate their results."""
         while self._running:
             reduction = self._running.pop(0)
-            self._communicator.wait(reduction.transfer)
-            with torch.no_grad():
-                for param, parts in reduction.parts.items():
-                    self._accumulate(param, parts)
+            if reduction.transfer is not None:
+                self._communicator.wait(reduction.transfer)
+            with torch.inference_mode(False), torch.no_grad():
+                for param in list(reduction.parts):
+                    if reduction.transfer is None:
+                        self._postpone(param, *reduction.parts.pop(param))
+                    else:
+                        self._accumulate(param, reduction.parts.pop(param), reduction.settles)
 
-    def finish(self) -> None:
-        """Reduce all that is left."""
-        for unit in sorted(self._buckets):
-            self.wait()
-            self._launch(unit)
+    def settle(self, but: Collection[int] = ()) -> None:
+        """Finish the postponed reductions, but those of these units."""
         self.wait()
+        for unit, members in enumerate(self._layout.units):
+            if unit not in but:
+                self._reduce(unit, {}, self._waiting(members.params))
+                self.wait()
 
     def abandon(self) -> None:
         """Forget the gradients of a backward that failed. The user may have cleared the rest."""
         self._buckets.clear()
         self.diverted.clear()
         while self._running:
-            self._communicator.wait(self._running.pop(0).transfer)
+            if transfer := self._running.pop(0).transfer:
+                self._communicator.wait(transfer)
 
-    def _fill(self, unit: int, gradients: Mapping[int, Tensor]) -> None:
-        units = self._layout.units
-        if not (units[unit].tied or units[unit].packed):
-            # Tied and small parameters get gradients from anywhere until the very end.
-            for other in [u for u in self._buckets if not (units[u].tied or units[u].packed)]:
-                if other != unit:
-                    self.wait()
-                    self._launch(other)
-        bucket = self._buckets.setdefault(unit, {})
-        for param, gradient in gradients.items():
-            gradient = gradient.detach().to_dense()
-            # Never in place: a gradient may be another op's too.
-            bucket[param] = bucket[param] + gradient if param in bucket else gradient
+    def _add(self, param: int, earlier: Tensor, later: Tensor) -> Tensor:
+        # A gradient may be another op's too.
+        return earlier.add_(later) if _torch.is_sole_owner(earlier) else earlier + later
 
-    def _launch(self, unit: int) -> None:
+    def _send(self, unit: int, gradients: dict[int, Tensor]) -> None:
+        if any(reduction.unit == unit for reduction in self._running):
+            self.wait()
+        # What goes to autograd cannot wait, and must not carry what waited.
+        diverted = {p: gradients.pop(p) for p in list(gradients) if p in self.diverted}
+        if earlier := self._waiting(diverted):
+            self._reduce(unit, {}, earlier)
+            self.wait()
+        if self.postponing and unit in self.plan.postponed:
+            # The sum is formed at the wait, when nothing else holds these tensors any more.
+            self._running.append(_Reduction(unit, None, {p: [g] for p, g in gradients.items()}))
+            self._reduce(unit, diverted, {})
+        else:
+            self._reduce(unit, gradients | diverted, self._waiting(self._layout.units[unit].params))
+
+    def _waiting(self, params: Collection[int]) -> dict[int, WaitingGradient]:
+        gradients = {param: self._params[param].grad for param in params}
+        return {p: g for p, g in gradients.items() if _is_waiting(g)}  # type: ignore[misc]
+
+    def _postpone(self, param: int, gradient: Tensor) -> None:
+        master = self._params[param]
+        earlier = master.grad
+        if isinstance(earlier, WaitingGradient):
+            if earlier.local is not None:
+                earlier.local.add_(gradient)
+                return
+            earlier = earlier.reduced
+        if earlier is not None and not isinstance(earlier, DTensor):
+            # All ranks hold this whole, so it can go through the mean again.
+            gradient, earlier = earlier.add_(gradient), None
+        elif gradient.dtype != master.dtype or not _torch.is_sole_owner(gradient):
+            gradient = gradient.to(master.dtype, copy=True, memory_format=torch.contiguous_format)
+        master.grad = WaitingGradient.of(gradient, earlier, self._settle)
+
+    def _reduce(
+        self, unit: int, gradients: dict[int, Tensor], settles: dict[int, WaitingGradient]
+    ) -> None:
         slots, members = self._layout.slots, self._layout.units[unit]
-        gradients = dict(sorted(self._buckets.pop(unit).items()))
+        for param, waiting in settles.items():
+            assert waiting.local is not None
+            if param in gradients:
+                waiting.local.add_(gradients[param])
+            gradients[param] = waiting.local
         if not gradients:
             return
+        gradients = dict(sorted(gradients.items()))
         sharded = {p: g for p, g in gradients.items() if slots[p].travels}
         replicated = {p: g for p, g in gradients.items() if not slots[p].sharded and g.numel()}
         parts: dict[int, list[Tensor]] = {param: [] for param in gradients}
 
         flats = []
-        for dtype in dict.fromkeys(_wide(gradient.dtype) for gradient in replicated.values()):
-            alike = {p: g for p, g in replicated.items() if _wide(g.dtype) == dtype}
+        for dtype in dict.fromkeys(wide(gradient.dtype) for gradient in replicated.values()):
+            alike = {p: g for p, g in replicated.items() if wide(g.dtype) == dtype}
             sizes = [gradient.numel() for gradient in alike.values()]
             flats.append(self.pool.empty((sum(sizes),), dtype))
             for (param, gradient), piece in zip(alike.items(), flats[-1].split(sizes), strict=True):
@@ -112,40 +157,47 @@ class Reducer:
             for param in group:
                 parts[param] = [term[start : start + slots[param].chunk] for term in own_terms]
                 start += slots[param].chunk
-        self._running.append(_Reduction(transfer, parts))
+        self._running.append(_Reduction(unit, transfer, parts, settles))
 
     def _parcel(self, gradients: dict[int, Tensor]) -> Parcel:
-        transport = self._communicator.transport
+        wire, size = self._communicator.transport.wire, self._communicator.size
         param, first = next(iter(gradients.items()))
         chunk = sum(self._layout.slots[p].chunk for p in gradients)
-        # Where each rank adds up the terms itself, sending 16 bits loses nothing.
-        dtype = _wide(first.dtype) if transport.sums else first.dtype
-        fits = not transport.padded or first.numel() == chunk * transport.size
+        # Small gradients that waited are wider than those that did not.
+        common = functools.reduce(torch.promote_types, (g.dtype for g in gradients.values()))
+        dtype = wire.dtype_sent(common)
+        fits = not wire.padded or first.numel() == chunk * size
         if len(gradients) == 1 and fits and first.dtype == dtype:
             return Parcel(first.contiguous().view(-1), chunk, param)
-        message = self.pool.empty((transport.size, chunk), dtype)
-        sources = [gradient.contiguous() for gradient in gradients.values()]
-        _torch.chunk_cat(sources, 0, transport.size, out=message)
+        message = self.pool.empty((size, chunk), dtype)
+        sources = [gradient.to(common).contiguous() for gradient in gradients.values()]
+        _torch.chunk_cat(sources, 0, size, out=message)
         return Parcel(message.view(-1), chunk, param)
 
-    def _accumulate(self, param: int, parts: list[Tensor]) -> None:
-        master = self._params[param]
-        gradient = self.diverted.get(param, master.grad)
+    def _accumulate(
+        self, param: int, parts: list[Tensor], settles: dict[int, WaitingGradient]
+    ) -> None:
+        master, waiting = self._params[param], settles.get(param)
+        gradient = self.diverted.get(param, master.grad) if waiting is None else waiting
+        if isinstance(gradient, WaitingGradient):
+            gradient = gradient.reduced
         overwrite = gradient is None
         if gradient is None:
             local = _torch.local_tensor(master)
             gradient = torch.empty(local.shape, dtype=local.dtype, device=local.device)
             if isinstance(master, DTensor):
                 gradient = _torch.dtensor_like(master, gradient)
-            if param in self.diverted:
-                self.diverted[param] = gradient
-            else:
-                master.grad = gradient
         shard = _torch.local_tensor(gradient)
         if shard.numel():
             terms = [part[: shard.numel()].view(shard.shape) for part in parts]
             accumulate_mean(shard, terms, self._communicator.size, overwrite=overwrite)
+        if waiting is not None:
+            waiting.local, waiting.reduced = None, gradient
+        if waiting is None and param in self.diverted:
+            self.diverted[param] = gradient
+        else:
+            master.grad = gradient
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def _is_waiting(gradient: Tensor | None) -> bool:
+    return isinstance(gradient, WaitingGradient) and gradient.local is not None

@@ -71,8 +71,7 @@ class Sharder:
         return parcel.data[: slot.numel].view(slot.shape)
 
     def _master_dtype(self, parameter: Tensor, slot: Slot) -> torch.dtype:
-        cast = self._config.precision is not None and parameter.is_floating_point()
-        return torch.float32 if cast and parameter.requires_grad else slot.dtype
+        return slot.master_dtype if parameter.requires_grad else slot.dtype
 
     def _distribute(self, whole: Tensor, slot: Slot) -> DTensor:
         local = slot.shard_of(whole, self._communicator.rank).clone()

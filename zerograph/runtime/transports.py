@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.layout import aligned
 from zerograph.runtime.groups import backend_of
 from zerograph.runtime.pool import Pool
+from zerograph.schedule.wire import ALL_TO_ALL, NCCL, PAIRWISE, choose_wire
 
-# Past this many ranks, a message to every peer for every parameter is too many at once.
-_MOST_PAIRWISE_RANKS = 8
 # Keeps our messages apart from those that the user's script sends in the same group.
 _FIRST_TAG = 0x5A << 20
 
@@ -34,10 +34,7 @@ class Transport:
     gloo's own reduce-scatter is an all-reduce inside, and sends twice the bytes needed.
     """
 
-    # Whether a parcel must be padded, so that all pieces are full.
-    padded = True
-    # Whether the ranks' gradients are added on the way, in the dtype in which they are sent.
-    sums = False
+    wire = ALL_TO_ALL
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
@@ -58,7 +55,14 @@ class Transport:
 
     def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
         """For each parcel, the rows that its reduction receives."""
-        return _carve(pool, parcels, self.size)
+        rows = self.wire.inbox_rows(self.size)
+        sizes = [rows * parcel.chunk * parcel.data.element_size() for parcel in parcels]
+        spans = [aligned(size) for size in sizes]
+        blocks = pool.take(sum(spans))[: sum(spans)].split(spans)
+        return [
+            block[:size].view(parcel.data.dtype).view(rows, parcel.chunk)
+            for parcel, size, block in zip(parcels, sizes, blocks, strict=True)
+        ]
 
     def reduce_scatter(
         self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
@@ -74,7 +78,7 @@ class Transport:
 class Pairwise(Transport):
     """Point-to-point messages, straight between the tensors: gloo's collectives copy twice."""
 
-    padded = False
+    wire = PAIRWISE
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
@@ -88,9 +92,6 @@ class Pairwise(Transport):
             for peer in self.peers:
                 self._exchange(works, own, parcel.piece(peer), peer, 2 * parcel.tag)
         return works
-
-    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
-        return _carve(pool, parcels, len(self.peers))
 
     def reduce_scatter(
         self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
@@ -116,16 +117,13 @@ class Pairwise(Transport):
 class Coalesced(Transport):
     """NCCL's own collectives, as one call a unit."""
 
-    sums = True
+    wire = NCCL
 
     def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
         works: list[Any] = []
         with _torch.coalesced(self.group, works):
             super().all_gather(parcels)
         return works
-
-    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
-        return _carve(pool, parcels, 1)
 
     def reduce_scatter(
         self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]
@@ -144,18 +142,5 @@ class Coalesced(Transport):
 
 def choose_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     """The fastest transport that the group's backend has for the device."""
-    if backend_of(group, device.type) != "gloo":
-        return Coalesced(group)
-    if device.type == "cpu" and group.size() <= _MOST_PAIRWISE_RANKS:
-        return Pairwise(group)
-    return Transport(group)
-
-
-def _carve(pool: Pool, parcels: Sequence[Parcel], rows: int) -> list[Tensor]:
-    sizes = [rows * parcel.chunk * parcel.data.element_size() for parcel in parcels]
-    aligned = [-(-size // 256) * 256 for size in sizes]
-    blocks = pool.take(sum(aligned))[: sum(aligned)].split(aligned)
-    return [
-        block[:size].view(parcel.data.dtype).view(rows, parcel.chunk)
-        for parcel, size, block in zip(parcels, sizes, blocks, strict=True)
-    ]
+    wire = choose_wire(backend_of(group, device.type), device.type, group.size())
+    return next(kind for kind in (Transport, Pairwise, Coalesced) if kind.wire == wire)(group)

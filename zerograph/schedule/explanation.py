@@ -1,135 +1,158 @@
-"""What `zerograph.explain` returns."""
+"""What `zerograph.explain` returns and `zerograph schedule` prints."""
 
-import dataclasses
+import copy
+import functools
+import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from zerograph.config import Config
+from zerograph.errors import ConfigError
 from zerograph.layout import Layout
-from zerograph.schedule.nodes import (
-    AllGather,
-    Compute,
-    HandOver,
-    Node,
-    ReduceScatter,
-    Release,
-    Schedule,
-    Wait,
-)
+from zerograph.quantities import format_bytes
+from zerograph.schedule.nodes import Compute, Schedule
+from zerograph.schedule.plan import Plan
+from zerograph.schedule.prediction import Assumptions, predict
+from zerograph.schedule.render import text
+from zerograph.schedule.render.html import render_html
+from zerograph.schedule.render.trace import render_trace
+from zerograph.schedule.step import Job
+
+# Keys may be added within a version. It grows when one is removed or changes its meaning.
+JSON_VERSION = 1
+FORMATS = ("text", "json", "html", "trace")
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A model's schedule. Print it, or take `summary()` or `to_dict()`."""
+    """A model's schedule, and what a step of it costs. Print it, or take another rendering."""
 
-    config: Config
-    layout: Layout
-    epoch: int
-    graphs: tuple[Schedule, ...]
-    fallbacks: tuple[Schedule, ...]
-    read_eagerly: tuple[int, ...]
-    traffic: Mapping[str, int]
+    job: Job
+    assumptions: Assumptions
+    nodes_after: Callable[[str], list[dict[str, Any]]]
+    epoch: int = 0
+    has_run: bool = True  # if not, the job is the module tree's guess
+    read_eagerly: Sequence[int] = ()
+    traffic: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def config(self) -> Config:
+        return self.job.config
+
+    @property
+    def layout(self) -> Layout:
+        return self.job.layout
+
+    @property
+    def plan(self) -> Plan:
+        """What the memory budget was spent on."""
+        return self.job.plan
+
+    @property
+    def graphs(self) -> tuple[Schedule, ...]:
+        """The schedules of the captured graphs, in the order in which they run."""
+        pieces = (piece for pieces in self.job.pieces.values() for piece in pieces)
+        return tuple(piece for piece in pieces if isinstance(piece, Schedule))
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain data, ready for JSON."""
-        slots = self.layout.slots
-        return {
-            "epoch": self.epoch,
-            "world_size": self.layout.world_size,
-            "config": dataclasses.asdict(self.config),
-            "units": [
-                {
-                    "name": unit.name,
-                    "params": [slots[param].name for param in unit.params],
-                    "bytes": unit.nbytes,
-                    "resident": unit.resident,
-                }
-                for unit in self.layout.units
-            ],
-            "nodes": [
-                {"op": node.op, "graph": graph, "direction": schedule.direction}
-                | self._fields(node)
-                for graph, schedule in self._schedules()
-                for node in schedule.nodes
-            ],
-            "outside_graphs": [slots[param].name for param in self.read_eagerly],
-            "traffic": dict(self.traffic),
-        }
+        """Everything as plain data, ready for JSON."""
+        return copy.deepcopy(self._data)
+
+    def render(self, format: str = "text", *, after_pass: str | None = None) -> str:
+        """The step as `text`, `json`, `html` or a Perfetto `trace`.
+
+        With `after_pass`, the graphs as that pass left them, as `text` or `json`.
+        """
+        known = FORMATS if after_pass is None else FORMATS[:2]
+        if format not in known:
+            subject = "a step" if after_pass is None else "the graph after a pass"
+            raise ConfigError(f"'{format}' is no format for {subject}. Use {', '.join(known)}.")
+        if after_pass is not None:
+            nodes = self.nodes_after(after_pass)
+            if format == "json":
+                return json.dumps(
+                    {"version": JSON_VERSION, "after_pass": after_pass, "nodes": nodes}
+                )
+            return text.printable("\n".join([f"After {after_pass}", *text.render_nodes(nodes)]))
+        if format == "json":
+            return json.dumps(self._data)
+        if format == "trace":
+            return json.dumps(render_trace(self._data))
+        return (render_html if format == "html" else text.render_step)(self.summary(), self._data)
+
+    def formulas(self) -> str:
+        """The figures as formulas, and the values of their symbols."""
+        return text.render_formulas(self._data)
 
     def summary(self) -> str:
-        """A few lines: the units, the graphs, and what ran outside them."""
-        config, units = self.config, self.layout.units
-        ranks = _count(self.layout.world_size, "rank")
+        """A few lines: the units, the plan, the graphs, and what ran outside them."""
+        config, units, plan = self.config, self.layout.units, self.plan
+        ranks = text.count(self.layout.world_size, "rank")
         precision = config.precision or "the model's dtypes"
+        parameters = sum(slot.numel for slot in self.layout.slots)
         largest = max((unit.nbytes for unit in units), default=0)
+        budget = "No budget"
+        if plan.budget is not None:
+            budget = f"Budget {format_bytes(plan.budget)}, {format_bytes(sum(plan.shares))} spent"
         lines = [
             f"Stage {config.stage} on {ranks}, {precision}, {config.backend}, epoch {self.epoch}",
-            f"{_count(len(units), 'unit')}, {sum(unit.resident for unit in units)} resident, "
-            f"the largest {largest / 2**20:.1f} MiB",
+            f"{parameters:,} parameters in {text.count(len(units), 'unit')}, "
+            f"the largest {format_bytes(largest)}, over {self.job.wire.name}",
+            f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
+            f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
         ]
         for direction in ("forward", "backward"):
             graphs = [graph for graph in self.graphs if graph.direction == direction]
             nodes = [node for graph in graphs for node in graph.nodes]
-            kernels = {id(node.kernel) for node in nodes if isinstance(node, Compute)}
+            kernels = {id(n.kernel) for n in nodes if isinstance(n, Compute) and n.kernel}
             ops = Counter(node.op for node in nodes)
             if graphs:
+                distinct = f" ({len(kernels)} distinct)" if kernels else ""
                 lines.append(
-                    f"{direction}: {_count(len(graphs), 'graph')}, "
-                    f"{_count(ops['compute'], 'segment')} ({len(kernels)} distinct), "
+                    f"{direction}: {text.count(len(graphs), 'graph')}, "
+                    f"{text.count(ops['compute'], 'segment')}{distinct}, "
                     f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter"
                 )
-        if self.graphs or self.read_eagerly:
-            outside = ", ".join(self._units_of(self.read_eagerly)) or "nothing"
-            lines.append(f"Outside a graph: {outside}")
-        else:
+        outside = dict.fromkeys(units[self.layout.slots[p].unit].name for p in self.read_eagerly)
+        if not self.has_run:
             lines.append("Nothing is captured until the next forward")
+        else:
+            lines.append(f"Outside a graph: {', '.join(outside) or 'nothing'}")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        lines = [self.summary()]
-        for graph, schedule in self._schedules():
-            title = "code outside a graph" if graph is None else f"graph {graph}"
-            lines += ["", f"{schedule.direction} of {title}"]
-            lines += [f"  {node.op:<16}{self._subject(node)}".rstrip() for node in schedule.nodes]
-        return "\n".join(lines)
+        return self.render()
 
-    def _schedules(self) -> Iterator[tuple[int | None, Schedule]]:
-        yield from enumerate(self.graphs)
-        if self.read_eagerly or not self.graphs:
-            yield from ((None, fallback) for fallback in self.fallbacks)
-
-    def _units_of(self, params: tuple[int, ...]) -> list[str]:
-        units = dict.fromkeys(self.layout.slots[param].unit for param in params)
-        return [self.layout.units[unit].name for unit in units]
-
-    def _fields(self, node: Node) -> dict[str, Any]:
-        slots, units = self.layout.slots, self.layout.units
-        match node:
-            case AllGather(unit) | Wait(unit) | Release(unit):
-                return {"unit": units[unit].name}
-            case Compute(weights):
-                return {
-                    "units": self._units_of(weights),
-                    "params": [slots[p].name for p in weights],
+    @functools.cached_property
+    def _data(self) -> dict[str, Any]:
+        slots, plan = self.layout.slots, self.plan
+        step = predict(self.job, self.assumptions)
+        step["traffic"] |= self.traffic
+        return {
+            "version": JSON_VERSION,
+            "epoch": self.epoch,
+            "world_size": self.layout.world_size,
+            "config": self.config.to_dict(),
+            "plan": {
+                "budget_bytes": plan.budget,
+                "spent_bytes": sum(plan.shares),
+                "shares": plan.shares._asdict(),
+                "prefetch": plan.prefetch,
+                "overlap": plan.overlap,
+            },
+            "units": [
+                {
+                    "name": members.name,
+                    "params": [slots[param].name for param in members.params],
+                    "bytes": members.nbytes,
+                    "resident": unit in plan.resident,
+                    "kept": unit in plan.kept,
+                    "postponed": unit in plan.postponed,
                 }
-            case ReduceScatter(unit, params):
-                names = [slots[param].name for param in params]
-                return {"unit": units[unit].name, "params": names, "partial": node.partial}
-            case HandOver(held, reductions):
-                return {
-                    "units": [units[unit].name for unit in held],
-                    "reductions": [units[unit].name for unit in reductions],
-                }
-        return {}
-
-    def _subject(self, node: Node) -> str:
-        fields = self._fields(node)
-        names = [fields["unit"]] if "unit" in fields else fields.get("units", [])
-        names += [f"the reduction of {name}" for name in fields.get("reductions", [])]
-        return ", ".join(names) + (" (partial)" if fields.get("partial") else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+                for unit, members in enumerate(self.layout.units)
+            ],
+            "outside_graphs": [slots[param].name for param in self.read_eagerly],
+            **step,
+        }

@@ -4,14 +4,28 @@ Units and parameters are numbered by the layout. Other tensors are numbered valu
 schedule's inputs come first, then each compute node's outputs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from zerograph.schedule.plan import Plan
 
 Direction = Literal["forward", "backward"]
 
 # A kernel takes its values and then its weights in one list, which it may clear.
 Kernel = Callable[[list[Any]], Sequence[Any]]
+
+# A number, or a sympy expression in the world size, the batch and the sequence.
+Formula = Any
+
+
+class Cost(NamedTuple):
+    """What a segment takes. Bytes count from what was allocated at its start."""
+
+    flops: Formula = 0
+    peaks: tuple[Formula, ...] = ()  # the candidates for its highest point
+    growth: Formula = 0  # of the activations, by its end
 
 
 @dataclass(frozen=True)
@@ -40,13 +54,20 @@ class Release:
 
 @dataclass(frozen=True)
 class Compute:
-    """Run one segment."""
+    """Run one segment.
+
+    It makes a gradient, or a term of one, for each parameter in `gradients`. It adds up the
+    terms in `absorbs`, which earlier segments made.
+    """
 
     op: ClassVar[str] = "compute"
     weights: tuple[int, ...]
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
+    gradients: tuple[int, ...] = ()
+    absorbs: tuple[int, ...] = ()
     kernel: Kernel | None = field(default=None, compare=False, repr=False)
+    cost: Callable[[], Cost] = field(default=Cost, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -99,7 +120,37 @@ class Schedule:
     """The ordered nodes of one graph's forward or backward."""
 
     direction: Direction
+    plan: Plan
     nodes: tuple[Node, ...]
     input_count: int = 0
     results: tuple[int | Constant, ...] = ()
     gradients: frozenset[int] = frozenset()  # the parameters that the graph has gradients for
+    source: Any = field(default=None, compare=False, repr=False)  # what it was planned from
+
+    @functools.cached_property
+    def opening(self) -> tuple[tuple[int, ...], bool]:
+        """The units that are gathered ahead of the first release, and whether there is one."""
+        units = []
+        for node in self.nodes:
+            if isinstance(node, Release):
+                return tuple(units), True
+            if isinstance(node, AllGather) and node.unit not in self.plan.resident:
+                units.append(node.unit)
+        return tuple(units), False
+
+
+class EagerRead(NamedTuple):
+    """Code outside a graph read a unit."""
+
+    unit: int
+
+
+class EagerGradients(NamedTuple):
+    """Code outside a graph made these gradients of a unit."""
+
+    unit: int
+    params: tuple[int, ...]
+
+
+# A forward or a backward is a sequence of these.
+Piece = Schedule | EagerRead | EagerGradients

@@ -13,19 +13,23 @@ from zerograph.schedule.nodes import (
     Wait,
     WaitReductions,
 )
+from zerograph.schedule.plan import GradientTally
 
 
 class _Fault(Exception):
     pass
 
 
-def verify(schedule: Schedule, layout: Layout) -> None:
+def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> None:
     """Raise `ScheduleError` unless all of this holds.
 
     - A weight is waited for before its use, and not used after its release.
     - Every unit is released, resident, or handed over.
     - Each gradient is reduced once, and each reduction is waited for or handed over.
     - A value is computed before its use.
+    - Gathered weights and unreduced gradients stay within their shares of the budget.
+
+    The error blames `culprit`, a user's pass, if one is given.
     """
     walk = _Walk(schedule, layout)
     where = "its start"
@@ -36,9 +40,11 @@ def verify(schedule: Schedule, layout: Layout) -> None:
         where = "its end"
         walk.finish()
     except _Fault as fault:
+        remedy = "A pass is at fault; please report this with the model."
+        if culprit is not None:
+            remedy = f"Mend the pass '{culprit}', or take it out of 'passes'."
         raise ScheduleError(
-            f"The {schedule.direction} schedule is unsafe at {where}: {fault}. "
-            "A pass is at fault; please report this with the model."
+            f"The {schedule.direction} schedule is unsafe at {where}: {fault}. {remedy}"
         ) from None
 
 
@@ -57,6 +63,8 @@ class _Walk:
         self.reduced: set[int] = set()
         self.values = set(range(schedule.input_count))
         self.handed_over = False
+        self.unreduced = GradientTally(layout)
+        self.sent: list[int] = []
 
     def unit(self, unit: int) -> str:
         return f"unit '{self.layout.units[unit].name}'"
@@ -66,10 +74,15 @@ class _Walk:
 
     def step(self, node: Node) -> None:
         _require(not self.handed_over, "it follows the hand-over")
+        if isinstance(node, AllGather | Wait | Release | ReduceScatter):
+            _require(node.unit in range(len(self.layout.units)), f"there is no unit {node.unit!r}")
         match node:
             case AllGather(unit):
                 _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
                 self.gathered.add(unit)
+                window = self.gathered - self.schedule.plan.resident
+                nbytes = sum(self.layout.units[member].nbytes for member in window)
+                self.afford("gathered weights", nbytes, self.schedule.plan.shares.window)
             case Wait(unit):
                 _require(unit in self.gathered, f"{self.unit(unit)} is not being gathered")
                 self.whole.add(unit)
@@ -83,6 +96,8 @@ class _Walk:
                 self.reduce(node)
             case WaitReductions():
                 self.reducing.clear()
+                self.unreduced.remove(self.sent)
+                self.sent.clear()
             case HandOver(units, reductions):
                 for unit in units:
                     _require(unit in self.gathered, f"{self.unit(unit)} is not gathered")
@@ -97,6 +112,14 @@ class _Walk:
             _require(unit in self.whole, f"{self.param(param)} is used before its wait")
         _require(self.values.issuperset(node.inputs), "an input is not computed yet")
         self.values.update(node.outputs)
+        self.unreduced.add(node.gradients)
+        share = self.schedule.plan.shares.gradients
+        self.afford("unreduced gradients", self.unreduced.nbytes, share)
+        self.unreduced.remove(node.absorbs)
+
+    def afford(self, what: str, nbytes: int, share: int) -> None:
+        if self.schedule.plan.budget is not None:
+            _require(nbytes <= share, f"{what} take {nbytes} bytes, and the budget leaves {share}")
 
     def reduce(self, node: ReduceScatter) -> None:
         _require(len(node.inputs) == len(node.params), "gradients and parameters do not pair up")
@@ -108,10 +131,11 @@ class _Walk:
             _require(self.layout.slots[param].unit == node.unit, f"{gradient} is in another unit")
             self.reduced.add(param)
         self.reducing.add(node.unit)
+        self.sent += node.params
 
     def finish(self) -> None:
         for unit in sorted(self.gathered):
-            _require(self.layout.units[unit].resident, f"{self.unit(unit)} is never released")
+            _require(unit in self.schedule.plan.resident, f"{self.unit(unit)} is never released")
         for unit in sorted(self.reducing):
             raise _Fault(f"the reduction of {self.unit(unit)} is never waited for")
         for param in sorted(self.schedule.gradients - self.reduced):

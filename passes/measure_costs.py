@@ -1,0 +1,174 @@
+"""Reads each segment's FLOPs and memory off its fake tensors, for the cost model."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
+
+from zerograph import _torch
+from zerograph.passes import ir
+from zerograph.schedule.nodes import Compute, Cost, Formula
+
+aten = torch.ops.aten
+
+# Inductor computes these inside the loop of whatever reads them.
+_INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "constant_pad_nd")
+# These read their inputs one element at a time, so the inputs need not be stored.
+_LOOPS = ("sum", "mean", "amax", "amin", "max", "var_mean", "any", "cat", "gather", "slice_scatter")
+
+
+def measure_costs(
+    graph: fx.Graph, outputs: int | None, fused: bool, names: Mapping[Any, Any] | None = None
+) -> None:
+    """Give each `Compute` of a cut graph a cost, which is worked out when it is first read.
+
+    Args:
+        graph: The cut graph.
+        outputs: How many of a forward's results are outputs; the others are saved for backward.
+            `None` for a backward.
+        fused: Whether Inductor compiles the segments.
+        names: What to call the symbols in sizes. Others count as their example values.
+    """
+    costs = functools.cache(lambda: _Meter(graph, outputs, fused, names or {}).costs())
+    for position, compute in enumerate(ir.calls(graph, Compute)):
+        compute.meta["cost"] = lambda position=position: costs()[position]
+
+
+def _storages(*nodes: Any) -> set[int]:
+    return {s for n in nodes if isinstance(n, fx.Node) for s in ir.storages(n.meta.get("val"))}
+
+
+class _Meter:
+    def __init__(
+        self, graph: fx.Graph, outputs: int | None, fused: bool, names: Mapping[Any, Any]
+    ) -> None:
+        self.graph, self.outputs, self.fused, self.names = graph, outputs, fused, names
+        self.sizes: dict[int, Formula] = {}
+
+    def costs(self) -> list[Cost]:
+        """A forward's growths add up to what it saves, and its backward's take that away."""
+        graph = self.graph
+        computes, inputs = ir.calls(graph, Compute), graph.find_nodes(op="placeholder")
+        results: Any = graph.output_node().args[0]
+        self.note_sizes(graph)
+        gradients = _storages(*(marker.args[0] for marker in ir.calls(graph, ir.reduce)))
+        if self.outputs is None:
+            saved: set[int] = set()
+            live = _storages(*inputs)
+            arriving = live - _storages(*(n for n in inputs if not n.name.startswith("tangents")))
+        else:
+            saved = _storages(*results[self.outputs :])
+            live = arriving = saved & _storages(*inputs)
+        last_use = {s: compute for compute in computes for s in _storages(*compute.args)}
+        returned = _storages(*results)
+
+        costs = []
+        for compute in computes:
+            dying = {s for s in live if last_use.get(s, compute) is compute} - returned
+            flops, peaks = self.walk(compute, dying)
+            made = _storages(*compute.users) - _storages(*compute.args)
+            # The step counts finished gradients by itself, and the rest of their terms here.
+            made -= gradients
+            live = (live | made) - dying
+            if compute is computes[-1]:
+                dying |= live - saved
+            start = self.total(arriving) if compute is computes[0] else 0
+            growth = start + self.total(made) - self.total(dying)
+            costs.append(Cost(flops, tuple(start + peak for peak in peaks), growth))
+        return costs
+
+    def walk(self, compute: fx.Node, dying: set[int]) -> tuple[Formula, set[Formula]]:
+        """A segment's FLOPs, and its memory wherever that is about to fall."""
+        segment = compute.meta["segment"].graph
+        self.note_sizes(segment)
+        nodes = [node for node in segment.nodes if node.op == "call_function"]
+        inlined = self.inlined(segment) if self.fused else set()
+        reads: dict[fx.Node, set[int]] = {}
+        last_use: dict[int, fx.Node] = {}
+        for node in nodes:
+            reads[node] = _storages(*node.all_input_nodes)
+            for source in node.all_input_nodes:
+                if not inlined.isdisjoint(_storages(source)):
+                    reads[node] |= reads[source]
+            last_use |= dict.fromkeys(reads[node] | _storages(node), node)
+
+        seen = _storages(*segment.find_nodes(op="placeholder"), *segment.find_nodes(op="get_attr"))
+        # Generated code drops each input at its last use, and Python only on returning.
+        lasting = (seen - dying if self.fused else seen) | _storages(*compute.users)
+        seen, lasting = seen | inlined, lasting | inlined
+        flops, level, peaks, rising = 0, 0, set(), False
+        for node in nodes:
+            flops += self.flops(node)
+            new = _storages(node) - seen
+            seen |= new
+            freed = {s for s in reads[node] | _storages(node) if last_use[s] is node} - lasting
+            if self.fused and new and _is_inlinable(node):
+                # The result overwrites an input of its size that has no other use.
+                spare = [s for s in freed - new if self.sizes[s] == self.total(new)]
+                if spare:
+                    freed, new = freed - {spare[0]}, set()
+            level, rising = level + self.total(new), rising or bool(new)
+            if freed:
+                if rising:
+                    peaks.add(level)
+                level, rising = level - self.total(freed), False
+        return flops, peaks | {level}
+
+    def inlined(self, segment: fx.Graph) -> set[int]:
+        """The storages that fusion never allocates."""
+        candidates: set[int] = set()
+        stored: set[int] = set()
+        for node in segment.nodes:
+            if node.op == "call_function" and ir.is_view(node):
+                continue
+            if _is_inlinable(node):
+                candidates |= _storages(node)
+            elif _name(node) not in _LOOPS:
+                stored |= _storages(*node.all_input_nodes)
+        return candidates - stored
+
+    def flops(self, node: fx.Node) -> Formula:
+        """Those of matrix products, convolutions and attention. The rest is not counted."""
+        name, packet = _name(node), getattr(node.target, "overloadpacket", None)
+        if (
+            "scaled_dot_product" not in name
+            and name != "_grouped_mm"
+            and packet not in flop_registry
+        ):
+            return 0
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+        args, kwargs, out = _torch.tree_map_only(
+            Tensor, self.shape, (tuple(args), dict(kwargs), node.meta.get("val"))
+        )
+        if "scaled_dot_product" in name:
+            backward = "backward" in name
+            query, key = args[backward:][:2]
+            return (10 if backward else 4) * math.prod(query) * key[-2]
+        if name == "_grouped_mm":
+            return 2 * math.prod(args[0]) * args[1][-1]
+        return flop_registry[packet](*args, **kwargs, out_val=out)
+
+    def shape(self, tensor: Tensor) -> list[Formula]:
+        return [_torch.size_formula(size, self.names) for size in tensor.shape]
+
+    def note_sizes(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            for leaf in _torch.tree_leaves(node.meta.get("val")):
+                for storage in ir.storages(leaf) - self.sizes.keys():
+                    nbytes = leaf.untyped_storage().nbytes()
+                    self.sizes[storage] = _torch.size_formula(nbytes, self.names)
+
+    def total(self, storages: set[int]) -> Formula:
+        return sum(self.sizes[storage] for storage in storages)
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def _is_inlinable(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _name(node) in _INLINED

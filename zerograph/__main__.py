@@ -1,0 +1,5 @@
+"""`python -m zerograph`, which is the `zerograph` command."""
+
+from zerograph.front.cli import main
+
+main()

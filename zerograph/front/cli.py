@@ -1,0 +1,136 @@
+"""The `zerograph` command."""
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+import zerograph
+from zerograph.compiler.offline import capture
+from zerograph.errors import ConfigError, ZerographError
+from zerograph.front import config_keys, preflight, sources
+from zerograph.front.config_reader import load_file, read_config, read_loop
+from zerograph.front.explaining import (
+    DEFAULT_BANDWIDTH,
+    DEFAULT_FLOPS,
+    explain_pieces,
+    read_assumptions,
+)
+from zerograph.layout import build_layout
+from zerograph.passes.planner import Planner
+from zerograph.schedule.explanation import FORMATS, Explanation
+from zerograph.schedule.wire import choose_wire
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"zerograph: {message}. See {self.prog} --help.\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
+    return int(text)
+
+
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="zerograph", description=zerograph.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=zerograph.__version__)
+    summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("schedule", help=summary, description=summary, allow_abbrev=False)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
+    add("--config", type=Path, metavar="FILE", help="a DeepSpeed config file (default: stage 3)")
+    add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
+    add(
+        "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
+    )
+    add("--seq", type=_positive, metavar="S", help="the sequence length (default: up to 2048)")
+    add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
+    add("--memory-budget", metavar="SIZE", help="in place of the config's")
+    add("--gradient-checkpointing", action="store_true", help="of a Hugging Face model")
+    add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
+    add("--device-memory", metavar="SIZE", help="say whether the peak fits, such as 80GiB")
+    add("--bandwidth", default=DEFAULT_BANDWIDTH, help="sent by a rank (default: %(default)s)")
+    add("--flops", default=DEFAULT_FLOPS, help="computed by a rank (default: %(default)s)")
+    add("--format", choices=FORMATS, default="text")
+    add("--formulas", action="store_true", help="add the formulas to the text")
+    add("--after-pass", metavar="NAME", help="show the graph as this pass leaves it")
+    return parser.parse_args(words)
+
+
+def explain_offline(arguments: argparse.Namespace) -> Explanation:
+    """Trace and plan what the arguments describe."""
+    keys: dict[str, Any] = load_file(arguments.config) if arguments.config else {}
+    batch, micro_steps, optimizer_states = read_loop(keys, arguments.world_size)
+    # The keys of the training loop shape the prediction, and so deserve no warning.
+    others = {key: value for key, value in keys.items() if key not in config_keys.LOOP}
+    config = read_config(others if arguments.config else None)
+    if arguments.memory_budget is not None:
+        config = dataclasses.replace(config, memory_budget=arguments.memory_budget)
+    given = read_assumptions(
+        arguments.micro_steps or micro_steps or 1,
+        arguments.bandwidth,
+        arguments.flops,
+        arguments.device_memory,
+    )
+
+    with warnings.catch_warnings(action="ignore"):
+        model, example = sources.build_model(
+            arguments.model,
+            arguments.batch or batch,
+            arguments.seq,
+            arguments.gradient_checkpointing,
+        )
+        preflight.check_model(model, needs_values=False)
+        device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        wire = choose_wire("nccl" if device == "cuda" else "gloo", device, arguments.world_size)
+        planner = Planner(config, build_layout(model, config, arguments.world_size), wire, model)
+        if arguments.after_pass is not None:
+            planner.require_pass(arguments.after_pass)
+        cuts = capture(model, example, planner)
+
+    def explain() -> Explanation:
+        pieces = {cut.direction: [planner.schedule(cut)] for cut in cuts}
+        assumptions = dataclasses.replace(given, sizes=example.sizes)
+        return explain_pieces(model, planner, pieces, assumptions, optimizer_states)
+
+    # Without a device to measure, "auto" shows the first step, which has no budget.
+    if config.memory_budget == "auto" and given.device_memory is not None:
+        planner.spend_headroom(given.device_memory - explain().to_dict()["memory"]["peak_bytes"])
+    return explain()
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """Run the command. A failure is one line on standard error, and exit status 1."""
+    arguments = parse_arguments(words)
+    # torch logs a traceback for each op that fails on fake tensors, before it raises.
+    logging.disable(logging.ERROR)
+    try:
+        if arguments.after_pass is not None and arguments.format not in FORMATS[:2]:
+            raise ConfigError("--after-pass shows text or json. Choose one with --format.")
+        # What the model's code prints must not end up in the JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            explanation = explain_offline(arguments)
+            output = explanation.render(arguments.format, after_pass=arguments.after_pass)
+        if arguments.formulas and arguments.format == "text":
+            output += f"\n\n{explanation.formulas()}"
+    except Exception as error:
+        kind = "" if isinstance(error, ZerographError) else f"{type(error).__name__}: "
+        sys.exit(f"zerograph: {kind}{' '.join(str(error).split())}")
+    finally:
+        logging.disable(logging.NOTSET)
+    try:
+        print(output, flush=True)
+    except BrokenPipeError:
+        # A pager has quit. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,113 @@
+"""Puts an `Explanation` together, for a live model or an offline trace."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from zerograph.errors import ConfigError
+from zerograph.passes import ir
+from zerograph.passes.planner import Planner
+from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops
+from zerograph.schedule.explanation import Explanation
+from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, Piece, Schedule
+from zerograph.schedule.prediction import Assumptions, names_in
+from zerograph.schedule.step import Job
+
+# A 200 Gbit/s link, and what a data-centre GPU sustains in 16 bits, roughly.
+DEFAULT_BANDWIDTH = "25GB/s"
+DEFAULT_FLOPS = "300TFLOP/s"
+
+
+def read_assumptions(
+    micro_steps: int, bandwidth: float | str, flops: float | str, device_memory: int | str | None
+) -> Assumptions:
+    """Check and parse what the user says about the step and the machine."""
+
+    def read(name: str, value: Any, parse: Callable[[str], Any], example: str) -> Any:
+        amount = parse(str(value))
+        if not amount or not math.isfinite(amount):
+            raise ConfigError(f"'{name}' is {value!r}. Set it to an amount such as '{example}'.")
+        return amount
+
+    if type(micro_steps) is not int or micro_steps < 1:
+        raise ConfigError(f"'micro_steps' is {micro_steps!r}. Set it to an integer, 1 or more.")
+    return Assumptions(
+        micro_steps,
+        read("bandwidth", bandwidth, parse_bandwidth, DEFAULT_BANDWIDTH),
+        read("flops", flops, parse_flops, DEFAULT_FLOPS),
+        None
+        if device_memory is None
+        else read("device_memory", device_memory, parse_bytes, "80GiB"),
+    )
+
+
+def explain_pieces(
+    model: nn.Module,
+    planner: Planner,
+    pieces: Mapping[Direction, Sequence[Piece]],
+    assumptions: Assumptions,
+    optimizer_states: int,
+    coalescing: bool = False,
+    **facts: Any,
+) -> Explanation:
+    """Explain a micro-step that runs these pieces. With none, it follows the routes."""
+    has_run = any(pieces.values())
+    pieces = pieces if has_run else _along_the_routes(planner)
+    cuts = [p.source for ran in pieces.values() for p in ran if isinstance(p, Schedule)]
+    # The plan may have changed since the graphs ran. First it must have seen them all.
+    for cut in cuts:
+        planner.schedule(cut, coalescing)
+    job = Job(
+        planner.config,
+        planner.layout,
+        planner.wire,
+        planner.trainable,
+        {
+            direction: [
+                planner.schedule(p.source, coalescing) if isinstance(p, Schedule) else p
+                for p in ran
+            ]
+            for direction, ran in pieces.items()
+        },
+        {direction: planner.fallback(direction, coalescing) for direction in pieces},
+        optimizer_states,
+        sum(buffer.nbytes for buffer in model.buffers()),
+    )
+
+    def nodes_after(name: str) -> list[dict[str, Any]]:
+        planner.require_pass(name)
+        numbered = list(enumerate(cuts)) or [(None, s.source) for s in job.fallbacks.values()]
+        nodes = []
+        for number, cut in numbered:
+            graph = next(graph for stage, graph in planner.stages(cut, job.plan) if stage == name)
+            for node in graph.nodes:
+                params: Any = node.kwargs.get("weights") or node.kwargs.get("params", ())
+                if node.target is ir.reduce:
+                    fields = {"op": "gradient", "params": [job.layout.slots[node.args[1]].name]}  # type: ignore[call-overload]
+                    fields["units"] = fields["params"]
+                elif hasattr(node.target, "op"):
+                    unit: Any = node.kwargs.get("unit")
+                    fields = {"op": node.target.op, **names_in(job.layout, unit, params)}
+                    for held in node.kwargs.get("units", ()):  # type: ignore[union-attr]
+                        fields["units"].append(job.layout.units[held].name)  # type: ignore[attr-defined,index]
+                else:
+                    continue
+                nodes.append({**fields, "graph": number, "direction": cut.direction})
+        return nodes
+
+    return Explanation(job, assumptions, nodes_after, has_run=has_run, **facts)
+
+
+def _along_the_routes(planner: Planner) -> dict[Direction, list[Piece]]:
+    layout = planner.layout
+    packed = [unit for unit, members in enumerate(layout.units) if members.packed]
+    forward: list[Piece] = [EagerRead(unit) for unit in (*packed, *layout.forward_route)]
+    backward: list[Piece] = []
+    for unit in dict.fromkeys([*reversed(layout.forward_route), *packed]):
+        if unit in layout.backward_route:
+            backward.append(EagerRead(unit))
+        if params := tuple(sorted(planner.trainable.intersection(layout.units[unit].params))):
+            backward.append(EagerGradients(unit, params))
+    return {"forward": forward, "backward": backward}

@@ -1,0 +1,82 @@
+"""Measures the memory that `memory_budget="auto"` may spend."""
+
+import resource
+import socket
+import sys
+from pathlib import Path
+
+import torch
+
+from zerograph.runtime.communicator import Communicator
+
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.usage_in_bytes"),
+)
+
+
+class Headroom:
+    """Made before the first step, and asked after it."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._before = _in_use(communicator.device)
+
+    def agree(self, promised: int) -> int:
+        """The bytes that every rank can spare. All ranks call this together.
+
+        Args:
+            promised: What other models of this process may yet allocate.
+        """
+        device = self._communicator.device
+        # The first step ran without the optimizer's state, so its rise comes on top of that.
+        rise = max(0, _peak(device) - self._before)
+        place = socket.gethostname(), _identity(device)
+        report = place, free_bytes(device), _cached(device) - rise - promised
+        reports = self._communicator.share("measuring the free memory", report)
+        places = [place for place, _, _ in reports]
+        sharers = {place: places.count(place) for place in set(places)}
+        return int(min(free // sharers[place] + own for place, free, own in reports))
+
+
+def free_bytes(device: torch.device) -> int:
+    """What all processes on the device could still allocate together."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil
+
+    free = [psutil.virtual_memory().available]
+    for files in _CGROUP_FILES:
+        try:
+            limit, used = (int(Path(file).read_text()) for file in files)
+        except (OSError, ValueError):
+            continue
+        free.append(limit - used)
+    return int(min(free))
+
+
+def _identity(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+
+
+def _in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def _peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _cached(device: torch.device) -> int:
+    """What this process's allocator holds and does not use."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 0

@@ -1,0 +1,70 @@
+"""What holds for a whole step: which units stay, which reductions wait, and what that takes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zerograph.layout import Layout
+
+
+class Shares(NamedTuple):
+    """The most bytes that each use of the budget takes."""
+
+    resident: int  # weights that are not released between uses
+    window: int  # other gathered weights
+    messages: int  # that carry the small parameters
+    waiting: int  # gradients whose reduction is postponed
+    gradients: int  # others, from the op that makes them to the end of their reduction
+    lingering: int  # those of tied and small parameters, which come from all over the model
+    transfers: int  # the buffers of one reduction
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices that all schedules of a model share."""
+
+    budget: int | None
+    prefetch: int
+    overlap: bool  # whether a reduction runs beside the compute after it
+    kept: frozenset[int]  # units that stay gathered until their masters change
+    resident: frozenset[int]  # those, and the packed units
+    postponed: frozenset[int]  # units whose reductions wait while more micro-steps follow
+    shares: Shares
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the captured graphs need at once, where that is more than one unit."""
+
+    stops: frozenset[frozenset[int]] = frozenset()  # units that one segment reads together
+    gradients: int = 0  # bytes that are made before any of them can be reduced
+
+    def __or__(self, other: "Demand") -> "Demand":
+        return Demand(self.stops | other.stops, max(self.gradients, other.gradients))
+
+
+class GradientTally:
+    """Counts unreduced gradients, without the one copy of each that may linger."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.nbytes = 0
+        self._layout = layout
+        self._copies: Counter[int] = Counter()
+
+    def add(self, params: Iterable[int]) -> None:
+        for param in params:
+            self._copies[param] += 1
+            self.nbytes += self._top_copy(param)
+
+    def remove(self, params: Iterable[int]) -> None:
+        for param in params:
+            # A gradient that is one of the graph's inputs was never added.
+            if self._copies[param]:
+                self.nbytes -= self._top_copy(param)
+                self._copies[param] -= 1
+
+    def _top_copy(self, param: int) -> int:
+        slot = self._layout.slots[param]
+        lingers = self._layout.units[slot.unit].scattered and self._copies[param] == 1
+        return 0 if lingers else slot.nbytes

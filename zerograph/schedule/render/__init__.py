@@ -1,0 +1,1 @@
+"""The renderings of a step. Each takes the plain data of `Explanation.to_dict()`."""

@@ -1,0 +1,287 @@
+"""Walks the schedules of one optimizer step without tensors, and notes what would happen.
+
+The window, the buckets and the reuse of buffers are the runtime's own code.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from zerograph.config import Config
+from zerograph.layout import Layout
+from zerograph.schedule import formulas
+from zerograph.schedule.buckets import Buckets
+from zerograph.schedule.formulas import Point
+from zerograph.schedule.ledger import Ledger, PoolModel
+from zerograph.schedule.nodes import (
+    AllGather,
+    Compute,
+    Direction,
+    EagerGradients,
+    EagerRead,
+    Formula,
+    Piece,
+    ReduceScatter,
+    Release,
+    Schedule,
+    Wait,
+    WaitReductions,
+)
+from zerograph.schedule.plan import Plan
+from zerograph.schedule.window import Window
+from zerograph.schedule.wire import Wire, message_bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's model, and what a micro-step of it runs."""
+
+    config: Config
+    layout: Layout
+    wire: Wire
+    trainable: frozenset[int]
+    pieces: Mapping[Direction, Sequence[Piece]]
+    fallbacks: Mapping[Direction, Schedule]
+    optimizer_states: int = 2  # tensors of a master's size
+    buffer_bytes: int = 0
+
+    @property
+    def plan(self) -> Plan:
+        return self.fallbacks["forward"].plan
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The forward or the backward of one micro-step, or of several that are alike."""
+
+    direction: Direction
+    micro_step: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Event:
+    """A node that does something. A gather of a unit that is held does not."""
+
+    op: str
+    phase: Phase
+    captured: bool = True
+    unit: int | None = None
+    params: tuple[int, ...] = ()
+    sent: Formula = 0
+    flops: Formula = 0
+    memory: Mapping[str, int] = field(default_factory=dict)
+
+
+def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], Ledger]:
+    """A steady step, in which all micro-steps but the last run under `no_sync`."""
+    rank = _Rank(job, point)
+    # Middle micro-steps are all alike, so one stands for them.
+    starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
+    # The step before has left buffers in the pools.
+    for _ in range(2):
+        rank.begin_step()
+        for start, end in zip(starts, [*starts[1:], micro_steps], strict=True):
+            rank.micro_step(start, end - start, last=end == micro_steps)
+    return rank.events, rank.ledger
+
+
+class _Rank(Buckets[None]):
+    """Stands in for the gatherer and the reducer."""
+
+    def __init__(self, job: Job, point: Point) -> None:
+        super().__init__(job.layout, job.plan, job.trainable)
+        self.job = job
+        self.ledger = ledger = Ledger(point)
+        self.events: list[Event] = []
+        self.phase = Phase("forward", 0, 1)
+        self.captured = True
+        self.weights = _Weights(self)
+        limit = None if job.plan.budget is None else job.plan.shares.transfers
+        self._pool = PoolModel(ledger, "transfers", limit)
+        self._postponing = False
+        self._waiting: set[int] = set()
+        self._reduced: set[int] = set()
+        self._running: list[tuple[Mapping[int, torch.dtype], list[int] | None, Formula]] = []
+        states = formulas.model_states(
+            job.layout, job.config.stage, job.trainable, job.optimizer_states
+        )
+        ledger.add("parameters", states["parameters"] + job.buffer_bytes)
+        ledger.add("optimizer", states["optimizer"])
+        self._shard_bytes = functools.cache(
+            lambda slot: formulas.shard_elements(slot) * slot.master_dtype.itemsize
+        )
+
+    def note(self, op: str, **fields: Formula) -> None:
+        self.events.append(
+            Event(op, self.phase, self.captured, memory=self.ledger.look(), **fields)
+        )
+
+    def begin_step(self) -> None:
+        self.ledger.clear("gradients")
+        self._reduced.clear()
+        self.weights.drop({self._layout.slots[param].unit for param in self.trainable})
+        self.events.clear()
+
+    def micro_step(self, number: int, repeats: int, last: bool) -> None:
+        self._postponing = not last
+        self.weights.drop(self.weights.held.keys() - self.plan.kept)
+        for direction, pieces in self.job.pieces.items():
+            self.phase = Phase(direction, number, repeats)
+            window = Window(self._layout, self.weights, self.job.fallbacks[direction])
+            for piece in pieces:
+                self.captured = isinstance(piece, Schedule)
+                self._run(piece, window)
+        self.finish()
+        window.keep_only(())
+        self.ledger.clear("activations")
+
+    def _run(self, piece: Piece, window: Window) -> None:
+        if isinstance(piece, EagerRead):
+            window.move_to(piece.unit)
+            self.weights.wait(piece.unit)
+        elif isinstance(piece, EagerGradients):
+            self._made(piece.params)
+            self.offer(piece.unit, dict.fromkeys(piece.params))
+        else:
+            window.open_for(piece)
+            self._run_graph(piece)
+
+    def _run_graph(self, schedule: Schedule) -> None:
+        made: set[int] = set()
+        last_maker = {
+            param: node
+            for node in schedule.nodes
+            if isinstance(node, Compute)
+            for param in node.gradients
+        }
+        for node in schedule.nodes:
+            match node:
+                case AllGather():
+                    self.weights.start(node.unit)
+                case Wait():
+                    self.weights.wait(node.unit)
+                case Release():
+                    self.weights.release(node.unit)
+                case Compute():
+                    cost = node.cost()
+                    peak = max(cost.peaks, key=self.ledger.point, default=0)
+                    self.ledger.add("activations", peak)
+                    self.note(node.op, params=node.weights, flops=cost.flops)
+                    self.ledger.add("activations", peak, times=-1)
+                    self.ledger.add("activations", cost.growth)
+                    finished = {param for param in node.gradients if last_maker[param] is node}
+                    self._made(finished)
+                    made |= finished
+                case ReduceScatter():
+                    self._made(set(node.params) - made)
+                    send = self.offer if node.partial else self.start
+                    send(node.unit, dict.fromkeys(node.params))
+                case WaitReductions():
+                    self.wait()
+
+    def _made(self, params: Iterable[int]) -> None:
+        self.ledger.add("unreduced", 1, times=sum(self._layout.slots[p].nbytes for p in params))
+
+    def _add(self, param: int, earlier: None, later: None) -> None:
+        self.ledger.look()
+        self.ledger.add("unreduced", 1, times=-self._layout.slots[param].nbytes)
+
+    def _send(self, unit: int, gradients: dict[int, None]) -> None:
+        slots, params = self._layout.slots, tuple(sorted(gradients))
+        fresh = sum(slots[param].nbytes for param in params)
+        dtypes = {
+            p: slots[p].master_dtype if p in self._waiting else slots[p].dtype for p in params
+        }
+        if self._postponing and unit in self.plan.postponed:
+            self._running.append((dtypes, None, fresh))
+            self.note("postpone", unit=unit, params=params)
+            return
+        buffers = list(map(self._pool.take, self.job.wire.reduction_buffers(self._layout, dtypes)))
+        sent = formulas.reduction_bytes(self._layout, self.job.wire, dtypes)
+        self.note(ReduceScatter.op, unit=unit, params=params, sent=sent)
+        # A gradient that was added to a waiting one, or copied into a buffer, is gone already.
+        copied = self._layout.units[unit].packed
+        held = 0
+        for param, dtype in dtypes.items():
+            nbytes = slots[param].numel * dtype.itemsize
+            fresh += nbytes if param in self._waiting else 0
+            in_place = slots[param].sharded and self.job.wire.dtype_sent(dtype) == dtype
+            held += nbytes if param in self._waiting or (in_place and not copied) else 0
+        self._waiting -= set(params)
+        self.ledger.add("unreduced", 1, times=held - fresh)
+        self._running.append((dtypes, buffers, held))
+
+    def wait(self) -> None:
+        while self._running:
+            dtypes, buffers, held = self._running.pop(0)
+            slots = [(param, self._layout.slots[param]) for param in dtypes]
+            if buffers is None:
+                new = sum(
+                    s.numel * s.master_dtype.itemsize for p, s in slots if p not in self._waiting
+                )
+                self._waiting.update(dtypes)
+                self.ledger.add("unreduced", 1, times=new - held)
+                continue
+            for param, slot in slots:
+                if param not in self._reduced:
+                    self.ledger.add("gradients", self._shard_bytes(slot))
+            self._reduced.update(dtypes)
+            self.note(WaitReductions.op, unit=slots[0][1].unit)
+            self.ledger.add("unreduced", 1, times=-held)
+            for size in buffers:
+                self._pool.give_back(size)
+
+
+class _Weights:
+    """The gathered units, each with the size of its buffer in the pool."""
+
+    def __init__(self, rank: _Rank) -> None:
+        job = self._job = rank.job
+        self._rank = rank
+        self.held: dict[int, int] = {}
+        self._arriving: dict[int, int] = {}  # with the size of its message
+        self._allocated: set[int] = set()
+        shares = job.plan.shares
+        limit = None if job.plan.budget is None else shares.window + shares.messages
+        self._pool = PoolModel(rank.ledger, "weights", limit)
+        self._sent = functools.cache(lambda unit: formulas.gather_bytes(job.layout, unit))
+
+    def start(self, unit: int) -> None:
+        if unit in self.held:
+            return
+        job, members = self._job, self._job.layout.units[unit]
+        self.held[unit] = 0
+        if unit not in job.plan.resident:
+            self.held[unit] = self._pool.take(members.nbytes)
+        elif unit not in self._allocated and self._needs_buffer(unit):
+            self._allocated.add(unit)
+            self._rank.ledger.add("weights", members.nbytes)
+        if any(job.layout.slots[param].travels for param in members.params):
+            message = message_bytes(job.layout, unit)
+            self._arriving[unit] = message and self._pool.take(message)
+            self._rank.note(AllGather.op, unit=unit, sent=self._sent(unit))
+
+    def wait(self, unit: int) -> None:
+        if unit in self._arriving:
+            self._rank.note(Wait.op, unit=unit)
+            if message := self._arriving.pop(unit):
+                self._pool.give_back(message)
+
+    def release(self, unit: int) -> None:
+        self.wait(unit)
+        if size := self.held.pop(unit):
+            self._pool.give_back(size)
+            self._rank.note(Release.op, unit=unit)
+
+    def drop(self, units: Iterable[int]) -> None:
+        for unit in sorted(self.held.keys() & set(units)):
+            self.release(unit)
+
+    def _needs_buffer(self, unit: int) -> bool:
+        job = self._job
+        trained = job.trainable.intersection(job.layout.units[unit].params)
+        slots = [job.layout.slots[param] for param in trained]
+        return job.config.stage > 0 or any(slot.master_dtype != slot.dtype for slot in slots)
