@@ -27,7 +27,7 @@ benchmark: $(VENV)/.benchmarks
 # Runs from the checkout with the Python that is there: no install, no network.
 gpu:
 	$(PYTHON) -m pytest tests/gpu -k "not cpu"
-	$(PYTHON) -m benchmarks --device cuda --bf16 --workloads accumulate single $(ARGS)
+	$(PYTHON) -m benchmarks --device cuda --bf16 --workloads accumulate single spare $(ARGS)
 
 $(BIN)/torchrun:
 	$(PYTHON) -m venv $(VENV)

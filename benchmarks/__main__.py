@@ -23,7 +23,7 @@ from benchmarks.contenders import CONTENDERS, available
 from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import WORKLOADS
 
-MEASURES = ("speed", "memory", "traffic", "window")
+MEASURES = ("speed", "memory", "traffic", "window", "prediction")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,6 +108,11 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> dict[str, A
         note("Leaving out traffic, which needs a network namespace.")
     if "window" in measures:
         results["peak_in_model_sizes"] = run("window", "single", ranks=4)
+    if "prediction" in measures and can_isolate():
+        unlinked = [name for name in arguments.workloads if not WORKLOADS[name].link]
+        results["prediction"] = {name: run("prediction", name) for name in unlinked}
+    elif "prediction" in measures:
+        note("Leaving out prediction, which needs a network namespace.")
     return results
 
 

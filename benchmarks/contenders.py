@@ -1,7 +1,8 @@
 """Each contender wraps a fresh model and returns a function that takes one optimizer step."""
 
+import contextlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,20 +40,21 @@ def _adamw(parameters: Any) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
 
 
-def _accumulate(model: Any, batches: list[Tensor]) -> Tensor:
+def _accumulate(model: Any, batches: list[Tensor], no_sync: Any = contextlib.nullcontext) -> Tensor:
     losses = []
     for batch in batches:
-        loss = model(input_ids=batch, labels=batch).loss
-        (loss / len(batches)).backward()
+        with contextlib.nullcontext() if batch is batches[-1] else no_sync():
+            loss = model(input_ids=batch, labels=batch).loss
+            (loss / len(batches)).backward()
         losses.append(loss.detach())
     return torch.stack(losses).mean()
 
 
-def _plain_loop(model: Any) -> Step:
+def _plain_loop(model: Any, no_sync: Any = contextlib.nullcontext) -> Step:
     optimizer = _adamw(model.parameters())
 
     def step(batches: list[Tensor]) -> Tensor:
-        loss = _accumulate(model, batches)
+        loss = _accumulate(model, batches, no_sync)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -63,8 +65,13 @@ def _plain_loop(model: Any) -> Step:
 def _zerograph(model: Any, setting: Setting) -> Step:
     import zerograph
 
-    config = zerograph.Config(stage=setting.stage, precision="bf16" if setting.bf16 else None)
-    return _plain_loop(zerograph.compile(model.to(setting.device), config))
+    config = zerograph.Config(
+        stage=setting.stage,
+        precision="bf16" if setting.bf16 else None,
+        memory_budget=setting.workload.budget,
+    )
+    zerograph.compile(model.to(setting.device), config)
+    return _plain_loop(model, model.no_sync)
 
 
 def _fsdp2(model: Any, setting: Setting, compiled: bool) -> Step:
@@ -74,11 +81,27 @@ def _fsdp2(model: Any, setting: Setting, compiled: bool) -> Step:
     options: dict[str, Any] = {"mesh": DeviceMesh.from_group(dist.group.WORLD, setting.device.type)}
     if setting.bf16:
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    if setting.workload.budget:
+        options["reshard_after_forward"] = False
     for block in blocks_of(model):
         if compiled:
             block.compile()
         fully_shard(block, **options)
-    return _plain_loop(fully_shard(model, **options))
+    fully_shard(model, **options)
+
+    def set_last(last: bool) -> None:
+        model.set_requires_gradient_sync(last)
+        model.set_reshard_after_backward(last)
+        model.set_is_last_backward(last)
+
+    @contextlib.contextmanager
+    def no_sync() -> Iterator[None]:
+        """Keep the weights gathered and the gradients whole until the last micro-step."""
+        set_last(False)
+        yield
+        set_last(True)
+
+    return _plain_loop(model, no_sync if setting.workload.budget else contextlib.nullcontext)
 
 
 def _deepspeed(model: Any, setting: Setting) -> Step:
@@ -87,7 +110,7 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
     if setting.device.type == "cpu":
         # Its shared-memory collectives would go round the link that is being measured.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": setting.workload.batch,
         "gradient_accumulation_steps": setting.workload.micro_steps,
         "gradient_clipping": 0.0,
@@ -102,6 +125,10 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
             "reduce_bucket_size": 4e6,
         },
     }
+    if setting.workload.budget:
+        # It refuses no_sync at stage 3, but can keep the weights from forward to backward.
+        del config["zero_optimization"]["stage3_max_live_parameters"]
+        del config["zero_optimization"]["stage3_max_reuse_distance"]
     optimizer = _adamw(model.to(setting.device).parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 

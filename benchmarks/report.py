@@ -76,6 +76,15 @@ def print_tables(report: dict[str, Any]) -> None:
         if key in report:
             rows = [(name, f"{value:.3f}") for name, value in report[key].items()]
             console.print(_table(title, ("case", "in model sizes"), rows))
+    if predictions := report.get("prediction"):
+        rows = [
+            (name, figure, f"{ours / 2**20:.1f}", f"{real / 2**20:.1f}", f"{ours / real - 1:+.1%}")
+            for name, figures in predictions.items()
+            for figure, (ours, real) in figures.items()
+            if real
+        ]
+        columns = "workload", "figure", "predicted (MiB)", "measured (MiB)", "error"
+        console.print(_table("zerograph schedule against a run", columns, rows))
     if report["setup"]["device"] == "cpu":
         console.print(CPU_NOTE)
 

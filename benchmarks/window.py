@@ -1,5 +1,6 @@
 """A rank's peak tensor memory at stage 3, on a stack of equal blocks trained with SGD."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -31,6 +32,8 @@ class Block(nn.Module):
 
 def peak_bytes(work: Callable[[], None], device: torch.device) -> int:
     """The most that tensors made by `work` take at once, as the allocator reports it."""
+    # Garbage from before would be freed on the way, and count against the peak.
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

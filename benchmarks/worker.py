@@ -42,6 +42,10 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             sent[f"stage {stage}"] = result["zerograph"]["model_sizes_sent"]
         return sent
     setting = Setting(workload, device, job["bf16"])
+    if job["measure"] == "prediction":
+        from benchmarks import prediction
+
+        return prediction.compare(job["model"], setting)
     if job["measure"] == "memory":
         return measure.resident_memory(job["contender"], job["model"], setting, steps=6)
     return measure.speed(job["contenders"], job["model"], setting, job["rounds"], job["isolated"])

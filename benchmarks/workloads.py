@@ -13,18 +13,21 @@ class Workload:
     sequence: int
     micro_steps: int
     link: str | None = None  # a rate for tc, shared by all ranks and both directions
+    budget: str | None = (
+        None  # memory to spare. With it, all but the last micro-step skip the sync.
+    )
 
 
 WORKLOADS = {
     "accumulate": Workload(batch=1, sequence=128, micro_steps=4),
     "slow-link": Workload(batch=1, sequence=128, micro_steps=4, link="4gbit"),
     "single": Workload(batch=2, sequence=256, micro_steps=1),
+    "spare": Workload(batch=1, sequence=128, micro_steps=4, budget="1GiB"),
 }
 
 
-def build_model(name: str | None) -> Any:
-    """A causal language model with the same random weights at every call."""
-    from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+def model_config(name: str | None) -> Any:
+    from transformers import AutoConfig, LlamaConfig
 
     if name is None:
         config = LlamaConfig(
@@ -36,9 +39,16 @@ def build_model(name: str | None) -> Any:
         )
     else:
         config = AutoConfig.from_pretrained(name)
-    config.use_cache = False
+    config.use_cache, config.dtype = False, torch.float32
+    return config
+
+
+def build_model(name: str | None) -> Any:
+    """A causal language model with the same random weights at every call."""
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(model_config(name))
     # Without dropout, the contenders' losses can be compared.
     return model.eval()
 

@@ -28,7 +28,7 @@ def cut_segments(graph: fx.Graph, context: ir.Context) -> fx.Graph:
         if body:
             segment, inputs, params, outputs = extractor.extract(body)
             arguments = tuple(values[node] for node in inputs)
-            fields = {
+            fields: dict[str, Any] = {
                 "weights": params,
                 "gradients": tuple(p for node in outputs for p in terms.get(node, ())),
                 "absorbs": tuple(p for node in inputs for p in _absorbed(node, terms, body)),

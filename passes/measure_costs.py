@@ -52,7 +52,9 @@ class _Meter:
     def costs(self) -> list[Cost]:
         """A forward's growths add up to what it saves, and its backward's take that away."""
         graph = self.graph
-        computes, inputs = ir.calls(graph, Compute), graph.find_nodes(op="placeholder")
+        computes = ir.calls(graph, Compute)
+        read = {node for compute in computes for node in compute.all_input_nodes}
+        inputs = [node for node in graph.find_nodes(op="placeholder") if node in read]
         results: Any = graph.output_node().args[0]
         self.note_sizes(graph)
         gradients = _storages(*(marker.args[0] for marker in ir.calls(graph, ir.reduce)))
@@ -133,14 +135,14 @@ class _Meter:
 
     def flops(self, node: fx.Node) -> Formula:
         """Those of matrix products, convolutions and attention. The rest is not counted."""
-        name, packet = _name(node), getattr(node.target, "overloadpacket", None)
-        if (
-            "scaled_dot_product" not in name
-            and name != "_grouped_mm"
-            and packet not in flop_registry
-        ):
+        # A random op that a checkpoint repeats is an argument of one that saves its seed.
+        call = [node.target, *node.args[:2]]
+        start = next((i for i, part in enumerate(call) if hasattr(part, "overloadpacket")), 0)
+        packet: Any = getattr(call[start], "overloadpacket", None)
+        name = getattr(packet, "__name__", "")
+        if not ("scaled_dot_product" in name or name == "_grouped_mm" or packet in flop_registry):
             return 0
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: n.meta.get("val"))
+        args, kwargs = fx.map_arg((node.args[start:], node.kwargs), lambda n: n.meta.get("val"))
         args, kwargs, out = _torch.tree_map_only(
             Tensor, self.shape, (tuple(args), dict(kwargs), node.meta.get("val"))
         )

@@ -6,16 +6,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import fx, nn
 
 import zerograph
-from zerograph.layout import build_layout
+from examples.own_pass import reductions_first
+from tests import graphs
+from tests.graphs import graph_of, outline, planner_for, schedule_of
 from zerograph.passes import ir
-from zerograph.passes.pipeline import plan, plan_fallback
 from zerograph.schedule.nodes import (
     AllGather,
     Compute,
-    HandOver,
     ReduceScatter,
     Release,
     Wait,
@@ -23,47 +22,15 @@ from zerograph.schedule.nodes import (
 )
 from zerograph.schedule.verify import verify
 
-BLOCKS = 6
-
-
-def context_for(direction="backward", stage=3, prefetch=1, threshold=0):
-    model = nn.Sequential(*(nn.Linear(4, 4, device="meta") for _ in range(BLOCKS)))
-    config = zerograph.Config(stage=stage, persistence_threshold=threshold)
-    layout = build_layout(model, config, world_size=3)
-    return ir.Context(layout, direction, prefetch, frozenset(range(2 * BLOCKS)))
-
-
-def graph_of(reads, gradients=()):
-    """A chain of ops that read these parameters. A gradient is the value after its last read."""
-    graph = fx.Graph()
-    value = graph.placeholder("x")
-    for position, params in enumerate(reads):
-        for param in params:
-            value = graph.call_function(torch.add, (value, graph.call_function(ir.read, (param,))))
-        value = graph.call_function(torch.sin, (value,))
-        for param in set(params) & set(gradients):
-            if not any(param in later for later in reads[position + 1 :]):
-                graph.call_function(ir.reduce, (value, param))
-    graph.output((value,))
-    return graph
-
-
-params = st.integers(0, 2 * BLOCKS - 1)
-contexts = st.builds(
-    context_for,
-    direction=st.sampled_from(["forward", "backward"]),
-    stage=st.integers(0, 3),
-    prefetch=st.integers(0, 3),
-    threshold=st.sampled_from([0, 5]),
-)
+THREE_BLOCKS = [[4, 5], [2, 3], [0, 1]]
 
 
 @settings(max_examples=300)
-@given(contexts, st.lists(st.lists(params, max_size=3), max_size=14), st.sets(params))
-def test_every_plan_computes_its_graph_within_the_window(context, reads, gradients):
-    schedule = plan(
-        graph_of(reads, gradients), context, lambda segment: lambda args: segment(*args)
-    )
+@given(
+    graphs.setups, st.sampled_from(["forward", "backward"]), graphs.reads, st.sets(graphs.params)
+)
+def test_every_plan_computes_its_graph_within_the_window(setup, direction, reads, gradients):
+    schedule = schedule_of(planner_for(**setup), graph_of(reads, gradients), direction)
 
     expected, expected_gradients = torch.tensor(0.5), {}
     for step in reads:
@@ -79,39 +46,33 @@ def test_every_plan_computes_its_graph_within_the_window(context, reads, gradien
             values.update(zip(node.outputs, node.kernel(arguments), strict=True))
         elif isinstance(node, ReduceScatter):
             reduced |= {p: values[value] for p, value in zip(node.params, node.inputs, strict=True)}
-        elif isinstance(node, AllGather) and not context.layout.units[node.unit].resident:
+        elif isinstance(node, AllGather) and node.unit not in schedule.plan.resident:
             held.add(node.unit)
         elif isinstance(node, Release):
             held.remove(node.unit)
-        assert len(held) <= context.prefetch + 1
+        assert len(held) <= setup["prefetch"] + 1
     assert values[schedule.results[0]] == expected
     assert reduced == expected_gradients
     units = [node.unit for node in schedule.nodes if isinstance(node, ReduceScatter)]
     assert len(units) == len(set(units))
 
 
-def outline(schedule):
-    letters = {AllGather: "G", Wait: "W", Release: "F", ReduceScatter: "R"}
-    others = {Compute: "compute", WaitReductions: "WR", HandOver: "end"}
-    return " ".join(
-        others.get(type(node)) or f"{letters[type(node)]}{node.unit}" for node in schedule.nodes
-    )
-
-
 def test_a_backward_overlaps_gathers_and_reductions_with_compute():
-    reads = [[4, 5], [2, 3], [0, 1]]
-    assert outline(plan(graph_of(reads, range(6)), context_for())) == (
+    assert outline(schedule_of(planner_for(), graph_of(THREE_BLOCKS, range(6)))) == (
         "G2 G1 W2 compute F2 G0 WR R2 W1 compute WR R1 W0 compute WR R0 end"
     )
 
 
 def test_a_block_by_itself_prefetches_the_next():
-    assert outline(plan(graph_of([[4, 5]]), context_for("forward"))) == "G2 G3 W2 compute end"
+    schedule = schedule_of(planner_for(), graph_of([[4, 5]]), "forward")
+    assert outline(schedule) == "G2 G3 W2 compute end"
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_below_stage_3_nothing_is_released_or_gathered_twice(stage):
-    schedule = plan(graph_of([[10], [0], [2], [4], [10]]), context_for("forward", stage))
+    schedule = schedule_of(
+        planner_for(stage=stage), graph_of([[10], [0], [2], [4], [10]]), "forward"
+    )
     assert "F" not in outline(schedule)
     assert outline(schedule).count("G5") == 1
 
@@ -131,12 +92,12 @@ def faults(schedule):
 
 
 def test_the_verifier_rejects_every_broken_schedule():
-    context = context_for()
-    schedule = plan_fallback(context)
+    planner = planner_for()
+    schedule = planner.fallback("backward")
     messages = []
     for nodes in faults(schedule):
         with pytest.raises(zerograph.ScheduleError) as caught:
-            verify(dataclasses.replace(schedule, nodes=tuple(nodes)), context.layout)
+            verify(dataclasses.replace(schedule, nodes=tuple(nodes)), planner.layout)
         messages.append(str(caught.value))
     for fault in (
         "'3.weight' is used before its wait",
@@ -148,3 +109,59 @@ def test_the_verifier_rejects_every_broken_schedule():
         "the reduction of unit '1' is never waited for",
     ):
         assert any(fault in message for message in messages), fault
+
+
+def test_a_users_pass_runs_last():
+    for own in (reductions_first, "examples.own_pass:reductions_first"):
+        schedule = schedule_of(planner_for(passes=[own]), graph_of(THREE_BLOCKS, range(6)))
+        assert (
+            outline(schedule)
+            == "G2 G1 W2 compute F2 WR R2 G0 W1 compute WR R1 W0 compute WR R0 end"
+        )
+
+
+def without(target):
+    def drop_all(graph, context):
+        for node in ir.calls(graph, target):
+            graph.erase_node(node)
+        return graph
+
+    return drop_all
+
+
+def gather_early(graph, context):
+    first, *others = ir.calls(graph, AllGather)
+    for node in others:
+        first.append(node)
+    return graph
+
+
+def forgets_to_return(graph, context):
+    pass
+
+
+def calls_a_function(graph, context):
+    ir.insert_before(graph.output_node(), print)
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("own", "match"),
+    [
+        (without(Wait), "used before its wait. Mend the pass 'drop_all'"),
+        (without(Release), "gathered weights take .* Mend the pass 'drop_all'"),
+        (without(WaitReductions), "unreduced gradients take .* Mend the pass 'drop_all'"),
+        (gather_early, "the budget leaves .* Mend the pass 'gather_early'"),
+        (forgets_to_return, "'forgets_to_return' left no schedule: it returned None"),
+        (calls_a_function, "'calls_a_function' left no schedule: .*print"),
+    ],
+)
+def test_the_verifier_names_a_faulty_pass(own, match):
+    budget = sum(planner_for().plan().shares)
+    with pytest.raises(zerograph.ScheduleError, match=match):
+        planner_for(passes=[own], memory_budget=budget)
+
+
+def test_a_pass_that_cannot_be_imported():
+    with pytest.raises(zerograph.ConfigError, match=r"Cannot import 'tests\.graphs:nothing'"):
+        planner_for(passes=["tests.graphs:nothing"])

@@ -134,3 +134,43 @@ def plain_loop(loss=lambda model, *key: model(data(*key)).square().mean(), steps
         return without_gradient
 
     return train
+
+
+def postponing(model, block):
+    """`no_sync`, `coalesce` or `plain`. The oracle has nothing to postpone."""
+    if site_of(model) is None or block == "plain":
+        return contextlib.nullcontext()
+    return model.no_sync() if block == "no_sync" else zerograph.coalesce_grad_reduction(model)
+
+
+def micro_loop(
+    block,
+    loss=lambda model, *key: model(data(*key)).square().mean(),
+    steps=3,
+    micro_steps=3,
+    lr=0.02,
+    clip=None,
+):
+    """SGD on accumulated gradients. Under `no_sync`, the last micro-step is outside the block."""
+
+    def train(model, over_ranks):
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        inside, norms = micro_steps - (block == "no_sync"), []
+
+        def backward(*key):
+            (over_ranks(lambda rank: loss(model, *key, rank)) / micro_steps).backward()
+
+        for step in range(steps):
+            with postponing(model, block):
+                for micro in range(inside):
+                    backward(step, micro)
+            for micro in range(inside, micro_steps):
+                backward(step, micro)
+            if clip:
+                norms.append(whole(torch.nn.utils.clip_grad_norm_(model.parameters(), clip)))
+                assert norms[-1] > clip
+            optimizer.step()
+            optimizer.zero_grad()
+        return norms
+
+    return train

@@ -4,6 +4,7 @@ Nothing here patches torch. The compiler's modules load on first use, since they
 """
 
 import contextlib
+import itertools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -14,6 +15,8 @@ from torch import Tensor, fx, nn
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.distributed.tensor import DTensor
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 T = TypeVar("T", bound=Tensor)
@@ -29,7 +32,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 def make_subclass(kind: type[T], data: Tensor) -> T:
     """An instance of a tensor subclass in the storage of `data`."""
-    return cast(T, Tensor._make_subclass(kind, data))
+    return Tensor._make_subclass(kind, data)
 
 
 def version(tensor: Tensor) -> int:
@@ -310,22 +313,47 @@ def depends_on_data(error: BaseException) -> bool:
     return isinstance(error, (*kinds, GuardOnDataDependentSymNode))
 
 
+class _CheckpointTagger(TorchDispatchMode):
+    """Tags the ops under a non-reentrant checkpoint for the partitioner, as Dynamo would."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        super().__init__()
+        self._tracing = get_proxy_mode()
+        self._regions: dict[Any, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        pack, _ = saved_tensor_hooks() or (None, None)
+        if self._tracing is None or getattr(pack, "__module__", "") != checkpoint.__name__:
+            return op(*args, **(kwargs or {}))
+        nodes = self._tracing.tracer.graph.nodes
+        count = len(nodes)
+        result = op(*args, **(kwargs or {}))
+        for node in itertools.islice(reversed(nodes), len(nodes) - count):
+            node.meta["recompute"] = checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
+            node.meta["ac_graph_id"] = self._regions.setdefault(pack, len(self._regions))
+        return result
+
+
 def aot_trace(
     function: Callable[..., Any], inputs: Sequence[Any], *, decompose: bool, partition: Any
 ) -> None:
     """Trace a function's forward and backward on fake tensors, and hand them to `partition`."""
-    from torch._functorch import config
     from torch._functorch.aot_autograd import aot_function
+
+    def tagged(*arguments: Any) -> Any:
+        with _CheckpointTagger():
+            return function(*arguments)
 
     decompositions = _inductor_decompositions() if decompose else None
     traced = aot_function(
-        function, lambda graph, _: graph, partition_fn=partition, decompositions=decompositions
+        tagged, lambda graph, _: graph, partition_fn=partition, decompositions=decompositions
     )
     # Libraries ask for this flag, and then leave out their checks of data, as under Dynamo.
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
-        # A checkpoint's recomputation is traced as such, and must not merge with its forward.
-        with config.patch(cse=False), torch.enable_grad():
+        with torch.enable_grad():
             traced(*inputs)
     finally:
         torch.compiler._is_compiling_flag = before

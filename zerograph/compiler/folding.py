@@ -99,7 +99,9 @@ class Fold:
                     block, position = place.get(param, (-1, 0))
                     return self.params[move[block]][position] if block in move else param
 
-                fields = {n: tuple(map(moved, ir.field(compute, n))) for n in _PARAMETER_FIELDS}
+                fields: Any = {
+                    n: tuple(map(moved, ir.field(compute, n))) for n in _PARAMETER_FIELDS
+                }
                 copy = chain.call_function(Compute, (value,), fields)
                 copy.meta["cost"] = compute.meta["cost"]
                 value = chain.call_function(operator.getitem, (copy, 0))

@@ -6,7 +6,7 @@ capture, and there are no values to run it on.
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,24 +96,20 @@ def _capture(
             param: lambda h=handle, p=param: READ(h, describe(layout.slots[p], _CPU))
             for param, handle in zip(params, handles, strict=True)
         }
-        # A checkpoint recomputes after this returns, so the stand-ins stay until the next call.
-        stack.close()
-        stack.enter_context(_standing_in(model, weights, list(zip(places, buffers, strict=True))))
         remaining = iter(tensors)
         args, kwargs = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
-        with contextlib.ExitStack() as skipping:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_standing_in(model, weights, zip(places, buffers, strict=True)))
             for fold in folds:
-                skipping.enter_context(fold.skipping())
+                stack.enter_context(fold.skipping())
             return _loss_of(model(*args, **kwargs))
 
     def hand_out(*args: Any, **options: Any) -> None:
         raise _Captured(*partition(*args, **options), options["num_fwd_outputs"])
 
-    stack = contextlib.ExitStack()
+    fused = config.backend == "inductor"
     try:
-        with stack:
-            fused = config.backend == "inductor"
-            _torch.aot_trace(loss, [handles, buffers, tensors], decompose=fused, partition=hand_out)
+        _torch.aot_trace(loss, [handles, buffers, tensors], decompose=fused, partition=hand_out)
         raise AssertionError("a loss that requires a gradient is always partitioned")
     except _Captured as captured:
         forward, backward, outputs = captured.args
@@ -152,7 +148,7 @@ class _Weights(dict[str, Any]):
 
 @contextlib.contextmanager
 def _standing_in(
-    model: nn.Module, weights: Mapping[int, Any], buffers: list[tuple[tuple[Any, str], Tensor]]
+    model: nn.Module, weights: Mapping[int, Any], buffers: Iterable[tuple[tuple[Any, str], Tensor]]
 ) -> Iterator[None]:
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
     changes: list[tuple[tuple[Any, str], Any]] = list(buffers)

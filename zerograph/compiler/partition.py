@@ -29,7 +29,7 @@ def partition(
         for user in node.users:
             # What the partitioner chooses to recompute depends on the sizes of activations,
             # which differ between ranks. The weights that backward gathers must not.
-            if user not in weights and user.meta.get("partitioner_tag") != "is_backward":
+            if user not in weights:
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(

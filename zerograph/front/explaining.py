@@ -1,17 +1,18 @@
 """Puts an `Explanation` together, for a live model or an offline trace."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from zerograph.errors import ConfigError
+from zerograph.layout import Layout
 from zerograph.passes import ir
-from zerograph.passes.planner import Planner
+from zerograph.passes.planner import Cut, Planner
 from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops
 from zerograph.schedule.explanation import Explanation
-from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, Piece, Schedule
+from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece, Schedule
 from zerograph.schedule.prediction import Assumptions, names_in
 from zerograph.schedule.step import Job
 
@@ -78,26 +79,31 @@ def explain_pieces(
 
     def nodes_after(name: str) -> list[dict[str, Any]]:
         planner.require_pass(name)
-        numbered = list(enumerate(cuts)) or [(None, s.source) for s in job.fallbacks.values()]
-        nodes = []
-        for number, cut in numbered:
-            graph = next(graph for stage, graph in planner.stages(cut, job.plan) if stage == name)
-            for node in graph.nodes:
-                params: Any = node.kwargs.get("weights") or node.kwargs.get("params", ())
-                if node.target is ir.reduce:
-                    fields = {"op": "gradient", "params": [job.layout.slots[node.args[1]].name]}  # type: ignore[call-overload]
-                    fields["units"] = fields["params"]
-                elif hasattr(node.target, "op"):
-                    unit: Any = node.kwargs.get("unit")
-                    fields = {"op": node.target.op, **names_in(job.layout, unit, params)}
-                    for held in node.kwargs.get("units", ()):  # type: ignore[union-attr]
-                        fields["units"].append(job.layout.units[held].name)  # type: ignore[attr-defined,index]
-                else:
-                    continue
-                nodes.append({**fields, "graph": number, "direction": cut.direction})
-        return nodes
+        numbered: list[tuple[int | None, Cut]] = list(enumerate(cuts))
+        return [
+            {**fields, "graph": number, "direction": cut.direction}
+            for number, cut in numbered or [(None, s.source) for s in job.fallbacks.values()]
+            for fields in _list_graph(
+                next(graph for stage, graph in planner.stages(cut, job.plan) if stage == name),
+                job.layout,
+            )
+        ]
 
     return Explanation(job, assumptions, nodes_after, has_run=has_run, **facts)
+
+
+def _list_graph(graph: fx.Graph, layout: Layout) -> Iterator[dict[str, Any]]:
+    """The schedule nodes and gradient markers of a graph between two passes."""
+    node: Any
+    for node in graph.nodes:
+        if node.target is ir.reduce:
+            name = layout.slots[node.args[1]].name
+            yield {"op": "gradient", "units": [name], "params": [name]}
+        elif node.target is HandOver:
+            yield {"op": HandOver.op, "units": [layout.units[u].name for u in node.kwargs["units"]]}
+        elif hasattr(node.target, "op"):
+            params = node.kwargs.get("weights") or node.kwargs.get("params", ())
+            yield {"op": node.target.op, **names_in(layout, node.kwargs.get("unit"), params)}
 
 
 def _along_the_routes(planner: Planner) -> dict[Direction, list[Piece]]:

@@ -57,7 +57,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         if owner.optimizer_states is None:
             largest = max(owner.params, key=lambda p: (p in optimizer.state, p.numel()))
             state = optimizer.state.get(largest, {}).items()
-            owner.optimizer_states = sum(_is_elementwise(*item, largest) for item in state)
+            owner.optimizer_states = sum(_is_elementwise(k, v, largest) for k, v in state)
 
 
 def _owners_of(optimizer: Optimizer) -> list[Owner]:

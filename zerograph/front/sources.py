@@ -85,7 +85,7 @@ def _instantiate(transformers: Any, config: Any, source: str) -> Any:
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             # Like from_pretrained, this keeps the dtype that the config gives.
-            return kind._from_config(config)
+            return kind._from_config(config)  # type: ignore[attr-defined]
     tasks = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM", "CausalLM")
     for auto in (*(f"AutoModelFor{task}" for task in tasks), "AutoModel"):
         try:

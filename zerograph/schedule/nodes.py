@@ -130,7 +130,7 @@ class Schedule:
     @functools.cached_property
     def opening(self) -> tuple[tuple[int, ...], bool]:
         """The units that are gathered ahead of the first release, and whether there is one."""
-        units = []
+        units: list[int] = []
         for node in self.nodes:
             if isinstance(node, Release):
                 return tuple(units), True

@@ -1,0 +1,70 @@
+"""Graphs with markers, and planners for them, without processes or Dynamo."""
+
+import torch
+from hypothesis import strategies as st
+from torch import fx, nn
+
+import zerograph
+from zerograph.layout import build_layout
+from zerograph.passes import ir
+from zerograph.passes.planner import Planner
+from zerograph.schedule import wire
+from zerograph.schedule.nodes import (
+    AllGather,
+    Compute,
+    HandOver,
+    ReduceScatter,
+    Release,
+    Wait,
+    WaitReductions,
+)
+
+BLOCKS = 6
+
+params = st.integers(0, 2 * BLOCKS - 1)
+reads = st.lists(st.lists(params, max_size=3), max_size=14)
+setups = st.fixed_dictionaries(
+    {
+        "widths": st.lists(st.integers(1, 40), min_size=BLOCKS, max_size=BLOCKS),
+        "ranks": st.sampled_from([1, 2, 3, 8, 64, 4096]),
+        "via": st.sampled_from([wire.PAIRWISE, wire.ALL_TO_ALL, wire.NCCL]),
+        "stage": st.integers(0, 3),
+        "precision": st.sampled_from([None, "bf16"]),
+        "prefetch": st.integers(0, 3),
+        "persistence_threshold": st.sampled_from([0, 30]),
+    }
+)
+
+
+def planner_for(widths=(4,) * BLOCKS, ranks=3, via=wire.PAIRWISE, **settings):
+    """For a stack of linear layers: parameter 2i is the weight of block i, and 2i + 1 its bias."""
+    model = nn.Sequential(*(nn.Linear(32, width, device="meta") for width in widths))
+    config = zerograph.Config(**{"persistence_threshold": 0, **settings})
+    return Planner(config, build_layout(model, config, ranks), via, model)
+
+
+def graph_of(reads, gradients=()):
+    """A chain of ops that read these parameters. A gradient is the value after its last read."""
+    graph = fx.Graph()
+    value = graph.placeholder("x")
+    for position, params in enumerate(reads):
+        for param in params:
+            value = graph.call_function(torch.add, (value, graph.call_function(ir.read, (param,))))
+        value = graph.call_function(torch.sin, (value,))
+        for param in set(params) & set(gradients):
+            if not any(param in later for later in reads[position + 1 :]):
+                graph.call_function(ir.reduce, (value, param))
+    graph.output((value,))
+    return graph
+
+
+def schedule_of(planner, graph, direction="backward"):
+    return planner.schedule(planner.cut(graph, direction, lambda part: lambda args: part(*args)))
+
+
+def outline(schedule):
+    letters = {AllGather: "G", Wait: "W", Release: "F", ReduceScatter: "R"}
+    others = {Compute: "compute", WaitReductions: "WR", HandOver: "end"}
+    return " ".join(
+        others.get(type(node)) or f"{letters[type(node)]}{node.unit}" for node in schedule.nodes
+    )

@@ -1,0 +1,123 @@
+"""The cost model against real ranks: the same collectives, bytes and peak memory."""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import zerograph
+from benchmarks import window
+from tests import factories
+from tests.models import Awkward, BreakBetween, Checkpointed, Stack, Uncaptured, WeightEscapes
+from tests.ranks import on_ranks
+from tests.world import capture, micro_loop, postponing, runtime_of
+from zerograph.front import cli
+
+
+def counted(model, work):
+    traffic = runtime_of(model).communicator.traffic
+    before = dataclasses.asdict(traffic)
+    work()
+    return {f"{k}_per_step": v - before[k] for k, v in dataclasses.asdict(traffic).items()}
+
+
+def offline(world, name, micro_steps, settings):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ds.json")
+        path.write_text(json.dumps({"zerograph": {"stage": 3, **settings}}))
+        words = f"schedule tests.factories:{name} --world-size {world.size} --device cpu"
+        words += f" --config {path} --micro-steps {micro_steps}"
+        return cli.explain_offline(cli.parse_arguments(words.split())).to_dict()
+
+
+def assert_predicted(world, name, micro_steps, **settings):
+    """Train with AdamW, and compare with the offline dump and with `explain`."""
+    settings = {"backend": "eager", "persistence_threshold": 200, **settings}
+    model, inputs = getattr(factories, name)()
+    world.compile(model, hostile=False, **settings)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step():
+        for micro in range(micro_steps):
+            with postponing(model, "no_sync" if micro < micro_steps - 1 else "plain"):
+                loss = model(**inputs).loss if isinstance(inputs, dict) else model(inputs).sum()
+                loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    traffic = {}
+    shards = sum(getattr(p, "_local_tensor", p).nbytes for p in model.parameters())
+    peak = shards + window.peak_bytes(
+        lambda: (step(), traffic.update(counted(model, step))), torch.device("cpu")
+    )
+    if world.rank == 0:
+        live = zerograph.explain(model, micro_steps=micro_steps).to_dict()
+        for source in (live, offline(world, name, micro_steps, settings)):
+            predicted = source["memory"]["peak_bytes"]
+            if source is live and len(zerograph.explain(model).graphs) > 2:
+                # A tensor that is saved on both sides of a graph break counts twice.
+                assert peak < predicted < peak + source["memory"]["at_peak"]["activations"] / 2
+            else:
+                assert predicted == pytest.approx(peak, rel=0.1), (predicted, peak)
+            if settings.get("stage") != 0:
+                assert source["traffic"].items() >= traffic.items()
+            sent = source["traffic"]["sent_bytes_per_step"]
+            assert sent == pytest.approx(traffic["sent_bytes_per_step"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "micro_steps", "settings"),
+    [
+        ("wide", 1, {}),
+        ("wide", 4, {"precision": "bf16", "memory_budget": "1MiB"}),
+        ("wide", 3, {"stage": 0}),
+        ("wide", 3, {"stage": 1}),
+        ("wide", 2, {"stage": 2}),
+        ("broken", 2, {}),
+        ("checkpointed", 1, {}),
+        ("llama", 1, {}),
+        ("llama", 3, {"memory_budget": "1GiB"}),
+    ],
+)
+@on_ranks(3)
+def test_bytes_and_peak_memory(world, name, micro_steps, settings):
+    assert_predicted(world, name, micro_steps, **settings)
+
+
+@on_ranks(2)
+def test_peak_memory_under_inductor(world):
+    assert_predicted(world, "wide", 2, backend="inductor")
+
+
+@pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
+@pytest.mark.parametrize("budget", [None, 9000])
+@on_ranks(2)
+def test_explain_counts_the_collectives_of_code_outside_graphs(world, budget, captured):
+    models = Awkward(), BreakBetween(), Stack(Uncaptured), Stack(WeightEscapes), Checkpointed(True)
+    for model in models:
+        world.compile(model, memory_budget=budget, persistence_threshold=7)
+        loop = micro_loop("no_sync", steps=1, micro_steps=4)
+        with capture(captured):
+            loop(model, world.own)
+            traffic = counted(model, lambda loop=loop, model=model: loop(model, world.own))
+        if world.rank == 0:
+            predicted = zerograph.explain(model, micro_steps=4).to_dict()["traffic"]
+            assert {key: predicted[key] for key in traffic} == traffic, type(model)
+
+
+@on_ranks(2)
+def test_a_live_model_has_every_rendering(world):
+    model = world.compile(Stack(depth=8))
+    before = zerograph.explain(model).to_dict()["traffic"]["sent_bytes_per_step"]
+    micro_loop("plain", steps=1)(model, world.own)
+    explanation = zerograph.explain(model, device_memory="1MB", bandwidth="8Gbit/s")
+    step = json.loads(explanation.render("json"))
+    assert step == explanation.to_dict() and step["traffic"]["sent_bytes_per_step"] == before
+    assert step["memory"]["fits"] and step["memory"]["model_states"]["optimizer"] == 0
+    assert "for i in" in str(explanation) and "Time at 1 GB/s" in explanation.render("html")
+    assert json.loads(explanation.render("trace"))["traceEvents"]
+    assert "all_gather" not in explanation.render(after_pass="cut_segments")
+    assert "N = 2: world size" in explanation.formulas()
