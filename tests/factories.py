@@ -64,12 +64,22 @@ def branching():
     return Branching(), torch.ones(3, 6)
 
 
+class Counting(Stack):
+    def forward(self, x):
+        return super().forward(x).repeat(x.long().max().item(), 1)
+
+
+def counting():
+    return Counting(), torch.ones(3, 6)
+
+
 class Named(nn.Module):
     def __init__(self):
         super().__init__()
         self.parts = nn.ModuleDict({MARKUP: Block(), "plain": Block(), "third": Block()})
 
     def forward(self, x):
+        self.logged = x.max().item()
         return sum(part(x) for part in self.parts.values())
 
 

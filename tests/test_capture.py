@@ -92,7 +92,8 @@ def test_lengths_that_change_and_differ_compile_twice(world):
         return model(data(step, rank, shape=(2, length, 6))).flatten(0, 1).square().mean()
 
     before = graphs_compiled()
-    world.check(Stack(), plain_loop(loss, steps=7, lr=0.03))
+    model = world.check(Stack(), plain_loop(loss, steps=7, lr=0.03))
+    assert zerograph.explain(model).to_dict()["memory"]["at_peak"]["activations"] > 0
     assert graphs_compiled() - before == 2
 
 

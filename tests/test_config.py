@@ -5,6 +5,7 @@ import pytest
 
 from zerograph import Config, ConfigError
 from zerograph.front.config_reader import read_config
+from zerograph.quantities import parse_bandwidth
 
 FILE = """{
   // as people write them
@@ -43,6 +44,8 @@ def test_a_deepspeed_file(tmp_path, encoding):
         ({"bf16": {"enabled": "false"}}, Config(stage=0)),
         ({"zero_optimization": {"stage": 3, "param_persistence_threshold": "auto"}}, Config()),
         ({"zero_optimization": {"stage": 1}, "zerograph": {"stage": 2}}, Config(stage=2)),
+        ({"zerograph": {"memory_budget": "Auto"}}, Config(stage=0, memory_budget="auto")),
+        ({"zerograph": {"passes": ["a.b:c"]}}, Config(stage=0, passes=("a.b:c",))),
         ({"zerograph": json.loads(json.dumps(dataclasses.asdict(Config())))}, Config()),
     ],
 )
@@ -68,6 +71,10 @@ def test_dicts(config, expected):
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "both true"),
         ({"stage": 3}, "Move it into the 'zerograph' block"),
         ({"zerograph": {"backend": "triton"}}, "'inductor' or 'eager'"),
+        ({"zerograph": {"memory_budget": "lots"}}, "a size such as '20GiB'"),
+        ({"zerograph": {"memory_budget": -1}}, "'memory_budget' is -1"),
+        ({"zerograph": {"memory_budget": True}}, "'memory_budget' is True"),
+        ({"zerograph": {"passes": "a.b:c"}}, "a list of functions"),
         ({"zerograph": {"timeout": 0}}, "positive number"),
         ({"zerograph": {"precison": "bf16"}}, "Did you mean 'precision'"),
     ],
@@ -96,6 +103,19 @@ def test_keys_that_compile_does_not_apply_give_one_warning():
     with pytest.warns(UserWarning, match="'gradient_clipping'.*'my_own_key'") as warnings:
         read_config({"gradient_clipping": 1.0, "my_own_key": 1})
     assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("budget", "nbytes"),
+    [(7, 7), (2e9, 2 * 10**9), ("20GiB", 20 * 2**30), ("1.5 mb", 1_500_000), ("512Ki", 2**19)],
+)
+def test_budgets_as_people_write_them(budget, nbytes):
+    assert read_config({"zerograph": {"memory_budget": budget}}).budget_bytes == nbytes
+
+
+def test_a_bandwidth_is_in_bits_or_bytes():
+    spellings = "25GB/s", "25e9", "200Gbit/s", "200 Gbps", "200Gb/s"
+    assert set(map(parse_bandwidth, spellings)) == {25e9}
 
 
 def test_config_is_frozen():

@@ -175,6 +175,7 @@ def test_gradient_checkpointing_trades_activations_for_flops(dump, tmp_path):
     ("model", "flags", "cause"),
     [
         ("branching", [], "depends on a tensor's data at factories.py:.*x.sum"),
+        ("counting", [], "depends on a tensor's data"),
         ("mismatched", [], "The forward fails at models.py"),
         ("frozen", [], "No output of the model requires a gradient"),
         ("only_a_model", [], "must return a model and its example inputs"),

@@ -29,8 +29,8 @@ def step_of(planner, forward, backward, micro_steps=4, coalescing=False):
         direction: [planner.schedule(planner.cut(graph, direction), coalescing) for graph in parts]
         for direction, parts in (("forward", forward), ("backward", backward))
     }
-    given = read_assumptions(micro_steps, 1e9, 1e12, None)
-    return explain_pieces(nn.Identity(), planner, pieces, given, 2, coalescing).to_dict()
+    assumed = read_assumptions(micro_steps, 1e9, 1e12, None)
+    return explain_pieces(nn.Identity(), planner, pieces, assumed, 2, coalescing).to_dict()
 
 
 def plain_step(planner, blocks=BLOCKS, **options):

@@ -286,11 +286,11 @@ def size_formula(size: int | torch.SymInt, names: Mapping[Any, Any]) -> Any:
 
 
 def fake_mode() -> Any:
-    """A mode whose tensors have shapes and no data. Reading a value raises."""
+    """A mode whose tensors have shapes and no data. Branching on a value raises."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    shapes = ShapeEnv(allow_dynamic_output_shape_ops=False)
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
 
 

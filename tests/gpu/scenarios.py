@@ -13,7 +13,7 @@ import torch.distributed as dist
 import zerograph
 from benchmarks import window
 from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack, Uncaptured
-from tests.world import World, data, plain_loop
+from tests.world import World, data, micro_loop, plain_loop
 
 
 def matches_one_process(device):
@@ -33,6 +33,15 @@ def matches_one_process(device):
         cases += [(Awkward(), {"backend": "inductor"})]
     for model, settings in cases:
         world.check(model.to(device), plain_loop(loss), hostile=False, tolerance=1e-4, **settings)
+
+    for block, settings in (
+        ("coalesce", {}),
+        ("no_sync", {"stage": 1}),
+        ("no_sync", {"memory_budget": 4000}),
+        ("no_sync", {"memory_budget": "auto", "persistence_threshold": 7}),
+    ):
+        loop = micro_loop(block, loss, clip=0.5)
+        world.check(Stack().to(device), loop, hostile=False, tolerance=1e-4, **settings)
 
     reference = Stack(Block).to(device)
     model = world.compile(copy.deepcopy(reference), hostile=False, precision="bf16")

@@ -53,10 +53,7 @@ def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = T
             raise
         except Exception as error:
             if _torch.depends_on_data(error):
-                raise UnsupportedError(
-                    f"The forward depends on a tensor's data{_where(error)}, and a dump has none. "
-                    "Train a step and use zerograph.explain(model), or remove that branch."
-                ) from error
+                raise _needs_data(_where(error)) from error
             if symbolic:
                 symbolic = False
             elif folds:
@@ -120,6 +117,10 @@ def _capture(
             names[size.node.expr] = symbol
         elif symbolic and examples[symbol] != example.sizes[symbol]:
             raise ValueError(f"the model fixes {symbol} at its example")
+    for node in forward.graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, Tensor) and not names.keys() >= set(_torch.symbols_in(value)):
+            raise _needs_data(f" in the shape of '{node.name}'")
     placeholders = forward.graph.find_nodes(op="placeholder")
     param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
 
@@ -176,6 +177,13 @@ def _loss_of(output: Any) -> Tensor:
             "Unfreeze a parameter, and return tensors."
         )
     return sum(terms[1:], terms[0])
+
+
+def _needs_data(where: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The forward depends on a tensor's data{where}, and a dump has none. "
+        "Train a step and use zerograph.explain(model), or remove that branch."
+    )
 
 
 def _where(error: BaseException) -> str:

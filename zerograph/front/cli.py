@@ -119,7 +119,7 @@ def main(words: Sequence[str] | None = None) -> None:
         if arguments.after_pass is not None and arguments.format not in FORMATS[:2]:
             raise ConfigError("--after-pass shows text or json. Choose one with --format.")
         # What the model's code prints must not end up in the JSON.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as notes:
             explanation = explain_offline(arguments)
             output = explanation.render(arguments.format, after_pass=arguments.after_pass)
         if arguments.formulas and arguments.format == "text":
@@ -129,6 +129,8 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(f"zerograph: {kind}{' '.join(str(error).split())}")
     finally:
         logging.disable(logging.NOTSET)
+    for note in notes:
+        print(f"zerograph: {note.message}", file=sys.stderr)
     try:
         print(output, flush=True)
     except BrokenPipeError:

@@ -53,9 +53,9 @@ def explain_pieces(
     coalescing: bool = False,
     **facts: Any,
 ) -> Explanation:
-    """Explain a micro-step that runs these pieces. With none, it follows the routes."""
+    """Explain a micro-step that runs these pieces. What has not run follows the route."""
     has_run = any(pieces.values())
-    pieces = pieces if has_run else _along_the_routes(planner)
+    pieces = {way: pieces[way] or guess for way, guess in _along_the_routes(planner).items()}
     cuts = [p.source for ran in pieces.values() for p in ran if isinstance(p, Schedule)]
     # The plan may have changed since the graphs ran. First it must have seen them all.
     for cut in cuts:
@@ -116,4 +116,4 @@ def _along_the_routes(planner: Planner) -> dict[Direction, list[Piece]]:
             backward.append(EagerRead(unit))
         if params := tuple(sorted(planner.trainable.intersection(layout.units[unit].params))):
             backward.append(EagerGradients(unit, params))
-    return {"forward": forward, "backward": backward}
+    return {"forward": forward, "backward": backward if planner.trainable else []}

@@ -9,9 +9,10 @@ import torch
 
 from zerograph.runtime.communicator import Communicator
 
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.usage_in_bytes"),
+# A container's folder, limit and usage, under cgroup v2 and v1.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
 
 
@@ -46,12 +47,14 @@ def free_bytes(device: torch.device) -> int:
     import psutil
 
     free = [psutil.virtual_memory().available]
-    for files in _CGROUP_FILES:
+    for folder, *files in _CGROUPS:
         try:
-            limit, used = (int(Path(file).read_text()) for file in files)
+            limit, used = (int((folder / file).read_text()) for file in files)
+            counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
         except (OSError, ValueError):
             continue
-        free.append(limit - used)
+        # The usage includes cached files, which the kernel gives up when asked.
+        free.append(limit - used + int(counters.get("inactive_file", 0)))
     return int(min(free))
 
 

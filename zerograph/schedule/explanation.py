@@ -12,7 +12,7 @@ from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.layout import Layout
 from zerograph.quantities import format_bytes
-from zerograph.schedule.nodes import Compute, Schedule
+from zerograph.schedule.nodes import AllGather, Compute, Schedule
 from zerograph.schedule.plan import Plan
 from zerograph.schedule.prediction import Assumptions, predict
 from zerograph.schedule.render import text
@@ -33,7 +33,7 @@ class Explanation:
     assumptions: Assumptions
     nodes_after: Callable[[str], list[dict[str, Any]]]
     epoch: int = 0
-    has_run: bool = True  # if not, the job is the module tree's guess
+    has_run: bool = True  # if not, the job follows the routes
     read_eagerly: Sequence[int] = ()
     traffic: Mapping[str, int] = field(default_factory=dict)
 
@@ -107,7 +107,9 @@ class Explanation:
             graphs = [graph for graph in self.graphs if graph.direction == direction]
             nodes = [node for graph in graphs for node in graph.nodes]
             kernels = {id(n.kernel) for n in nodes if isinstance(n, Compute) and n.kernel}
-            ops = Counter(node.op for node in nodes)
+            # The forward has gathered the resident units.
+            here = plan.resident if direction == "backward" else ()
+            ops = Counter(n.op for n in nodes if not (isinstance(n, AllGather) and n.unit in here))
             if graphs:
                 distinct = f" ({len(kernels)} distinct)" if kernels else ""
                 lines.append(

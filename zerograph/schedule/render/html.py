@@ -27,11 +27,11 @@ _COLOURS = {
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; margin: 24px 32px }
 h1 { font-size: 20px; margin: 0 0 4px } h2 { font-size: 14px; margin: 0 0 6px }
-p, pre { margin: 0 0 16px; white-space: pre-wrap; overflow-wrap: anywhere }
+p { margin: 0 0 16px } h1 + p, pre { white-space: pre-wrap; overflow-wrap: anywhere }
 .note { color: #59636e } summary { cursor: pointer; font-weight: 600; margin: 8px 0 }
 .figures { display: flex; flex-wrap: wrap; gap: 16px 56px; margin: 20px 0 }
 td { padding: 0 20px 0 0; white-space: pre } td + td { text-align: right }
-.chart { display: grid; grid-template-columns: 110px minmax(0, 1fr); margin: 8px 0 }
+.chart { display: grid; grid-template-columns: 124px minmax(0, 1fr); margin: 8px 0 }
 .names div { display: flex; align-items: center } .scroll { overflow-x: auto }
 .lane, .names div { position: relative; height: 32px; margin-bottom: 4px }
 .lane { background: #f6f8fa } .axis, .names .axis { height: 20px; background: none }
