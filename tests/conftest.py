@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.ranks import Ranks
+from tests.ranks import Ranks, collect_seldom
 
+collect_seldom()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

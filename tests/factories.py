@@ -18,7 +18,7 @@ def broken():
 
 
 def deep():
-    return Stack(depth=11), (torch.ones(3, 6),)
+    return Stack(depth=11).to("cpu"), (torch.ones(3, 6),)
 
 
 def huge():

@@ -1,6 +1,7 @@
 """Runs test bodies on real gloo ranks, which all tests share."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -21,9 +22,15 @@ MOST_RANKS = 4
 SECONDS_A_TEST = 420
 
 
+def collect_seldom():
+    """Tracing makes many objects, and at Python's default a tenth of its time is collection."""
+    gc.set_threshold(100_000)
+
+
 def _serve(rank, store_path, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    collect_seldom()
     dist.init_process_group(
         "gloo",
         store=dist.FileStore(store_path, MOST_RANKS),

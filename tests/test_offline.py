@@ -13,7 +13,7 @@ from tests.test_transformers import build
 from zerograph.compiler import offline
 from zerograph.front.cli import main
 
-EVERY_UNIT = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+EVERY_UNIT = {"zerograph": {"stage": 3, "persistence_threshold": 0, "backend": "eager"}}
 
 
 @pytest.fixture

@@ -82,9 +82,14 @@ def assert_predicted(world, name, micro_steps, **settings):
         ("llama", 3, {"memory_budget": "1GiB"}),
     ],
 )
-@on_ranks(3)
+@on_ranks(2)
 def test_bytes_and_peak_memory(world, name, micro_steps, settings):
     assert_predicted(world, name, micro_steps, **settings)
+
+
+@on_ranks(3)
+def test_with_shards_of_unequal_size(world):
+    assert_predicted(world, "wide", 2, memory_budget="1MiB")
 
 
 @on_ranks(2)

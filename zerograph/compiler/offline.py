@@ -21,6 +21,7 @@ from zerograph.compiler.folding import Fold, NotRegular, find_folds
 from zerograph.compiler.markers import READ, describe
 from zerograph.compiler.partition import partition
 from zerograph.errors import UnsupportedError, ZerographError
+from zerograph.passes import ir
 from zerograph.passes.measure_costs import measure_costs
 from zerograph.passes.planner import Cut, Planner
 from zerograph.schedule.nodes import Direction
@@ -117,9 +118,11 @@ def _capture(
             names[size.node.expr] = symbol
         elif symbolic and examples[symbol] != example.sizes[symbol]:
             raise ValueError(f"the model fixes {symbol} at its example")
-    for node in forward.graph.nodes:
+    items = ir.calls(forward.graph, ir.aten._local_scalar_dense.default)
+    read_from_data = set(_torch.symbols_in([node.meta["val"] for node in items]))
+    for node in forward.graph.nodes if read_from_data else ():
         value = node.meta.get("val")
-        if isinstance(value, Tensor) and not names.keys() >= set(_torch.symbols_in(value)):
+        if isinstance(value, Tensor) and read_from_data.intersection(_torch.symbols_in(value)):
             raise _needs_data(f" in the shape of '{node.name}'")
     placeholders = forward.graph.find_nodes(op="placeholder")
     param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}

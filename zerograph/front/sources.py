@@ -54,7 +54,7 @@ def _from_hub(source: str, batch: int, sequence: int | None) -> tuple[nn.Module,
             f"Cannot read the model '{source}': {cause} Give a Hugging Face name, a folder with "
             "a config.json, or package.module:factory."
         ) from None
-    config.use_cache = False
+    config.use_cache = config.get_text_config().use_cache = False
     with torch.device("meta"):
         model = _instantiate(transformers, config, source).train()
 
@@ -110,7 +110,13 @@ def _from_factory(name: str, batch: int | None, sequence: int | None) -> tuple[n
             vars(empty).update(vars(parameter))
             torch.utils.swap_tensors(parameter, empty)
 
-    with register_module_parameter_registration_hook(to_meta):
+    try:
+        with register_module_parameter_registration_hook(to_meta):
+            made = factory()
+    except RuntimeError as error:
+        if "meta" not in str(error).lower():
+            raise
+        # It reads its weights, or moves them to a device, so it must have real ones.
         made = factory()
     if not (isinstance(made, tuple | list) and len(made) > 1 and isinstance(made[0], nn.Module)):
         raise ConfigError(f"'{name}' must return a model and its example inputs.")
