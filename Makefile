@@ -12,8 +12,9 @@ demo: $(VENV)/.examples
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --nproc-per-node $(RANKS) \
 		--master-addr 127.0.0.1 --master-port $(PORT) examples/finetune.py $(ARGS)
 
+# A second worker fills the time in which the first runs one rank, or waits for one.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
