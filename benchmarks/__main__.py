@@ -23,7 +23,7 @@ from benchmarks.contenders import CONTENDERS, available
 from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import WORKLOADS
 
-MEASURES = ("speed", "memory", "traffic", "window", "prediction")
+MEASURES = ("speed", "memory", "traffic", "window", "prediction", "roll-call")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,8 +108,12 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> dict[str, A
         note("Leaving out traffic, which needs a network namespace.")
     if "window" in measures:
         results["peak_in_model_sizes"] = run("window", "single", ranks=4)
+    unlinked = [name for name in arguments.workloads if not WORKLOADS[name].link]
+    if "roll-call" in measures and ranks > 1:
+        results["roll_call"] = {n: run("roll-call", n, rounds=arguments.rounds) for n in unlinked}
+        sizes = (2, 4, 8) if on_cpu else ()
+        results["latency"] = {size: run("latency", "single", ranks=size) for size in sizes}
     if "prediction" in measures and can_isolate():
-        unlinked = [name for name in arguments.workloads if not WORKLOADS[name].link]
         results["prediction"] = {name: run("prediction", name) for name in unlinked}
     elif "prediction" in measures:
         note("Leaving out prediction, which needs a network namespace.")

@@ -85,6 +85,21 @@ def print_tables(report: dict[str, Any]) -> None:
         ]
         columns = "workload", "figure", "predicted (MiB)", "measured (MiB)", "error"
         console.print(_table("zerograph schedule against a run", columns, rows))
+    if costs := report.get("roll_call"):
+        rows = [
+            (
+                name,
+                f"{cost['roll_calls']:.0f}",
+                f"{cost['share_of_step']:.2%}",
+                f"{cost['slowdown']:+.1%} ± {cost['slowdown_error']:.1%}",
+            )
+            for name, cost in costs.items()
+        ]
+        columns = "workload", "in a step", "share of a step", "step with them, against without"
+        console.print(_table("roll calls", columns, rows))
+    if latency := report.get("latency"):
+        rows = [(str(n), *(f"{s * 1e3:.2f}" for s in both.values())) for n, both in latency.items()]
+        console.print(_table("latency (ms)", ("ranks", "roll call", "all-reduce"), rows))
     if report["setup"]["device"] == "cpu":
         console.print(CPU_NOTE)
 

@@ -33,6 +33,10 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
         from benchmarks import window
 
         return {mode: window.peak_in_model_sizes(mode, device) for mode in window.MODES}
+    if job["measure"] == "latency":
+        from benchmarks import roll_call
+
+        return roll_call.latency()
     workload = Workload(**job["workload"])
     if job["measure"] == "traffic":
         sent = {}
@@ -46,6 +50,10 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
         from benchmarks import prediction
 
         return prediction.compare(job["model"], setting)
+    if job["measure"] == "roll-call":
+        from benchmarks import roll_call
+
+        return roll_call.cost(job["model"], setting, job["rounds"])
     if job["measure"] == "memory":
         return measure.resident_memory(job["contender"], job["model"], setting, steps=6)
     return measure.speed(job["contenders"], job["model"], setting, job["rounds"], job["isolated"])

@@ -144,3 +144,37 @@ class StockLayers(nn.Module):
         x, _ = self.lstm(self.encoder(x))
         x = self.hooked(self.normed(self.gru(x[:, -1])))
         return self.bilinear(x, self.bag(torch.tensor([[1, 2], [6, 1]])))
+
+
+class Routed(Stack):
+    """Runs the blocks that it is told to, and a head that is tied to its input layer."""
+
+    def __init__(self, block=Block, depth=5):
+        super().__init__(block, depth)
+        self.first, self.last = nn.Linear(6, 6), nn.Linear(6, 6)
+        self.last.weight = self.first.weight
+        self.gains = nn.ParameterList(torch.tensor(0.9) for _ in range(depth))
+
+    def forward(self, x, route=(0, 1, 2, 3, 4), reentrant=None):
+        x = self.first(x)
+        for index in route:
+            block = self.blocks[index]
+            x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+            x = x.tanh() * self.gains[index]
+        return self.last(x) if len(route) % 2 else x
+
+
+class Experts(nn.Module):
+    """Each row goes to the expert that its first feature names. One without rows does not run."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(Block() for _ in range(4))
+
+    def forward(self, x):
+        choices, result = x[:, 0].long(), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            rows = (choices == index).nonzero()[:, 0]
+            if len(rows):
+                result = result.index_add(0, rows, expert(x[rows]))
+        return result

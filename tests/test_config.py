@@ -46,6 +46,10 @@ def test_a_deepspeed_file(tmp_path, encoding):
         ({"zero_optimization": {"stage": 1}, "zerograph": {"stage": 2}}, Config(stage=2)),
         ({"zerograph": {"memory_budget": "Auto"}}, Config(stage=0, memory_budget="auto")),
         ({"zerograph": {"passes": ["a.b:c"]}}, Config(stage=0, passes=("a.b:c",))),
+        (
+            {"zero_optimization": {"leaf_module": {"classes": "Moe", "name_suffixes": [".mlp"]}}},
+            Config(stage=0, leaf_modules=("Moe", "mlp")),
+        ),
         ({"zerograph": json.loads(json.dumps(dataclasses.asdict(Config())))}, Config()),
     ],
 )
@@ -56,6 +60,9 @@ def test_dicts(config, expected):
 @pytest.mark.parametrize(
     ("config", "match"),
     [
+        ({"zero_optimization": {"leaf_module": {"name": []}}}, "Did you mean 'names'"),
+        ({"zero_optimization": {"leaf_module": {"names": [1]}}}, "a list of names"),
+        ({"zerograph": {"leaf_modules": "Moe"}}, "a list of module classes"),
         (3, "Pass a zerograph.Config"),
         ("no-such-file.json", "Cannot read no-such-file.json"),
         ({"zero_optimisation": {}}, "Did you mean 'zero_optimization'"),

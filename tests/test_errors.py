@@ -1,7 +1,6 @@
 """What cannot work says so, and names the remedy."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -57,37 +56,6 @@ def test_the_api_wants_a_compiled_model():
     for function in (zerograph.explain, zerograph.invalidate, zerograph.full_state_dict):
         with pytest.raises(zerograph.ZerographError, match=r"Call zerograph\.compile"):
             function(Stack())
-
-
-@on_ranks(3)
-def test_ranks_with_different_models_or_configs(world):
-    model = Stack(hidden=7 + (world.rank == 2))
-    match = r"'blocks.0.up.weight' is \(7, 6\).* on rank 0 and \(8, 6\).* on rank 2"
-    assert_refused(model, zerograph.RankMismatchError, match, world.compile)
-    match = "'stage' is 3 on rank 0 and 2 on rank 1"
-    stage = 3 - world.rank
-    assert_refused(
-        Stack(), zerograph.RankMismatchError, match, lambda m: world.compile(m, stage=stage)
-    )
-
-
-@on_ranks(4)
-def test_a_rank_that_stays_away_is_a_timeout_with_the_unit(world):
-    # A timeout closes the group's connections, so this takes a group of its own.
-    group = dist.new_group([0, 1])
-    if world.rank < 2:
-        config = zerograph.Config(backend="eager", timeout=2, persistence_threshold=0)
-        dist.barrier(group)
-        model = zerograph.compile(Stack(), config, process_group=group)
-    if world.rank == 0:
-        start = time.monotonic()
-        with (
-            capture(False),
-            pytest.raises(zerograph.RankMismatchError, match=r"gathering 'blocks\.0'"),
-        ):
-            model(data(0))
-        assert time.monotonic() - start >= 2
-    dist.barrier(world.group)
 
 
 @pytest.mark.parametrize(("stage", "captured"), [(0, True), (3, True), (3, False)])

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +6,7 @@ from torch import nn
 
 import zerograph
 from tests.models import Block, Stack
+from zerograph.front.preflight import check_leaves
 from zerograph.layout import build_layout
 
 
@@ -43,3 +45,18 @@ def test_a_tied_table_is_a_unit_that_backward_needs_once():
 def test_large_stages_are_cut_into_their_blocks():
     model = nn.Sequential(Block(), Stack(depth=2), Stack(depth=3))
     assert names(layout_of(model)) == ["0", "1", "2.blocks.0", "2.blocks.1", "2.blocks.2"]
+
+
+@pytest.mark.parametrize("leaf", [Stack, "Stack", "tests.models.Stack", "body.1", "1"])
+def test_a_leaf_is_one_unit(leaf):
+    model = nn.ModuleDict({"body": nn.Sequential(Block(), Stack(depth=3)), "head": Block()})
+    assert len(layout_of(model).units) == 5
+    config = zerograph.Config(persistence_threshold=0, leaf_modules=[leaf])
+    assert names(build_layout(model, config, 2)) == ["body.0", "body.1", "head"]
+
+
+def test_the_model_itself_can_be_a_leaf_and_an_unknown_leaf_is_a_warning():
+    config = zerograph.Config(persistence_threshold=0, leaf_modules=[Stack, "lock"])
+    assert names(build_layout(Stack(), config, 2)) == ["(root)"]
+    with pytest.warns(UserWarning, match="'lock' of 'leaf_modules'"):
+        check_leaves(Stack(), config)

@@ -192,3 +192,22 @@ def test_submodules_and_forward_can_be_called_directly(world):
         ).mean()
 
     world.check(Stack(Block), plain_loop(loss))
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*Stack().blocks)
+
+    def forward(self, x):
+        return self.layers[2:](self.layers[:2](x))
+
+
+@both_ways
+@on_ranks(2)
+def test_slices_and_other_new_modules_of_a_compiled_class(world, captured):
+    model = world.check(Sliced(), plain_loop(), captured)
+    assert len(list(model.layers[1:].parameters())) == 12
+    fresh = type(model.layers[0].up)(6, 2)
+    assert type(fresh) is nn.Linear and fresh(data(0)).shape == (3, 2)
+    assert len(zerograph.explain(model).graphs) == 2 * captured

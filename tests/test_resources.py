@@ -25,9 +25,10 @@ def test_a_step_sends_what_the_zero_paper_says(world, stage, sizes, captured):
     model = Stack(depth=8, hidden=12)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())
     world.compile(model, stage=stage)
+    before = zerograph.explain(model).traffic["sent_bytes"]
     with capture(captured):
         plain_loop(steps=2, lr=0.01)(model, world.own)
-    sent = zerograph.explain(model).traffic["sent_bytes"] / 2
+    sent = (zerograph.explain(model).traffic["sent_bytes"] - before) / 2
     assert sent == pytest.approx(sizes * model_bytes * (world.size - 1) / world.size)
 
 

@@ -16,24 +16,25 @@ def runtime_of(model):
 
 
 class Late(Pairwise):
-    """Moves no byte until the wait, so that a missing wait or an early reuse reads garbage."""
+    """Shows no byte until the wait, and wants what it sends unchanged until then.
+
+    So a missing wait reads garbage, and an early reuse fails.
+    """
 
     def _exchange(self, works, out, into, peer, tag):
-        if not works:
-            works.append(_Postponed(super()._exchange))
-        works[0].exchanges.append((out, into, peer, tag))
+        sent, received = out.clone(), torch.empty_like(into)
+        super()._exchange(works, sent, received, peer, tag)
+        works.append(_Arrival(out, sent, into, received))
 
 
-class _Postponed:
-    def __init__(self, exchange):
-        self.exchange, self.exchanges = exchange, []
+class _Arrival:
+    def __init__(self, *tensors):
+        self.tensors = tensors
 
     def wait(self, timeout):
-        works = []
-        while self.exchanges:
-            self.exchange(works, *self.exchanges.pop(0))
-        for work in works:
-            work.wait(timeout)
+        (out, sent, into, received), self.tensors = self.tensors, None
+        assert torch.equal(out.view(torch.uint8), sent.view(torch.uint8)), "changed under way"
+        into.data.copy_(received)
 
 
 def _poison(pool):

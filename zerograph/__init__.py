@@ -16,6 +16,7 @@ from zerograph.front.api import (
     explain,
     full_state_dict,
     invalidate,
+    join,
 )
 from zerograph.schedule.explanation import Explanation
 
@@ -36,4 +37,5 @@ __all__ = [
     "explain",
     "full_state_dict",
     "invalidate",
+    "join",
 ]

@@ -71,7 +71,7 @@ def watch_for_writes(tensor: Tensor) -> None:
 
 def may_be_written(tensor: Tensor) -> bool:
     """Whether anything took a writable pointer since `watch_for_writes`."""
-    return tensor.numel() > 0 and not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -190,6 +190,11 @@ def tracing_settings() -> contextlib.AbstractContextManager[Any]:
     # Library code, such as a decorator's wrapper, is shared by many modules and models.
     limit = max(64, torch._dynamo.config.recompile_limit)
     return torch._dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
+
+
+def is_compiler_code(code: types.CodeType) -> bool:
+    """Whether a thread that runs this code is tracing or building kernels."""
+    return code.co_filename.endswith(("_dynamo/convert_frame.py", "_inductor/compile_fx.py"))
 
 
 def backend_failure(error: BaseException) -> BaseException | None:

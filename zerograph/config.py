@@ -32,6 +32,8 @@ class Config:
         persistence_threshold: Parameters with fewer elements travel together, once a forward.
         prefetch: How many units are gathered ahead of the one in use.
         passes: Passes of your own, as functions or `"module:function"`. They run last.
+        leaf_modules: Modules that are never cut into several units: classes, class names, or
+            module names or their endings.
     """
 
     stage: int = 3
@@ -42,6 +44,7 @@ class Config:
     persistence_threshold: int = 100_000
     prefetch: int = 1
     passes: Sequence[Callable[..., Any] | str] = ()
+    leaf_modules: Sequence[type | str] = ()
 
     def __post_init__(self) -> None:
         self._require("stage", type(self.stage) is int and 0 <= self.stage <= 3, "0, 1, 2 or 3")
@@ -69,6 +72,13 @@ class Config:
             "a list of functions, or of names such as 'module:function'",
         )
         object.__setattr__(self, "passes", tuple(self.passes))
+        self._require(
+            "leaf_modules",
+            isinstance(self.leaf_modules, list | tuple)
+            and all(isinstance(leaf, type | str) for leaf in self.leaf_modules),
+            "a list of module classes, class names or module names",
+        )
+        object.__setattr__(self, "leaf_modules", tuple(self.leaf_modules))
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -85,9 +95,12 @@ class Config:
         return parse_bytes(str(self.memory_budget))
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain data, with each pass by its name."""
+        """The fields as plain data, with passes and classes by their names."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"passes": [name_of_pass(own) for own in self.passes]}
+        return fields | {
+            "passes": [name_of_pass(own) for own in self.passes],
+            "leaf_modules": [getattr(leaf, "__name__", leaf) for leaf in self.leaf_modules],
+        }
 
 
 def name_of_pass(own: Callable[..., Any] | str) -> str:

@@ -88,7 +88,7 @@ class Layout:
 
 def build_layout(model: nn.Module, config: Config, world_size: int) -> Layout:
     """Lay out a model. It reads shapes and dtypes only, so a meta model will do."""
-    uses = list(find_uses(model))
+    uses = list(find_uses(model, config.leaf_modules))
     uses_of: dict[nn.Parameter, list[Use]] = {parameter: [] for parameter in model.parameters()}
     for use in uses:
         uses_of[use.parameter].append(use)

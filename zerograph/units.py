@@ -1,6 +1,6 @@
 """Cuts a module tree into the places whose parameters are needed together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -20,16 +20,19 @@ class Use(NamedTuple):
     place: str
 
 
-def find_uses(model: nn.Module) -> Iterator[Use]:
+def find_uses(model: nn.Module, leaves: Sequence[type | str] = ()) -> Iterator[Use]:
     """List every use in model order.
 
     A place is a block of a stack, such as `layers.3`, or a subtree with no stack in it, such
     as `embeddings`. A module that holds more than a third of the model is cut further, unless
-    it is a block without a stack of its own.
+    it is a block without a stack of its own, or one of `leaves`.
     """
     total = _size(model)
+    uncut = {module for leaf in leaves for module in find_leaves(model, leaf)}
 
     def is_whole(module: nn.Module, in_stack: bool) -> bool:
+        if module in uncut:
+            return True
         large = 3 * _size(module) > total
         if module is model or isinstance(module, _PARAMETER_CONTAINERS):
             return False
@@ -44,12 +47,22 @@ def find_uses(model: nn.Module) -> Iterator[Use]:
             if parameter is not None:
                 full_name = _join(path, name)
                 alone = isinstance(module, _PARAMETER_CONTAINERS)
-                yield Use(full_name, parameter, module, place or (full_name if alone else path))
+                own_place = full_name if alone else path
+                yield Use(full_name, parameter, module, own_place if place is None else place)
         for name, child in _torch.own_modules(module).items():
             if child is not None:
                 yield from visit(child, _join(path, name), place, isinstance(module, _CONTAINERS))
 
     return visit(model, "", None, in_stack=False)
+
+
+def find_leaves(model: nn.Module, leaf: type | str) -> Iterator[nn.Module]:
+    """The modules of this class, or with this class name, name, or ending of a name."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        classes = type(module).__mro__
+        names = [path, *(f"{kind.__module__}.{kind.__name__}" for kind in classes)]
+        if leaf in classes or any(name == leaf or name.endswith(f".{leaf}") for name in names):
+            yield module
 
 
 def _join(path: str, name: str) -> str:

@@ -49,7 +49,7 @@ class Site:
         if self.is_root or not (plain or recomputing):
             call = self._compile(call)
         with (
-            self._recomputation() if recomputing else self._forward(),
+            self._recomputation() if recomputing else self._forward(module),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
             owner.in_forward = True
@@ -65,19 +65,24 @@ class Site:
                 owner.in_forward = False
 
     @contextlib.contextmanager
-    def _forward(self) -> Iterator[None]:
+    def _forward(self, module: nn.Module) -> Iterator[None]:
         owner, runtime = self.owner, self.owner.runtime
-        self._census.check()
         owner.refresh()
-        # One rank may evaluate by itself, but all ranks train together.
-        if torch.is_grad_enabled():
-            owner.measure_budget()
-        owner.read_eagerly.clear()
-        runtime.begin_forward()
-        # After an exception nothing may wait, or a second error would hide the first. The next
-        # forward tidies up.
-        yield
-        runtime.end_forward(backward_follows=torch.is_grad_enabled() and bool(runtime.trainable))
+        training = torch.is_grad_enabled() and bool(runtime.trainable)
+        try:
+            with runtime.forward(f"a forward of {type(module).__name__}", training=training):
+                self._census.check()
+                if training:
+                    owner.measure_budget()
+                owner.read_eagerly.clear()
+                runtime.begin_forward()
+                yield
+                runtime.end_forward(backward_follows=training)
+        except Exception:
+            # A second error would hide the first.
+            with contextlib.suppress(Exception):
+                runtime.end_forward(backward_follows=False)
+            raise
 
     @contextlib.contextmanager
     def _recomputation(self) -> Iterator[None]:

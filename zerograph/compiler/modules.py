@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from zerograph.compiler.markers import READ
 from zerograph.compiler.owner import Owner
 from zerograph.errors import UnsupportedError
 from zerograph.runtime.shards import Sharder
+
+_IN_A_FORWARD = types.SimpleNamespace(owner=types.SimpleNamespace(in_forward=True), taps={})
 
 
 def install(model: nn.Module, owner: Owner) -> None:
@@ -38,7 +42,8 @@ def site_of(module: object) -> Site | None:
 class _Sharded:
     """The methods that all modules of a compiled model get, ahead of their own."""
 
-    _zerograph: Site
+    # Only a module that traced code makes, such as a slice of a Sequential, has none of its own.
+    _zerograph: Site = cast(Site, _IN_A_FORWARD)
 
     def __init_subclass__(cls) -> None:
         """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
@@ -130,18 +135,42 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
             return base.forward(self, *args, **kwargs)
         return self._zerograph.enter(call_forward, self, args, kwargs)
 
+    @functools.wraps(base.__init__)
+    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+        # A new module, as `type(module)(...)` and slicing make, is no part of a compiled model.
+        if not torch.compiler.is_compiling():
+            self.__class__ = base
+        base.__init__(self, *args, **kwargs)
+
     # After a graph break, the frame to compile is the module's own and not one of these.
-    for method in (forward, _Sharded._compiled_call_impl, _Sharded.named_parameters):
+    for method in (initialize, forward, _Sharded._compiled_call_impl, _Sharded.named_parameters):
         _torch.skip_frame(method.__code__)
     members = {
         **{name: _weight_property(name) for name in names},
+        "__init__": initialize,
         "forward": forward,
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
     }
+    if inspect.isfunction(inspect.getattr_static(base, "generate", None)):
+        members["generate"] = _generating_together(base.generate)
     mixin = _ShardedRecurrent if issubclass(base, nn.RNNBase) else _Sharded
     return type(base)(base.__name__, (mixin, base), members)
+
+
+def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """A rank whose sequences end early serves the others until theirs have ended."""
+
+    def together(self: Any, *args: Any, **kwargs: Any) -> Any:
+        owner = self._zerograph.owner
+        if owner.in_forward:
+            return generate(self, *args, **kwargs)
+        with owner.runtime.forward(f"{type(self).__name__}.generate", training=False):
+            return generate(self, *args, **kwargs)
+
+    _torch.skip_frame(together.__code__)
+    return functools.wraps(generate)(together)
 
 
 def _named_weights(

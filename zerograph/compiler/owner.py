@@ -1,5 +1,6 @@
 """The owner of one model's shards, runtime and schedules."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,8 +15,10 @@ from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.core import Runtime
 from zerograph.runtime.handles import TICKETS_PER_MODEL
 from zerograph.runtime.headroom import Headroom
+from zerograph.runtime.lockstep import Lockstep
 from zerograph.runtime.program import Program
 from zerograph.runtime.shards import Sharder
+from zerograph.schedule.agenda import Errand
 
 _numbers = itertools.count()
 _owners: weakref.WeakValueDictionary[int, "Owner"] = weakref.WeakValueDictionary()
@@ -38,6 +41,7 @@ class Owner:
         planner: Planner,
         params: Sequence[nn.Parameter],
         communicator: Communicator,
+        lockstep: Lockstep,
         sharder: Sharder,
     ) -> None:
         number = next(_numbers)
@@ -46,7 +50,16 @@ class Owner:
         self.planner = planner
         self.params = params
         self.sharder = sharder
-        self.runtime = Runtime(number, planner.layout, params, communicator, planner.fallback)
+        self.runtime = Runtime(
+            number,
+            planner.layout,
+            params,
+            communicator,
+            lockstep,
+            self.config.stage,
+            planner.fallback,
+        )
+        self.runtime.measure_budget = functools.partial(Owner._measure, weakref.proxy(self))
         self.taps = [
             Tap(param, self.runtime.handles.of(param), describe(slot, communicator.device))
             for param, slot in enumerate(planner.layout.slots)
@@ -73,8 +86,15 @@ class Owner:
             runtime.reducer.trainable = self.planner.trainable = trainable
 
     def measure_budget(self) -> None:
-        """Under `"auto"`, set the budget once an optimizer has stepped. All ranks call this."""
-        if self._headroom is None or self.optimizer_states is None:
+        """Under `"auto"`, set the budget once an optimizer has stepped."""
+        if self._headroom is not None and self.optimizer_states is not None:
+            communicator = self.runtime.communicator
+            communicator.roll.take(Errand("measure", communicator.model))
+            self._measure()
+
+    def _measure(self) -> None:
+        # This rank may have served another's measurement while it waited for its own.
+        if self._headroom is None:
             return
         headroom, self._headroom = self._headroom, None
         # Other models' plans have claims on memory that they may not have allocated yet.

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from torch import nn
 from zerograph import _torch
 from zerograph.compiler.modules import install, site_of
 from zerograph.compiler.owner import Owner
-from zerograph.errors import UnsupportedError
+from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.front import preflight
 from zerograph.front.config_reader import ConfigLike, read_config
 from zerograph.front.explaining import (
@@ -21,16 +22,21 @@ from zerograph.front.explaining import (
     explain_pieces,
     read_assumptions,
 )
+from zerograph.front.joining import padded
 from zerograph.front.optimizers import watch_optimizers
 from zerograph.front.retired import hand_down, retire
 from zerograph.layout import build_layout
 from zerograph.passes.planner import Planner
 from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.groups import join_group, pick_device
+from zerograph.runtime.lockstep import lockstep_of
 from zerograph.runtime.shards import Sharder
 from zerograph.schedule.explanation import Explanation
 
 Model = TypeVar("Model", bound=nn.Module)
+Batch = TypeVar("Batch")
+
+_COMPILE = "zerograph.compile"
 
 
 def compile(
@@ -47,13 +53,15 @@ def compile(
     """
     config = read_config(config)
     preflight.check_model(model)
+    preflight.check_leaves(model, config)
     first = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0))
     device = pick_device(process_group, first.device)
     preflight.check_toolchain(config, device)
     group = join_group(process_group, device, config.timeout)
-    communicator = Communicator(group, device, config.timeout)
-    layout = build_layout(model, config, communicator.size)
-    preflight.check_ranks_agree(model, config, layout, communicator)
+    layout = build_layout(model, config, group.size())
+    lockstep = lockstep_of(group, config.timeout)
+    lockstep.together(_COMPILE, config.timeout, preflight.facts_of(model, config, layout))
+    communicator = Communicator(group, device, config.timeout, lockstep.roll)
     planner = Planner(config, layout, communicator.transport.wire, model)
 
     sharder = Sharder(communicator, config)
@@ -67,12 +75,15 @@ def compile(
         table.update({name: successors[old] for name, old in table.items() if old is not None})
     _synchronize_buffers(model, communicator)
 
-    owner = Owner(planner, list(successors.values()), communicator, sharder)
+    owner = Owner(planner, list(successors.values()), communicator, lockstep, sharder)
     for param, (old, new) in enumerate(successors.items()):
         if new is not old:
             retire(old, owner, param)
     install(model, owner)
     watch_optimizers()
+    owner.runtime.gather_ahead(_COMPILE)
+    for unit in owner.runtime.gatherer.held:
+        owner.runtime.gatherer.wait(unit)
     return model
 
 
@@ -82,6 +93,25 @@ def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManag
     With a `memory_budget`, as many wait as fit. All ranks enter and leave the block together.
     """
     return _owner(model).runtime.coalesce()
+
+
+def join(
+    model: nn.Module, batches: Iterable[Batch], *, average: Literal["active", "all"] = "active"
+) -> Iterator[Batch]:
+    """Loop over this rank's batches, and keep it in the loop until all ranks are out of theirs.
+
+    A rank that is out gets its last batch again, and the gradients from that count for nothing.
+
+    Args:
+        model: A compiled model. All others in its process group are covered too.
+        batches: This rank's. Run each one's backward before taking the next.
+        average: Whether a gradient is the mean over the `"active"` ranks, which still have
+            batches, or the sum of theirs divided by the number of `"all"` ranks.
+    """
+    if average not in ("active", "all"):
+        raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
+    owner = _owner(model)
+    return padded(owner.runtime.lockstep, iter(batches), average, owner.config.timeout)
 
 
 def explain(
@@ -117,7 +147,7 @@ def explain(
 
 
 def invalidate(model: nn.Module) -> None:
-    """Drop the schedule on all ranks. The next forward plans again, with the same kernels."""
+    """Drop the schedule. The next forward plans again, with the same kernels."""
     _owner(model).invalidate()
 
 
@@ -131,6 +161,12 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     keep = not rank0_only or owner.runtime.communicator.rank == 0
     copies: dict[int, Any] = {}
     state = model.state_dict(keep_vars=True)
+    gathered = dict.fromkeys(value for value in state.values() if id(value) in slots)
+    facts = {"The model": f"number {owner.runtime.communicator.model}"} | {
+        f"'{slots[id(value)].name}'": f"entry {position}, {value.dtype}"
+        for position, value in enumerate(gathered)
+    }
+    owner.runtime.lockstep.together("zerograph.full_state_dict", owner.config.timeout, facts)
     for value in state.values():
         if id(value) in copies:
             continue

@@ -27,7 +27,7 @@ UNSUPPORTED = _keys("""
 """)
 
 # Keys of `zero_optimization`, written without their optional `stage3_` prefix.
-ZERO_HONOURED = _keys("stage param_persistence_threshold")
+ZERO_HONOURED = _keys("stage param_persistence_threshold leaf_module")
 
 ZERO_HINTS = _keys("""
     allgather_partitions allgather_bucket_size overlap_comm reduce_scatter reduce_bucket_size
@@ -37,7 +37,7 @@ ZERO_HINTS = _keys("""
     module_granularity_threshold use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce
     memory_efficient_linear ignore_unused_parameters load_from_fp32_weights elastic_checkpoint
     legacy_stage1 cpu_offload_use_pin_memory override_module_apply log_trace_cache_warnings
-    pipeline_loading_checkpoint mics_hierarchical_params_gather leaf_module
+    pipeline_loading_checkpoint mics_hierarchical_params_gather
 """)
 
 ZERO_UNSUPPORTED = _keys("""
@@ -45,6 +45,8 @@ ZERO_UNSUPPORTED = _keys("""
     zero_hpz_partition_size zero_quantized_weights zero_quantized_nontrainable_weights
     zero_quantized_gradients zeropp_loco_param mics_shard_size
 """)
+
+LEAF_LISTS = "classes", "names", "name_suffixes"
 
 # Keys of `bf16` and `fp16` besides `enabled`.
 PRECISION_HINTS = _keys("""

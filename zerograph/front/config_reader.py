@@ -89,16 +89,31 @@ def _zero(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(value, bool | str):
         return {"stage": int(_flag("zero_optimization", value))}
     known = keys.ZERO_HONOURED | keys.ZERO_HINTS | keys.ZERO_UNSUPPORTED
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in _block(config, "zero_optimization").items():
         path, name = f"zero_optimization.{key}", key.removeprefix("stage3_")
         if name not in known:
             raise _unknown(path, key, known | {f"stage3_{other}" for other in known})
         if name in keys.ZERO_UNSUPPORTED:
             _require_off(path, value)
+        elif name == "leaf_module":
+            settings["leaf_modules"] = _leaves(path, _block({path: value}, path))
         elif name in keys.ZERO_HONOURED and not _is_auto(value):
             settings["stage" if name == "stage" else "persistence_threshold"] = _count(path, value)
     return settings
+
+
+def _leaves(path: str, block: Mapping[str, Any]) -> list[type | str]:
+    leaves: list[type | str] = []
+    for key, value in block.items():
+        if key not in keys.LEAF_LISTS:
+            raise _unknown(f"{path}.{key}", key, keys.LEAF_LISTS)
+        names = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        if not all(isinstance(name, type | str) for name in names):
+            raise ConfigError(f"'{path}.{key}' is {value!r}. Set it to a list of names.")
+        # A suffix may begin with its dot.
+        leaves += (name.removeprefix(".") if isinstance(name, str) else name for name in names)
+    return leaves
 
 
 def _precision(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from zerograph import _torch
 from zerograph.compiler.owner import Owner, owners
 from zerograph.errors import UnsupportedError
 from zerograph.front.retired import RetiredParameter
 from zerograph.runtime.shards import Sharder
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
+_STEP = "an optimizer step"
 
 
 @functools.cache
@@ -41,7 +43,10 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 "An optimizer step cannot run inside coalesce_grad_reduction, where the gradients "
                 "are not reduced yet. Step after the block."
             )
-        owner.runtime.settle()
+        owner.runtime.settle(_STEP)
+        # A gradient hook may step one parameter, and the ranks' backwards reach different ones.
+        if not _torch.in_backward():
+            owner.runtime.lockstep.together(_STEP, owner.config.timeout, _facts(optimizer, owner))
     kinds = {kind.__name__ for kind in type(optimizer).__mro__}
     if not kinds.isdisjoint(_NEED_WHOLE_TENSORS) and _sharded(optimizer):
         raise UnsupportedError(
@@ -58,6 +63,23 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
             largest = max(owner.params, key=lambda p: (p in optimizer.state, p.numel()))
             state = optimizer.state.get(largest, {}).items()
             owner.optimizer_states = sum(_is_elementwise(k, v, largest) for k, v in state)
+        if not _torch.in_backward():
+            owner.runtime.gather_ahead(_STEP)
+
+
+def _facts(optimizer: Optimizer, owner: Owner) -> dict[str, str]:
+    """What the step does to each parameter. Its shards would drift apart if ranks differed."""
+    treatment = {}
+    for group in optimizer.param_groups:
+        # Reading a tensor would wait for the GPU.
+        rate = group.get("lr")
+        text = f"stepped with lr {rate:.9g}" if isinstance(rate, int | float) else "stepped"
+        treatment.update(dict.fromkeys(map(id, group["params"]), text))
+    facts = {"The model": f"number {owner.runtime.communicator.model}"}
+    for slot, parameter in zip(owner.runtime.layout.slots, owner.params, strict=True):
+        state = "without a gradient" if parameter.grad is None else treatment.get(id(parameter))
+        facts[f"'{slot.name}'"] = state if state and id(parameter) in treatment else "not stepped"
+    return facts
 
 
 def _owners_of(optimizer: Optimizer) -> list[Owner]:

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import os
 import shutil
+import warnings
 
 import torch
 from torch import nn
@@ -11,9 +12,9 @@ from torch import nn
 from zerograph import _torch
 from zerograph.compiler.modules import site_of
 from zerograph.config import Config
-from zerograph.errors import RankMismatchError, ToolchainError, UnsupportedError
+from zerograph.errors import ToolchainError, UnsupportedError
 from zerograph.layout import Layout
-from zerograph.runtime.communicator import Communicator
+from zerograph.units import find_leaves
 
 
 def check_model(model: nn.Module, *, needs_values: bool = True) -> None:
@@ -52,6 +53,14 @@ def check_model(model: nn.Module, *, needs_values: bool = True) -> None:
             )
 
 
+def check_leaves(model: nn.Module, config: Config) -> None:
+    """Warn of leaves that the model lacks. One config file often serves several models."""
+    for leaf in config.leaf_modules:
+        if next(find_leaves(model, leaf), None) is None:
+            message = f"{leaf!r} of 'leaf_modules' is no module or class of the model. Check it."
+            warnings.warn(message, stacklevel=3)
+
+
 def check_toolchain(config: Config, device: torch.device) -> None:
     """Raise if Inductor could not build kernels for the device."""
     if config.backend != "inductor":
@@ -72,15 +81,12 @@ def check_toolchain(config: Config, device: torch.device) -> None:
         )
 
 
-def check_ranks_agree(
-    model: nn.Module, config: Config, layout: Layout, communicator: Communicator
-) -> None:
-    """Raise on every rank if any has another model or config than rank 0."""
+def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]:
+    """What must be the same on all ranks, under the names by which an error knows it."""
     facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items()}
-    # Two spellings of one size agree.
+    # Two spellings of one amount agree.
     facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
-    # These change nothing about what is sent.
-    del facts["The config's 'timeout'"], facts["The config's 'backend'"]
+    facts["The config's 'timeout'"] = f"{config.timeout:g}"
     for slot, parameter in zip(layout.slots, model.parameters(), strict=True):
         state = "" if parameter.requires_grad else ", frozen"
         state += "".join(f", tied to '{name}'" for name in slot.names[1:])
@@ -89,14 +95,7 @@ def check_ranks_agree(
         facts[f"'{name}'"] = f"a {tuple(buffer.shape)} {buffer.dtype} buffer"
     for position, slot in enumerate(layout.slots):
         facts[f"Parameter number {position}"] = f"'{slot.name}'"
-
-    first, *others = communicator.share("zerograph.compile", facts)
-    ranks = torch.distributed.get_process_group_ranks(communicator.group)
-    for rank, other in zip(ranks[1:], others, strict=True):
-        for key in first | other:
-            if first.get(key) != other.get(key):
-                raise RankMismatchError(
-                    f"{key} is {first.get(key, 'missing')} on rank {ranks[0]} and "
-                    f"{other.get(key, 'missing')} on rank {rank}. "
-                    "Give zerograph.compile the same model and config on every rank."
-                )
+        facts[f"The unit of '{slot.name}'"] = f"'{layout.units[slot.unit].name}'"
+    for position, (name, _) in enumerate(model.named_buffers()):
+        facts[f"Buffer number {position}"] = f"'{name}'"
+    return facts

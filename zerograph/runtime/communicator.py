@@ -1,6 +1,7 @@
 """The one place through which a model's collectives go."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zerograph.errors import RankMismatchError
-from zerograph.runtime.groups import backend_of, host_group
+from zerograph.runtime.groups import backend_of
 from zerograph.runtime.pool import Pool
+from zerograph.runtime.roll import Roll
 from zerograph.runtime.transports import Parcel, choose_transport
 
 
@@ -25,7 +26,7 @@ class Traffic:
     sent_bytes: int = 0
 
 
-@dataclass
+@dataclass(eq=False)
 class Transfer:
     """Collectives under way.
 
@@ -39,19 +40,30 @@ class Transfer:
 
 
 class Communicator:
-    """Starts collectives, on their own streams on a GPU, and waits for them."""
+    """Starts collectives, on their own streams on a GPU, and waits for them.
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: float) -> None:
+    Its callers have agreed on each with the other ranks, through `roll`, where the model goes
+    by the number `model`.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, timeout: float, roll: Roll
+    ) -> None:
+        self.roll = roll
+        self.model = next(roll.numbers)
+        self.timeout = timeout
         self.group = group
         self.device = device
         self.rank = group.rank()
         self.size = group.size()
         self.transport = choose_transport(group, device)
         self.traffic = Traffic()
-        self._host_group = host_group(group, timeout)
-        self._timeout = timedelta(seconds=timeout)
         # NCCL's wait orders streams; with a timeout it would also block the host.
-        self._waits_on_host = backend_of(group, device.type) == "gloo"
+        on_host = backend_of(group, device.type) == "gloo"
+        self._patience = timedelta(seconds=timeout) if on_host else None
+        self._under_way: set[Transfer] = set()
+        at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
+        weakref.finalize(self, _see_through, self._under_way, at_death).atexit = on_host
         self._gather_stream, self._reduce_stream = (
             torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
             for _ in range(2)
@@ -62,10 +74,11 @@ class Communicator:
     ) -> Transfer:
         """Copy each `(destination, shard)` of `own`, then fill in the rest of the parcels."""
         transfer = Transfer(f"gathering {what}", tensors=[parcels, own])
-        with self._on(self._gather_stream), self._naming(transfer.what):
+        with self._on(self._gather_stream), self.roll.waiting(transfer.what):
             for destination, shard in own:
                 destination.copy_(shard)
             transfer.works += self.transport.all_gather(parcels)
+        self._under_way.add(transfer)
         self.traffic.all_gathers += 1
         self.traffic.sent_bytes += (self.size - 1) * sum(p.piece(self.rank).nbytes for p in parcels)
         return transfer
@@ -76,11 +89,12 @@ class Communicator:
         """Sum `replicated` in place. Also return, for each parcel, the terms of this rank's sum."""
         transfer = Transfer(f"reducing the gradients of {what}", tensors=[parcels, replicated])
         inboxes = self.transport.inboxes(parcels, pool) if parcels else []
-        with self._on(self._reduce_stream), self._naming(transfer.what):
+        with self._on(self._reduce_stream), self.roll.waiting(transfer.what):
             works, parts = self.transport.reduce_scatter(parcels, inboxes)
             transfer.works += works
             for tensor in replicated:
                 transfer.works.append(dist.all_reduce(tensor, group=self.group, async_op=True))
+        self._under_way.add(transfer)
         self.traffic.reductions += 1
         self.traffic.sent_bytes += sum(p.data.nbytes - p.piece(self.rank).nbytes for p in parcels)
         self.traffic.sent_bytes += sum(
@@ -91,29 +105,10 @@ class Communicator:
     def wait(self, transfer: Transfer) -> None:
         """Make the results visible to compute. Under NCCL this does not block the host."""
         works, transfer.works = transfer.works, []
-        with self._naming(transfer.what):
-            for work in works:
-                if self._waits_on_host:
-                    work.wait(self._timeout)
-                elif work is not None:
-                    work.wait()
+        self._under_way.discard(transfer)
+        with self.roll.waiting(transfer.what):
+            _wait(works, self._patience)
         transfer.tensors.clear()
-
-    def any_rank(self, what: str, flags: Sequence[bool]) -> list[bool]:
-        """For each flag, whether any rank has it set."""
-        tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        with self._naming(what):
-            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group, async_op=True)
-            work.wait(self._timeout)
-        return [bool(flag) for flag in tensor.tolist()]
-
-    def share(self, what: str, value: Any) -> list[Any]:
-        """Every rank's value."""
-        values = [value] * self.size
-        if backend_of(self._host_group, "cpu") != "fake":
-            with self._naming(what):
-                dist.all_gather_object(values, value, self._host_group)
-        return values
 
     def broadcast(self, what: str, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with rank 0's."""
@@ -132,16 +127,17 @@ class Communicator:
         with torch.cuda.stream(stream):
             yield
 
-    @contextlib.contextmanager
-    def _naming(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            text = str(error).lower()
-            if not any(sign in text for sign in ("timed out", "timeout", "connection", "closed")):
-                raise
-            raise RankMismatchError(
-                f"On rank {dist.get_rank()}, another rank did not take part in {what}. It has "
-                "stopped, or runs other modules. Give every rank the same sequence of forwards "
-                "and backwards, or raise 'timeout' if it is only slow."
-            ) from error
+
+def _see_through(under_way: set[Transfer], timeout: timedelta | None) -> None:
+    """Finish what a dying model has started, since the other ranks may be waiting for it."""
+    with contextlib.suppress(RuntimeError):
+        for transfer in under_way:
+            _wait(transfer.works, timeout)
+
+
+def _wait(works: Sequence[Any], timeout: timedelta | None) -> None:
+    for work in works:
+        if timeout is not None:
+            work.wait(timeout)
+        elif work is not None:
+            work.wait()

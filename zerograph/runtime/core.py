@@ -1,22 +1,32 @@
 """One model's runtime, and the beginnings and ends of its forwards and backwards."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zerograph import _torch
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator
+from zerograph.runtime.forecast import forecast
 from zerograph.runtime.gatherer import Gatherer, Held
 from zerograph.runtime.handles import Handles
+from zerograph.runtime.lockstep import Lockstep
 from zerograph.runtime.program import Program
 from zerograph.runtime.reducer import Reducer
+from zerograph.schedule.agenda import Errand, Phase
 from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, Piece, Schedule
 from zerograph.schedule.window import Window
+
+_END_OF_BLOCK = "the end of coalesce_grad_reduction"
+_PURPOSES = {
+    "expect": "say which gradients wait",
+    "outdate": "say which weights have changed",
+    "measure": "measure the free memory",
+}
 
 
 class Runtime:
@@ -32,36 +42,48 @@ class Runtime:
         layout: Layout,
         params: Sequence[Tensor],
         communicator: Communicator,
+        lockstep: Lockstep,
+        stage: int,
         fallback: Callable[[Direction, bool], Schedule],
     ) -> None:
         self.layout = layout
         self.params = params
         self.communicator = communicator
+        self.lockstep = lockstep
+        self.measure_budget: Callable[[], None] = lambda: None
+        self._stays_whole = stage < 3
         self._fallback = fallback
         first = fallback("forward", False)
         self.plan = first.plan
         self.gatherer = Gatherer(layout, self.plan, params, communicator)
         self.reducer = Reducer(layout, self.plan, params, communicator, self.settle)
         self.window = Window(layout, self.gatherer, first)
-        self.handles = Handles(number, params, self.reducer)
+        self.handles = Handles(number, layout, params, self.reducer, lockstep)
         self.coalescing = False
         self._no_sync_depth = 0
         # What the latest forward and backward ran. Only `explain` reads it.
         self.ran: dict[Direction, list[Piece]] = {"forward": [], "backward": []}
-        # The engine holds the callback while a backward lives, so this dies if one fails.
-        self._backward: Callable[[], object] | None = None
+        lockstep.roll.members[communicator.model] = self
 
     @property
     def trainable(self) -> frozenset[int]:
         return self.reducer.trainable
 
+    def forward(self, doing: str, *, training: bool) -> contextlib.AbstractContextManager[None]:
+        """Around an outermost forward, or several that belong together."""
+        if self._stays_whole and not training and self.gatherer.is_current():
+            # This takes no other rank, so one may evaluate by itself.
+            return contextlib.nullcontext()
+        phase = Phase.FORWARD if training else Phase.EVALUATION
+        return self.lockstep.activity(phase, doing, self.communicator.timeout)
+
     def begin_forward(self) -> None:
         """Start an outermost forward."""
-        self._recover()
+        self.lockstep.forwards += 1
         self.ran["forward"] = []
         self.gatherer.detach()
         self._follow("forward")
-        self.gatherer.drop_stale()
+        self._catch_up()
 
     def end_forward(self, *, backward_follows: bool) -> None:
         """End it. The last units stay for the turn into backward."""
@@ -69,33 +91,73 @@ class Runtime:
         if not backward_follows:
             self.window.keep_only(())
 
+    def gather_ahead(self, doing: str) -> None:
+        """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
+        if self._stays_whole and self.gatherer.sharded_units and not self.lockstep.busy:
+            with self.forward(doing, training=True):
+                self._catch_up()
+
     def enter_backward(self) -> None:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
-        self._recover()
-        if self._backward is not None:
-            return
+        if self.lockstep.enter_backward(self):
+            self.ran["backward"] = []
+            self.reducer.postponing = self.coalescing or self._no_sync_depth > 0
+            self.reducer.answering = False
+            self._follow("backward")
 
-        def finish() -> None:
-            self.reducer.finish()
-            self._backward = None
-            self.window.keep_only(())
-            self.gatherer.detach()
-            if not self.reducer.postponing:
-                self.reducer.settle()
-
-        self._backward = weakref.ref(finish)
-        _torch.after_backward(finish)
-        self.ran["backward"] = []
-        self.reducer.postponing = self.coalescing or self._no_sync_depth > 0
-        self._follow("backward")
+    def end_backward(self) -> None:
+        """Send what is left, and let go of the window."""
+        self.reducer.finish()
+        self.window.keep_only(())
+        self.gatherer.detach()
+        if self.reducer.postponing:
+            self.reducer.announce_waiting()
+        else:
+            self.reducer.settle()
 
     def run(self, program: Program, inputs: list[Any]) -> list[Any]:
         """Run one graph."""
-        if program.schedule.plan != self.plan:
+        schedule, roll = program.schedule, self.lockstep.roll
+        if schedule.plan != self.plan:
             self._follow(self.window.fallback.direction)
-        self._note(program.schedule)
-        self.window.open_for(program.schedule)
-        return program.run(inputs, self.gatherer, self.reducer, self.handles.wanted)
+        self._note(schedule)
+        self.window.open_for(schedule)
+        gatherer, reducer, handles = self.gatherer, self.reducer, self.handles
+        roll.announce(forecast(schedule, self.layout, gatherer, reducer, handles.sent))
+        try:
+            return program.run(inputs, gatherer, reducer, handles.wanted)
+        except Exception:
+            # The others count on what was agreed. A second error would hide the first.
+            with contextlib.suppress(Exception):
+                roll.withdraw()
+            raise
+
+    def serve(self, errand: Errand) -> None:
+        """Take part in another rank's errand."""
+        # The errand's buffers take the place that the budget has for a running reduction.
+        self.reducer.wait()
+        with torch.inference_mode(False), torch.no_grad():
+            if errand.kind == "gather":
+                self.gatherer.serve(errand.unit)
+            elif errand.kind == "outdate":
+                self.gatherer.outdate(errand.params)
+            elif errand.kind == "measure":
+                self.measure_budget()
+            else:
+                self.reducer.serve(errand)
+
+    def describe(self, errand: Errand) -> str:
+        """The errand in words that follow 'to'."""
+        if errand.kind in _PURPOSES:
+            return _PURPOSES[errand.kind]
+        verb = "gather" if errand.kind == "gather" else "reduce the gradients of"
+        return f"{verb} '{self.layout.units[errand.unit].name}'"
+
+    def drop_gradients(self) -> None:
+        """Forget all gradients."""
+        self.reducer.abandon()
+        for parameter in self.params:
+            parameter.grad = None
 
     def need(self, unit: int) -> Held:
         """Gather a unit for eager code."""
@@ -129,24 +191,24 @@ class Runtime:
         self.coalescing = True
         try:
             yield
-        except Exception as error:
-            # The other ranks are known not to come. The gradients stay, and wait on.
-            if not isinstance(error, RankMismatchError):
-                self.settle()
+        except Exception:
+            # If the others have failed too, or fail to come, the gradients stay and wait on.
+            with contextlib.suppress(RankMismatchError):
+                if not (self.lockstep.busy or self.lockstep.roll.has_failed):
+                    self.settle(_END_OF_BLOCK)
             raise
         else:
-            self.settle()
+            self.settle(_END_OF_BLOCK)
         finally:
             self.coalescing = False
 
-    def settle(self) -> None:
+    def settle(self, doing: str = "a use of a gradient whose reduction waits") -> None:
         """Finish the reductions that are postponed."""
-        self._recover()
-        self.reducer.settle()
+        with self.lockstep.activity(Phase.SETTLE, doing, self.communicator.timeout):
+            self.reducer.settle()
 
     def reset(self) -> None:
         """Release every unit, resident ones too."""
-        self._recover()
         self.ran = {"forward": [], "backward": []}
         for unit in list(self.gatherer.held):
             self.gatherer.release(unit)
@@ -178,10 +240,23 @@ class Runtime:
         if not (isinstance(piece, EagerRead) and pieces and pieces[-1] == piece):
             pieces.append(piece)
 
-    def _recover(self) -> None:
-        if self._backward is not None and self._backward() is None:
-            self._backward = None
-            self.reducer.abandon()
+    def _catch_up(self) -> None:
+        """Drop the weights whose masters have changed. A write may touch only one rank's rows."""
+        gatherer, roll = self.gatherer, self.lockstep.roll
+        # Under a budget, a rank that runs other graphs may keep other units.
+        keeps = gatherer.sharded_units and (self.plan.kept or self.plan.budget is not None)
+        if keeps and self.lockstep.busy:
+            training = roll.phase != Phase.EVALUATION
+            with roll.at(Phase.FORWARD_START if training else Phase.EVALUATION_START):
+                if edited := gatherer.edited():
+                    errand = Errand("outdate", self.communicator.model, params=edited)
+                    gatherer.outdate(roll.take(errand).params)
+                roll.meet()
+        gatherer.drop_stale()
+        if self._stays_whole and (missing := sorted(gatherer.sharded_units - gatherer.held.keys())):
+            roll.announce(gatherer.errands_for(missing))
+            for unit in missing:
+                gatherer.start(unit)
 
 
 def _nested(inner: str, outer: str) -> UnsupportedError:

@@ -1,6 +1,6 @@
 """Gathers units into buffers, and lets go of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator, Transfer
 from zerograph.runtime.pool import Pool, view
 from zerograph.runtime.transports import Parcel
+from zerograph.schedule.agenda import Errand
 from zerograph.schedule.plan import Plan
 
 
@@ -45,12 +46,16 @@ class Gatherer:
     ) -> None:
         self.held: dict[int, Held] = {}
         self.pool = Pool(communicator.device)
+        # Those whose gathering takes the other ranks.
+        self.sharded_units = frozenset(slot.unit for slot in layout.slots if slot.travels)
         self._layout = layout
         self._params = params
         self._communicator = communicator
         self._plan = plan
         self._resident_pools: dict[int, Pool] = {}
         self._unit_in: dict[int, int] = {}
+        self._outdated: set[int] = set()
+        self._watched: dict[int, int] = {}
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
@@ -69,9 +74,22 @@ class Gatherer:
     def start(self, unit: int) -> None:
         """Start gathering, unless the unit is held."""
         if unit not in self.held:
+            for errand in self.errands_for([unit]):
+                self._communicator.roll.take(errand)
             # A buffer outlives the mode of the forward that happened to fill it.
             with torch.inference_mode(False), torch.no_grad():
-                self.held[unit] = self._gather(unit)
+                self.held[unit] = self._gather(unit, self._resident_pools.get(unit, self.pool))
+
+    def errands_for(self, units: Iterable[int]) -> list[Errand]:
+        """What gathering these units takes of the other ranks."""
+        model = self._communicator.model
+        return [Errand("gather", model, unit) for unit in units if unit in self.sharded_units]
+
+    def serve(self, unit: int) -> None:
+        """Take part in a gather that only other ranks need."""
+        transfer = self._gather(unit, self.pool).transfer
+        assert transfer is not None
+        self._communicator.wait(transfer)
 
     def wait(self, unit: int) -> Held:
         """Wait until the unit is whole."""
@@ -111,30 +129,46 @@ class Gatherer:
         pool = self._resident_pools.get(unit, self.pool)
         return unit if any(storage is own for own in pool.storages) else None
 
+    def edited(self) -> tuple[int, ...]:
+        """The parameters of sharded units that may have changed on this rank since `outdate`."""
+        return tuple(
+            sorted(param for unit in self.sharded_units for param in self._edited_in(unit))
+        )
+
+    def outdate(self, params: Iterable[int]) -> None:
+        """Note that all ranks know of edits of these parameters. Watch for the next."""
+        for param in params:
+            self._outdated.add(self._layout.slots[param].unit)
+            self._watch(param)
+
+    def is_current(self) -> bool:
+        """Whether all sharded units are here, and equal their masters as far as this rank knows."""
+        return not (self.sharded_units - self.held.keys() or self._outdated or self.edited())
+
     def drop_stale(self) -> None:
-        """Release whatever may no longer equal the masters. All ranks decide alike."""
-        layout = self._layout
-        kept = []
+        """Release whatever may no longer equal the masters."""
         for unit in list(self.held):
-            if unit in self._plan.kept:
-                kept.append(unit)
-            else:
+            edited = unit not in self.sharded_units and self._edited_in(unit)
+            if edited or unit in self._outdated or unit not in self._plan.kept:
                 self.release(unit)
-        stale = [
-            any(map(self._may_have_changed, layout.units[unit].params)) for unit in sorted(kept)
+        self._outdated.clear()
+
+    def _edited_in(self, unit: int) -> list[int]:
+        # Version counters miss `p.data`, foreach ops and fused optimizers. The watch misses
+        # some ops on a shard without rows.
+        masters = self._params
+        return [
+            param
+            for param in self._layout.units[unit].params
+            if self._watched.get(param) != _torch.version(masters[param])
+            or _torch.may_be_written(_torch.local_tensor(masters[param]))
         ]
-        # A write may touch only one rank's rows.
-        if any(layout.slots[p].travels for unit in kept for p in layout.units[unit].params):
-            stale = self._communicator.any_rank("the start of a forward", stale)
-        for unit, is_stale in zip(sorted(kept), stale, strict=True):
-            if is_stale:
-                self.release(unit)
 
-    def _may_have_changed(self, param: int) -> bool:
-        # Version counters miss `p.data`, foreach ops and fused optimizers.
-        return _torch.may_be_written(_torch.local_tensor(self._params[param]))
+    def _watch(self, param: int) -> None:
+        self._watched[param] = _torch.version(self._params[param])
+        _torch.watch_for_writes(_torch.local_tensor(self._params[param]))
 
-    def _gather(self, unit: int) -> Held:
+    def _gather(self, unit: int, pool: Pool) -> Held:
         layout, members = self._layout, self._layout.units[unit]
         rank, size = self._communicator.rank, self._communicator.size
         held = Held()
@@ -148,7 +182,7 @@ class Gatherer:
                 held.weights[param] = local.contiguous()
                 continue
             if buffer is None:
-                buffer = self._resident_pools.get(unit, self.pool).take(members.nbytes)
+                buffer = pool.take(members.nbytes)
                 if not members.packed:
                     self._unit_in[_torch.storage_id(buffer.untyped_storage())] = unit
             storage = buffer.untyped_storage()
@@ -160,8 +194,8 @@ class Gatherer:
             else:
                 weight.copy_(local.view(slot.shape))
             held.versions[param] = _torch.version(weight)
-            if unit in self._plan.kept:
-                _torch.watch_for_writes(local)
+            if unit not in self.sharded_units:
+                self._watch(param)
         if not parcels:
             return held
 

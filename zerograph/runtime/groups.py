@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import weakref
 from datetime import timedelta
 
 import torch
@@ -11,10 +10,6 @@ import torch.distributed as dist
 from zerograph.errors import ConfigError
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-_host_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
@@ -63,20 +58,6 @@ def join_group(
     group = group or dist.group.WORLD
     assert group is not None
     return group
-
-
-def host_group(group: dist.ProcessGroup, timeout: float) -> dist.ProcessGroup:
-    """A group of the same ranks for CPU tensors, so that agreeing never waits for a GPU."""
-    if backend_of(group, "cpu") is not None:
-        return group
-    if group not in _host_groups:
-        _host_groups[group] = dist.new_group(
-            dist.get_process_group_ranks(group),
-            timeout=timedelta(seconds=timeout),
-            backend="gloo",
-            use_local_synchronization=group is not dist.group.WORLD,
-        )
-    return _host_groups[group]
 
 
 def _leave() -> None:

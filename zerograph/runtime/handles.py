@@ -5,14 +5,20 @@ a constant, one compiled graph serves every block, and every model, of the same 
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.errors import RankMismatchError
+from zerograph.layout import Layout
+from zerograph.runtime import verdicts
+from zerograph.runtime.lockstep import Lockstep
 from zerograph.runtime.reducer import Reducer
+from zerograph.schedule.agenda import Phase
 
 TICKETS_PER_MODEL = 1 << 24
 
@@ -36,28 +42,36 @@ class _Link(torch.autograd.Function):
     """Makes a handle descend from its parameter, so that autograd knows what is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, ticket: Tensor, param: int, reducer: Any) -> Any:
+    def forward(ctx: Any, parameter: Tensor, ticket: Tensor, param: int, handles: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.param, ctx.reducer = param, reducer
+        ctx.param, ctx.handles = param, handles
         # The second output puts this node on the device's autograd thread, behind the model's.
         return ticket.clone(), torch.empty(0, device=parameter.device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> Any:
-        reducer, gradient = ctx.reducer(), None
-        if reducer is not None and ctx.param in reducer.diverted:
-            reducer.finish()
-            gradient = reducer.diverted.pop(ctx.param)
-        return gradient, None, None, None
+        handles = ctx.handles()
+        return None if handles is None else handles.collect(ctx.param), None, None, None
 
 
 class Handles:
     """One model's handles."""
 
-    def __init__(self, model_number: int, params: Sequence[Tensor], reducer: Reducer) -> None:
+    def __init__(
+        self,
+        model_number: int,
+        layout: Layout,
+        params: Sequence[Tensor],
+        reducer: Reducer,
+        lockstep: Lockstep,
+    ) -> None:
         first = model_number * TICKETS_PER_MODEL
         self._params = params
+        self._names = [slot.name for slot in layout.slots]
         self._reducer = reducer
+        self._lockstep = lockstep
+        # Whether other ranks may yet add to the diverted gradients.
+        self._incomplete = False
         self._frozen = [
             _mark(torch.tensor([first + param], dtype=torch.float64, device="cpu"))
             for param in range(len(params))
@@ -72,29 +86,57 @@ class Handles:
             return self._frozen[param]
         if param not in self._linked:
             with torch.inference_mode(False), torch.enable_grad():
-                handle, _ = _Link.apply(
-                    parameter, self._frozen[param], param, weakref.ref(self._reducer)
-                )
+                handle, _ = _Link.apply(parameter, self._frozen[param], param, weakref.ref(self))
                 self._linked[param] = _mark(handle)
                 self._accumulators[param] = handle.grad_fn.next_functions[0][0]
         return self._linked[param]
 
-    def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """Keep the gradients that the running backward asks for.
+    def sent(self, params: Iterable[int]) -> list[int]:
+        """Of these gradients, those that the running backward asks of this rank.
 
         They normally go straight into `p.grad`. For `autograd.grad`, and for a parameter with
         hooks, they are diverted to the link, which hands them to autograd.
         """
-        kept = {}
-        for param, gradient in gradients.items():
+        kept = []
+        for param in params:
             parameter = self._params[param]
             try:
-                asked = _torch.will_execute(self._accumulators[param])
-                divert = any(_torch.gradient_hooks(parameter))
+                asked, answer = _torch.will_execute(self._accumulators[param]), False
             except RuntimeError:
-                asked = divert = True
+                asked = answer = self._reducer.answering = True
             if asked and parameter.requires_grad:
-                kept[param] = gradient.detach().to_dense()
-                if divert:
-                    self._reducer.diverted.setdefault(param, None)
-        return kept
+                kept.append(param)
+                if answer or any(_torch.gradient_hooks(parameter)):
+                    self._reducer.divert(param, answer=answer)
+                    self._incomplete = True
+        return kept if self._lockstep.weight else []
+
+    def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """The gradients to send, with the weight of this rank's batch."""
+        weight = self._lockstep.weight
+        dense = {param: gradients[param].detach().to_dense() for param in self.sent(gradients)}
+        return dense if weight == 1 else {param: g * weight for param, g in dense.items()}
+
+    def collect(self, param: int) -> Tensor | None:
+        """The parameter's diverted gradient, with every rank's part in it."""
+        reducer, roll = self._reducer, self._lockstep.roll
+        if param in reducer.diverted and self._incomplete:
+            self._incomplete = False
+            with roll.at(Phase.DELIVERY):
+                reducer.finish()
+                roll.meet()
+        reducer.answers.discard(param)
+        return reducer.diverted.pop(param, None)
+
+    def deliver_leftovers(self) -> None:
+        """Run the hooks of parameters that only other ranks' backwards reached."""
+        reducer = self._reducer
+        left = {param: g for param, g in sorted(reducer.diverted.items()) if g is not None}
+        unanswered = sorted(reducer.answers & left.keys())
+        reducer.diverted.clear()
+        reducer.answers.clear()
+        if unanswered:
+            name = self._names[unanswered[0]]
+            raise RankMismatchError(verdicts.unanswered(name, dist.get_rank()))
+        for param, gradient in left.items():
+            self._params[param].backward(gradient)

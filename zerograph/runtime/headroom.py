@@ -34,7 +34,7 @@ class Headroom:
         rise = max(0, _peak(device) - self._before)
         place = socket.gethostname(), _identity(device)
         report = place, free_bytes(device), _cached(device) - rise - promised
-        reports = self._communicator.share("measuring the free memory", report)
+        reports = self._communicator.roll.share(report)
         places = [place for place, _, _ in reports]
         sharers = {place: places.count(place) for place in set(places)}
         return int(min(free // sharers[place] + own for place, free, own in reports))

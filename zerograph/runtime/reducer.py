@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -13,9 +13,10 @@ from zerograph import _torch
 from zerograph.kernels.accumulate import accumulate_mean
 from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator, Transfer
-from zerograph.runtime.pool import Pool
+from zerograph.runtime.pool import Pool, view
 from zerograph.runtime.transports import Parcel
 from zerograph.runtime.waiting import WaitingGradient
+from zerograph.schedule.agenda import Errand, Kind
 from zerograph.schedule.buckets import Buckets
 from zerograph.schedule.plan import Plan
 from zerograph.schedule.wire import wide
@@ -46,8 +47,14 @@ class Reducer(Buckets[Tensor]):
         self.postponing = False
         # Parameters whose result autograd is to deliver, with what they have so far.
         self.diverted: dict[int, Tensor | None] = {}
+        # Those of them that `autograd.grad` asks for, on any rank.
+        self.answers: set[int] = set()
+        # Whether the running backward is such a call.
+        self.answering = False
         self._params = params
         self._communicator = communicator
+        self._roll = communicator.roll
+        self._unannounced: set[int] = set()
         self._settle = weakref.WeakMethod(settle)
         self._running: list[_Reduction] = []
         self.adopt(plan)
@@ -73,15 +80,69 @@ class Reducer(Buckets[Tensor]):
     def settle(self, but: Collection[int] = ()) -> None:
         """Finish the postponed reductions, but those of these units."""
         self.wait()
-        for unit, members in enumerate(self._layout.units):
-            if unit not in but:
-                self._reduce(unit, {}, self._waiting(members.params))
-                self.wait()
+        self._unannounced.clear()
+        units = (unit for unit in range(len(self._layout.units)) if unit not in but)
+        errands = [e for unit in units if (e := self._errand(unit, (), self.waiting_in(unit)))]
+        if errands:
+            self._roll.announce(errands)
+        for errand in errands:
+            self._reduce(self._roll.take(errand), {})
+            self.wait()
+
+    def announce_waiting(self) -> None:
+        """Make the gradients that wait here wait on all ranks, so that all see the same `None`s."""
+        params, self._unannounced = tuple(sorted(self._unannounced)), set()
+        if params:
+            self.serve(self._roll.take(Errand("expect", self._communicator.model, params=params)))
+
+    def serve(self, errand: Errand) -> None:
+        """Take part in an errand without a gradient of this backward."""
+        with torch.inference_mode(False), torch.no_grad():
+            if errand.kind == "expect":
+                for param in errand.params:
+                    self._expect(param)
+            else:
+                self._reduce(errand, {})
+        self.wait()
+
+    def waiting_in(self, unit: int) -> set[int]:
+        """The unit's parameters whose gradients wait, once the running reductions have ended."""
+        waiting = {p for p in self._layout.units[unit].params if _is_waiting(self._params[p].grad)}
+        for reduction in self._running:
+            if reduction.unit == unit:
+                waiting -= reduction.settles.keys()
+                waiting |= reduction.parts.keys() if reduction.transfer is None else set()
+        return waiting
+
+    def errands_for(
+        self, unit: int, params: Set[int], waiting: set[int]
+    ) -> tuple[Errand | None, Errand | None]:
+        """What sending these gradients takes: one reduction ahead of them, and theirs.
+
+        `waiting` is the unit's, and is changed to what waits afterwards.
+        """
+        # What goes to autograd cannot wait, and must not carry what waited.
+        diverted = self.diverted.keys() & params
+        ahead = self._errand(unit, (), diverted & waiting)
+        waiting -= diverted
+        if self.answering or self._postpones(unit):
+            waiting |= params - diverted
+            return ahead, self._errand(unit, diverted, ())
+        own = self._errand(unit, params, waiting)
+        waiting.clear()
+        return ahead, own
+
+    def divert(self, param: int, *, answer: bool) -> None:
+        """Keep the parameter's result for autograd."""
+        self.diverted.setdefault(param, None)
+        if answer:
+            self.answers.add(param)
 
     def abandon(self) -> None:
         """Forget the gradients of a backward that failed. The user may have cleared the rest."""
         self._buckets.clear()
         self.diverted.clear()
+        self.answers.clear()
         while self._running:
             if transfer := self._running.pop(0).transfer:
                 self._communicator.wait(transfer)
@@ -93,48 +154,82 @@ class Reducer(Buckets[Tensor]):
     def _send(self, unit: int, gradients: dict[int, Tensor]) -> None:
         if any(reduction.unit == unit for reduction in self._running):
             self.wait()
-        # What goes to autograd cannot wait, and must not carry what waited.
-        diverted = {p: gradients.pop(p) for p in list(gradients) if p in self.diverted}
-        if earlier := self._waiting(diverted):
-            self._reduce(unit, {}, earlier)
+        ahead, own = self.errands_for(unit, gradients.keys(), self.waiting_in(unit))
+        if ahead is not None:
+            self._reduce(self._roll.take(ahead), {})
             self.wait()
-        if self.postponing and unit in self.plan.postponed:
+        if own is not None:
+            now = {param: gradients.pop(param) for param in own.params if param in gradients}
+            self._reduce(self._roll.take(own), now)
+        if gradients:
             # The sum is formed at the wait, when nothing else holds these tensors any more.
             self._running.append(_Reduction(unit, None, {p: [g] for p, g in gradients.items()}))
-            self._reduce(unit, diverted, {})
-        else:
-            self._reduce(unit, gradients | diverted, self._waiting(self._layout.units[unit].params))
 
-    def _waiting(self, params: Collection[int]) -> dict[int, WaitingGradient]:
-        gradients = {param: self._params[param].grad for param in params}
-        return {p: g for p, g in gradients.items() if _is_waiting(g)}  # type: ignore[misc]
+    def _postpones(self, unit: int) -> bool:
+        return self.postponing and unit in self.plan.postponed
 
-    def _postpone(self, param: int, gradient: Tensor) -> None:
+    def _errand(self, unit: int, fresh: Collection[int], waited: Collection[int]) -> Errand | None:
+        if not (fresh or waited):
+            return None
+        kind: Kind = "answer" if self.answering and fresh else "reduce"
+        params = tuple(sorted({*fresh, *waited}))
+        return Errand(kind, self._communicator.model, unit, params, tuple(sorted(waited)))
+
+    def _postpone(self, param: int, gradient: Tensor) -> WaitingGradient:
         master = self._params[param]
         earlier = master.grad
         if isinstance(earlier, WaitingGradient):
             if earlier.local is not None:
                 earlier.local.add_(gradient)
-                return
+                return earlier
             earlier = earlier.reduced
         if earlier is not None and not isinstance(earlier, DTensor):
             # All ranks hold this whole, so it can go through the mean again.
             gradient, earlier = earlier.add_(gradient), None
         elif gradient.dtype != master.dtype or not _torch.is_sole_owner(gradient):
             gradient = gradient.to(master.dtype, copy=True, memory_format=torch.contiguous_format)
-        master.grad = WaitingGradient.of(gradient, earlier, self._settle)
+        self._unannounced.add(param)
+        master.grad = waiting = WaitingGradient.of(gradient, earlier, self._settle)
+        return waiting
 
-    def _reduce(
-        self, unit: int, gradients: dict[int, Tensor], settles: dict[int, WaitingGradient]
-    ) -> None:
-        slots, members = self._layout.slots, self._layout.units[unit]
+    def _expect(self, param: int) -> WaitingGradient:
+        """The parameter's waiting gradient, which is zeros if only other ranks have one."""
+        master = self._params[param]
+        waiting = master.grad
+        if not (isinstance(waiting, WaitingGradient) and waiting.local is not None):
+            zeros = torch.zeros(master.shape, dtype=master.dtype, device=master.device)
+            waiting = self._postpone(param, zeros)
+        self._unannounced.discard(param)
+        return waiting
+
+    def _complete(self, errand: Errand, gradients: dict[int, Tensor]) -> dict[int, WaitingGradient]:
+        """Give `gradients` a term for each of the errand's parameters. Return what that settles."""
+        slots = self._layout.slots
+        settles = {param: self._expect(param) for param in errand.waited}
         for param, waiting in settles.items():
             assert waiting.local is not None
             if param in gradients:
                 waiting.local.add_(gradients[param])
-            gradients[param] = waiting.local
-        if not gradients:
-            return
+            if waiting.reduced is not None and not isinstance(waiting.reduced, DTensor):
+                # On a rank that began to wait later, this is part of the sum.
+                waiting.local.add_(waiting.reduced)
+                waiting.reduced = None
+            gradients[param] = waiting.local.to(slots[param].master_dtype)
+        if lacking := [param for param in errand.params if param not in gradients]:
+            nbytes = max(slots[param].nbytes for param in lacking)
+            zeros = torch.zeros(
+                nbytes, dtype=torch.uint8, device=self.pool.device
+            ).untyped_storage()
+            for param in lacking:
+                gradients[param] = view(zeros, slots[param].dtype, 0, slots[param].shape)
+                if errand.kind == "answer" or any(_torch.gradient_hooks(self._params[param])):
+                    self.divert(param, answer=errand.kind == "answer")
+        return settles
+
+    def _reduce(self, errand: Errand, gradients: dict[int, Tensor]) -> None:
+        unit = errand.unit
+        slots, members = self._layout.slots, self._layout.units[unit]
+        settles = self._complete(errand, gradients)
         gradients = dict(sorted(gradients.items()))
         sharded = {p: g for p, g in gradients.items() if slots[p].travels}
         replicated = {p: g for p, g in gradients.items() if not slots[p].sharded and g.numel()}
@@ -195,6 +290,9 @@ class Reducer(Buckets[Tensor]):
             waiting.local, waiting.reduced = None, gradient
         if waiting is None and param in self.diverted:
             self.diverted[param] = gradient
+        elif _is_waiting(master.grad):
+            # Other ranks sent this, and this rank's own sum waits on.
+            master.grad.reduced = gradient  # type: ignore[union-attr]
         else:
             master.grad = gradient
 

@@ -1,7 +1,7 @@
 """Decides when a unit's gradients leave. The runtime and the cost model share it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Generic, TypeVar
 
 from zerograph.layout import Layout
@@ -48,6 +48,10 @@ class Buckets(ABC, Generic[Gradient]):
         elif not members.scattered and self.plan.budget is not None:
             # The bucket takes the place that the budget has for a running reduction.
             self.wait()
+
+    def filled(self) -> Iterable[tuple[int, Collection[int]]]:
+        """The units whose buckets are open, with the parameters in each."""
+        return self._buckets.items()
 
     def finish(self) -> None:
         """Send all that is left, and wait for it."""

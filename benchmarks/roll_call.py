@@ -1,0 +1,69 @@
+"""What the roll calls cost ranks that agree."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.contenders import Setting
+from benchmarks.measure import Runner
+from zerograph.runtime.lockstep import lockstep_of
+
+_TIMEOUT = 600
+
+
+def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, float]:
+    """Step one model with and without them in turn, which is safe since its ranks do agree."""
+    runner = Runner("zerograph", model, setting, isolated=False)
+    runner.warm_up()
+    roll = lockstep_of(dist.group.WORLD, _TIMEOUT).roll
+    line, durations = roll.line, []
+    line.share = _timed(line.share, durations)
+    ratios, shares, counts = [], [], []
+    for number in range(rounds):
+        seconds = {}
+        for held in (True, False) if number % 2 else (False, True):
+            roll.line = line if held else None
+            runner.step()
+            seconds[held] = runner.seconds[-1]
+        ratios.append(seconds[True] / seconds[False])
+        # The rank that comes last waits for nobody, so its time is the roll call's own.
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, durations)
+        shares.append(sum(map(min, zip(*everyone, strict=True))) / seconds[True])
+        counts.append(len(durations))
+        durations.clear()
+    roll.line = line
+    # A normal distribution's median has this standard error, given its quartiles.
+    low, _, high = statistics.quantiles(ratios * (2 if rounds == 1 else 1))
+    return {
+        "roll_calls": statistics.median(counts),
+        "share_of_step": statistics.median(shares),
+        "slowdown": statistics.median(ratios) - 1,
+        "slowdown_error": 0.93 * (high - low) / rounds**0.5,
+    }
+
+
+def latency(repeats: int = 300) -> dict[str, float]:
+    """Median seconds of one roll call's exchange, and of an all-reduce of 16 bytes."""
+    roll = lockstep_of(dist.group.WORLD, _TIMEOUT).roll
+    tensor = torch.zeros(2, dtype=torch.int64)
+    work = {"roll call": lambda: roll.share(0), "all-reduce": lambda: dist.all_reduce(tensor)}
+    durations: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(repeats // 10):
+        for name, exchange in work.items():
+            _timed(lambda exchange=exchange: [exchange() for _ in range(10)], durations[name])()
+    return {name: statistics.median(seconds) / 10 for name, seconds in durations.items()}
+
+
+def _timed(function: Callable[..., Any], durations: list[float]) -> Callable[..., Any]:
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments)
+        durations.append(time.perf_counter() - start)
+        return result
+
+    return timed

@@ -1,0 +1,133 @@
+"""The line: a gloo group of our own, on which ranks say a few bytes about what they will do.
+
+It carries host tensors only, so agreeing never waits for a GPU. And it can be cut, to end a
+wait, without harm to the user's group.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import time
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zerograph.errors import RankMismatchError
+from zerograph.runtime import verdicts
+from zerograph.runtime.lookout import Lookout
+from zerograph.runtime.tree import Tree
+
+# Nobody sends with this tag. For up to 16 network interfaces, gloo gives it the one of tag 0.
+_UNUSED_TAG = 720720
+
+
+class Line:
+    """Exchanges among all ranks of a group."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        ranks = dist.get_process_group_ranks(group)
+        self._rank, self._size = group.rank(), group.size()
+        store = _check_in(group, timeout)
+        try:
+            self._gloo: Any = dist.ProcessGroupGloo(
+                store, self._rank, self._size, timedelta(seconds=max(timeout, 30))
+            )
+        except RuntimeError as error:
+            raise RankMismatchError(verdicts.no_connection(dist.get_rank())) from error
+        self.lookout = Lookout(
+            store, self._rank, ranks, timeout, functools.partial(_hang_up, self._gloo)
+        )
+        weakref.finalize(self, self.lookout.stop)
+        self._tree = Tree(self._gloo)
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        """Every rank's value, which is plain data. Where all are equal, only a digest travels."""
+        with self.waiting(what):
+            values = [value] * self._size if self._all_equal(value) else self._all_values(value)
+        self.lookout.exchanges += 1
+        return values
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Around a wait for other ranks: turn a timeout or a lost connection into its cause."""
+        lookout = self.lookout
+        if lookout.verdict is not None:
+            raise RankMismatchError(lookout.verdict)
+        start = time.monotonic()
+        lookout.wait = what, start
+        try:
+            yield
+        except RuntimeError as error:
+            signs = "timed out", "timeout", "connection", "closed", "broken pipe"
+            if not any(sign in str(error).lower() for sign in signs):
+                raise
+            early = time.monotonic() - start < lookout.timeout
+            departed = self._departed()
+            if early and not departed:
+                lookout.cut(
+                    verdicts.connection_lost(dist.get_rank(), what, verdicts.summary(error))
+                )
+            raise RankMismatchError(lookout.give_up(what, departed)) from None
+        finally:
+            lookout.wait = None
+
+    def _all_equal(self, value: Any) -> bool:
+        digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
+        return self._tree.all_reduce(digest, lambda a, b: a if a == b else b"", usual=12) != b""
+
+    def _all_values(self, value: Any) -> list[Any]:
+        # Each distinct value travels once, with a bit for each rank that has it.
+        own = pickle.dumps({pickle.dumps(value): 1 << self._rank})
+        holders = pickle.loads(self._tree.all_reduce(own, _unite, usual=2048))
+        distinct = [(pickle.loads(data), bits) for data, bits in holders.items()]
+        return [next(v for v, bits in distinct if bits >> rank & 1) for rank in range(self._size)]
+
+    def _departed(self) -> list[int]:
+        """The ranks whose connections are closed."""
+        # A process closes its sockets one after the other.
+        time.sleep(0.1)
+        departed = []
+        for peer in set(range(self._size)) - {self._rank}:
+            try:
+                self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            except RuntimeError:
+                departed.append(peer)
+        return sorted(departed)
+
+
+def _unite(first: bytes, second: bytes) -> bytes:
+    holders = pickle.loads(first)
+    for data, bits in pickle.loads(second).items():
+        holders[data] = holders.get(data, 0) | bits
+    return pickle.dumps(holders)
+
+
+def _hang_up(gloo: Any) -> None:
+    """Close all connections, which ends the waits on them at both ends. A timeout does that."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            never = gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            never.wait(timedelta(milliseconds=1))
+
+
+def _check_in(group: dist.ProcessGroup, timeout: float) -> dist.Store:
+    """Wait until all ranks have come, and return a part of the group's store for them alone."""
+    attempts = dist.PrefixStore("zerograph", group.get_group_store())
+    attempt = attempts.compare_set("attempt", "", "0").decode()
+    store = dist.PrefixStore(attempt, attempts)
+    store.set(f"here/{group.rank()}", "yes")
+    store.add("arrivals", 1)
+    start = time.monotonic()
+    while store.add("arrivals", 0) < group.size() and time.monotonic() - start < timeout:
+        time.sleep(min(0.5, 0.005 + (time.monotonic() - start) / 10))
+    attempts.compare_set("attempt", attempt, str(int(attempt) + 1))
+    if store.add("arrivals", 0) < group.size():
+        ranks = dist.get_process_group_ranks(group)
+        if absent := [rank for i, rank in enumerate(ranks) if not store.check([f"here/{i}"])]:
+            raise RankMismatchError(verdicts.absent_at_compile(dist.get_rank(), absent, timeout))
+    return store

@@ -1,0 +1,74 @@
+"""An all-reduce of byte strings over a binomial tree.
+
+It takes 2(N - 1) messages and under 2 log2(N) hops. gloo's own goes round a ring, in 2(N - 1)
+hops, and on a thread whose wait cannot be ended from outside.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The lookout keeps the time, since it can tell a rank that is absent from one that compiles.
+_FOREVER = timedelta(days=365)
+_HEADER = 4
+
+
+def neighbours(rank: int, size: int) -> tuple[int, list[int]]:
+    """A rank's parent and children. The two roots are each other's parents, which saves a hop."""
+    top = 1 << (size - 1).bit_length() - 1
+    span = rank & -rank or top
+    children = [rank + (1 << k) for k in range(span.bit_length() - 1)]
+    return rank ^ span, [child for child in children if child < size]
+
+
+class Tree:
+    """One rank's place in the tree over a gloo group of two or more."""
+
+    def __init__(self, gloo: Any) -> None:
+        self._gloo = gloo
+        rank, size = gloo.rank(), gloo.size()
+        self._parent, self._children = neighbours(rank, size)
+        self._is_root = neighbours(self._parent, size)[0] == rank
+
+    def all_reduce(
+        self, data: bytes, combine: Callable[[bytes, bytes], bytes], usual: int
+    ) -> bytes:
+        """Combine all ranks' data. Up to the `usual` length, a hop is one message."""
+        *from_children, from_parent = (
+            self._listen(peer, usual) for peer in (*self._children, self._parent)
+        )
+        for hear in from_children:
+            data = combine(data, hear())
+        sending = self._say(self._parent, data, usual)
+        data = combine(data, from_parent()) if self._is_root else from_parent()
+        for child in reversed(self._children):
+            sending += self._say(child, data, usual)
+        for work in sending:
+            work.wait(_FOREVER)
+        return data
+
+    def _say(self, peer: int, data: bytes, usual: int) -> list[Any]:
+        first = len(data).to_bytes(_HEADER, "little") + data[:usual].ljust(usual, b"\0")
+        messages = filter(None, (first, data[usual:]))
+        return [self._gloo.send([_tensor(bytearray(message))], peer, 0) for message in messages]
+
+    def _listen(self, peer: int, usual: int) -> Callable[[], bytes]:
+        """Start receiving, and return the function that waits for the data."""
+        first = bytearray(_HEADER + usual)
+        work = self._gloo.recv([_tensor(first)], peer, 0)
+
+        def hear() -> bytes:
+            work.wait(_FOREVER)
+            length = int.from_bytes(first[:_HEADER], "little")
+            if rest := bytearray(max(0, length - usual)):
+                self._gloo.recv([_tensor(rest)], peer, 0).wait(_FOREVER)
+            return bytes(first[_HEADER : _HEADER + length] + rest)
+
+        return hear
+
+
+def _tensor(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
