@@ -1,6 +1,8 @@
 """Ranks that run different things get what one process gets from the mean of their losses."""
 
+import contextlib
 import copy
+import io
 import time
 
 import pytest
@@ -51,18 +53,28 @@ def test_layer_drop_under_checkpointing(world, reentrant):
     world.check(Routed(), loop, captured=False, window=3)
 
 
+class Dropping(Stack):
+    def forward(self, x, route):
+        for index in route:
+            x = self.blocks[index](x)
+        return x
+
+
 @both_ways
 @on_ranks(2)
 def test_layer_drop_sends_no_more_than_all_layers_do(world, captured):
-    def loss(model, step, rank):
-        return model(data(step, rank), [(0, 2, 3), (1, 2, 4)][rank]).square().mean()
+    def train(model, over_ranks):
+        routes = [(0, 2, 3, 5), (1, 2, 4, 5)]
+        plain_loop(lambda m, *key: m(data(*key), routes[key[1]]).square().mean(), 1)(
+            model, over_ranks
+        )
+        if over_ranks == world.own:
+            traffic = zerograph.explain(model).traffic
+            assert traffic["reductions"] == 6 and traffic["all_gathers"] <= 2 * 6, traffic
+            # The window, and the unit that is being served.
+            assert runtime_of(model).gatherer.pool.allocations <= 3
 
-    model = world.check(Routed(), plain_loop(loss, steps=1), captured, 3, persistence_threshold=2)
-    units = len(runtime_of(model).layout.units)
-    traffic = zerograph.explain(model).traffic
-    assert traffic["reductions"] == units, traffic
-    # Forward, backward, and the final `full_state_dict`, which goes by parameter.
-    assert traffic["all_gathers"] - len(list(model.parameters())) <= 2 * units
+    world.check(Dropping(depth=6), train, captured)
 
 
 @pytest.mark.parametrize(
@@ -305,6 +317,9 @@ def test_one_rank_evaluates_alone_while_the_other_is_in_a_barrier(world, stage):
     def train(model, over_ranks):
         outputs = []
         for step in range(3):
+            if step == 2:
+                # Saving takes writable pointers to the shards, and changes nothing.
+                torch.save(model.state_dict(), io.BytesIO())
             if world.rank == step % 2:
                 with torch.no_grad():
                     outputs += [model(data(0)), model(data(1))]
@@ -325,6 +340,20 @@ def test_an_edit_reaches_an_evaluation_on_a_rank_without_rows_of_it(world):
             edit(model.first.bias), edit(reference.first.bias)
             torch.testing.assert_close(model(data(0)), reference(data(0)))
             dist.barrier(world.group)
+
+
+@on_ranks(2)
+def test_an_edit_that_an_evaluation_cannot_know_of_is_reported_and_reaches_training(world):
+    reference = Stack()
+    model = world.compile(copy.deepcopy(reference), stage=2)
+    warning = pytest.warns(UserWarning, match=r"rows of 'blocks\.1\.up\.weight'.*invalidate")
+    with capture(False), warning if world.rank == 1 else contextlib.nullcontext():
+        with torch.no_grad():
+            reference.blocks[1].up.weight[0] = 3
+            if world.rank == 0:
+                model.blocks[1].up.weight.to_local()[0] = 3
+            model(data(0))
+        torch.testing.assert_close(model(data(0)), reference(data(0)))
 
 
 def drawn_routes(world, routes, block, settings):

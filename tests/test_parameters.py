@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import zerograph
-from tests.models import Awkward, Block, Stack, StockLayers, TwoHeads
+from tests.models import Awkward, Block, Routed, Stack, StockLayers, TwoHeads
 from tests.ranks import on_ranks
-from tests.world import capture, data, plain_loop, runtime_of, whole
+from tests.world import capture, data, micro_loop, plain_loop, runtime_of, whole
 from zerograph.runtime.transports import Coalesced, Transport
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
@@ -33,12 +33,19 @@ def test_small_parameters_travel_packed(world, threshold, captured):
 @pytest.mark.parametrize("transport", [Transport, Coalesced])
 @on_ranks(3)
 def test_the_transports_for_gpus_and_large_worlds(world, transport):
-    def train(model, over_ranks):
-        if over_ranks == world.own:
-            runtime_of(model).communicator.transport = transport(world.group)
-        return plain_loop()(model, over_ranks)
+    def with_transport(loop):
+        def train(model, over_ranks):
+            if over_ranks == world.own:
+                runtime_of(model).communicator.transport = transport(world.group)
+            return loop(model, over_ranks)
 
+        return train
+
+    train = with_transport(plain_loop())
     world.check(Awkward(), train, captured=False, hostile=False, persistence_threshold=7)
+    loop = micro_loop("no_sync", lambda m, *key: m(data(*key), (key[-1], 3)).square().mean(), 2)
+    for stage in (1, 3):
+        world.check(Routed(), with_transport(loop), captured=False, hostile=False, stage=stage)
 
 
 @both_ways

@@ -29,12 +29,13 @@ class Late(Pairwise):
 
 class _Arrival:
     def __init__(self, *tensors):
-        self.tensors = tensors
+        # The last wait may come from the garbage collector, in the middle of a trace.
+        self.arrays = [tensor.data.view(torch.uint8).numpy() for tensor in tensors]
 
     def wait(self, timeout):
-        (out, sent, into, received), self.tensors = self.tensors, None
-        assert torch.equal(out.view(torch.uint8), sent.view(torch.uint8)), "changed under way"
-        into.data.copy_(received)
+        (out, sent, into, received), self.arrays = self.arrays, None
+        assert (out == sent).all(), "changed under way"
+        into[...] = received
 
 
 def _poison(pool):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import zerograph
 from benchmarks import window
-from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack, Uncaptured
+from tests.models import Awkward, Block, BreakInside, Checkpointed, Routed, Stack, Uncaptured
 from tests.world import World, data, micro_loop, plain_loop
 
 
@@ -42,6 +42,14 @@ def matches_one_process(device):
     ):
         loop = micro_loop(block, loss, clip=0.5)
         world.check(Stack().to(device), loop, hostile=False, tolerance=1e-4, **settings)
+
+    def differing(model, step, micro, rank):
+        route = [(0, 1, 2), (4, 3), (2, 1, 1)][(step + micro + rank) % 3]
+        return model(data(step, rank).to(device), route).square().mean()
+
+    for stage in (1, 3):
+        loop = micro_loop("no_sync", differing, steps=2)
+        world.check(Routed().to(device), loop, False, hostile=False, tolerance=1e-4, stage=stage)
 
     reference = Stack(Block).to(device)
     model = world.compile(copy.deepcopy(reference), hostile=False, precision="bf16")

@@ -143,7 +143,8 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
         base.__init__(self, *args, **kwargs)
 
     # After a graph break, the frame to compile is the module's own and not one of these.
-    for method in (initialize, forward, _Sharded._compiled_call_impl, _Sharded.named_parameters):
+    methods: Any = initialize, forward, _Sharded._compiled_call_impl, _Sharded.named_parameters
+    for method in methods:
         _torch.skip_frame(method.__code__)
     members = {
         **{name: _weight_property(name) for name in names},

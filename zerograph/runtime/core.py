@@ -1,6 +1,7 @@
 """One model's runtime, and the beginnings and ends of its forwards and backwards."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from zerograph import _torch
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.layout import Layout
+from zerograph.runtime import verdicts
 from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.forecast import forecast
 from zerograph.runtime.gatherer import Gatherer, Held
@@ -25,6 +27,7 @@ _END_OF_BLOCK = "the end of coalesce_grad_reduction"
 _PURPOSES = {
     "expect": "say which gradients wait",
     "outdate": "say which weights have changed",
+    "correct": "say which weights have changed",
     "measure": "measure the free memory",
 }
 
@@ -52,6 +55,7 @@ class Runtime:
         self.lockstep = lockstep
         self.measure_budget: Callable[[], None] = lambda: None
         self._stays_whole = stage < 3
+        self._ran_alone = False
         self._fallback = fallback
         first = fallback("forward", False)
         self.plan = first.plan
@@ -139,7 +143,10 @@ class Runtime:
         with torch.inference_mode(False), torch.no_grad():
             if errand.kind == "gather":
                 self.gatherer.serve(errand.unit)
-            elif errand.kind == "outdate":
+            elif errand.kind in ("outdate", "correct"):
+                if errand.kind == "correct" and self._ran_alone and self.gatherer.is_current():
+                    name = self.layout.slots[errand.params[0]].name
+                    warnings.warn(verdicts.missed_edit(name), stacklevel=1)
                 self.gatherer.outdate(errand.params)
             elif errand.kind == "measure":
                 self.measure_budget()
@@ -245,13 +252,17 @@ class Runtime:
         gatherer, roll = self.gatherer, self.lockstep.roll
         # Under a budget, a rank that runs other graphs may keep other units.
         keeps = gatherer.sharded_units and (self.plan.kept or self.plan.budget is not None)
-        if keeps and self.lockstep.busy:
+        alone = not self.lockstep.busy
+        if keeps and not alone:
             training = roll.phase != Phase.EVALUATION
             with roll.at(Phase.FORWARD_START if training else Phase.EVALUATION_START):
                 if edited := gatherer.edited():
-                    errand = Errand("outdate", self.communicator.model, params=edited)
+                    errand = Errand(
+                        "outdate" if training else "correct", self.communicator.model, params=edited
+                    )
                     gatherer.outdate(roll.take(errand).params)
                 roll.meet()
+        self._ran_alone = alone
         gatherer.drop_stale()
         if self._stays_whole and (missing := sorted(gatherer.sharded_units - gatherer.held.keys())):
             roll.announce(gatherer.errands_for(missing))

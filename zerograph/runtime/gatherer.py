@@ -10,6 +10,7 @@ from zerograph import _torch
 from zerograph.errors import UnsupportedError
 from zerograph.layout import Layout
 from zerograph.runtime.communicator import Communicator, Transfer
+from zerograph.runtime.edits import EditWatch
 from zerograph.runtime.pool import Pool, view
 from zerograph.runtime.transports import Parcel
 from zerograph.schedule.agenda import Errand
@@ -55,7 +56,10 @@ class Gatherer:
         self._resident_pools: dict[int, Pool] = {}
         self._unit_in: dict[int, int] = {}
         self._outdated: set[int] = set()
-        self._watched: dict[int, int] = {}
+        self._edits = EditWatch(params)
+        self._in_sharded_units = [
+            p for p, s in enumerate(layout.slots) if s.unit in self.sharded_units
+        ]
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
@@ -131,42 +135,37 @@ class Gatherer:
 
     def edited(self) -> tuple[int, ...]:
         """The parameters of sharded units that may have changed on this rank since `outdate`."""
-        return tuple(
-            sorted(param for unit in self.sharded_units for param in self._edited_in(unit))
-        )
+        return tuple(self._edits.suspects(self._in_sharded_units))
 
     def outdate(self, params: Iterable[int]) -> None:
-        """Note that all ranks know of edits of these parameters. Watch for the next."""
+        """Note that all ranks know of edits of these parameters, and watch for the next."""
         for param in params:
             self._outdated.add(self._layout.slots[param].unit)
-            self._watch(param)
+            self._edits.restart(param)
 
     def is_current(self) -> bool:
         """Whether all sharded units are here, and equal their masters as far as this rank knows."""
-        return not (self.sharded_units - self.held.keys() or self._outdated or self.edited())
+
+        def is_unchanged(param: int, shard: Tensor) -> bool:
+            slot = self._layout.slots[param]
+            own = slot.shard_of(self.wait(slot.unit).weights[param], self._communicator.rank)
+            return torch.equal(own, shard.to(own.dtype))
+
+        if self._outdated or self.sharded_units - self.held.keys():
+            return False
+        return self._edits.acquits(self._in_sharded_units, is_unchanged)
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters."""
         for unit in list(self.held):
-            edited = unit not in self.sharded_units and self._edited_in(unit)
-            if edited or unit in self._outdated or unit not in self._plan.kept:
+            params = () if unit in self.sharded_units else self._layout.units[unit].params
+            if (
+                unit in self._outdated
+                or unit not in self._plan.kept
+                or self._edits.suspects(params)
+            ):
                 self.release(unit)
         self._outdated.clear()
-
-    def _edited_in(self, unit: int) -> list[int]:
-        # Version counters miss `p.data`, foreach ops and fused optimizers. The watch misses
-        # some ops on a shard without rows.
-        masters = self._params
-        return [
-            param
-            for param in self._layout.units[unit].params
-            if self._watched.get(param) != _torch.version(masters[param])
-            or _torch.may_be_written(_torch.local_tensor(masters[param]))
-        ]
-
-    def _watch(self, param: int) -> None:
-        self._watched[param] = _torch.version(self._params[param])
-        _torch.watch_for_writes(_torch.local_tensor(self._params[param]))
 
     def _gather(self, unit: int, pool: Pool) -> Held:
         layout, members = self._layout, self._layout.units[unit]
@@ -195,7 +194,7 @@ class Gatherer:
                 weight.copy_(local.view(slot.shape))
             held.versions[param] = _torch.version(weight)
             if unit not in self.sharded_units:
-                self._watch(param)
+                self._edits.restart(param)
         if not parcels:
             return held
 

@@ -1,7 +1,6 @@
 """Averages gradients over the ranks, now or later, and adds them to `p.grad`."""
 
 import functools
-import weakref
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.kernels.accumulate import accumulate_mean
 from zerograph.layout import Layout
+from zerograph.runtime.backlog import Backlog
 from zerograph.runtime.communicator import Communicator, Transfer
 from zerograph.runtime.pool import Pool, view
 from zerograph.runtime.transports import Parcel
@@ -54,8 +54,7 @@ class Reducer(Buckets[Tensor]):
         self._params = params
         self._communicator = communicator
         self._roll = communicator.roll
-        self._unannounced: set[int] = set()
-        self._settle = weakref.WeakMethod(settle)
+        self._backlog = Backlog(params, settle)
         self._running: list[_Reduction] = []
         self.adopt(plan)
 
@@ -73,14 +72,14 @@ class Reducer(Buckets[Tensor]):
             with torch.inference_mode(False), torch.no_grad():
                 for param in list(reduction.parts):
                     if reduction.transfer is None:
-                        self._postpone(param, *reduction.parts.pop(param))
+                        self._backlog.add(param, *reduction.parts.pop(param))
                     else:
                         self._accumulate(param, reduction.parts.pop(param), reduction.settles)
 
     def settle(self, but: Collection[int] = ()) -> None:
         """Finish the postponed reductions, but those of these units."""
         self.wait()
-        self._unannounced.clear()
+        self._backlog.unannounced.clear()
         units = (unit for unit in range(len(self._layout.units)) if unit not in but)
         errands = [e for unit in units if (e := self._errand(unit, (), self.waiting_in(unit)))]
         if errands:
@@ -91,8 +90,7 @@ class Reducer(Buckets[Tensor]):
 
     def announce_waiting(self) -> None:
         """Make the gradients that wait here wait on all ranks, so that all see the same `None`s."""
-        params, self._unannounced = tuple(sorted(self._unannounced)), set()
-        if params:
+        if params := tuple(sorted(self._backlog.unannounced)):
             self.serve(self._roll.take(Errand("expect", self._communicator.model, params=params)))
 
     def serve(self, errand: Errand) -> None:
@@ -100,14 +98,14 @@ class Reducer(Buckets[Tensor]):
         with torch.inference_mode(False), torch.no_grad():
             if errand.kind == "expect":
                 for param in errand.params:
-                    self._expect(param)
+                    self._backlog.expect(param)
             else:
                 self._reduce(errand, {})
         self.wait()
 
     def waiting_in(self, unit: int) -> set[int]:
         """The unit's parameters whose gradients wait, once the running reductions have ended."""
-        waiting = {p for p in self._layout.units[unit].params if _is_waiting(self._params[p].grad)}
+        waiting = {p for p in self._layout.units[unit].params if self._backlog.of(p) is not None}
         for reduction in self._running:
             if reduction.unit == unit:
                 waiting -= reduction.settles.keys()
@@ -175,46 +173,13 @@ class Reducer(Buckets[Tensor]):
         params = tuple(sorted({*fresh, *waited}))
         return Errand(kind, self._communicator.model, unit, params, tuple(sorted(waited)))
 
-    def _postpone(self, param: int, gradient: Tensor) -> WaitingGradient:
-        master = self._params[param]
-        earlier = master.grad
-        if isinstance(earlier, WaitingGradient):
-            if earlier.local is not None:
-                earlier.local.add_(gradient)
-                return earlier
-            earlier = earlier.reduced
-        if earlier is not None and not isinstance(earlier, DTensor):
-            # All ranks hold this whole, so it can go through the mean again.
-            gradient, earlier = earlier.add_(gradient), None
-        elif gradient.dtype != master.dtype or not _torch.is_sole_owner(gradient):
-            gradient = gradient.to(master.dtype, copy=True, memory_format=torch.contiguous_format)
-        self._unannounced.add(param)
-        master.grad = waiting = WaitingGradient.of(gradient, earlier, self._settle)
-        return waiting
-
-    def _expect(self, param: int) -> WaitingGradient:
-        """The parameter's waiting gradient, which is zeros if only other ranks have one."""
-        master = self._params[param]
-        waiting = master.grad
-        if not (isinstance(waiting, WaitingGradient) and waiting.local is not None):
-            zeros = torch.zeros(master.shape, dtype=master.dtype, device=master.device)
-            waiting = self._postpone(param, zeros)
-        self._unannounced.discard(param)
-        return waiting
-
     def _complete(self, errand: Errand, gradients: dict[int, Tensor]) -> dict[int, WaitingGradient]:
         """Give `gradients` a term for each of the errand's parameters. Return what that settles."""
         slots = self._layout.slots
-        settles = {param: self._expect(param) for param in errand.waited}
-        for param, waiting in settles.items():
-            assert waiting.local is not None
-            if param in gradients:
-                waiting.local.add_(gradients[param])
-            if waiting.reduced is not None and not isinstance(waiting.reduced, DTensor):
-                # On a rank that began to wait later, this is part of the sum.
-                waiting.local.add_(waiting.reduced)
-                waiting.reduced = None
-            gradients[param] = waiting.local.to(slots[param].master_dtype)
+        settles = {}
+        for param in errand.waited:
+            settles[param], total = self._backlog.close(param, gradients.get(param))
+            gradients[param] = total.to(slots[param].master_dtype)
         if lacking := [param for param in errand.params if param not in gradients]:
             nbytes = max(slots[param].nbytes for param in lacking)
             zeros = torch.zeros(
@@ -290,12 +255,8 @@ class Reducer(Buckets[Tensor]):
             waiting.local, waiting.reduced = None, gradient
         if waiting is None and param in self.diverted:
             self.diverted[param] = gradient
-        elif _is_waiting(master.grad):
+        elif (still_waiting := self._backlog.of(param)) is not None:
             # Other ranks sent this, and this rank's own sum waits on.
-            master.grad.reduced = gradient  # type: ignore[union-attr]
+            still_waiting.reduced = gradient
         else:
             master.grad = gradient
-
-
-def _is_waiting(gradient: Tensor | None) -> bool:
-    return isinstance(gradient, WaitingGradient) and gradient.local is not None

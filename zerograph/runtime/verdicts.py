@@ -127,6 +127,15 @@ def unanswered(name: str, rank: int) -> str:
     )
 
 
+def missed_edit(name: str) -> str:
+    """For an edit that a rank learns of after a forward that asked nobody."""
+    return (
+        f"Only other ranks' rows of '{name}' were edited, so the latest forward without gradients "
+        "on this rank may have used the old values. After such an edit, call "
+        "zerograph.invalidate(model) on every rank."
+    )
+
+
 def no_batches(ranks: Sequence[int]) -> str:
     """For ranks that `join` has nothing to repeat on."""
     return (

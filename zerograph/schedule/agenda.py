@@ -17,6 +17,7 @@ Kind = Literal[
     "answer",  # reduce for `autograd.grad`
     "expect",  # these parameters have gradients that wait on some rank
     "outdate",  # these parameters were edited on some rank
+    "correct",  # the same, found by a forward that other ranks may have run by themselves
     "measure",  # the free memory
 ]
 
