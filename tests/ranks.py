@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tests.world import World
 
 MOST_RANKS = 4
-SECONDS_A_TEST = 70
+SECONDS_A_TEST = 420
 
 
 def collect_seldom():

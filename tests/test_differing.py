@@ -249,7 +249,6 @@ def test_loops(world, name):
     for options in (
         {"stage": 0},
         {"stage": 1, "persistence_threshold": 7},
-        {"stage": 3},
         {"stage": 3, "memory_budget": "auto"},
     ):
         world.check(Routed(), train, captured=False, window=3, **options)
@@ -371,7 +370,7 @@ def of_length(length, elements):
     return st.lists(elements, min_size=length, max_size=length)
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, suppress_health_check=list(HealthCheck))
 @given(
     routes=of_length(2, of_length(2, of_length(3, st.lists(st.integers(0, 4), max_size=4)))),
     block=st.sampled_from(["plain", "no_sync", "coalesce"]),

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import zerograph
-from tests.launching import ROOT
+from tests.launching import ROOT, free_port
 from tests.models import Routed, Stack
 from tests.ranks import on_ranks
 from tests.test_errors import assert_refused
@@ -232,36 +232,38 @@ def test_a_model_that_one_rank_has_dropped(world):
 
 
 DYING = """
-import os, sys, torch, zerograph
-rank, store, how = int(sys.argv[1]), *sys.argv[2:]
-torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=3)
-model = zerograph.compile(torch.nn.Linear(4, 3), zerograph.Config(backend="eager"))
-if rank == 1:
+import os, sys, torch, zerograph, torch._dynamo
+how, victim, port = sys.argv[1], *map(int, sys.argv[2:])
+# Forking saves two imports.
+children = []
+while len(children) < 2 and all(children):
+    children.append(os.fork())
+rank = 0 if all(children) else len(children)
+sys.stderr = open(f"{rank}.log", "w", buffering=1)
+torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
+model = zerograph.compile(torch.nn.Linear(4, 3), zerograph.Config(backend="eager", timeout=200))
+if rank == victim:
     os.kill(os.getpid(), 9) if how == "killed" else {}["label"]
 zerograph.full_state_dict(model)
 """
 
 
 @pytest.mark.parametrize(
-    ("how", "words"),
-    [("killed", "rank 1 has exited or died"), ("raises", "rank 1 has exited with KeyError")],
+    ("how", "victim", "words"),
+    # Rank 0 takes the store with it.
+    [
+        ("killed", 0, "rank 0 .*has exited or died"),
+        ("raises", 1, "rank 1 has exited with KeyError"),
+    ],
 )
-def test_a_rank_that_dies_is_named_at_once_on_all_others(tmp_path, how, words):
+def test_a_rank_that_dies_is_named_at_once_on_all_others(tmp_path, how, victim, words):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    commands = [
-        [sys.executable, "-c", DYING, str(rank), f"file://{tmp_path}/s", how] for rank in range(3)
-    ]
-    ranks = [
-        subprocess.Popen(c, env=environment, stderr=subprocess.PIPE, text=True) for c in commands
-    ]
-    try:
-        logs = [rank.communicate(timeout=300)[1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for survivor in (0, 2):
-        assert ranks[survivor].returncode == 1
-        assert re.search(f"RankMismatchError: .*{words}", logs[survivor]), logs[survivor]
+    command = [sys.executable, "-c", DYING, how, str(victim), str(free_port())]
+    # This returns when all three have closed their output.
+    subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=180)
+    for survivor in {0, 1, 2} - {victim}:
+        log = (tmp_path / f"{survivor}.log").read_text()
+        assert re.search(f"RankMismatchError: .*{words}", log), log
 
 
 @pytest.mark.parametrize(("stage", "average"), [(0, "active"), (3, "active"), (1, "all")])

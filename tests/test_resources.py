@@ -7,7 +7,7 @@ import zerograph
 from benchmarks import window
 from tests.models import Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data, plain_loop, runtime_of
+from tests.world import capture, data, micro_loop, plain_loop, runtime_of
 from zerograph.runtime.pool import Pool
 
 
@@ -55,6 +55,22 @@ def test_buffers_are_reused(world):
         plain_loop(steps=1, lr=0.01)(model, world.own)
         allocations.append((runtime.gatherer.pool.allocations, runtime.reducer.pool.allocations))
     assert allocations == [(2, 1)] * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "per_step"),
+    # Twice each: a forward, a backward and their ends. Two for the optimizer step. With a
+    # budget, the second micro-step gathers nothing, but ranks agree on edits and on what waits.
+    [({}, 10), ({"stage": 1}, 14), ({"memory_budget": "1MiB"}, 12)],
+)
+@on_ranks(2)
+def test_roll_calls_do_not_grow_with_the_depth_while_ranks_agree(world, settings, per_step):
+    model = world.compile(Stack(depth=7), **settings)
+    roll, loop = runtime_of(model).lockstep.roll, micro_loop("no_sync", steps=1, micro_steps=2)
+    loop(model, world.own)
+    exchanges, served = roll.line.lookout.exchanges, roll.served
+    loop(model, world.own)
+    assert (roll.line.lookout.exchanges - exchanges, roll.served - served) == (per_step, 0)
 
 
 def test_a_buffer_is_not_reused_while_a_view_of_it_lives():

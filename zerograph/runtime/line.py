@@ -66,13 +66,7 @@ class Line:
             signs = "timed out", "timeout", "connection", "closed", "broken pipe"
             if not any(sign in str(error).lower() for sign in signs):
                 raise
-            early = time.monotonic() - start < lookout.timeout
-            departed = self._departed()
-            if early and not departed:
-                lookout.cut(
-                    verdicts.connection_lost(dist.get_rank(), what, verdicts.summary(error))
-                )
-            raise RankMismatchError(lookout.give_up(what, departed)) from None
+            raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
         finally:
             lookout.wait = None
 
@@ -86,6 +80,17 @@ class Line:
         holders = pickle.loads(self._tree.all_reduce(own, _unite, usual=2048))
         distinct = [(pickle.loads(data), bits) for data, bits in holders.items()]
         return [next(v for v, bits in distinct if bits >> rank & 1) for rank in range(self._size)]
+
+    def _cause(self, what: str, error: RuntimeError, seconds: float) -> str:
+        lookout, departed = self.lookout, []
+        if not lookout.is_cut():
+            departed = self._departed()
+            if not departed and seconds < lookout.timeout:
+                lookout.cut(verdicts.connection_lost(dist.get_rank(), what, error))
+        verdict = lookout.give_up(what, departed)
+        # This process may host the store, from which the others are about to read the verdict.
+        time.sleep(0.3)
+        return verdict
 
     def _departed(self) -> list[int]:
         """The ranks whose connections are closed."""

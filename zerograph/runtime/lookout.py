@@ -54,8 +54,10 @@ class Lookout:
         self._thread.start()
 
     def is_cut(self) -> bool:
-        """Whether any rank has given up."""
-        return self.verdict is not None or self._read("verdict") is not None
+        """Whether any rank has given up. If so, this one does too."""
+        if self.verdict is None and (verdict := self._read("verdict")) is not None:
+            self.cut(verdict)
+        return self.verdict is not None
 
     def give_up(self, what: str, departed: Sequence[int] = ()) -> str:
         """Find out why the wait is in vain, and cut the line."""

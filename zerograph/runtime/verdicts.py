@@ -111,10 +111,10 @@ def no_connection(rank: int) -> str:
     )
 
 
-def connection_lost(rank: int, what: str, error: str) -> str:
+def connection_lost(rank: int, what: str, error: BaseException) -> str:
     """For a transfer that failed early, between ranks that all live."""
     return (
-        f"While rank {rank} waited in {what}, its process group failed with {error}. "
+        f"While rank {rank} waited in {what}, its process group failed with {summary(error)}. "
         "Check the network, and the other ranks' logs for an earlier timeout."
     )
 

@@ -12,7 +12,7 @@ import torch
 
 from zerograph import _torch
 
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent.parent
+_TORCH, _ZEROGRAPH = Path(torch.__file__).parent, Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -22,10 +22,12 @@ def of(thread: threading.Thread) -> str:
     for frame, line in _stacks().get(thread.ident, ()):
         path, name = Path(frame.f_code.co_filename), frame.f_code.co_name
         standard = path.is_relative_to(_STANDARD_LIBRARY) and "-packages" not in str(path)
-        if not (standard or any(map(path.is_relative_to, _LIBRARIES)) or path.name[:1] == "<"):
+        if path.is_relative_to(_ZEROGRAPH):
+            called = ""
+        elif not (standard or path.is_relative_to(_TORCH) or path.name.startswith("<frozen")):
             return f"at {path.name}:{line}{called}"
         # The outermost frame of a library is often a decorator's.
-        if name.isidentifier() and not name.startswith("_") and "wrap" not in name:
+        elif name.isidentifier() and not name.startswith("_") and "wrap" not in name:
             called = f" in {name}()"
     return "outside the script"
 
