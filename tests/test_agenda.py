@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from zerograph import RankMismatchError
 from zerograph.runtime.roll import Roll
 from zerograph.runtime.tree import neighbours
-from zerograph.schedule.agenda import Call, Errand, Phase, Ruling, decide
+from zerograph.schedule.agenda import Call, Errand, Phase, Ruling, Stamp, decide
 
 UNITS = 6
 
@@ -45,6 +45,9 @@ class Rank:
 
     def describe(self, errand):
         return errand.kind
+
+    def stamp(self):
+        return Stamp(0, False)
 
     def drop_gradients(self):
         pass

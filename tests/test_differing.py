@@ -150,6 +150,15 @@ def uneven_evaluation(model, over_ranks, step):
     over_ranks(loss).backward()
 
 
+def a_sample_on_one_rank_after_an_evaluation_and_a_checkpoint(model, over_ranks, step):
+    with torch.no_grad():
+        outputs = [model(data(0))]
+        torch.save(model.state_dict(), io.BytesIO())
+        outputs += [model(data(1)) for _ in range(dist.get_rank())]
+    over_ranks(lambda rank: routed_loss(model, 0, rank)).backward()
+    return outputs
+
+
 def uneven_micro_steps(block):
     def work(model, over_ranks, step):
         compiled = hasattr(model, "no_sync")
@@ -222,6 +231,7 @@ LOOPS = {
     for work in (
         another_submodule_on_each_rank,
         uneven_evaluation,
+        a_sample_on_one_rank_after_an_evaluation_and_a_checkpoint,
         uneven_micro_steps("no_sync"),
         uneven_micro_steps("coalesce"),
         a_gradient_from_before_the_wait,

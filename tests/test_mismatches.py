@@ -1,6 +1,7 @@
 """Ranks that cannot go on together get an error that names the rank, and change no weight."""
 
 import contextlib
+import copy
 import gc
 import os
 import re
@@ -19,6 +20,7 @@ from tests.launching import ROOT, free_port
 from tests.models import Routed, Stack
 from tests.ranks import on_ranks
 from tests.test_errors import assert_refused
+from tests.test_parameters import EDITS
 from tests.world import capture, data, plain_loop, postponing, runtime_of, whole
 from zerograph import RankMismatchError
 
@@ -136,6 +138,32 @@ def test_a_forward_that_raises_alone_raises_on_all_which_can_skip_the_batch(worl
             optimizer.zero_grad()
 
     world.check(Routed(), train, captured=False, stage=stage, window=3)
+
+
+@pytest.mark.parametrize(
+    ("edit", "then_trains"),
+    [("in place", True), ("in place", False), ("data", True), ("foreach", True)],
+)
+@on_ranks(2)
+def test_an_edit_after_an_uneven_evaluation_never_mixes_weights(world, edit, then_trains):
+    reference = Stack()
+    model = world.compile(copy.deepcopy(reference))
+
+    def evaluate_edit_and_go_on(wait):
+        with torch.no_grad():
+            for _ in range(1 + world.rank):
+                torch.testing.assert_close(model(data(0)), reference(data(0)))
+            wait(model)
+            for edited in (model, reference):
+                EDITS[edit](edited.blocks[2].up.weight)
+        with torch.set_grad_enabled(then_trains):
+            torch.testing.assert_close(model(data(0)), reference(data(0)))
+        zerograph.barrier(model)
+
+    with capture(False):
+        evaluate_edit_and_go_on(zerograph.barrier)
+        with pytest.raises(RankMismatchError, match=r"rank 0 is in .* and has edited its shards"):
+            evaluate_edit_and_go_on(lambda model: None)
 
 
 def failing_backward(model, block):

@@ -11,6 +11,7 @@ from zerograph.errors import (
     ZerographError,
 )
 from zerograph.front.api import (
+    barrier,
     coalesce_grad_reduction,
     compile,
     explain,
@@ -32,6 +33,7 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "ZerographError",
+    "barrier",
     "coalesce_grad_reduction",
     "compile",
     "explain",

@@ -95,6 +95,12 @@ def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManag
     return _owner(model).runtime.coalesce()
 
 
+def barrier(model: nn.Module) -> None:
+    """Wait for all ranks, and meanwhile serve those that still run forwards."""
+    owner = _owner(model)
+    owner.runtime.lockstep.together("zerograph.barrier", owner.config.timeout)
+
+
 def join(
     model: nn.Module, batches: Iterable[Batch], *, average: Literal["active", "all"] = "active"
 ) -> Iterator[Batch]:

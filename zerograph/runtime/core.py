@@ -19,7 +19,7 @@ from zerograph.runtime.handles import Handles
 from zerograph.runtime.lockstep import Lockstep
 from zerograph.runtime.program import Program
 from zerograph.runtime.reducer import Reducer
-from zerograph.schedule.agenda import Errand, Phase
+from zerograph.schedule.agenda import Errand, Phase, Stamp
 from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, Piece, Schedule
 from zerograph.schedule.window import Window
 
@@ -87,6 +87,8 @@ class Runtime:
         self.ran["forward"] = []
         self.gatherer.detach()
         self._follow("forward")
+        if self.lockstep.roll.phase == Phase.EVALUATION:
+            self.lockstep.roll.edits = self.stamp().edits
         self._catch_up()
 
     def end_forward(self, *, backward_follows: bool) -> None:
@@ -94,6 +96,8 @@ class Runtime:
         self.gatherer.detach()
         if not backward_follows:
             self.window.keep_only(())
+        if self.lockstep.roll.phase == Phase.EVALUATION and self.gatherer.sharded_units:
+            self.gatherer.edits.note_evaluation()
 
     def gather_ahead(self, doing: str) -> None:
         """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
@@ -159,6 +163,10 @@ class Runtime:
             return _PURPOSES[errand.kind]
         verb = "gather" if errand.kind == "gather" else "reduce the gradients of"
         return f"{verb} '{self.layout.units[errand.unit].name}'"
+
+    def stamp(self) -> Stamp:
+        """What has happened to the shards since the ranks last met."""
+        return self.gatherer.edits.stamp()
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""

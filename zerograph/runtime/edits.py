@@ -1,10 +1,11 @@
 """Notices that a master has changed, so that a weight that stays gathered can follow it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.schedule.agenda import Stamp
 
 
 class EditWatch:
@@ -19,6 +20,8 @@ class EditWatch:
         self._versions: dict[int, tuple[int, int]] = {}
         # Found unchanged on this rank, which says nothing of the other ranks' rows.
         self._doubtful: set[int] = set()
+        self._count_at_meeting = 0
+        self._evaluated = self._touched_since = False
 
     def restart(self, param: int) -> None:
         """Take the master as it is now for unedited."""
@@ -38,10 +41,32 @@ class EditWatch:
         evidence = [(param, shard) for param, shard in touched.items() if shard.numel()]
         if touched and not (evidence and all(is_unchanged(*each) for each in evidence)):
             return False
-        for param in touched:
-            self.restart(param)
-        self._doubtful.update(touched)
+        self._shelve(touched)
         return True
+
+    def note_meeting(self) -> None:
+        """All ranks are at one point of the script."""
+        self._count_at_meeting = self._count()
+        self._evaluated = self._touched_since = False
+
+    def note_evaluation(self) -> None:
+        """A forward without gradients has ended here. Other ranks may have more to run."""
+        self._shelve([param for param in range(len(self._params)) if self._touched(param)])
+        self._evaluated = True
+
+    def stamp(self) -> Stamp:
+        """What has happened to the shards since the ranks last met."""
+        if self._evaluated and not self._touched_since:
+            self._touched_since = any(map(self._touched, range(len(self._params))))
+        return Stamp(self._count() - self._count_at_meeting, self._touched_since)
+
+    def _count(self) -> int:
+        return sum(map(_torch.version, self._params))
+
+    def _shelve(self, params: Collection[int]) -> None:
+        for param in params:
+            self.restart(param)
+        self._doubtful.update(params)
 
     def _touched(self, param: int) -> bool:
         shard = _torch.local_tensor(self._params[param])

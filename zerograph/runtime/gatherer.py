@@ -56,7 +56,7 @@ class Gatherer:
         self._resident_pools: dict[int, Pool] = {}
         self._unit_in: dict[int, int] = {}
         self._outdated: set[int] = set()
-        self._edits = EditWatch(params)
+        self.edits = EditWatch(params)
         self._in_sharded_units = [
             p for p, s in enumerate(layout.slots) if s.unit in self.sharded_units
         ]
@@ -135,13 +135,13 @@ class Gatherer:
 
     def edited(self) -> tuple[int, ...]:
         """The parameters of sharded units that may have changed on this rank since `outdate`."""
-        return tuple(self._edits.suspects(self._in_sharded_units))
+        return tuple(self.edits.suspects(self._in_sharded_units))
 
     def outdate(self, params: Iterable[int]) -> None:
         """Note that all ranks know of edits of these parameters, and watch for the next."""
         for param in params:
             self._outdated.add(self._layout.slots[param].unit)
-            self._edits.restart(param)
+            self.edits.restart(param)
 
     def is_current(self) -> bool:
         """Whether all sharded units are here, and equal their masters as far as this rank knows."""
@@ -153,17 +153,13 @@ class Gatherer:
 
         if self._outdated or self.sharded_units - self.held.keys():
             return False
-        return self._edits.acquits(self._in_sharded_units, is_unchanged)
+        return self.edits.acquits(self._in_sharded_units, is_unchanged)
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters."""
         for unit in list(self.held):
             params = () if unit in self.sharded_units else self._layout.units[unit].params
-            if (
-                unit in self._outdated
-                or unit not in self._plan.kept
-                or self._edits.suspects(params)
-            ):
+            if unit in self._outdated or unit not in self._plan.kept or self.edits.suspects(params):
                 self.release(unit)
         self._outdated.clear()
 
@@ -194,7 +190,7 @@ class Gatherer:
                 weight.copy_(local.view(slot.shape))
             held.versions[param] = _torch.version(weight)
             if unit not in self.sharded_units:
-                self._edits.restart(param)
+                self.edits.restart(param)
         if not parcels:
             return held
 

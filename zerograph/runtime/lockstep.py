@@ -99,6 +99,7 @@ class Lockstep:
         roll.begin(Phase.TOGETHER, doing, timeout)
         try:
             roll.meet(facts)
+            self._note_meeting()
         finally:
             roll.phase = before[0]
             if roll.phase is not None:
@@ -134,9 +135,15 @@ class Lockstep:
             runtime.end_backward()
         if not backward.nested:
             roll.meet()
+            if roll.phase == Phase.BACKWARD_END:
+                self._note_meeting()
             roll.phase = None
         self._backward = None
         self._deliver_leftovers()
+
+    def _note_meeting(self) -> None:
+        for runtime in self._models(list(self.roll.members)):
+            runtime.gatherer.edits.note_meeting()
 
     def _deliver_leftovers(self) -> None:
         for runtime in self._models(list(self.roll.members)):

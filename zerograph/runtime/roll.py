@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from zerograph.errors import RankMismatchError
 from zerograph.runtime import verdicts, whereabouts
 from zerograph.runtime.line import Line
-from zerograph.schedule.agenda import Call, Errand, Phase, decide
+from zerograph.schedule.agenda import Call, Errand, Phase, Stamp, decide, edited_early
 
 
 class Member(Protocol):
@@ -23,6 +23,9 @@ class Member(Protocol):
     def describe(self, errand: Errand) -> str:
         """The errand in words that follow 'to'."""
 
+    def stamp(self) -> Stamp:
+        """What has happened to the shards since the ranks last met."""
+
     def drop_gradients(self) -> None:
         """Forget all gradients."""
 
@@ -33,6 +36,7 @@ class Roll:
     Attributes:
         ranks: The group's members, by their global ranks.
         line: `None` where there are no other ranks.
+        edits: Those in the stamp of the model that this rank is evaluating.
         served: How many errands this rank has done without needing them.
         disagreed: Whether the latest roll call raised. It does so on all ranks.
     """
@@ -44,6 +48,7 @@ class Roll:
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.phase: Phase | None = None
         self.doing = ""
+        self.edits = 0
         self.served = 0
         self.disagreed = False
         self._wishes: deque[Errand] = deque()
@@ -126,16 +131,21 @@ class Roll:
         # The models must outlive the errands that this call may bring.
         self._pinned = dict(self.members)
         phase, wishes = self.phase or Phase.SETTLE, tuple(self._wishes)
+        if wishes and phase == Phase.EVALUATION:
+            facts = self.edits
         call = Call(phase, self.doing, wishes, facts, raised, tuple(self._pinned))
         what = call.doing
         if wishes:
             what += f", to {self._pinned[wishes[0].model].describe(wishes[0])}"
         calls = self.line.share(what, call)
         # Equal calls are one object, so agreement costs the same at any number of ranks.
-        ruling = decide(list({id(each): each for each in calls}.values()))
-        self.disagreed = ruling is None
+        distinct = list({id(each): each for each in calls}.values())
+        ruling = decide(distinct)
+        self.disagreed = False
         if ruling is None:
             raise self._mismatch(calls)
+        if ruling.phase == Phase.EVALUATION and any(each != call for each in distinct):
+            self._refuse_mixing(ruling.agenda, calls)
         if ruling.phase != call.phase:
             for errand in ruling.agenda:
                 self._serve(errand)
@@ -147,9 +157,20 @@ class Roll:
         self.served += 1
         self._pinned[errand.model].serve(errand)
 
-    def _mismatch(self, calls: Sequence[Call]) -> RankMismatchError:
+    def _refuse_mixing(self, agenda: Sequence[Errand], calls: Sequence[Call]) -> None:
+        """A rank that ends its evaluation early may edit its shards while others still read."""
+        for model in sorted({errand.model for errand in agenda if errand.kind == "gather"}):
+            early = edited_early(calls, self.share(self._pinned[model].stamp()))
+            if any(early):
+                self._break_off()
+                raise RankMismatchError(verdicts.would_mix(self.ranks, calls, early))
+
+    def _break_off(self) -> None:
+        self.disagreed, self._pinned = True, {}
         self._wishes.clear()
-        self._pinned = {}
+
+    def _mismatch(self, calls: Sequence[Call]) -> RankMismatchError:
+        self._break_off()
         places = self.share(whereabouts.of(threading.main_thread()))
         dropped = any(call.phase.in_backward for call in calls)
         if dropped:

@@ -62,6 +62,18 @@ def out_of_step(
     return f"The ranks are out of step: {_sides(sides)}. {remedy}"
 
 
+def would_mix(ranks: Sequence[int], calls: Sequence[Call], early: Sequence[bool]) -> str:
+    """For shards that would be gathered from before and after an edit."""
+    sides = {
+        rank: f"is in {call.doing}" + (" and has edited its shards" if edited else "")
+        for rank, call, edited in zip(ranks, calls, early, strict=True)
+    }
+    return (
+        f"An evaluation would mix old and new weights: {_sides(sides)}. Edit on every rank, and "
+        "call zerograph.barrier(model) first if some ranks may still be evaluating."
+    )
+
+
 def timed_out(notices: Mapping[int, Notice | None], timeout: float) -> str:
     """For a wait that has lasted too long, given what each rank has said."""
     absent, waiting = {}, {}

@@ -7,7 +7,7 @@ communicates or holds a tensor.
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -74,6 +74,26 @@ class Ruling(NamedTuple):
 
     phase: Phase
     agenda: tuple[Errand, ...] = ()
+
+
+class Stamp(NamedTuple):
+    """What has happened to a rank's shards of one model since the ranks last met."""
+
+    edits: int  # that version counters saw
+    touched: bool  # after an evaluation, in a way that may be an edit or a read
+
+
+def edited_early(calls: Sequence[Call], stamps: Sequence[Stamp]) -> list[bool]:
+    """For each rank, whether it has made an edit that others, which still evaluate, have not."""
+    evaluating = [call.phase <= Phase.EVALUATION for call in calls]
+    fewest = min(stamp.edits for stamp in stamps)
+    untouched = any(
+        now and not stamp.touched for now, stamp in zip(evaluating, stamps, strict=True)
+    )
+    return [
+        stamp.edits > fewest or (stamp.touched and untouched and not now)
+        for now, stamp in zip(evaluating, stamps, strict=True)
+    ]
 
 
 def decide(calls: Collection[Call]) -> Ruling | None:
