@@ -51,7 +51,7 @@ def test_awkward_parameters(world, stage):
         world.check(Awkward(), micro_loop("no_sync", lr=0.1), captured=False, window=5, **settings)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.exhaustive)])
 @on_ranks(2)
 def test_the_stated_minimum_trains_a_transformer(world, name):
     def loss(model, *key):

@@ -1,5 +1,6 @@
 """Generated kernels between the collectives. These are the slow tests."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -19,6 +20,7 @@ def test_llama_with_lengths_that_change_and_differ(world):
     world.check(build("llama"), plain_loop(loss), **settings)
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_awkward_parameters(world):
     world.check(Awkward(), plain_loop(), backend="inductor", window=3)

@@ -59,7 +59,9 @@ def test_model_states_are_the_zero_papers(dump, config, per_parameter):
     assert sum(memory["at_peak"].values()) == memory["peak_bytes"] >= memory["model_states_bytes"]
 
 
-@pytest.mark.parametrize("model", ["deep", "tied", "irregular"])
+@pytest.mark.parametrize(
+    "model", ["deep", "irregular", pytest.param("tied", marks=pytest.mark.exhaustive)]
+)
 def test_tracing_five_blocks_gives_what_tracing_all_does(dump, monkeypatch, model):
     config = {"zerograph": {"stage": 3, "persistence_threshold": 20, "backend": "eager"}}
     folded = dump(model, config=config)

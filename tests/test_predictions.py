@@ -50,6 +50,9 @@ def assert_predicted(world, name, micro_steps, **settings):
 
     traffic = {}
     shards = sum(getattr(p, "_local_tensor", p).nbytes for p in model.parameters())
+    # Stages 1 and 2 have their whole weights from `compile` on.
+    gathered = runtime_of(model).gatherer.held if settings.get("stage") in (1, 2) else ()
+    shards += sum(runtime_of(model).layout.units[unit].nbytes for unit in gathered)
     peak = shards + window.peak_bytes(
         lambda: (step(), traffic.update(counted(model, step))), torch.device("cpu")
     )
@@ -78,7 +81,7 @@ def assert_predicted(world, name, micro_steps, **settings):
         ("wide", 2, {"stage": 2}),
         ("broken", 2, {}),
         ("checkpointed", 1, {}),
-        ("llama", 1, {}),
+        pytest.param("llama", 1, {}, marks=pytest.mark.exhaustive),
         ("llama", 3, {"memory_budget": "1GiB"}),
     ],
 )

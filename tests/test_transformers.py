@@ -78,6 +78,7 @@ def test_gradient_checkpointing(world, reentrant, captured):
     world.check(model, plain_loop(loss_of), captured, persistence_threshold=20)
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_padded_batches_whose_lengths_differ(world):
     def loss(model, step, rank):
