@@ -9,12 +9,20 @@ from tests.ranks import Ranks, collect_seldom
 
 collect_seldom()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# A gloo thread that wakes would otherwise preempt the holder of its lock, and spin.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case on every size")
+
+
+def _has_twins(item):
+    """Whether `stage` and `captured` vary independently."""
+    varied = [mark.args[0] for mark in item.iter_markers("parametrize")]
+    return "stage" in varied and "captured" in varied
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,6 +37,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         others = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         size = others.pop("size", None)
+        # The eager twin of such a case runs the same stage without tracing.
+        if others.get("captured") and others.get("stage") in (0, 2) and _has_twins(item):
+            item.add_marker(pytest.mark.exhaustive)
         if size is not None:
             tests[item.function][repr(others)][size] = item
     left_out = {item for item in items if item.get_closest_marker("exhaustive")}

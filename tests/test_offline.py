@@ -164,6 +164,7 @@ def test_a_hugging_face_config_is_enough(dump, tmp_path, name):
     assert step["time"]["compute_seconds"] > 0
 
 
+@pytest.mark.exhaustive
 def test_gradient_checkpointing_trades_activations_for_flops(dump, tmp_path):
     factories.llama(layers=4)[0].config.save_pretrained(tmp_path)
     plain, lean = (dump(tmp_path, *flags) for flags in ([], ["--gradient-checkpointing"]))

@@ -73,6 +73,18 @@ def test_roll_calls_do_not_grow_with_the_depth_while_ranks_agree(world, settings
     assert (roll.line.lookout.exchanges - exchanges, roll.served - served) == (per_step, 0)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_no_transfer_outlives_a_profiler(world, stage):
+    model = world.compile(Stack(), hostile=False, stage=stage)
+    for work in (lambda: plain_loop(steps=1)(model, world.own), lambda: model.blocks[0](data(0))):
+        with capture(False), torch.profiler.profile():
+            work()
+        held = runtime_of(model).gatherer.held.values()
+        assert all(unit.transfer is None for unit in held)
+    assert held
+
+
 def test_a_buffer_is_not_reused_while_a_view_of_it_lives():
     pool = Pool(torch.device("cpu"))
     first = pool.take(100)

@@ -122,6 +122,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording this thread."""
+    return bool(torch._C._autograd._profiler_enabled())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

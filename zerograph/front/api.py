@@ -82,8 +82,7 @@ def compile(
     install(model, owner)
     watch_optimizers()
     owner.runtime.gather_ahead(_COMPILE)
-    for unit in owner.runtime.gatherer.held:
-        owner.runtime.gatherer.wait(unit)
+    owner.runtime.gatherer.wait_for_all()
     return model
 
 

@@ -59,7 +59,7 @@ class Communicator:
         self.transport = choose_transport(group, device)
         self.traffic = Traffic()
         # NCCL's wait orders streams; with a timeout it would also block the host.
-        on_host = backend_of(group, device.type) == "gloo"
+        self.waits_on_host = on_host = backend_of(group, device.type) == "gloo"
         self._patience = timedelta(seconds=timeout) if on_host else None
         self._under_way: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None

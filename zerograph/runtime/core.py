@@ -98,12 +98,14 @@ class Runtime:
             self.window.keep_only(())
         if self.lockstep.roll.phase == Phase.EVALUATION and self.gatherer.sharded_units:
             self.gatherer.edits.note_evaluation()
+        self._return_to_user()
 
     def gather_ahead(self, doing: str) -> None:
         """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
         if self._stays_whole and self.gatherer.sharded_units and not self.lockstep.busy:
             with self.forward(doing, training=True):
                 self._catch_up()
+            self._return_to_user()
 
     def enter_backward(self) -> None:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
@@ -254,6 +256,12 @@ class Runtime:
         pieces = self.ran[self.window.fallback.direction]
         if not (isinstance(piece, EagerRead) and pieces and pieces[-1] == piece):
             pieces.append(piece)
+
+    def _return_to_user(self) -> None:
+        # A gloo message writes to its profiler record at the wait, even if the profiler has
+        # stopped and freed that.
+        if self.communicator.waits_on_host and _torch.is_profiling():
+            self.gatherer.wait_for_all()
 
     def _catch_up(self) -> None:
         """Drop the weights whose masters have changed. A write may touch only one rank's rows."""

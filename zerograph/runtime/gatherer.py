@@ -107,6 +107,11 @@ class Gatherer:
                 held.unpack.clear()
         return held
 
+    def wait_for_all(self) -> None:
+        """Wait until all held units are whole."""
+        for unit in self.held:
+            self.wait(unit)
+
     def release(self, unit: int) -> None:
         """Let go of the unit's buffer."""
         self.wait(unit)
