@@ -91,11 +91,18 @@ def print_tables(report: dict[str, Any]) -> None:
                 name,
                 f"{cost['roll_calls']:.0f}",
                 f"{cost['share_of_step']:.2%}",
+                f"{cost['share_waiting']:.2%}",
                 f"{cost['slowdown']:+.1%} ± {cost['slowdown_error']:.1%}",
             )
             for name, cost in costs.items()
         ]
-        columns = "workload", "in a step", "share of a step", "step with them, against without"
+        columns = (
+            "workload",
+            "in a step",
+            "own time",
+            "wait for the last rank",
+            "step, against none",
+        )
         console.print(_table("roll calls", columns, rows))
     if latency := report.get("latency"):
         rows = [(str(n), *(f"{s * 1e3:.2f}" for s in both.values())) for n, both in latency.items()]

@@ -22,7 +22,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, float]:
     roll = lockstep_of(dist.group.WORLD, _TIMEOUT).roll
     line, durations = roll.line, []
     line.share = _timed(line.share, durations)
-    ratios, shares, counts = [], [], []
+    ratios, shares, waits, counts = [], [], [], []
     for number in range(rounds):
         seconds = {}
         for held in (True, False) if number % 2 else (False, True):
@@ -34,6 +34,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, float]:
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, durations)
         shares.append(sum(map(min, zip(*everyone, strict=True))) / seconds[True])
+        waits.append(statistics.mean(map(sum, everyone)) / seconds[True] - shares[-1])
         counts.append(len(durations))
         durations.clear()
     roll.line = line
@@ -42,6 +43,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, float]:
     return {
         "roll_calls": statistics.median(counts),
         "share_of_step": statistics.median(shares),
+        "share_waiting": statistics.median(waits),
         "slowdown": statistics.median(ratios) - 1,
         "slowdown_error": 0.93 * (high - low) / rounds**0.5,
     }
