@@ -99,7 +99,7 @@ class Config:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {
             "passes": [name_of_pass(own) for own in self.passes],
-            "leaf_modules": [getattr(leaf, "__name__", leaf) for leaf in self.leaf_modules],
+            "leaf_modules": sorted(str(getattr(x, "__name__", x)) for x in self.leaf_modules),
         }
 
 
