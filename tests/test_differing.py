@@ -286,24 +286,8 @@ def test_a_kernel_that_raises_at_different_points_of_one_graph(world):
 
 @on_ranks(2)
 def test_ranks_that_run_different_models(world):
-    references = Stack(), Stack()
-    models = [world.compile(copy.deepcopy(m), stage=3 - i) for i, m in enumerate(references)]
-    for pair, over_ranks in ((references, world.mean), (models, world.own)):
-        optimizer = torch.optim.SGD([*pair[0].parameters(), *pair[1].parameters()], lr=0.02)
-        for step in range(3):
-
-            def loss(rank, pair=pair, step=step):
-                x = data(step, rank)
-                for index in [(0,), (1,), (1, 0), (0, 1)][step + rank]:
-                    x = pair[index](x)
-                return x.square().mean()
-
-            with capture(False):
-                over_ranks(loss).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    for model, reference in zip(models, references, strict=True):
-        torch.testing.assert_close(zerograph.full_state_dict(model), reference.state_dict())
+    orders = [(0,), (1,), (1, 0), (0, 1)]
+    world.check_two_models(lambda step, rank: orders[step + rank], captured=False)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -240,21 +240,7 @@ def test_elementwise_optimizers_built_before_compile(world, name):
 @both_ways
 @on_ranks(1, 2, 3)
 def test_one_model_feeds_another(world, captured):
-    references = Stack(), Stack()
-    models = [world.compile(copy.deepcopy(m), stage=3 - i) for i, m in enumerate(references)]
-    for (first, second), over_ranks in ((references, world.mean), (models, world.own)):
-        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.02)
-        for step in range(3):
-
-            def loss(rank, first=first, second=second, step=step):
-                return second(first(data(step, rank))).square().mean()
-
-            with capture(captured):
-                over_ranks(loss).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    for model, reference in zip(models, references, strict=True):
-        torch.testing.assert_close(zerograph.full_state_dict(model), reference.state_dict())
+    world.check_two_models(lambda step, rank: (0, 1), captured)
 
 
 class Student(Stack):

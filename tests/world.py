@@ -6,6 +6,7 @@ import copy
 import torch
 
 import zerograph
+from tests.models import Stack
 from zerograph import _torch
 from zerograph.compiler.modules import site_of
 from zerograph.runtime.transports import Pairwise
@@ -111,6 +112,27 @@ class World:
         assert runtime.gatherer.held.keys() <= runtime.plan.resident
         assert bool(zerograph.explain(model).graphs) <= captured
         return model
+
+    def check_two_models(self, order, captured):
+        """Train two stacks, which a rank chains as `order(step, rank)` says."""
+        references = Stack(), Stack()
+        models = [self.compile(copy.deepcopy(m), stage=3 - i) for i, m in enumerate(references)]
+        for pair, over_ranks in ((references, self.mean), (models, self.own)):
+            optimizer = torch.optim.SGD([*pair[0].parameters(), *pair[1].parameters()], lr=0.02)
+            for step in range(3):
+
+                def loss(rank, pair=pair, step=step):
+                    x = data(step, rank)
+                    for index in order(step, rank):
+                        x = pair[index](x)
+                    return x.square().mean()
+
+                with capture(captured):
+                    over_ranks(loss).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        for model, reference in zip(models, references, strict=True):
+            torch.testing.assert_close(zerograph.full_state_dict(model), reference.state_dict())
 
 
 def whole(tensor):
