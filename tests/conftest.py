@@ -49,7 +49,8 @@ def pytest_collection_modifyitems(config, items):
         # The eager twin of such a case runs the same stage without tracing.
         if others.get("captured") and others.get("stage") in (0, 2) and _has_twins(item):
             item.add_marker(pytest.mark.exhaustive)
-        if size is not None:
+        # On cuda each number of ranks is a case of its own.
+        if size is not None and item.path.parent.name != "gpu":
             tests[item.function][repr(others)][size] = item
     for _, twins in itertools.groupby(filter(_is_traced_loop, items), lambda i: i.function):
         loops = {}
@@ -68,6 +69,6 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def ranks():
-    ranks = Ranks()
+    ranks = Ranks("cpu")
     yield ranks
     ranks.stop()

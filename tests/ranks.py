@@ -1,4 +1,4 @@
-"""Runs test bodies on real gloo ranks, which all tests share."""
+"""Runs test bodies on real ranks, which all tests share: gloo ranks on CPUs, and NCCL ranks."""
 
 import functools
 import gc
@@ -10,13 +10,15 @@ import os
 import tempfile
 import traceback
 import warnings
+from collections import defaultdict
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.world import World
+from tests import hostcuda, world
+from tests.gpu import spawned
 
 MOST_RANKS = 4
 SECONDS_A_TEST = 420
@@ -27,12 +29,13 @@ def collect_seldom():
     gc.set_threshold(100_000)
 
 
-def _serve(rank, store_path, pipe):
+def serve(rank, store_path, pipe, device="cpu"):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     collect_seldom()
+    world.DEVICE = torch.device(device)
     dist.init_process_group(
-        "gloo",
+        "gloo" if device == "cpu" else "nccl",
         store=dist.FileStore(store_path, MOST_RANKS),
         rank=rank,
         world_size=MOST_RANKS,
@@ -49,24 +52,31 @@ def _serve(rank, store_path, pipe):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
                 body = getattr(importlib.import_module(module), name).body
-                body(World(groups[size]), **arguments)
-            pipe.send(None)
+                body(world.World(groups[size]), **arguments)
+            if hostcuda.library is not None:
+                hostcuda.device.assert_no_race()
+            pipe.send(("passed", None))
+        except pytest.skip.Exception as skip:
+            pipe.send(("skipped", skip.msg))
         except BaseException:
-            pipe.send(f"rank {rank} of {size}:\n{traceback.format_exc()}")
+            pipe.send(("failed", f"rank {rank} of {size}:\n{traceback.format_exc()}"))
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, device):
+        self.device = device
         self.processes, self.pipes = [], []
 
     def start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tests.preloaded"])
+        context, target = multiprocessing.get_context("spawn"), spawned.serve_on_cuda
+        if self.device == "cpu":
+            context, target = multiprocessing.get_context("forkserver"), serve
+            context.set_forkserver_preload(["tests.preloaded"])
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(MOST_RANKS):
             ours, theirs = context.Pipe()
             arguments = rank, os.path.join(self.folder.name, "store"), theirs
-            self.processes.append(context.Process(target=_serve, args=arguments))
+            self.processes.append(context.Process(target=target, args=arguments))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
@@ -82,7 +92,8 @@ class Ranks:
     def run(self, module, name, size, arguments):
         if not self.processes:
             self.start()
-        waiting, failures = self.pipes[:size], []
+        waiting, outcomes = self.pipes[:size], defaultdict(list)
+        failures = outcomes["failed"]
         for pipe in waiting:
             pipe.send((module, name, size, arguments))
         while waiting:
@@ -92,13 +103,16 @@ class Ranks:
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    failures += filter(None, [pipe.recv()])
+                    outcome, message = pipe.recv()
                 except EOFError:
-                    failures.append("a rank died")
+                    outcome, message = "failed", "a rank died"
+                outcomes[outcome].append(message)
         if waiting or failures:
             # Messages may be left on their way, which the next test must not receive.
             self.stop()
             pytest.fail(failures[0] if failures else "the ranks hang", pytrace=False)
+        if outcomes["skipped"]:
+            pytest.skip(outcomes["skipped"][0])
 
 
 def slow(*values):
@@ -107,7 +121,7 @@ def slow(*values):
 
 
 def on_ranks(*sizes):
-    """Run `body(world, ...)` on each of these numbers of ranks."""
+    """Run `body(world, ...)` on each of these numbers of ranks. In tests/gpu they are on cuda."""
 
     def decorate(body):
         @functools.wraps(body)

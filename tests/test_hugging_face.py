@@ -87,8 +87,8 @@ def test_a_pretrained_model_from_the_hub(world, tmp_path):
     name = "distilbert/distilgpt2"
     try:
         reference = AutoModelForCausalLM.from_pretrained(name)
-    except OSError:
-        return
+    except OSError as error:
+        pytest.skip(f"The hub does not serve {name}: {error}")
     model = zerograph.hf.from_pretrained(
         AutoModelForCausalLM, name, EAGER, process_group=world.group
     )

@@ -15,6 +15,11 @@ from zerograph.compiler.modules import site_of
 from zerograph.runtime.offload import link as links
 from zerograph.runtime.transports import Pairwise
 
+# A rank's process sets this as it starts.
+DEVICE = torch.device("cpu")
+# For a model that has graphs, and also code that Dynamo cannot capture.
+PARTLY = "partly"
+
 
 def runtime_of(model):
     return site_of(model).owner.runtime
@@ -85,8 +90,11 @@ def capture(enabled):
 class World:
     def __init__(self, group):
         self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.device = DEVICE
 
     def compile(self, model, hostile=True, link=None, **settings):
+        # On cuda, the real transport and streams are the subject.
+        hostile = hostile and self.device.type == "cpu"
         settings = {"backend": "eager", "persistence_threshold": 0, **settings}
         chosen = link or (LateLink if hostile else links.choose_link)
         with mock.patch.object(links, "choose_link", chosen):
@@ -104,8 +112,11 @@ class World:
         return sum(loss_of(rank) for rank in range(self.size)) / self.size
 
     def check(self, model, train, captured=True, window=2, tolerance=1e-5, **settings):
-        """Run `train(model, over_ranks)` sharded and in one process, and compare the results."""
-        reference = copy.deepcopy(model)
+        """Run `train(model, over_ranks)` sharded and in one process, and compare the results.
+
+        With `captured`, every weight must be read inside a graph, unless it is `PARTLY`.
+        """
+        reference = copy.deepcopy(model).to(self.device)
         before = copy.deepcopy(model.state_dict())
         expected = train(reference, self.mean)
         self.compile(model, **settings)
@@ -124,7 +135,9 @@ class World:
         runtime = runtime_of(model)
         assert getattr(runtime, "widest", 0) <= window
         assert runtime.gatherer.held.keys() <= runtime.plan.resident
-        assert bool(zerograph.explain(model).graphs) <= captured
+        explanation = zerograph.explain(model)
+        assert bool(explanation.graphs) == bool(captured)
+        assert captured is not True or not explanation.read_eagerly, explanation.summary()
         return model
 
     def check_two_models(self, order, captured):
@@ -155,7 +168,8 @@ def whole(tensor):
 
 def data(*key, shape=(3, 6)):
     """A batch that depends on the key alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(key) % 2**31))
+    generator = torch.Generator().manual_seed(hash(key) % 2**31)
+    return torch.randn(shape, generator=generator).to(DEVICE)
 
 
 def loss_of(model, *key):
