@@ -1,15 +1,20 @@
 """Finds or starts the process group, and picks the rank's device."""
 
-import atexit
 import os
+import sys
+import time
+import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from zerograph import _torch
 from zerograph.errors import ConfigError
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# How long an exiting rank lets its GPU finish the collectives that other ranks may need.
+_DRAIN_SECONDS = 10
 
 
 def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
@@ -28,13 +33,22 @@ def pick_device(group: dist.ProcessGroup | None, current: torch.device) -> torch
             )
         if backend_of(group, "cuda") != "nccl":
             return current
+        if (bound := (group or dist.group.WORLD).bound_device_id) is not None:  # type: ignore[union-attr]
+            return bound
     if not torch.cuda.is_available():
         return current
     if current.type == "cuda" and current.index > 0:
         return current
-    if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    # Asking for the current device would initialize CUDA, as `set_device` does.
+    chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    if not chosen:
+        if "LOCAL_RANK" in os.environ:
+            chosen = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        elif chosen is None:
+            # Launchers number the ranks node by node.
+            rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+            chosen = rank % torch.cuda.device_count()
+    return torch.device("cuda", chosen)
 
 
 def join_group(
@@ -57,7 +71,8 @@ def join_group(
             raise ConfigError(
                 f"WORLD_SIZE is set, but {missing[0]} is not. Start the script with torchrun."
             )
-        atexit.register(_leave)
+        # Finalizers run newest first at exit, so the models' come before this one.
+        weakref.finalize(dist, _leave, device)
     group = group or dist.group.WORLD
     assert group is not None
     return group
@@ -69,6 +84,22 @@ def node_size_in(group: dist.ProcessGroup) -> int | None:
     return int(known) if known.isdecimal() and group.size() == dist.get_world_size() else None
 
 
-def _leave() -> None:
-    if dist.is_initialized():
+def _leave(device: torch.device) -> None:
+    """End the process group that zerograph started, as the process exits.
+
+    Destroying an NCCL group waits for the node's other ranks. If this rank exits alone, the
+    launcher would then see no exit, and the job would stand until the timeout.
+    """
+    if not dist.is_initialized():
+        return
+    if backend_of(None, "cuda") != "nccl":
         dist.destroy_process_group()
+        return
+    if getattr(sys, "last_value", None) is None:
+        done, deadline = (
+            torch.cuda.current_stream(device).record_event(),
+            time.monotonic() + _DRAIN_SECONDS,
+        )
+        while not done.query() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    _torch.abort_process_groups()
