@@ -52,26 +52,39 @@ def whole_step(model_name: str | None, setting: Setting, rounds: int) -> dict[st
     }
 
 
-def kernels(device: torch.device, elements: int = 2**27, repeats: int = 20) -> dict[str, Any]:
-    """Bytes a second that each kernel must move, and their share of a plain copy's."""
+def kernels(device: torch.device, repeats: int = 10) -> dict[str, Any]:
+    """Bytes a second that each kernel must move, and their share of a plain copy's.
+
+    The kernels get the elements as tensors of unequal sizes, as a model's shards are.
+    """
+    # On a GPU, enough that a launch's time on the host is hidden behind the one before.
+    elements = 2**29 if device.type == "cuda" else 2**24
     master, mean, variance, wide = (torch.rand(elements, device=device) for _ in range(4))
     narrow, copy = wide.bfloat16(), wide.bfloat16()
-    master.grad = wide
-    fused = torch.optim.AdamW([master], fused=True)
-    settings = adamw.Settings(10, 1e-3, (0.9, 0.999), 1e-8, 0.01, True, 2.0)
+    sizes = [elements // 4, *[elements // 32] * 16, *[elements // 256] * 64]
+    masters, means, variances, wides, narrows, copies = (
+        tensor.split(sizes) for tensor in (master, mean, variance, wide, narrow, copy)
+    )
+    for parameter, gradient in zip(masters, wides, strict=True):
+        parameter.grad = gradient
+    fused = torch.optim.AdamW(masters, fused=True)
+    settings = adamw.Settings(1e-3, (0.9, 0.999), 1e-8, 0.01, True)
+    steps, scale = torch.full([len(sizes)], 10.0, device=device), adamw.GradScale.known(2, device)
 
-    def update(gradient: Any, copy: Any) -> Callable[[], None]:
-        return lambda: adamw.update([adamw.Shard(master, gradient, mean, variance, copy)], settings)
+    def update(gradients: Any, copies: Any) -> Callable[[], None]:
+        shards = list(map(adamw.Shard, masters, gradients, means, variances, copies))
+        return lambda: adamw.update(shards, steps, settings, scale)
 
+    pairs = list(zip(means, narrows, strict=True))
     # With the bytes read and written for each element.
     cases: dict[str, tuple[int, Callable[[], Any]]] = {
         "copy": (8, lambda: mean.copy_(wide)),
         "torch's fused AdamW": (28, fused.step),
-        "AdamW": (28, update(wide, None)),
-        "AdamW, bf16 gradient and copy": (28, update(narrow, copy)),
-        "squared norm": (4, lambda: norm.squared_norms([wide], device)),
-        "squared norm, bf16": (2, lambda: norm.squared_norms([narrow], device)),
-        "accumulate bf16 into fp32": (10, lambda: accumulate.accumulate(mean, narrow, 0.5)),
+        "AdamW": (28, update(wides, [None] * len(sizes))),
+        "AdamW, bf16 gradient and copy": (28, update(narrows, copies)),
+        "squared norm": (4, lambda: norm.squared_norms(wides, device)),
+        "squared norm, bf16": (2, lambda: norm.squared_norms(narrows, device)),
+        "accumulate bf16 into fp32": (10, lambda: accumulate.accumulate(pairs, 0.5)),
     }
     rates = {}
     for name, (nbytes, run) in cases.items():

@@ -1,45 +1,74 @@
-"""Casts, scales and accumulates gradients into their buckets and shards."""
+"""Casts, scales and accumulates gradients into their buckets and shards, many at a time."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from zerograph.kernels.dispatch import suits_triton
 
+# A bucket, and the term of the same shape that goes into it.
+Pair = tuple[Tensor, Tensor]
 
-def accumulate(bucket: Tensor, term: Tensor, scale: float = 1, *, overwrite: bool = False) -> None:
-    """Add `scale * term` to `bucket`, or overwrite it with that. It is formed in at least fp32."""
-    if bucket.shape == term.shape and suits_triton(bucket, term):
+
+def accumulate(pairs: Iterable[Pair], scale: float = 1, *, overwrite: bool = False) -> None:
+    """Add `scale * term` to each bucket, or overwrite it. That is formed in at least fp32."""
+    fast: list[Pair] = []
+    others: list[Pair] = []
+    for bucket, term in pairs:
+        suits = suits_triton(bucket, term) and bucket.shape == term.shape
+        (fast if suits else others).append((bucket, term))
+    if fast:
         from zerograph.kernels import accumulate_triton
 
-        accumulate_triton.accumulate(bucket, term, scale, overwrite=overwrite)
-    else:
-        accumulate_in_torch(bucket, term, scale, overwrite=overwrite)
+        accumulate_triton.accumulate(fast, scale, overwrite=overwrite)
+    if others:
+        accumulate_in_torch(others, scale, overwrite=overwrite)
 
 
-def accumulate_in_torch(bucket: Tensor, term: Tensor, scale: float, *, overwrite: bool) -> None:
-    if scale != 1 and bucket.dtype.itemsize < 4:
-        # A 16-bit add would round the scale, and the product.
-        total = torch.empty_like(bucket, dtype=torch.float32) if overwrite else bucket.float()
-        accumulate_in_torch(total, term, scale, overwrite=overwrite)
-        bucket.copy_(total)
-    elif not overwrite:
-        bucket.add_(term, alpha=scale)
-    elif scale == 1:
-        bucket.copy_(term)
-    elif term.dtype == bucket.dtype:
-        torch.mul(term, scale, out=bucket)
-    else:
-        bucket.copy_(term).mul_(scale)
+def accumulate_sums(
+    sums: Iterable[tuple[Tensor, Sequence[Tensor]]], scale: float, *, overwrite: bool
+) -> None:
+    """Like `accumulate`, with several terms for each bucket. A 16-bit bucket is rounded once."""
+    by_position: dict[int, list[Pair]] = defaultdict(list)
+    for bucket, terms in sums:
+        if bucket.dtype.itemsize < 4 and len(terms) > 1:
+            _accumulate_through_fp32(bucket, terms, scale, overwrite=overwrite)
+            continue
+        for position, term in enumerate(terms):
+            by_position[position].append((bucket, term))
+    for position, pairs in by_position.items():
+        accumulate(pairs, scale, overwrite=overwrite and not position)
 
 
-def accumulate_mean(shard: Tensor, parts: Sequence[Tensor], ranks: int, *, overwrite: bool) -> None:
-    """Add `sum(parts) / ranks` to `shard`, or overwrite it with that. It is rounded once."""
-    total = shard
-    if shard.dtype.itemsize < 4 and len(parts) > 1:
-        total = torch.empty_like(shard, dtype=torch.float32) if overwrite else shard.float()
-    for position, part in enumerate(parts):
-        accumulate(total, part, 1 / ranks, overwrite=overwrite and not position)
-    if total is not shard:
-        shard.copy_(total)
+def accumulate_in_torch(pairs: Sequence[Pair], scale: float, *, overwrite: bool) -> None:
+    # A foreach operator is one launch only if each of its lists has one dtype.
+    groups: dict[tuple[torch.dtype, torch.dtype], list[Pair]] = defaultdict(list)
+    for bucket, term in pairs:
+        groups[bucket.dtype, term.dtype].append((bucket, term))
+    for (dtype, term_dtype), group in groups.items():
+        buckets, terms = map(list, zip(*group, strict=True))
+        if scale != 1 and dtype.itemsize < 4:
+            # A 16-bit add would round the scale, and the product.
+            for bucket, term in group:
+                _accumulate_through_fp32(bucket, [term], scale, overwrite=overwrite)
+        elif not overwrite:
+            torch._foreach_add_(buckets, terms, alpha=scale)
+        elif scale == 1:
+            torch._foreach_copy_(buckets, terms)
+        elif term_dtype == dtype and buckets[0].is_cpu:
+            # On a CPU a second pass costs more than a call for each tensor.
+            for bucket, term in group:
+                torch.mul(term, scale, out=bucket)
+        else:
+            torch._foreach_copy_(buckets, terms)
+            torch._foreach_mul_(buckets, scale)
+
+
+def _accumulate_through_fp32(
+    bucket: Tensor, terms: Sequence[Tensor], scale: float, *, overwrite: bool
+) -> None:
+    total = torch.empty_like(bucket, dtype=torch.float32) if overwrite else bucket.float()
+    accumulate_sums([(total, terms)], scale, overwrite=overwrite)
+    bucket.copy_(total)

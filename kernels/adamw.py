@@ -1,4 +1,4 @@
-"""AdamW over flat shards in one pass: unscale, clip, update, and write the 16-bit copy."""
+"""AdamW over many flat shards in one pass: unscale, clip, update, and write the 16-bit copy."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from zerograph.kernels.dispatch import suits_triton
 
 
 class Shard(NamedTuple):
-    """Contiguous tensors of one size. The master and the moments have one dtype."""
+    """Contiguous tensors of one size. The master and the moments are fp32."""
 
     master: Tensor
     gradient: Tensor
@@ -21,51 +21,71 @@ class Shard(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What is the same for all elements."""
+    """A parameter group's hyperparameters."""
 
-    step: int  # from 1
     lr: float
     betas: tuple[float, float]
     eps: float
     weight_decay: float
     decoupled: bool  # AdamW's decay, and not Adam's
-    divisor: float  # of the gradient: the loss scale, times what clipping asks for
 
 
-def update(shards: Sequence[Shard], settings: Settings) -> None:
-    """Take one step. It may leave the gradients divided."""
-    others = []
-    for shard in shards:
-        if suits_triton(*shard):
-            from zerograph.kernels import adamw_triton
+class GradScale(NamedTuple):
+    """What the gradients' norm decides, as two fp32 scalars that the host need not have seen."""
 
-            adamw_triton.update(shard, settings)
-        else:
-            others.append(shard)
-    update_in_torch(others, settings)
+    divisor: Tensor  # the loss scale, times what clipping asks for
+    found_inf: Tensor  # 1 to leave masters and moments as they are, else 0
+
+    @classmethod
+    def known(cls, divisor: float, device: torch.device) -> "GradScale":
+        """For a step that the host has decided to take."""
+        return cls(*(torch.full([], x, dtype=torch.float32, device=device) for x in (divisor, 0)))
 
 
-def update_in_torch(shards: Sequence[Shard], settings: Settings) -> None:
-    shards = [shard for shard in shards if shard.master.numel()]
-    _fused([shard for shard in shards if shard.gradient.dtype == shard.master.dtype], settings)
-    for shard in shards:
+def update(shards: Sequence[Shard], steps: Tensor, settings: Settings, scale: GradScale) -> None:
+    """Take one step on shards of one device. It may leave the gradients divided.
+
+    `steps` has the number of this step for each shard, counted from 1, in fp32 on that device.
+    """
+    suits = [suits_triton(*shard) for shard in shards]
+    if any(suits):
+        from zerograph.kernels import adamw_triton
+
+        chosen = [shard if fast else None for shard, fast in zip(shards, suits, strict=True)]
+        adamw_triton.update(chosen, steps, settings, scale)
+    if not all(suits):
+        chosen = [None if fast else shard for shard, fast in zip(shards, suits, strict=True)]
+        update_in_torch(chosen, steps, settings, scale)
+
+
+def update_in_torch(
+    shards: Sequence[Shard | None], steps: Tensor, settings: Settings, scale: GradScale
+) -> None:
+    # torch's step adds 1 to the counts that it is given.
+    counts = (steps - 1).unbind()
+    work = [(s, count) for s, count in zip(shards, counts, strict=True) if s and s.master.numel()]
+    _fused([(s, count) for s, count in work if s.gradient.dtype == s.master.dtype], settings, scale)
+    for shard, count in work:
+        # One at a time, since fp32 copies of all 16-bit gradients would undo their saving.
         if shard.gradient.dtype != shard.master.dtype:
-            _fused([shard._replace(gradient=shard.gradient.to(shard.master.dtype))], settings)
-        if shard.copy is not None:
-            shard.copy.copy_(shard.master)
+            _fused([(shard._replace(gradient=shard.gradient.float()), count)], settings, scale)
+    if copies := [(shard.copy, shard.master) for shard, _ in work if shard.copy is not None]:
+        destinations, masters = zip(*copies, strict=True)
+        torch._foreach_copy_(destinations, masters)
 
 
-def _fused(shards: Sequence[Shard], settings: Settings) -> None:
-    if not shards:
+def _fused(work: Sequence[tuple[Shard, Tensor]], settings: Settings, scale: GradScale) -> None:
+    if not work:
         return
+    shards, counts = zip(*work, strict=True)
     masters, gradients, means, variances, _ = map(list, zip(*shards, strict=True))
-    device = shards[0].master.device
-    steps = torch.full([len(shards)], settings.step - 1, dtype=torch.float32, device=device)
-    divisor = torch.full([], settings.divisor, dtype=torch.float32, device=device)
+    # Dividing writes the gradients, which a CPU can see to be needless.
+    divides = not scale.divisor.is_cpu or scale.divisor.item() != 1
     adam(
-        *(masters, gradients, means, variances, [], list(steps)),
+        *(masters, gradients, means, variances, [], list(counts)),
         fused=True,
-        grad_scale=None if settings.divisor == 1 else divisor,
+        grad_scale=scale.divisor if divides else None,
+        found_inf=scale.found_inf,
         decoupled_weight_decay=settings.decoupled,
         amsgrad=False,
         beta1=settings.betas[0],

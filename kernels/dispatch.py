@@ -4,6 +4,8 @@ import functools
 import importlib.util
 import os
 import shutil
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,3 +36,9 @@ def _can_build() -> bool:
         and any(map(shutil.which, compilers))
         and torch.cuda.get_device_capability() >= (8, 0)
     )
+
+
+def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor on the device. The host does not wait for its copy."""
+    on_host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)

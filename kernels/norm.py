@@ -1,12 +1,13 @@
 """Squared norms, each of which is finite exactly if all its tensor's elements are."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from zerograph.kernels.dispatch import suits_triton
+from zerograph.kernels.dispatch import suits_triton, upload
 
 # Few enough that a sum of them in fp32 stays accurate, and that a cast of them takes little room.
 _RUN = 2**20
@@ -14,35 +15,41 @@ _RUN = 2**20
 
 def squared_norms(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
     """One in float64 for each tensor, and 0 for `None`. It does not wait for a GPU."""
-    fast = [
-        t if t is not None and suits_triton(t) and t.device == device else None for t in tensors
-    ]
-    rest = {
-        position: squared_norm_in_torch(tensor)
-        for position, tensor in enumerate(tensors)
-        if tensor is not None and fast[position] is None
-    }
-    on_gpu = {p: rest.pop(p) for p, s in list(rest.items()) if torch.is_tensor(s) and not s.is_cpu}
-    # Offloaded tensors' squares cross in one copy. Assigning each would wait for the GPU.
-    squares = [float(rest.get(position, 0)) for position in range(len(tensors))]
-    result = torch.tensor(squares, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+    fast: list[Tensor | None] = [None] * len(tensors)
+    on_host = [0.0] * len(tensors)
+    on_gpu: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+    for position, tensor in enumerate(tensors):
+        if tensor is None or not tensor.numel():
+            continue
+        if suits_triton(tensor) and tensor.device == device:
+            fast[position] = tensor
+        elif tensor.is_cpu:
+            on_host[position] = squared_norm_on_host(_real(tensor))
+        else:
+            on_gpu[_real(tensor).dtype][position] = _real(tensor)
+
+    result = upload(on_host, torch.float64, device)
     if any(tensor is not None for tensor in fast):
         from zerograph.kernels import norm_triton
 
         result += norm_triton.squared_norms(fast, device)
-    for position, square in on_gpu.items():
-        result[position] = square
+    for group in on_gpu.values():
+        norms = torch._foreach_norm(list(group.values()), 2, dtype=torch.float64)
+        positions = upload(list(group), torch.int64, device)
+        result.index_copy_(0, positions, torch.stack(norms).square())
     return result
 
 
-def squared_norm_in_torch(tensor: Tensor) -> Tensor | float:
-    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-    if flat.is_cpu:
-        total = 0.0
-        for run in flat.split(_RUN) if flat.numel() > _RUN else [flat]:
-            wide = run.float() if run.dtype.itemsize < 4 else run
-            total += wide.dot(wide).item()
-        if math.isfinite(total):
-            return total
+def squared_norm_on_host(tensor: Tensor) -> float:
+    flat, total = tensor.reshape(-1), 0.0
+    for run in flat.split(_RUN) if flat.numel() > _RUN else [flat]:
+        wide = run.float() if run.dtype.itemsize < 4 else run
+        total += wide.dot(wide).item()
+    if math.isfinite(total):
+        return total
     # In fp32 the squares of finite elements can overflow.
-    return sum(run.double().square().sum() for run in flat.split(16 * _RUN))
+    return sum(run.double().square().sum().item() for run in flat.split(_RUN))
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -6,6 +6,7 @@ compiled segment serves the first micro-step and the later ones.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -26,6 +27,21 @@ def adding_to(sums: Mapping[int, Tensor]) -> Iterator[None]:
         _sums.reset(token)
 
 
+def can_add_to(total: torch.dtype, factors: torch.dtype, device: torch.device) -> bool:
+    """Whether a product of factors in one dtype can be added to a sum in the other."""
+    if total == factors:
+        return True
+    if device.type != "cuda" or total != torch.float32 or torch.version.hip:
+        return False
+    return factors in (torch.bfloat16, torch.float16) and _has_mixed_products(device)
+
+
+@functools.cache
+def _has_mixed_products(device: torch.device) -> bool:
+    """cuBLAS writes fp32 results of 16-bit factors from sm_80 on."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _allocate(left: Tensor, right: Tensor, *_: object) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
@@ -34,7 +50,11 @@ def _product(left: Tensor, right: Tensor, place: int, transposed: bool) -> Tenso
     result, total = _allocate(left, right), (_sums.get() or {}).get(place)
     if total is None:
         return torch.mm(left, right, out=result)
-    (total.t() if transposed else total).addmm_(left, right)
+    total = total.t() if transposed else total
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return result
 
 

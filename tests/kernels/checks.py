@@ -20,6 +20,7 @@ from zerograph.kernels import (
     accumulate_triton,
     adamw,
     adamw_triton,
+    multi_tensor,
     norm,
     norm_triton,
     quantize,
@@ -30,12 +31,16 @@ from zerograph.schedule.wire import GRADIENT_CODE, WEIGHT_CODE
 
 DEVICE = torch.device(sys.argv[1])
 NARROW = torch.bfloat16, torch.float16
+HYPERPARAMETERS = adamw.Settings(0.5, (0.9, 0.999), 1e-8, 0.0, True)
 
-drawn = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+drawn = settings(derandomize=True, deadline=None, database=None, max_examples=30)
 dtypes = st.sampled_from([torch.float32, *NARROW])
 edges = st.builds(lambda blocks, off: 2048 * blocks + off, st.integers(1, 6), st.integers(-1, 1))
-sizes = st.integers(0, 40) | edges | st.integers(0, 20_000)
-starts = st.integers(0, 3)
+sizes = st.integers(0, 40) | edges | st.integers(0, 10_000)
+# A size and a start in the buffer for each tensor of a launch, which may be aligned or not.
+places = st.lists(st.tuples(sizes, st.sampled_from([0, 0, 1, 3])), min_size=1, max_size=3)
+# With few programs, each goes round its loop.
+programs = st.sampled_from([2, 1024]).map(lambda n: mock.patch.object(multi_tensor, "PROGRAMS", n))
 
 
 def fenced(size, dtype, start):
@@ -51,67 +56,94 @@ def assert_same(ours, theirs):
 
 
 @drawn
-@given(sizes, starts, dtypes, dtypes, st.sampled_from([1, 1 / 3, 2**-6]), st.booleans())
-def check_accumulate(size, start, bucket_dtype, term_dtype, scale, overwrite):
-    ours, inside = fenced(size, bucket_dtype, start)
-    term = inside(fenced(size, term_dtype, start)[0])
-    if overwrite:
-        inside(ours).fill_(math.nan)
-    theirs = ours.clone()
-    accumulate_triton.accumulate(inside(ours), term, scale, overwrite=overwrite)
-    accumulate.accumulate_in_torch(inside(theirs), term, scale, overwrite=overwrite)
-    assert_same(ours, theirs)
+@given(places, dtypes, dtypes, st.sampled_from([1, 1 / 3, 2**-6]), st.booleans(), programs)
+def check_accumulate(places, bucket_dtype, term_dtype, scale, overwrite, programs):
+    buffers, ours, theirs = [], [], []
+    for size, start in places:
+        buffer, inside = fenced(size, bucket_dtype, start)
+        term = inside(fenced(size, term_dtype, start)[0])
+        if overwrite:
+            inside(buffer).fill_(math.nan)
+        buffers.append((buffer, buffer.clone()))
+        ours.append((inside(buffers[-1][0]), term))
+        theirs.append((inside(buffers[-1][1]), term))
+    with programs:
+        accumulate_triton.accumulate(ours, scale, overwrite=overwrite)
+    accumulate.accumulate_in_torch(theirs, scale, overwrite=overwrite)
+    for pair in buffers:
+        assert_same(*pair)
 
 
 @drawn
-@given(
-    sizes, starts, dtypes, st.sampled_from([None, math.inf, -math.inf, math.nan, "max"]), st.data()
-)
-def check_norm(size, start, dtype, special, extra):
-    buffer, inside = fenced(size, dtype, start)
-    values = inside(buffer)
-    buffer[start + size] = math.nan
-    if size and special:
-        value = torch.finfo(dtype).max if special == "max" else special
-        values[extra.draw(st.integers(0, size - 1))] = value
-    # With few programs, each goes round its loop.
-    with mock.patch.object(norm_triton, "PROGRAMS", extra.draw(st.sampled_from([2, 1024]))):
-        nothing, ours = norm_triton.squared_norms([None, values], DEVICE).tolist()
-    theirs = float(norm.squared_norm_in_torch(values))
+@given(places, st.data(), programs)
+def check_norm(places, extra, programs):
+    tensors = []
+    for size, start in places:
+        dtype = extra.draw(dtypes)
+        buffer, inside = fenced(size, dtype, start)
+        buffer[start + size] = math.nan
+        specials = [None, math.inf, -math.inf, math.nan, torch.finfo(dtype).max]
+        if size and (special := extra.draw(st.sampled_from(specials))):
+            inside(buffer)[extra.draw(st.integers(0, size - 1))] = special
+        tensors.append(inside(buffer))
+    with programs:
+        nothing, *squares = norm_triton.squared_norms([None, *tensors], DEVICE).tolist()
     assert nothing == 0
-    assert math.isfinite(ours) == math.isfinite(theirs) == bool(values.isfinite().all())
-    assert not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=1e-5)
+    for ours, values in zip(squares, tensors, strict=True):
+        theirs = norm.squared_norm_on_host(values.cpu())
+        assert math.isfinite(ours) == math.isfinite(theirs) == bool(values.isfinite().all())
+        assert not math.isfinite(ours) or math.isclose(ours, theirs, rel_tol=1e-5)
 
 
 @drawn
 @given(
-    sizes,
-    starts,
+    places,
     dtypes,
-    st.sampled_from([None, *NARROW]),
     st.builds(
         adamw.Settings,
-        step=st.sampled_from([1, 2, 1000]),
         lr=st.sampled_from([0.0, 1e-3, 0.1]),
         betas=st.sampled_from([(0.9, 0.999), (0.0, 0.95)]),
         eps=st.sampled_from([1e-8, 0.1]),
         weight_decay=st.sampled_from([0.0, 0.1]),
-        divisor=st.sampled_from([1.0, 3.7, 65536.0]),
     ),
+    st.sampled_from([(1.0, 0.0), (3.7, 0.0), (65536.0, 0.0), (math.nan, 1.0)]),
+    st.data(),
+    programs,
 )
-def check_adamw(size, start, gradient_dtype, copy_dtype, hyper):
-    kinds = torch.float32, gradient_dtype, torch.float32, torch.float32, copy_dtype or NARROW[0]
-    ours, (inside, *_) = zip(*(fenced(size, kind, start) for kind in kinds), strict=True)
-    ours[3].square_().add_(0.01)
-    theirs = [buffer.clone() for buffer in ours]
+def check_adamw(places, gradient_dtype, hyper, scale, extra, programs):
+    pairs, ours, theirs = [], [], []
+    for size, start in places:
+        copy_dtype = extra.draw(st.sampled_from([None, *NARROW]))
+        kinds = torch.float32, gradient_dtype, torch.float32, torch.float32, copy_dtype or NARROW[0]
+        buffers, (inside, *_) = zip(*(fenced(size, kind, start) for kind in kinds), strict=True)
+        buffers[3].square_().add_(0.01)
+        twins = [buffer.clone() for buffer in buffers]
+        for shards, own in ((ours, buffers), (theirs, twins)):
+            shards.append(adamw.Shard(*map(inside, own[:4]), copy_dtype and inside(own[4])))
+        pairs += [(buffers[position], twins[position]) for position in (0, 2, 3, 4)]
 
-    def shard(buffers):
-        return adamw.Shard(*map(inside, buffers[:4]), copy_dtype and inside(buffers[4]))
+    counts = [extra.draw(st.sampled_from([1.0, 2.0, 1000.0])) for _ in places]
+    steps, scale = (torch.tensor(values, device=DEVICE) for values in (counts, scale))
+    with programs:
+        adamw_triton.update(ours, steps, hyper, adamw.GradScale(*scale))
+    adamw.update_in_torch(theirs, steps, hyper, adamw.GradScale(*scale))
+    for pair in pairs:
+        assert_same(*pair)
 
-    adamw_triton.update(shard(ours), hyper)
-    adamw.update_in_torch([shard(theirs)], hyper)
-    for position in (0, 2, 3, 4):
-        assert_same(ours[position], theirs[position])
+
+def check_that_many_tensors_take_one_launch():
+    shards = [
+        adamw.Shard(*torch.rand(4, 8 * size, device=DEVICE), None) for size in range(1, 1000, 90)
+    ]
+    steps, scale = torch.ones(len(shards), device=DEVICE), adamw.GradScale.known(1, DEVICE)
+    for module, work in {
+        accumulate_triton: lambda: accumulate.accumulate(shard[:2] for shard in shards),
+        norm_triton: lambda: norm.squared_norms([shard.gradient for shard in shards], DEVICE),
+        adamw_triton: lambda: adamw.update(shards, steps, HYPERPARAMETERS, scale),
+    }.items():
+        with mock.patch.object(module.kernel, "run", wraps=module.kernel.run) as launch:
+            work()
+        assert launch.call_count == 1, module
 
 
 @drawn
@@ -175,8 +207,8 @@ def check_that_training_uses_them():
         theirs = train(copy.deepcopy(model))
     with (
         mock.patch.object(accumulate, "accumulate_in_torch", None),
-        mock.patch.object(norm, "squared_norm_in_torch", None),
-        mock.patch.object(adamw, "_fused", lambda shards, _: [1 / 0 for _ in shards]),
+        mock.patch.object(norm, "squared_norm_on_host", None),
+        mock.patch.object(adamw, "update_in_torch", None),
     ):
         torch.testing.assert_close(train(model), theirs)
 
@@ -184,11 +216,12 @@ def check_that_training_uses_them():
 def check_past_two_billion_elements():
     values = torch.zeros(2**31 + 5000, dtype=torch.float16, device=DEVICE)
     values[-1] = 3
-    accumulate.accumulate(values, values, 1.0)
+    accumulate.accumulate([(values, values)])
     assert norm.squared_norms([values], DEVICE).tolist() == [36]
     master, mean, variance = (torch.zeros_like(values, dtype=torch.float32) for _ in range(3))
-    hyper = adamw.Settings(1, 0.5, (0.9, 0.999), 1e-8, 0.0, True, 1.0)
-    adamw.update([adamw.Shard(master, values, mean, variance, values)], hyper)
+    steps, scale = torch.ones(1, device=DEVICE), adamw.GradScale.known(1, DEVICE)
+    shard = adamw.Shard(master, values, mean, variance, values)
+    adamw.update([shard], steps, HYPERPARAMETERS, scale)
     assert values[-2:].tolist() == [0, -0.5]
 
 
@@ -198,6 +231,7 @@ if __name__ == "__main__":
     check_norm()
     check_adamw()
     check_quantize()
+    check_that_many_tensors_take_one_launch()
     check_that_training_uses_them()
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] > 32 * 2**30:
         check_past_two_billion_elements()

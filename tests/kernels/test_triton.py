@@ -4,6 +4,7 @@ import importlib
 import re
 
 import pytest
+from triton.language import bfloat16, float16, float32
 
 from tests.launching import python
 from zerograph.schedule.wire import GRADIENT_CODE, WEIGHT_CODE
@@ -18,11 +19,11 @@ def test_each_kernel_equals_its_torch_version_in_the_interpreter():
 @pytest.mark.parametrize(
     ("name", "pointers", "constants"),
     [
-        ("accumulate", ["fp32", "bf16"], {"OVERWRITE": False}),
-        ("accumulate", ["fp16", "fp32"], {"OVERWRITE": True}),
-        ("norm", ["bf16", "fp64"], {}),
-        ("adamw", ["fp32", "bf16", "fp32", "fp32", "bf16"], {}),
-        ("adamw", ["fp32"] * 4, {"copy": None}),
+        ("accumulate", ["i64"], {"BUCKET": float32, "TERM": bfloat16, "OVERWRITE": False}),
+        ("accumulate", ["i64"], {"BUCKET": float16, "TERM": float32, "OVERWRITE": True}),
+        ("norm", ["i64", "fp64"], {"VALUES": bfloat16, "stride": 1024}),
+        ("adamw", ["i64", *["fp32"] * 3], {"GRADIENT": bfloat16, "COPY": bfloat16}),
+        ("adamw", ["i64", *["fp32"] * 3], {"GRADIENT": float32, "COPY": None}),
     ],
 )
 def test_each_kernel_compiles_to_wide_loads_with_64_bit_indices(
@@ -30,10 +31,12 @@ def test_each_kernel_compiles_to_wide_loads_with_64_bit_indices(
 ):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     module = importlib.import_module(f"zerograph.kernels.{name}_triton")
-    constants = {**constants, "BLOCK": module.BLOCK}
+    constants = {**constants, "ALIGNED": True, "BLOCK": module.BLOCK}
     code = compile_for(architecture, module, module.kernel, pointers, "fp32", constants)
-    loads = re.findall(r"ld\.global\S*", code["ptx"])
-    assert loads and all(".v4." in load or ".v2.b64" in load for load in loads)
+    # The tensors' elements are read under a mask, and the table and the scalars without one.
+    accesses = re.findall(r"@%p\d+ ((?:ld|st)\.global\S*)", code["ptx"])
+    narrow = [each for each in accesses if ".v4." not in each and ".v2.b64" not in each]
+    assert accesses and narrow == ["st.global.b64"] * (name == "norm")
     offsets = re.findall(r"tt\.addptr .*, tensor<\d+x(i\d+)>", code["ttir"])
     assert set(offsets) == {"i64"}
 
@@ -64,9 +67,7 @@ def compile_for(architecture, module, kernel, pointers, scalars, constants):
 
     signature = dict.fromkeys(kernel.arg_names, scalars) | dict.fromkeys(constants, "constexpr")
     signature |= {arg: f"*{kind}" for arg, kind in zip(kernel.arg_names, pointers, strict=False)}
-    # The narrower count is the harder case for the indices.
-    signature["count"] = "i32"
-    aligned = [*range(len(pointers)), kernel.arg_names.index("count")]
+    aligned = range(len(pointers))
     source = triton.compiler.ASTSource(
         kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned}
     )

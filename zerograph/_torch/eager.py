@@ -1,7 +1,7 @@
 """The private interfaces of tensors, modules, autograd, optimizers and collectives."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -16,10 +16,23 @@ T = TypeVar("T", bound=Tensor)
 # Tensors and storages
 
 foreach_add_ = torch._foreach_add_
-foreach_copy_ = torch._foreach_copy_
+foreach_mul = torch._foreach_mul
+foreach_zero_ = torch._foreach_zero_
 chunk_cat = torch._chunk_cat
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_any_torch_function = torch._C.DisableTorchFunction
+
+
+def copy_many(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy each source into its destination, in one launch for each pair of dtypes."""
+    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+    for destination, source in pairs:
+        if source.numel():
+            destinations, sources = groups.setdefault((destination.dtype, source.dtype), ([], []))
+            destinations.append(destination)
+            sources.append(source)
+    for destinations, sources in groups.values():
+        torch._foreach_copy_(destinations, sources)
 
 
 def make_subclass(kind: type[T], data: Tensor) -> T:
@@ -177,15 +190,43 @@ def checkpoint_place(file_name: str, offset: int, length: int) -> Any:
 # Collectives
 
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-@contextlib.contextmanager
-def coalesced(group: dist.ProcessGroup, works: list[Any]) -> Iterator[None]:
-    """Issue the block's collectives as one asynchronous call, and add its work to `works`."""
-    with distributed_c10d._coalescing_manager(group, async_ops=True) as manager:
-        yield
-    works.extend(manager.works)
+# torch's coalescing manager keeps state on the group. An interrupt inside it would leave the group
+# queueing all later collectives, so these two call the group directly.
+
+
+def all_gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    """Start several all-gathers as one call, and return its work."""
+    options = distributed_c10d.AllgatherOptions()
+    options.asyncOp = True
+    return group.allgather_into_tensor_coalesced(outputs, inputs, options)
+
+
+def reduce_scatter_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    """Start several summing reduce-scatters as one call, and return its work."""
+    options = distributed_c10d.ReduceScatterOptions()
+    options.reduceOp, options.asyncOp = dist.ReduceOp.SUM, True  # type: ignore[assignment]
+    return group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
+
+
+def abort_process_groups() -> None:
+    """End all groups without waiting for the other ranks."""
+    distributed_c10d._abort_process_group()
+
+
+def lazy_gloo(
+    store: dist.Store, rank: int, size: int, interface: str | None, timeout: timedelta
+) -> Any:
+    """A gloo backend that connects two ranks when they first send to each other."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    if interface is None:
+        options._devices = [gloo.create_default_device(lazy_init=True)]
+    else:
+        options._devices = [gloo.create_device(interface=interface, lazy_init=True)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
 
 
 def urgent_nccl_options(timeout: timedelta) -> Any:

@@ -1,14 +1,15 @@
 """Keeps the sums of the gradients whose reductions are postponed, each in its `p.grad`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.kernels.accumulate import accumulate
+from zerograph.kernels.accumulate import Pair, accumulate
 from zerograph.layout import Layout
 from zerograph.runtime.waiting import WaitingGradient
 
@@ -41,47 +42,59 @@ class Backlog:
             self._zeros[total.dtype] = total.new_zeros(())
         return self._zeros[total.dtype].expand(total.shape)
 
-    def add(self, param: int, gradient: Tensor) -> WaitingGradient:
-        """Add a term to this rank's sum."""
-        master, dtype = self._params[param], self._dtypes[param]
-        earlier = master.grad
-        if isinstance(earlier, WaitingGradient):
-            if earlier.local is not None:
-                self._add_to(earlier.local, gradient)
-                return earlier
-            earlier = earlier.reduced
-        if earlier is not None and not isinstance(earlier, DTensor):
-            # All ranks hold this whole, so it can go through the mean again.
-            gradient, earlier = earlier.add_(gradient), None
-        elif gradient.dtype != dtype or not _torch.is_sole_owner(gradient):
-            term, gradient = gradient, gradient.new_empty(gradient.shape, dtype=dtype)
-            accumulate(gradient, term, overwrite=True)
-        self.unannounced.add(param)
-        master.grad = waiting = WaitingGradient.of(gradient, earlier, self._settle)
-        return waiting
+    def add(self, gradients: Mapping[int, Tensor]) -> None:
+        """Add a term to this rank's sum of each of these parameters."""
+        first: list[Pair] = []
+        later: list[Pair] = []
+        started = {}
+        for param, gradient in gradients.items():
+            earlier, dtype = self._params[param].grad, self._dtypes[param]
+            if isinstance(earlier, WaitingGradient):
+                if earlier.local is not None:
+                    later.append((earlier.local, gradient))
+                    continue
+                earlier = earlier.reduced
+            total = gradient
+            if earlier is not None and not isinstance(earlier, DTensor):
+                # All ranks hold this whole, so it can go through the mean again.
+                total, earlier = earlier, None
+                later.append((total, gradient))
+            elif gradient.dtype != dtype or not _torch.is_sole_owner(gradient):
+                total = gradient.new_empty(gradient.shape, dtype=dtype)
+                first.append((total, gradient))
+            started[param] = total, earlier
+        accumulate(first, overwrite=True)
+        self._add_terms(later)
+        for param, (total, earlier) in started.items():
+            self._params[param].grad = WaitingGradient.of(total, earlier, self._settle)
+        self.unannounced.update(started)
 
     def expect(self, param: int) -> WaitingGradient:
         """Make the gradient wait, as it does on another rank. This rank's sum may be zero."""
-        master, waiting = self._params[param], self.of(param)
-        if waiting is None:
-            zeros = torch.zeros(master.shape, dtype=self._dtypes[param], device=master.device)
-            waiting = self.add(param, zeros)
+        master = self._params[param]
+        if self.of(param) is None:
+            dtype = self._dtypes[param]
+            self.add({param: torch.zeros(master.shape, dtype=dtype, device=master.device)})
         self.unannounced.discard(param)
-        return waiting
+        return cast(WaitingGradient, master.grad)
 
-    def close(self, param: int, last: Tensor | None) -> tuple[WaitingGradient, Tensor]:
-        """The gradient, and this rank's sum for its reduction, with a last term if there is one."""
-        waiting = self.expect(param)
-        assert waiting.local is not None
-        if last is not None:
-            self._add_to(waiting.local, last)
-        if waiting.reduced is not None and not isinstance(waiting.reduced, DTensor):
-            # On a rank that began to wait later, this is part of the sum.
-            waiting.local.add_(waiting.reduced)
-            waiting.reduced = None
-        return waiting, waiting.local
+    def close(
+        self, params: Iterable[int], last: Mapping[int, Tensor]
+    ) -> dict[int, WaitingGradient]:
+        """Complete this rank's sums for their reduction, with the last terms that there are."""
+        closed = {param: self.expect(param) for param in params}
+        terms = []
+        for param, waiting in closed.items():
+            assert waiting.local is not None
+            if param in last:
+                terms.append((waiting.local, last[param]))
+            if waiting.reduced is not None and not isinstance(waiting.reduced, DTensor):
+                # On a rank that began to wait later, this is part of the sum.
+                waiting.local.add_(waiting.reduced)
+                waiting.reduced = None
+        self._add_terms(terms)
+        return closed
 
-    def _add_to(self, total: Tensor, term: Tensor) -> None:
-        zero = self._zeros.get(term.dtype)
-        if zero is None or term.untyped_storage() is not zero.untyped_storage():
-            accumulate(total, term)
+    def _add_terms(self, pairs: Iterable[Pair]) -> None:
+        placeholders = {id(zero.untyped_storage()) for zero in self._zeros.values()}
+        accumulate(pair for pair in pairs if id(pair[1].untyped_storage()) not in placeholders)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from zerograph import _torch
 from zerograph.config import Config
 from zerograph.runtime import ordering
 from zerograph.runtime.groups import backend_of
@@ -74,7 +75,7 @@ class Communicator:
         self._patience = timedelta(seconds=timeout) if on_host else None
         self._under_way: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
-        weakref.finalize(self, _see_through, self._under_way, at_death).atexit = on_host
+        weakref.finalize(self, _see_through, self._under_way, at_death)
         self._gather_stream, self._reduce_stream = (
             torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
             for _ in range(2)
@@ -131,8 +132,7 @@ class Communicator:
         """Copy each `(destination, shard)` of `own`, then fill in the rest of the parcels."""
         transfer, transport = Transfer(f"gathering {what}", tensors=[parcels, own]), self.over(span)
         with self._on(self._gather_stream), self.roll.waiting(transfer.what):
-            for destination, shard in own:
-                destination.copy_(shard)
+            _torch.copy_many(own)
             transfer.works += transport.all_gather(parcels)
         self._under_way.add(transfer)
         self.traffic.all_gathers += 1

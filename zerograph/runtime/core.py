@@ -131,6 +131,7 @@ class Runtime:
             self.window.keep_only(())
         if self.lockstep.roll.phase == Phase.EVALUATION and self.gatherer.sharded_units:
             self.gatherer.edits.note_evaluation()
+        self.trim_pools()
         self._return_to_user()
 
     def gather_ahead(self, doing: str) -> None:
@@ -162,6 +163,12 @@ class Runtime:
             self.reducer.announce_waiting()
         else:
             self.reducer.settle()
+        self.trim_pools()
+
+    def trim_pools(self) -> None:
+        """Free the idle buffers of gathers and reductions, unless a budget pays for them."""
+        self.gatherer.pool.trim()
+        self.reducer.pool.trim()
 
     def run(self, program: Program, inputs: list[Any]) -> list[Any]:
         """Run one graph."""
@@ -209,6 +216,7 @@ class Runtime:
                 self._measure_budget()
             else:
                 self.reducer.serve(errand)
+        self.trim_pools()
 
     def describe(self, errand: Errand) -> str:
         """The errand in words that follow 'to'."""
@@ -282,6 +290,7 @@ class Runtime:
             self.gatherer.supply.check()
             self.parking.fetch(parked)
             self.reducer.settle()
+        self.trim_pools()
 
     def reset(self) -> None:
         """Release every unit, resident ones too."""

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from zerograph import _torch
 from zerograph.kernels.dispatch import suits_triton
 from zerograph.kernels.quantize import dequantize, quantize
 from zerograph.layout import Layout, Unit
@@ -64,8 +63,8 @@ class Filler:
             chunks = [parcel.chunk for parcel in parcels]
             message = self._messages.empty((span.size, sum(chunks)), parcels[0].data.dtype)
             columns = message.split(chunks, dim=1)
-            wholes = tuple(parcel.data.view(span.size, -1) for parcel in parcels)
-            unpack = functools.partial(_torch.foreach_copy_, wholes, columns)
+            wholes = [parcel.data.view(span.size, -1) for parcel in parcels]
+            unpack = functools.partial(torch.split_with_sizes_copy, message, chunks, 1, out=wholes)
             pieces = [column[position] for column in columns]
             parcels = [Parcel(message.view(-1), sum(chunks), parcels[0].tag)]
         elif not self._communicator.wire.padded:

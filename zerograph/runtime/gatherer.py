@@ -257,6 +257,7 @@ class Gatherer:
         self._landed -= landed
         landed.difference_update(self.edits.suspects(landed))
         shards: dict[int, Tensor] = {}
+        casts: list[tuple[Tensor, Tensor]] = []
         supplied = {} if unit in self.filler.secondaries else self.supply.take(unit)
         for param in members.params:
             slot, master = layout.slots[param], self._params[param]
@@ -275,10 +276,12 @@ class Gatherer:
                     : 0 if param in landed else None
                 ]
             elif param not in landed:
-                weight.copy_(local.view(slot.shape))
-            held.versions[param] = _torch.version(weight)
+                casts.append((weight, local.view(slot.shape)))
+            held.versions[param] = 0
             if unit not in self.sharded_units:
                 self.edits.restart(param)
+        _torch.copy_many(casts)
+        held.versions = {param: _torch.version(held.weights[param]) for param in held.versions}
         if buffer is not None and shards:
             held.transfer = self.filler.start(unit, buffer[: members.nbytes], shards)
         return held

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zerograph.kernels.accumulate import accumulate_mean
+from zerograph.kernels.accumulate import accumulate_sums
 from zerograph.kernels.quantize import dequantize, quantize
 from zerograph.runtime.packets import packets_by_parameter, packets_in
 from zerograph.runtime.pool import Pool
@@ -46,16 +46,17 @@ class Scatter(Leg):
 
 
 class AllReduce(Leg):
-    """Adds up each input's terms, and then the ranks' sums, as one message."""
+    """Adds up each input's terms times `scale`, and then the ranks' sums, as one message."""
 
     def __init__(
         self,
         transport: Transport,
         inputs: Sequence[Sequence[Tensor]],
+        scale: float,
         dtype: torch.dtype,
         pool: Pool,
     ) -> None:
-        self._transport, self._inputs = transport, inputs
+        self._transport, self._inputs, self._scale = transport, inputs, scale
         sizes = [terms[0].numel() for terms in inputs]
         self._flat = pool.empty((sum(sizes),), dtype)
         self.terms = [[piece] for piece in self._flat.split(sizes)]
@@ -63,8 +64,9 @@ class AllReduce(Leg):
 
     def fill(self) -> None:
         """Form this rank's sums. Inputs that are there already can be let go of early this way."""
-        for (piece,), terms in zip(self.terms, self._inputs, strict=False):
-            accumulate_mean(piece.view(terms[0].shape), terms, 1, overwrite=True)
+        pairs = zip(self.terms, self._inputs, strict=False)
+        sums = [(piece.view(terms[0].shape), terms) for (piece,), terms in pairs]
+        accumulate_sums(sums, self._scale, overwrite=True)
         self._inputs = ()
 
     def start(self) -> list[Any]:

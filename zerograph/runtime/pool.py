@@ -1,11 +1,13 @@
 """Reusable buffers that cannot be reused too early."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 
 from zerograph import _torch
+from zerograph.layout import aligned
 from zerograph.schedule.reuse import choose_buffer
 
 
@@ -28,6 +30,11 @@ class Pool:
             self._limit = limit
             self.free_idle()
 
+    def trim(self) -> None:
+        """Free the idle buffers for activations, unless a budget has set their memory aside."""
+        if self._limit is None:
+            self.free_idle()
+
     def free_idle(self) -> None:
         self.storages = [s for s in self.storages if not _torch.is_unreferenced(s)]
 
@@ -43,6 +50,16 @@ class Pool:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Like `torch.empty`."""
         return view(self.take(math.prod(shape) * dtype.itemsize).untyped_storage(), dtype, 0, shape)
+
+    def empty_many(self, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
+        """Aligned tensors of these shapes and dtypes, in one buffer."""
+        if not kinds:
+            return []
+        sizes = [aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in kinds]
+        *offsets, nbytes = itertools.accumulate(sizes, initial=0)
+        storage = self.take(nbytes).untyped_storage()
+        places = zip(kinds, offsets, strict=True)
+        return [view(storage, dtype, offset, shape) for (shape, dtype), offset in places]
 
     def _reuse(self, nbytes: int) -> torch.UntypedStorage | None:
         idle = sorted(filter(_torch.is_unreferenced, self.storages), key=lambda s: s.nbytes())

@@ -1,5 +1,6 @@
 """Averages gradients over the ranks, now or later, and adds them to `p.grad`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.kernels.accumulate import accumulate_mean
+from zerograph.kernels.accumulate import accumulate_sums
 from zerograph.layout import Layout
+from zerograph.product import can_add_to
 from zerograph.runtime.backlog import Backlog
 from zerograph.runtime.communicator import Communicator, Transfer
 from zerograph.runtime.offload.link import Link
@@ -27,6 +29,7 @@ class _Reduction:
     unit: int
     transfer: Transfer | None  # none if it is postponed
     parts: dict[int, list[Tensor]]  # for each parameter, the terms of its sum
+    scales: dict[int, float] = field(default_factory=dict)  # from each sum to its mean
     settles: dict[int, WaitingGradient] = field(default_factory=dict)
 
 
@@ -73,15 +76,11 @@ class Reducer(Buckets[Tensor]):
             reduction = self._running.pop(0)
             if reduction.transfer is not None:
                 self._communicator.wait(reduction.transfer)
-            leaving: list[Consignment] = []
             with torch.inference_mode(False), torch.no_grad():
-                for param in list(reduction.parts):
-                    if reduction.transfer is None:
-                        self.backlog.add(param, *reduction.parts.pop(param))
-                    else:
-                        leaving += self._accumulate(
-                            param, reduction.parts.pop(param), reduction.settles
-                        )
+                if reduction.transfer is None:
+                    self.backlog.add({p: reduction.parts.pop(p)[0] for p in list(reduction.parts)})
+                    continue
+                leaving = self._accumulate(reduction)
             if leaving:
                 self._outbox.send(leaving)
                 self._outbox.wait(but=1)
@@ -152,10 +151,12 @@ class Reducer(Buckets[Tensor]):
     def open_sums(self, params: Iterable[int]) -> dict[int, Tensor]:
         """The sums that wait for these parameters, if a kernel may add their gradients there."""
         leaving = {param for reduction in self._running for param in reduction.settles}
-        sums = {}
+        sums, device = {}, self._communicator.device
         for param in () if self.answering else set(params) - leaving - self.diverted.keys():
             total = getattr(self.backlog.of(param), "local", None)
-            if total is not None and total.dtype == self._layout.slots[param].dtype:
+            if total is not None and can_add_to(
+                total.dtype, self._layout.slots[param].dtype, device
+            ):
                 sums[param] = total
         return sums
 
@@ -232,10 +233,10 @@ class Reducer(Buckets[Tensor]):
     def _complete(self, errand: Errand, gradients: dict[int, Tensor]) -> dict[int, WaitingGradient]:
         """Give `gradients` a term for each of the errand's parameters. Return what that settles."""
         slots = self._layout.slots
-        settles = {}
-        for param in errand.waited:
-            settles[param], total = self.backlog.close(param, gradients.get(param))
-            gradients[param] = total.to(slots[param].grad_dtype)
+        settles = self.backlog.close(errand.waited, gradients)
+        for param, waiting in settles.items():
+            assert waiting.local is not None
+            gradients[param] = waiting.local.to(slots[param].grad_dtype)
         if lacking := [param for param in errand.params if param not in gradients]:
             nbytes = max(slots[param].nbytes for param in lacking)
             zeros = torch.zeros(
@@ -258,27 +259,37 @@ class Reducer(Buckets[Tensor]):
         name, gradients = self._layout.units[errand.unit].name, dict(sorted(gradients.items()))
         way = Way(self._layout, errand.unit, gradients, self._communicator, self.pool)
         transfer = self._communicator.reduce(f"'{name}'", way.legs, way.beside)
-        self._running.append(_Reduction(errand.unit, transfer, way.terms, settles))
+        self._running.append(_Reduction(errand.unit, transfer, way.terms, way.scales, settles))
 
-    def _accumulate(
-        self, param: int, parts: list[Tensor], settles: dict[int, WaitingGradient]
-    ) -> list[Consignment]:
-        """Add the mean to the gradient, or return what is to be added to one on the host."""
-        master, waiting = self._params[param], settles.get(param)
-        gradient = self.diverted.get(param, master.grad) if waiting is None else waiting
-        if isinstance(gradient, WaitingGradient):
-            gradient = gradient.reduced
-        overwrite = gradient is None
-        if gradient is None:
-            gradient = self.new_gradient(param)
-        shard, leaving = _torch.local_tensor(gradient), []
-        if shard.numel():
+    def _accumulate(self, reduction: _Reduction) -> list[Consignment]:
+        """Add the means to the gradients, and return what is to be added to those on the host."""
+        leaving = []
+        sums: dict[tuple[float, bool], list[tuple[Tensor, list[Tensor]]]] = defaultdict(list)
+        for param in list(reduction.parts):
+            gradient, overwrite = self._destination(param, reduction.settles.get(param))
+            shard, parts = _torch.local_tensor(gradient), reduction.parts.pop(param)
+            if not shard.numel():
+                continue
             if self._link.separate and self._layout.slots[param].home.gradient != "device":
                 wide = torch.promote_types(shard.dtype, torch.float32)
                 term = self.pool.empty(shard.shape, shard.dtype if overwrite else wide)
-                leaving, shard, overwrite = [Consignment(shard, term, overwrite)], term, True
+                leaving.append(Consignment(shard, term, overwrite))
+                shard, overwrite = term, True
             terms = [part[: shard.numel()].view(shard.shape) for part in parts]
-            accumulate_mean(shard, terms, self._communicator.size, overwrite=overwrite)
+            sums[reduction.scales[param], overwrite].append((shard, terms))
+        for (scale, overwrite), alike in sums.items():
+            accumulate_sums(alike, scale, overwrite=overwrite)
+        return leaving
+
+    def _destination(self, param: int, waiting: WaitingGradient | None) -> tuple[Tensor, bool]:
+        """Install the gradient that gets the parameter's mean, and say whether it is new."""
+        master = self._params[param]
+        gradient = self.diverted.get(param, master.grad) if waiting is None else waiting
+        if isinstance(gradient, WaitingGradient):
+            gradient = gradient.reduced
+        is_new = gradient is None
+        if gradient is None:
+            gradient = self.new_gradient(param)
         if waiting is not None:
             waiting.local, waiting.reduced = None, gradient
         if waiting is None and param in self.diverted:
@@ -288,4 +299,4 @@ class Reducer(Buckets[Tensor]):
             still_waiting.reduced = gradient
         else:
             master.grad = gradient
-        return leaving
+        return gradient, is_new

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.layout import aligned
 from zerograph.runtime.groups import backend_of
 from zerograph.runtime.pool import Pool
 from zerograph.schedule.wire import ALL_TO_ALL, NCCL, PAIRWISE, choose_wire
@@ -56,13 +55,7 @@ class Transport:
     def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
         """For each parcel, the rows that its reduction receives."""
         rows = self.wire.inbox_rows(self.size)
-        sizes = [rows * parcel.chunk * parcel.data.element_size() for parcel in parcels]
-        spans = [aligned(size) for size in sizes]
-        blocks = pool.take(sum(spans))[: sum(spans)].split(spans)
-        return [
-            block[:size].view(parcel.data.dtype).view(rows, parcel.chunk)
-            for parcel, size, block in zip(parcels, sizes, blocks, strict=True)
-        ]
+        return pool.empty_many([((rows, parcel.chunk), parcel.data.dtype) for parcel in parcels])
 
     def reduce_scatter(self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]) -> list[Any]:
         """Fill the inboxes, and return the works to wait for."""
@@ -130,21 +123,16 @@ class Coalesced(Transport):
     wire = NCCL
 
     def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
-        works: list[Any] = []
-        with _torch.coalesced(self.group, works):
-            super().all_gather(parcels)
-        return works
+        wholes = [parcel.data.view(torch.uint8) for parcel in parcels]
+        pieces = [parcel.piece(self.rank).view(torch.uint8) for parcel in parcels]
+        return [_torch.all_gather_coalesced(self.group, wholes, pieces)]
 
     def reduce_scatter(self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]) -> list[Any]:
-        works: list[Any] = []
+        works = []
         for dtype in dict.fromkeys(parcel.data.dtype for parcel in parcels):
-            with _torch.coalesced(self.group, works):
-                for parcel, inbox in zip(parcels, inboxes, strict=True):
-                    if parcel.data.dtype == dtype:
-                        real = dtype.to_real()
-                        _torch.reduce_scatter_single(
-                            inbox[0].view(real), parcel.data.view(real), group=self.group
-                        )
+            pieces = [inbox[0].view(dtype.to_real()) for inbox in inboxes if inbox.dtype == dtype]
+            wholes = [p.data.view(dtype.to_real()) for p in parcels if p.data.dtype == dtype]
+            works.append(_torch.reduce_scatter_coalesced(self.group, pieces, wholes))
         return works
 
 

@@ -1,7 +1,7 @@
 """Puts together the legs that one unit's gradients take to their shards."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class Way:
         legs: Those of the sharded gradients, in order.
         beside: Those of the gradients that are not sharded.
         terms: For each parameter, the tensors that will add up to its shard of the sum.
+        scales: For each parameter, the factor that turns that sum into the mean.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class Way:
     ) -> None:
         self.legs: list[Leg] = []
         self.terms: dict[int, list[Tensor]] = {param: [] for param in gradients}
+        self.scales = dict.fromkeys(gradients, 1 / communicator.size)
+        self._unscaled = set(gradients)
         self._slots, self._unit = layout.slots, layout.units[unit]
         self._communicator, self._pool = communicator, pool
         spread = self._unit.spread
@@ -49,6 +52,15 @@ class Way:
                 sums = {param: self.terms[param] for param in sharded}
                 self.legs += self._all_reduce(spread.copies, sums, gradients)
 
+    def _prescale(self, params: Collection[int]) -> float:
+        """The factor that the next leg of these gradients must apply, unless an earlier one has."""
+        if self._unscaled.isdisjoint(params):
+            return 1
+        self._unscaled.difference_update(params)
+        scale = self._communicator.wire.prescale(self._communicator.size)
+        self.scales.update((param, self.scales[param] / scale) for param in params)
+        return scale
+
     def _all_reduce(
         self, span: Span, terms: Mapping[int, list[Tensor]], gradients: Mapping[int, Tensor]
     ) -> list[AllReduce]:
@@ -57,14 +69,18 @@ class Way:
         for dtype in dict.fromkeys(dtypes.values()):
             params = [param for param in terms if dtypes[param] == dtype]
             inputs = [terms[param] for param in params]
-            leg = AllReduce(self._communicator.reducing_over(span), inputs, dtype, self._pool)
+            transport = self._communicator.reducing_over(span)
+            leg = AllReduce(transport, inputs, self._prescale(params), dtype, self._pool)
             self.terms.update(zip(params, leg.terms, strict=True))
             legs.append(leg)
         return legs
 
     def _scatter(self, gradients: Mapping[int, Tensor]) -> None:
-        groups = [list(gradients)] if self._unit.packed else [[param] for param in gradients]
-        parcels = [self._parcel({param: gradients[param] for param in group}) for group in groups]
+        scale = self._prescale(gradients)
+        if self._unit.packed and len(gradients) > 1:
+            groups, parcels = [list(gradients)], [self._pack(gradients, scale)]
+        else:
+            groups, parcels = [[param] for param in gradients], self._stage(gradients, scale)
         transport = self._communicator.reducing_over(self._unit.spread.shards)
         leg = Scatter(transport, parcels, self._pool)
         for group, terms in zip(groups, leg.terms, strict=True):
@@ -74,25 +90,46 @@ class Way:
                 self.terms[param], start = [term[start:end] for term in terms], end
         self.legs.append(leg)
 
-    def _parcel(self, gradients: dict[int, Tensor]) -> Parcel:
+    def _stage(self, gradients: Mapping[int, Tensor], scale: float) -> list[Parcel]:
+        """Flatten each gradient. Those that need a cast, a scale or padding go into one buffer."""
         wire, size = self._communicator.wire, self._unit.spread.shards.size
-        param, first = next(iter(gradients.items()))
-        chunk = sum(self._slots[p].chunk for p in gradients)
+        staged = {}
+        for param, gradient in gradients.items():
+            padded = self._slots[param].chunk * size
+            if not wire.sends_in_place(gradient.dtype) or (
+                wire.padded and gradient.numel() < padded
+            ):
+                staged[param] = (padded,), wire.dtype_sent(gradient.dtype)
+        messages = dict(zip(staged, self._pool.empty_many(list(staged.values())), strict=True))
+
+        copies, paddings = [], []
+        for param, message in messages.items():
+            gradient = gradients[param]
+            copies.append((message[: gradient.numel()].view(gradient.shape), gradient))
+            if gradient.numel() < len(message):
+                paddings.append(message[gradient.numel() :])
+        accumulate(copies, scale, overwrite=True)
+        if paddings:
+            _torch.foreach_zero_(paddings)
+        return [
+            Parcel(
+                messages.get(param, gradient).contiguous().view(-1), self._slots[param].chunk, param
+            )
+            for param, gradient in gradients.items()
+        ]
+
+    def _pack(self, gradients: Mapping[int, Tensor], scale: float) -> Parcel:
+        """Interleave small gradients in one message, so that each rank's rows are together."""
+        wire, size = self._communicator.wire, self._unit.spread.shards.size
+        chunk = sum(self._slots[param].chunk for param in gradients)
         # Small gradients that waited are wider than those that did not.
         common = functools.reduce(torch.promote_types, (g.dtype for g in gradients.values()))
-        dtype = wire.dtype_sent(common)
-        fits = not wire.padded or first.numel() == chunk * size
-        if len(gradients) == 1 and fits and first.dtype == dtype:
-            return Parcel(first.contiguous().view(-1), chunk, param)
-        message = self._pool.empty((size, chunk), dtype)
-        if len(gradients) == 1:
-            filled, padding = message.view(-1).tensor_split([first.numel()])
-            accumulate(filled.view(first.shape), first, overwrite=True)
-            padding.zero_()
-        else:
-            sources = [gradient.to(common).contiguous() for gradient in gradients.values()]
-            _torch.chunk_cat(sources, 0, size, out=message)
-        return Parcel(message.view(-1), chunk, param)
+        sources: Sequence[Tensor] = [g.to(common).contiguous() for g in gradients.values()]
+        if scale != 1:
+            sources = _torch.foreach_mul(list(sources), scale)
+        message = self._pool.empty((size, chunk), wire.dtype_sent(common))
+        _torch.chunk_cat(list(sources), 0, size, out=message)
+        return Parcel(message.view(-1), chunk, next(iter(gradients)))
 
     def _quantized(self, gradients: Mapping[int, Tensor]) -> None:
         parcels = [

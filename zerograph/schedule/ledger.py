@@ -67,6 +67,12 @@ class PoolModel:
         self._busy += size
         return size
 
+    def trim(self) -> None:
+        """Free the idle buffers, unless a budget has set their memory aside."""
+        if self._limit is None:
+            self._ledger.add(self._kind, 1, times=-sum(self._idle))
+            self._idle.clear()
+
     def give_back(self, size: int) -> None:
         self._busy -= size
         self._idle.append(size)

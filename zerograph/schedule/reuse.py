@@ -25,6 +25,6 @@ def choose_buffer(
         while others and nbytes + sum(idle[i] for i in others) > room:
             freed.append(others.pop())
     elif chosen is None:
-        # The new buffer can do the work of one that is a little smaller.
-        freed += [i for i in others if nbytes <= 2 * idle[i] < 2 * nbytes][-1:]
+        # The step has moved on to units of another size.
+        freed += others
     return chosen, freed

@@ -92,7 +92,7 @@ def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], Led
     rank = _Rank(job, point)
     # Middle micro-steps are all alike, so one stands for them.
     starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
-    # The step before has left buffers in the pools.
+    # The step before has left kept units, and under a budget idle buffers.
     for _ in range(2):
         rank.begin_step()
         for start, end in zip(starts, [*starts[1:], micro_steps], strict=True):
@@ -153,9 +153,13 @@ class _Rank(Buckets[None]):
             for piece in pieces:
                 self.captured = isinstance(piece, Schedule)
                 self._run(piece, window)
+            if direction == "forward":
+                self.weights.pool.trim()
         self.finish()
         window.keep_only(())
         self.weights.drop_staged()
+        self.weights.pool.trim()
+        self._pool.trim()
         self.ledger.clear("activations")
 
     def _run(self, piece: Piece, window: Window) -> None:
@@ -232,7 +236,7 @@ class _Rank(Buckets[None]):
         for param, dtype in dtypes.items():
             nbytes = slots[param].numel * dtype.itemsize
             fresh += nbytes if param in self._waiting else 0
-            in_place = self.job.wire.dtype_sent(dtype) == dtype and not copied
+            in_place = self.job.wire.sends_in_place(dtype) and not copied
             read = slots[param].sharded and (in_place or spread.quantized_gradients)
             held += nbytes if param in self._waiting or read else 0
         self._waiting -= set(params)
@@ -274,7 +278,7 @@ class _Weights:
         self._allocated: set[int] = set()
         shares = job.plan.shares
         limit = None if job.plan.budget is None else shares.window + shares.messages
-        self._pool = PoolModel(rank.ledger, "weights", limit)
+        self.pool = PoolModel(rank.ledger, "weights", limit)
         self._sent = functools.cache(functools.partial(formulas.gather_bytes, job.layout))
 
     def reload(self, unit: int) -> None:
@@ -282,12 +286,12 @@ class _Weights:
         needless = unit in self.held or unit in self.secondary or unit in self._staged
         if not needless and layout.is_supplied(unit):
             size = layout.staged_bytes(unit)
-            self._staged[unit] = size and self._pool.take(size), self._rank.copies.weights(unit)
+            self._staged[unit] = size and self.pool.take(size), self._rank.copies.weights(unit)
 
     def drop_staged(self) -> None:
         while self._staged:
             if size := self._staged.popitem()[1][0]:
-                self._pool.give_back(size)
+                self.pool.give_back(size)
 
     def start(self, unit: int) -> None:
         if unit in self.held:
@@ -299,14 +303,14 @@ class _Weights:
         job, members = self._job, self._job.layout.units[unit]
         self.held[unit] = 0
         if unit not in job.plan.resident:
-            self.held[unit] = self._pool.take(members.nbytes)
+            self.held[unit] = self.pool.take(members.nbytes)
         elif unit not in self._allocated and self._needs_buffer(unit):
             self._allocated.add(unit)
             self._rank.ledger.add("weights", members.nbytes)
         if any(job.layout.slots[param].travels for param in members.params):
             near = unit in self.secondary
             message = 0 if near else message_bytes(job.layout, unit)
-            self._arriving[unit] = [staged, message and self._pool.take(message)]
+            self._arriving[unit] = [staged, message and self.pool.take(message)]
             sent, far = self._sent(unit, near)
             via = members.spread.gather(first=not near)
             self._rank.note(AllGather.op, unit=unit, sent=sent, far=far, via=via)
@@ -317,12 +321,12 @@ class _Weights:
         if unit in self._arriving:
             self._rank.note(Wait.op, unit=unit)
             for size in filter(None, self._arriving.pop(unit)):
-                self._pool.give_back(size)
+                self.pool.give_back(size)
 
     def release(self, unit: int) -> None:
         self.wait(unit)
         if size := self.held.pop(unit):
-            self._pool.give_back(size)
+            self.pool.give_back(size)
             self._rank.note(Release.op, unit=unit)
 
     def drop(self, units: Iterable[int]) -> None:

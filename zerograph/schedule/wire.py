@@ -38,6 +38,17 @@ class Wire:
         wide = torch.promote_types(gradient, torch.float32)
         return self.dtype if self.dtype and wide == torch.float32 else wide
 
+    def prescale(self, world_size: int) -> float:
+        """The factor on gradients before they travel, so that fp16 holds a sum whose mean it holds.
+
+        It is a power of two, and so rounds nothing.
+        """
+        return 0.5 ** (world_size - 1).bit_length() if self.dtype == torch.float16 else 1
+
+    def sends_in_place(self, gradient: torch.dtype) -> bool:
+        """Whether a gradient of this dtype needs neither a cast nor the prescale."""
+        return self.dtype_sent(gradient) == gradient and self.dtype != torch.float16
+
     def inbox_rows(self, world_size: int) -> int:
         """How many shard-sized terms a reduction receives."""
         return 1 if self.sums else world_size if self.padded else world_size - 1
@@ -68,11 +79,12 @@ class Wire:
         for slot, dtype in dtypes.items():
             sent = self.dtype_sent(dtype)
             chunks.append(slot.chunk * sent.itemsize)
-            if sent != dtype or (self.padded and slot.chunk * size != slot.numel):
+            if not self.sends_in_place(dtype) or (self.padded and slot.chunk * size != slot.numel):
                 messages.append(chunks[-1] * size)
         if unit.packed and len(chunks) > 1:
             messages, chunks = [sum(chunks) * size], [sum(chunks)]
-        return [*messages, sum(aligned(self.inbox_rows(size) * chunk) for chunk in chunks)]
+        inboxes = (self.inbox_rows(size) * chunk for chunk in chunks)
+        return [sum(map(aligned, messages)), sum(map(aligned, inboxes))]
 
 
 class Code(NamedTuple):

@@ -51,7 +51,7 @@ class DeepSpeedEngine(Wrapper):
 
         self._batches = batches.solve(vars(owner.config), communicator.size)
         self._boundary: bool | None = None
-        self._step_applied = self._destroyed = False
+        self._stepped = self._destroyed = False
         # Since the latest update: whether a loss was scaled, and the model's backwards by then.
         self._scaled, self._backwards = False, owner.runtime.backwards
 
@@ -62,6 +62,15 @@ class DeepSpeedEngine(Wrapper):
             if name == "module" or name.startswith("_") or not hasattr(self.module, name):
                 raise
         return getattr(self.module, name)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps found a gradient that is not finite. Reading it may wait for the GPU."""
+        return self._other_skips + (self.optimizer.skipped_steps if self.optimizer else 0)
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._other_skips: int = count - (self.optimizer.skipped_steps if self.optimizer else 0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
@@ -88,7 +97,7 @@ class DeepSpeedEngine(Wrapper):
         if self._runtime.coalescing or self._runtime.in_no_sync:
             block = "coalesce_grad_reduction" if self._runtime.coalescing else "no_sync"
             raise UnsupportedError(f"engine.step cannot run inside {block}. Step after the block.")
-        self._step_applied = False
+        self._stepped = False
         if self.is_gradient_accumulation_boundary():
             self._require_scaled()
             optimizer.step()
@@ -96,11 +105,10 @@ class DeepSpeedEngine(Wrapper):
             # The optimizer may have only some of the parameters.
             self.module.zero_grad()
             self._scaled, self._backwards = False, self._runtime.backwards
-            self._step_applied = not optimizer.step_was_skipped
+            self._stepped = True
             self.global_steps += 1
             self.global_samples += self._batches.whole or 0
-            self.skipped_steps += optimizer.step_was_skipped
-            if self._step_applied and self.lr_scheduler is not None:
+            if self.lr_scheduler is not None and not optimizer.step_was_skipped:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
         self.micro_steps += 1
 
@@ -130,7 +138,7 @@ class DeepSpeedEngine(Wrapper):
 
     def was_step_applied(self) -> bool:
         """Whether the latest `step` changed the weights."""
-        return self._step_applied
+        return self._stepped and not (self.optimizer and self.optimizer.step_was_skipped)
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
@@ -190,6 +198,7 @@ class DeepSpeedEngine(Wrapper):
     def destroy(self) -> None:
         """Free the optimizer's state, the gradients and the gathered weights. The shards stay."""
         if self.optimizer is not None:
+            self._other_skips, self._stepped = self.skipped_steps, self.was_step_applied()
             self.optimizer.state.clear()
             self.optimizer.load_own_state({})
         self.optimizer = self.lr_scheduler = self.training_dataloader = None

@@ -2,28 +2,29 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph import _torch
 from zerograph.compiler.owner import Owner
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.front.lookup import owner_of_model
-from zerograph.front.optim import dispatch, hooks, stepping
+from zerograph.front.optim import dispatch, hooks, stepping, updates
 from zerograph.front.optim.building import build_optimizer, build_scheduler
+from zerograph.front.optim.grad_norm import (
+    PendingSquares,
+    clip_on_device,
+    clipping_divisor,
+    global_squares,
+)
 from zerograph.front.optim.loss_scale import LossScale
 from zerograph.front.optim.offload import states
 from zerograph.front.optim.offload.zenflow import ZenFlow, require_adam
-from zerograph.kernels.norm import squared_norms
-from zerograph.layout import Slot
-
-# As in torch's `clip_grad_norm_`.
-_CLIPPING_EPS = 1e-6
 
 
 def _inner(name: str) -> Any:
@@ -32,6 +33,20 @@ def _inner(name: str) -> Any:
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
     )
+
+
+def _outcome(name: str) -> Any:
+    """An attribute that depends on the gradients' norm, which may still be on the GPU."""
+
+    def get(self: "Optimizer") -> Any:
+        self._read_norms(wait=True)
+        return getattr(self, name)
+
+    def assign(self: "Optimizer", value: Any) -> None:
+        self._read_norms(wait=True)
+        setattr(self, name, value)
+
+    return property(get, assign)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -46,7 +61,7 @@ class Optimizer(torch.optim.Optimizer):
         gradient_clipping: The config's, unless it is changed on all ranks.
         grad_norm: The latest step's global norm, unscaled and before clipping.
         step_was_skipped: Whether the latest step found a gradient that is not finite.
-        skipped_steps: How many have.
+        skipped_steps: How many have. Reading any of these three may wait for the GPU.
         steps_per_epoch: For ZenFlow's selections, unless the config has it.
     """
 
@@ -57,6 +72,9 @@ class Optimizer(torch.optim.Optimizer):
     register_state_dict_post_hook = _inner("register_state_dict_post_hook")
     register_load_state_dict_pre_hook = _inner("register_load_state_dict_pre_hook")
     register_load_state_dict_post_hook = _inner("register_load_state_dict_post_hook")
+    grad_norm = _outcome("_grad_norm")
+    step_was_skipped = _outcome("_step_was_skipped")
+    skipped_steps = _outcome("_skipped_steps")
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         self._owner = owner = owner_of_model(model)
@@ -74,9 +92,10 @@ class Optimizer(torch.optim.Optimizer):
         self.uses_zenflow = owner.config.zenflow
         self.steps_per_epoch: int | None = None
         self._zenflow = ZenFlow(optimizer, owner) if owner.config.zenflow else None
-        self.grad_norm: float | None = None
-        self.step_was_skipped = False
-        self.skipped_steps = 0
+        self._grad_norm: float | None = None
+        self._step_was_skipped = False
+        self._skipped_steps = 0
+        self._unread: deque[PendingSquares] = deque()
         self._scale = LossScale(owner.config)
         self._scale_was_used = False
         # This sets up the step hooks, without the parameters that `__init__` would want.
@@ -129,18 +148,25 @@ class Optimizer(torch.optim.Optimizer):
             stepping.agree(self.optimizer, owner, facts)
         _torch.mark_stepped(self.optimizer)
 
+        names = [name for name, _ in parameters]
         with torch.no_grad():
-            squares = self._squares(owners, [parameter for _, parameter in parameters])
-            self.grad_norm = math.sqrt(sum(squares)) / self._scale.value
-            self.step_was_skipped = not math.isfinite(self.grad_norm)
-            if self.step_was_skipped:
-                pairs = zip(parameters, squares, strict=True)
-                self._skip([name for (name, _), square in pairs if not math.isfinite(square)])
-                return loss
-            self._check_scaled()
-            divisor = self._scale.value * self._excess(self.grad_norm)
-            dispatch.update(self.optimizer, owners, divisor, self._zenflow, self.steps_per_epoch)
-        self._scale.after_clean_step()
+            squares = global_squares(owners, [parameter for _, parameter in parameters])
+            if (work := self._work_without_waiting(owners)) is not None:
+                self._read_norms(wait=False)
+                self._unread.append(PendingSquares.start(names, squares))
+                scale = clip_on_device(squares, self.gradient_clipping)
+                updates.run_adam(self.optimizer, work, owners, scale)
+            else:
+                self._read_norms(wait=True)
+                norm = self._note_norm(names, squares.tolist())
+                if self._step_was_skipped:
+                    return loss
+                self._check_scaled()
+                divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
+                dispatch.update(
+                    self.optimizer, owners, divisor, self._zenflow, self.steps_per_epoch
+                )
+                self._scale.after_clean_step()
         for owner in owners:
             stepping.conclude(self.optimizer, owner)
         return loss
@@ -218,25 +244,32 @@ class Optimizer(torch.optim.Optimizer):
         ]
         return [*ours, *others.values()]
 
-    def _squares(self, owners: Sequence[Owner], parameters: Sequence[Tensor]) -> list[float]:
-        """Each gradient's squared norm. This is the step's one collective and wait for the GPU."""
-        communicator = self._owner.runtime.communicator
-        gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
-        squares = squared_norms(gradients, communicator.device)
-        communicator.add_up("the gradients' norm", squares)
-        # Every copy has sent its square, so that one rank's infinity reaches all.
-        slots = {
-            id(p): s for o in owners for p, s in zip(o.params, o.runtime.layout.slots, strict=True)
-        }
-        copies = (communicator.size // _distinct_parts(p, slots.get(id(p))) for p in parameters)
-        return [square / n for square, n in zip(squares.tolist(), copies, strict=True)]
+    def _work_without_waiting(self, owners: Sequence[Owner]) -> list[updates.Work] | None:
+        """The input of our AdamW kernel, if the GPU can clip and skip this step by itself.
 
-    def _excess(self, norm: float) -> float:
-        limit = self.gradient_clipping
-        return max(1.0, (norm + _CLIPPING_EPS) / limit) if limit else 1.0
+        fp16's next loss scale and an offloaded update need the norm on the host.
+        """
+        offloads = self._zenflow is not None or any(o.planner.update.portions for o in owners)
+        if self._scale.enabled or offloads or owners[0].runtime.communicator.device.type == "cpu":
+            return None
+        return updates.adam_work(self.optimizer)
 
-    def _skip(self, culprits: Sequence[str]) -> None:
-        self.skipped_steps += 1
+    def _read_norms(self, *, wait: bool) -> None:
+        """Catch up with the steps that the GPU has decided: all, or those that have arrived."""
+        while self._unread and (wait or self._unread[0].arrived.query()):
+            pending = self._unread.popleft()
+            self._note_norm(pending.names, pending.read())
+
+    def _note_norm(self, names: Sequence[str], squares: Sequence[float]) -> float:
+        self._grad_norm = math.sqrt(sum(squares)) / self._scale.value
+        self._step_was_skipped = not math.isfinite(self._grad_norm)
+        if self._step_was_skipped:
+            pairs = zip(names, squares, strict=True)
+            self._note_skip([name for name, square in pairs if not math.isfinite(square)])
+        return self._grad_norm
+
+    def _note_skip(self, culprits: Sequence[str]) -> None:
+        self._skipped_steps += 1
         if len(culprits) > 4:
             # A backward starts at the last, so the fault is likely nearest to that one.
             culprits = [*culprits[:2], f"{len(culprits) - 4} more", *culprits[-2:]]
@@ -244,27 +277,15 @@ class Optimizer(torch.optim.Optimizer):
         cause = f"The gradient of {named} is not finite"
         before = self._scale.value
         self._scale.after_overflow(cause)
-        message = f"{cause}, so all ranks skip the step (skipped so far: {self.skipped_steps})."
+        message = f"{cause}, so all ranks skip the step (skipped so far: {self._skipped_steps})."
         if self._scale.dynamic:
             message += f" The loss scale was {before:g}, and is {self._scale.value:g}."
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
 
     def _check_scaled(self) -> None:
-        if self._scale.value != 1 and self.grad_norm and not self._scale_was_used:
+        if self._scale.value != 1 and self._grad_norm and not self._scale_was_used:
             warnings.warn(
                 f"The step divides the gradients by the loss scale, {self._scale.value:g}, but no "
                 "loss was scaled. Call optimizer.scale(loss).backward().",
                 stacklevel=4,
             )
-
-
-def _values(gradient: Tensor) -> Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else _torch.local_tensor(gradient)
-
-
-def _distinct_parts(parameter: Tensor, slot: Slot | None) -> int:
-    """How many different things the ranks hold in this parameter's place."""
-    experts = 1 if slot is None else slot.spread.experts.size
-    if isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements):
-        return experts * int(parameter.device_mesh.size())
-    return experts

@@ -19,7 +19,7 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 _UNUSUAL = "amsgrad", "maximize", "differentiable"
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """A parameter that has a gradient."""
 
     parameter: Tensor
@@ -30,8 +30,9 @@ class _Work(NamedTuple):
 
 def update(optimizer: Optimizer, owners: Sequence[Owner], divisor: float) -> None:
     """Take one step on the gradients divided by `divisor`."""
-    if is_plain_adam(optimizer) and (work := _list_work(optimizer)) is not None:
-        _own_adam(optimizer, work, owners, divisor)
+    if (work := adam_work(optimizer)) is not None:
+        device = owners[0].runtime.communicator.device
+        run_adam(optimizer, work, owners, adamw.GradScale.known(divisor, device))
         return
     hooks.exempt.add(optimizer)
     try:
@@ -68,8 +69,13 @@ def is_plain_adam(optimizer: Optimizer) -> bool:
     return not any(group.get(option) for group in optimizer.param_groups for option in _UNUSUAL)
 
 
-def _list_work(optimizer: Optimizer) -> list[_Work] | None:
-    """`None` if a tensor does not suit the kernel. The state is as torch's Adam keeps it."""
+def adam_work(optimizer: Optimizer) -> list[Work] | None:
+    """The input of our kernel, or `None` if the optimizer or one of its tensors does not suit it.
+
+    The state is as torch's fused Adam keeps it, with each step count on its parameter's device.
+    """
+    if not is_plain_adam(optimizer):
+        return None
     work = []
     for number, group in enumerate(optimizer.param_groups):
         for parameter in group["params"]:
@@ -80,58 +86,55 @@ def _list_work(optimizer: Optimizer) -> list[_Work] | None:
                 return None
             state = optimizer.state[parameter]
             if not state:
-                state.update(_fresh_state(parameter, group))
+                state.update(_fresh_state(parameter))
+            if state["step"].device != master.device:
+                state["step"] = state["step"].to(master.device, non_blocking=master.is_cuda)
             mean, variance = (_torch.local_tensor(state[key]) for key in MOMENTS)
             if not all(map(Tensor.is_contiguous, (master, gradient, mean, variance))):
                 return None
             shard = adamw.Shard(master, gradient, mean, variance, None)
-            work.append(_Work(parameter, number, state["step"], shard))
+            work.append(Work(parameter, number, state["step"], shard))
     return work
 
 
-def _own_adam(
-    optimizer: Optimizer, work: list[_Work], owners: Sequence[Owner], divisor: float
+def run_adam(
+    optimizer: Optimizer, work: list[Work], owners: Sequence[Owner], scale: adamw.GradScale
 ) -> None:
-    if not work:
-        return
-    counters = [each.counter for each in work]
-    _torch.foreach_add_(counters, 1)
-    if not all(counter.is_cpu for counter in counters):
-        counters = [counter.to(work[0].shard.master.device) for counter in counters]
-    counts = torch.stack(counters).tolist()
-
+    """Step with our kernel, in one launch for each parameter group. The host reads nothing."""
     places = {id(p): (owner, param) for owner in owners for param, p in enumerate(owner.params)}
     landed: dict[Owner, list[int]] = defaultdict(list)
-    alike: dict[tuple[int, int, torch.device], list[adamw.Shard]] = defaultdict(list)
-    for (parameter, number, _, shard), count in zip(work, counts, strict=True):
+    alike: dict[tuple[int, torch.device], list[tuple[adamw.Shard, Tensor]]] = defaultdict(list)
+    for parameter, group, counter, shard in work:
         if id(parameter) in places:
             owner, param = places[id(parameter)]
             if (copy := owner.runtime.gatherer.landing(param)) is not None:
                 shard = shard._replace(copy=copy)
                 landed[owner].append(param)
-        alike[number, int(count), shard.master.device].append(shard)
-    for (number, count, _), shards in alike.items():
-        adamw.update(shards, settings_of(optimizer.param_groups[number], count, divisor))
+        alike[group, shard.master.device].append((shard, counter))
+
+    for (group, device), members in alike.items():
+        shards, counters = zip(*members, strict=True)
+        local_scale = adamw.GradScale(*(scalar.to(device) for scalar in scale))
+        _torch.foreach_add_(counters, [1 - local_scale.found_inf] * len(counters))
+        steps = torch.stack(counters).float()
+        adamw.update(shards, steps, settings_of(optimizer.param_groups[group]), local_scale)
 
     torch.autograd.graph.increment_version([each.parameter for each in work])
     for owner, params in landed.items():
         owner.runtime.gatherer.note_landed(params)
 
 
-def _fresh_state(parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
-    device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
+def _fresh_state(parameter: Tensor) -> dict[str, Tensor]:
     moments = {key: torch.zeros_like(parameter) for key in MOMENTS}
-    return {"step": torch.zeros((), dtype=torch.float32, device=device), **moments}
+    return {"step": torch.zeros((), dtype=torch.float32, device=parameter.device), **moments}
 
 
-def settings_of(group: dict[str, Any], step: int, divisor: float) -> adamw.Settings:
+def settings_of(group: dict[str, Any]) -> adamw.Settings:
     first, second = map(float, group["betas"])
     return adamw.Settings(
-        step=step,
         lr=float(group["lr"]),
         betas=(first, second),
         eps=group["eps"],
         weight_decay=group["weight_decay"],
         decoupled=group["decoupled_weight_decay"],
-        divisor=divisor,
     )

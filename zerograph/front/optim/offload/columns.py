@@ -70,7 +70,7 @@ class Columns:
         self.state["postponed_size"] = postponed
         return not postponed < float(sizes[picked].mean())
 
-    def step(self, settings: Settings) -> Consignment:
+    def step(self, settings: Settings, divisor: float) -> Consignment:
         """Update the picked columns, and give up the gradient for the others' part of it."""
         state, (picked, others) = self.state, self._split()
         if not self._moments:
@@ -83,7 +83,7 @@ class Columns:
             own, rest = (gradient.index_select(1, i).to(self._wide) for i in (picked, others))
             weights = master.index_select(1, picked).to(self._wide)
             for part, index in ((own, picked), (rest, others)):
-                part.div_(settings.divisor)
+                part.div_(divisor)
                 if settings.weight_decay and not settings.decoupled:
                     part.add_(master.index_select(1, index), alpha=settings.weight_decay)
             (mean, variance), steps = self._moments, state["column_steps"][state["picked"]]

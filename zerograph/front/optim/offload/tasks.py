@@ -45,13 +45,13 @@ class Work(NamedTuple):
 
 def step(optimizer: Optimizer, works: Sequence[Work], divisor: float, is_adam: bool) -> None:
     """Update the runs' masters and moments in place."""
-    alike: dict[adamw.Settings, list[adamw.Shard]] = defaultdict(list)
+    alike: dict[tuple[adamw.Settings, int], list[adamw.Shard]] = defaultdict(list)
     for task, master, gradient, moments in works:
         if is_adam and master.dtype == torch.float32:
             task.after = task.after or {"step": task.before["step"] + 1}
-            settings = updates.settings_of(task.group, int(task.after["step"]), divisor)
+            kind = updates.settings_of(task.group), int(task.after["step"])
             mean, variance = (moments[key] for key in updates.MOMENTS)
-            alike[settings].append(adamw.Shard(master, gradient, mean, variance, None))
+            alike[kind].append(adamw.Shard(master, gradient, mean, variance, None))
             continue
         state = copy.deepcopy(task.before) | {k: moments[k] for k in moments.keys() - task.fresh}
         _step_alone(optimizer, task.group, master, gradient.to(master.dtype) / divisor, state)
@@ -59,8 +59,10 @@ def step(optimizer: Optimizer, works: Sequence[Work], divisor: float, is_adam: b
             if (result := state.pop(key)) is not room:
                 room.copy_(result)
         task.after = state
-    for settings, shards in alike.items():
-        adamw.update(shards, settings)
+    for (settings, count), shards in alike.items():
+        device = shards[0].master.device
+        steps = torch.full([len(shards)], count, dtype=torch.float32, device=device)
+        adamw.update(shards, steps, settings, adamw.GradScale.known(divisor, device))
 
 
 def moments_added(

@@ -81,7 +81,7 @@ class ZenFlow:
             self._outbox.wait()
             # The next backward needs the room of the last ones first.
             for matrix in reversed(present):
-                self._outbox.send([matrix.step(updates.settings_of(groups[matrix], 0, divisor))])
+                self._outbox.send([matrix.step(updates.settings_of(groups[matrix]), divisor)])
             if is_due:
                 self._boundary(groups, overlap=config.overlap_step)
 
@@ -148,7 +148,7 @@ class ZenFlow:
         self._install(groups)
         self._clock.since_update = 0
         works = [
-            matrix.catch_up(updates.settings_of(group, 0, 1))
+            matrix.catch_up(updates.settings_of(group))
             for matrix, group in groups.items()
             if "postponed" in matrix.state
         ]
