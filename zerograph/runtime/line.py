@@ -1,7 +1,8 @@
 """The line: a gloo group of our own, on which ranks say a few bytes about what they will do.
 
 It carries host tensors only, so agreeing never waits for a GPU. And it can be cut, to end a
-wait, without harm to the user's group.
+wait, without harm to the user's group. A rank connects only to its neighbours in a tree, so it
+has about log2(N) sockets.
 """
 
 import contextlib
@@ -10,20 +11,25 @@ import hashlib
 import pickle
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from zerograph import _torch
 from zerograph.errors import RankMismatchError
 from zerograph.runtime import threads, verdicts
+from zerograph.runtime.groups import backend_of
+from zerograph.runtime.interfaces import choose_interface
 from zerograph.runtime.lookout import Lookout
 from zerograph.runtime.tree import Tree
 
-# Nobody sends with this tag. For up to 16 network interfaces, gloo gives it the one of tag 0.
+# Nobody sends with this tag.
 _UNUSED_TAG = 720720
+# How long a rank whose transfer has failed lets the neighbours of a dead rank name that.
+_NAMING_SECONDS = 2
 
 
 class Line:
@@ -33,18 +39,18 @@ class Line:
         ranks = dist.get_process_group_ranks(group)
         self._rank, self._size = group.rank(), group.size()
         store = _check_in(group, timeout)
+        interface = choose_interface(backend_of(group, "cuda") == "nccl")
+        patience = timedelta(seconds=max(timeout, 30))
         try:
             with threads.as_batch():
-                self._gloo: Any = dist.ProcessGroupGloo(
-                    store, self._rank, self._size, timedelta(seconds=max(timeout, 30))
-                )
+                self._gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
+            self._tree = Tree(self._gloo)
+            self._tree.connect()
         except RuntimeError as error:
             raise RankMismatchError(verdicts.no_connection(dist.get_rank())) from error
-        self.lookout = Lookout(
-            store, self._rank, ranks, timeout, functools.partial(_hang_up, self._gloo)
-        )
+        hang_up = functools.partial(_hang_up, self._gloo, self._tree.peers)
+        self.lookout = Lookout(store, self._rank, ranks, timeout, hang_up)
         weakref.finalize(self, self.lookout.stop)
-        self._tree = Tree(self._gloo)
 
     def share(self, what: str, value: Any) -> list[Any]:
         """Every rank's value, which is plain data. Where all are equal, only a digest travels."""
@@ -87,6 +93,8 @@ class Line:
         if not lookout.is_cut():
             departed = self._departed()
             if not departed and seconds < lookout.timeout:
+                if len(self._tree.peers) < self._size - 1:
+                    time.sleep(_NAMING_SECONDS)
                 lookout.cut(verdicts.connection_lost(dist.get_rank(), what, error))
         verdict = lookout.give_up(what, departed)
         # This process may host the store, from which the others are about to read the verdict.
@@ -94,11 +102,11 @@ class Line:
         return verdict
 
     def _departed(self) -> list[int]:
-        """The ranks whose connections are closed."""
+        """The neighbours whose connections are closed."""
         # A process closes its sockets one after the other.
         time.sleep(0.1)
         departed = []
-        for peer in set(range(self._size)) - {self._rank}:
+        for peer in self._tree.peers:
             try:
                 self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
             except RuntimeError:
@@ -113,9 +121,12 @@ def _unite(first: bytes, second: bytes) -> bytes:
     return pickle.dumps(holders)
 
 
-def _hang_up(gloo: Any) -> None:
-    """Close all connections, which ends the waits on them at both ends. A timeout does that."""
-    for peer in set(range(gloo.size())) - {gloo.rank()}:
+def _hang_up(gloo: Any, peers: Sequence[int]) -> None:
+    """Close all connections, which ends the waits on them at both ends. A timeout does that.
+
+    A neighbour whose wait ends hangs up in turn.
+    """
+    for peer in peers:
         with contextlib.suppress(RuntimeError):
             never = gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
             never.wait(timedelta(milliseconds=1))

@@ -95,6 +95,9 @@ class Lookout:
                 self._report(wait)
                 if wait and (count := self._read(f"compiles/{exchanges}")) != compiles:
                     compiles, excused = count, now
+                # An absent rank in the middle of the tree passes no hang-up on.
+                if wait and self.is_cut():
+                    return
             if wait is not None:
                 what, since = wait
                 left = min(max(since, excused), since + _LONGEST_COMPILE) + self.timeout - now
@@ -123,7 +126,9 @@ class Lookout:
         notices[own] = Notice(self.exchanges, "waiting", what)
         if departed:
             gone = {self._ranks[position]: notices[self._ranks[position]] for position in departed}
-            return verdicts.departed(own, what, gone, store_is_gone=self._store is None)
+            return verdicts.departed(
+                own, what, gone, store_is_gone=self._store is None and departed != [0]
+            )
         return verdicts.timed_out(notices, self.timeout)
 
     def _post(self, notice: Notice) -> None:

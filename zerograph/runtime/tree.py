@@ -32,14 +32,20 @@ class Tree:
         rank, size = gloo.rank(), gloo.size()
         self._parent, self._children = neighbours(rank, size)
         self._is_root = neighbours(self._parent, size)[0] == rank
+        self.peers = [*self._children, self._parent]
+
+    def connect(self) -> None:
+        """Open the connections, from the leaves up. Both ends must ask for each."""
+        for peer in self.peers:
+            greeting = self._gloo.send([_tensor(bytearray(1))], peer, 0)
+            self._gloo.recv([_tensor(bytearray(1))], peer, 0).wait()
+            greeting.wait()
 
     def all_reduce(
         self, data: bytes, combine: Callable[[bytes, bytes], bytes], usual: int
     ) -> bytes:
         """Combine all ranks' data. Up to the `usual` length, a hop is one message."""
-        *from_children, from_parent = (
-            self._listen(peer, usual) for peer in (*self._children, self._parent)
-        )
+        *from_children, from_parent = (self._listen(peer, usual) for peer in self.peers)
         for hear in from_children:
             data = combine(data, hear())
         sending = self._say(self._parent, data, usual)

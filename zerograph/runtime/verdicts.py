@@ -107,7 +107,7 @@ def departed(rank: int, what: str, gone: Mapping[int, Notice | None], store_is_g
         for other, notice in gone.items()
     }
     hint = ""
-    if store_is_gone and len(gone) > 1:
+    if store_is_gone:
         hint = " The group's store is gone too, so its host, usually rank 0, was the first."
     return f"While rank {rank} waited in {what}, {_sides(fates)}.{hint} See its log. {_JOIN}"
 
