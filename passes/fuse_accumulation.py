@@ -4,27 +4,39 @@ from typing import Any
 
 from torch import fx
 
+from zerograph.layout import Layout
 from zerograph.passes import ir
-from zerograph.product import PRODUCT
+from zerograph.product import PRODUCT, can_add_to
 from zerograph.schedule.nodes import Compute
 
 
-def fuse_accumulation(graph: fx.Graph) -> None:
-    """Rewrite the segments of a cut graph, and list those outputs in each `meta["products"]`."""
+def fuse_accumulation(graph: fx.Graph, layout: Layout) -> None:
+    """Rewrite the segments of a cut graph, and list those outputs in each `meta["products"]`.
+
+    Inductor cannot tune a product that is rewritten, so one that could never add is left alone.
+    """
     for compute in ir.calls(graph, Compute):
         segment: fx.GraphModule = compute.meta["segment"]
         results: Any = segment.graph.output_node().args[0]
         places = []
         for item in compute.users:
             place: Any = item.args[1]
-            only_reduced = [user.target for user in item.users] == [ir.reduce]
-            if only_reduced and (found := _product_under(results[place])):
+            if _can_add(item, layout) and (found := _product_under(results[place])):
                 product, transposed = found
                 product.target, product.args = PRODUCT, (*product.args, place, transposed)
                 places.append(place)
         if places:
             compute.meta["products"] = tuple(places)
             segment.recompile()
+
+
+def _can_add(result: fx.Node, layout: Layout) -> bool:
+    """Whether the result is only a gradient, whose dtype suits its parameter's sum."""
+    if [user.target for user in result.users] != [ir.reduce]:
+        return False
+    param: Any = next(iter(result.users)).args[1]
+    value = result.meta["val"]
+    return can_add_to(layout.slots[param].grad_dtype, value.dtype, value.device)
 
 
 def _product_under(node: fx.Node) -> tuple[fx.Node, bool] | None:

@@ -110,7 +110,13 @@ def is_view(node: fx.Node) -> bool:
     return bool(own and sources) and own <= storages(sources[0].meta.get("val"))
 
 
-_COPIES = (aten._to_copy.default, aten.clone.default, aten.cat.default, aten.copy.default)
+_COPIES = (
+    aten._to_copy.default,
+    aten.clone.default,
+    aten.cat.default,
+    aten.copy.default,
+    aten.constant_pad_nd.default,
+)
 
 
 def _is_cheap(node: fx.Node) -> bool:
@@ -119,6 +125,11 @@ def _is_cheap(node: fx.Node) -> bool:
         return False
     cast = "convert_element_type" in str(node.target)
     return cast or node.target in _COPIES or torch.Tag.pointwise in tags or is_view(node)
+
+
+def _is_padding(source: fx.Node, user: fx.Node) -> bool:
+    """Inductor aligns a matrix product's operands by appending zeros to them."""
+    return user.target is aten.cat.default and source.target is aten.full.default
 
 
 def weight_nodes(graph: fx.Graph, marker: Any = read) -> dict[fx.Node, tuple[fx.Node, ...]]:
@@ -134,7 +145,7 @@ def weight_nodes(graph: fx.Graph, marker: Any = read) -> dict[fx.Node, tuple[fx.
         if node.target is marker:
             found[node] = (node,)
             continue
-        sources = [source for source in node.all_input_nodes if not is_symbolic(source)]
+        sources = [s for s in node.all_input_nodes if not (is_symbolic(s) or _is_padding(s, node))]
         if sources and all(source in found for source in sources) and _is_cheap(node):
             found[node] = tuple(dict.fromkeys(m for source in sources for m in found[source]))
     return found

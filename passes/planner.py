@@ -103,16 +103,25 @@ class Planner:
         """Set the budget that `"auto"` stands for, given what a step without one leaves free."""
         self.budget = sum(self.plan().shares) + max(0, int(_SHARE_SPENT * headroom))
 
+    def may_postpone(self, coalescing: bool) -> bool:
+        """Whether a plan of this model may leave gradients unreduced between micro-steps."""
+        return coalescing or self.config.stage < 2 or self.config.memory_budget is not None
+
     def cut(
         self,
         graph: fx.Graph,
         direction: Direction,
         build_kernel: Callable[[fx.GraphModule], Kernel] | None = None,
+        accumulates: bool = False,
     ) -> Cut:
-        """Cut a graph with markers. Without `build_kernel`, its schedules cannot run."""
+        """Cut a graph with markers. Without `build_kernel`, its schedules cannot run.
+
+        With `accumulates`, its matrix products can add gradients to their postponed sums.
+        """
         graph = PIPELINE[0](graph, ir.Context(self.layout, direction, self.plan(), self.trainable))
+        if accumulates:
+            fuse_accumulation(graph, self.layout)
         if build_kernel is not None:
-            fuse_accumulation(graph)
             for compute in ir.calls(graph, Compute):
                 compute.meta["kernel"] = build_kernel(compute.meta["segment"])
         return Cut(graph, direction)

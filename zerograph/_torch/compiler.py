@@ -94,8 +94,12 @@ def aot_compile(
     partition: Callable[..., tuple[fx.GraphModule, fx.GraphModule]],
     forward: Callable[..., Any],
     backward: Callable[..., Any],
+    inference: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """Trace a Dynamo graph's forward and backward, and hand them to the callbacks."""
+    """Trace a Dynamo graph's forward and backward, and hand them to the callbacks.
+
+    A graph that needs no backward goes to `inference` alone.
+    """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import config
 
@@ -104,6 +108,7 @@ def aot_compile(
         return aot_autograd(
             fw_compiler=forward,
             bw_compiler=backward,
+            inference_compiler=inference,
             partition_fn=partition,
             decompositions=_inductor_decompositions() if decompose else None,
             keep_inference_input_mutations=False,
@@ -252,11 +257,37 @@ _INDUCTOR_SETTINGS = {"fallback_random": True}
 
 
 def _inductor_decompositions() -> dict[Any, Any]:
-    from torch._inductor import config
     from torch._inductor.decomposition import select_decomp_table
 
-    with config.patch(_INDUCTOR_SETTINGS):
+    with inductor_settings():
         return dict(select_decomp_table())
+
+
+def inductor_settings() -> contextlib.AbstractContextManager[None]:
+    """Our settings for Inductor. The partitioner reads them too, under any backend."""
+    from torch._inductor import config
+
+    return cast(contextlib.AbstractContextManager[None], config.patch(_INDUCTOR_SETTINGS))
+
+
+def joint_graph_passes(graph: fx.GraphModule) -> fx.GraphModule:
+    """Run the passes that Inductor applies before the partition, such as attention fusion."""
+    from torch._guards import detect_fake_mode
+    from torch._inductor import compile_fx
+    from torch._inductor.virtualized import V
+
+    values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    devices = [value.device for value in values if isinstance(value, Tensor)]
+    if not devices:
+        return graph
+    # The patterns are traced for one device, and handles are on the host.
+    device = next((device for device in devices if device.type != "cpu"), devices[0])
+    with (
+        inductor_settings(),
+        V.set_fake_mode(detect_fake_mode(values)),
+        compile_fx.get_cuda_device_context(graph),
+    ):
+        return compile_fx._recursive_joint_graph_passes(graph, input_device=device)
 
 
 def cpp_compilers() -> list[str]:
@@ -270,7 +301,7 @@ def cpp_compilers() -> list[str]:
 def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list[Any]], Any]:
     """Generate kernels for an ATen graph. Outputs keep the strides of their fake values."""
     from torch._guards import TracingContext, detect_fake_mode, tracing
-    from torch._inductor import compile_fx, config
+    from torch._inductor import compile_fx
     from torch._inductor.virtualized import V
 
     values = [node.meta.get("val") for node in graph.graph.nodes]
@@ -279,7 +310,7 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
     compile_fx.record_original_output_strides(graph)
     with (
-        config.patch(_INDUCTOR_SETTINGS),
+        inductor_settings(),
         tracing(TracingContext(mode)),
         V.set_fake_mode(mode),
         torch._C._DisableAutocast(),

@@ -12,7 +12,7 @@ from zerograph import _torch
 from zerograph.compiler import lowering
 from zerograph.compiler.markers import READ
 from zerograph.compiler.owner import Owner, owner_of
-from zerograph.compiler.partition import partition
+from zerograph.compiler.partition import optimize, partition
 from zerograph.config import Backend
 from zerograph.passes import ir
 from zerograph.passes.planner import Cut
@@ -47,16 +47,19 @@ class _Half:
         return owner.runtime.run(self.program(owner, params, dead), inputs)
 
     def program(self, owner: Owner, params: tuple[int, ...], dead: frozenset[str]) -> Program:
+        is_backward = self.direction == "backward"
+        accumulates = is_backward and owner.planner.may_postpone(owner.runtime.coalescing)
+
         def cut() -> Cut:
-            if self.direction == "backward":
+            if is_backward:
                 owner.runtime.step_aside()
             graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
-            segments = owner.planner.cut(graph, self.direction, self._kernels)
+            segments = owner.planner.cut(graph, self.direction, self._kernels, accumulates)
             owner.planner.measure(segments, self._outputs)
             return segments
 
         recomputed = self.direction == "forward" and owner.heading == "backward"
-        return owner.program(owner.cuts.get((self, dead), params, recomputed, cut))
+        return owner.program(owner.cuts.get((self, dead, accumulates), params, recomputed, cut))
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
@@ -98,10 +101,11 @@ class _CapturedGraph:
             partition=self._partition,
             forward=compile_forward,
             backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
+            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
         )
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-        forward, backward = partition(*args, **options)
+        forward, backward = partition(self._backend, *args, **options)
         self._backward = _Half(backward, self._backend, outputs=None)
         self._outputs = options["num_fwd_outputs"]
         read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}

@@ -102,7 +102,7 @@ def _capture(
             return _loss_of(model(*args, **kwargs))
 
     def hand_out(*args: Any, **options: Any) -> None:
-        raise _Captured(*partition(*args, **options), options["num_fwd_outputs"])
+        raise _Captured(*partition(config.backend, *args, **options), options["num_fwd_outputs"])
 
     fused = config.backend == "inductor"
     try:

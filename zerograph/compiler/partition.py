@@ -1,24 +1,56 @@
 """Splits the joint graph into forward and backward, such that no weight is saved."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from zerograph import _torch
 from zerograph.compiler.markers import READ, REDUCE
+from zerograph.config import Backend
 from zerograph.errors import ScheduleError
 from zerograph.passes import ir
 
 aten = torch.ops.aten
 
 
+def optimize(module: fx.GraphModule, backend: Backend) -> fx.GraphModule:
+    """Run Inductor's joint-graph passes, as `torch.compile` does, also on a graph for inference."""
+    if backend != "inductor":
+        return module
+    before = _results_in_weights(module.graph)
+    module = _torch.joint_graph_passes(module)
+    # The passes drop a copy of what is no input. A caller may write to a weight's copy, though.
+    output = module.graph.output_node()
+    results = list(cast(Any, output.args[0]))
+    for position in _results_in_weights(module.graph) - before:
+        view = results[position]
+        with module.graph.inserting_before(output), view.meta["val"].fake_mode:
+            results[position] = module.graph.call_function(aten.clone.default, (view,))
+            results[position].meta = {**view.meta, "val": view.meta["val"].clone()}
+    output.args = (tuple(results),)
+    module.recompile()
+    return module
+
+
+def _results_in_weights(graph: fx.Graph) -> set[int]:
+    """The positions of the graph's results that are weights, or views of them."""
+    views: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.target is READ or (ir.is_view(node) and node.all_input_nodes[0] in views):
+            views.add(node)
+    results: Any = graph.output_node().args[0]
+    return {position for position, result in enumerate(results) if result in views}
+
+
 def partition(
-    joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+    backend: Backend, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Run the min-cut partitioner with the markers' constraints."""
+    joint = optimize(joint, backend)
     _sum_before_reducing(joint.graph)
     weights = ir.weight_nodes(joint.graph, READ)
     for node in weights:
@@ -32,9 +64,10 @@ def partition(
             if user not in weights:
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     joint.recompile()
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
+    with _torch.inductor_settings():
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+        )
     outputs: Any = forward.graph.output_node().args[0]
     if not ir.weight_nodes(forward.graph, READ).keys().isdisjoint(outputs[num_fwd_outputs:]):
         raise ScheduleError(
