@@ -84,13 +84,18 @@ class Site:
         """Run the forward of a driver or of a region, whose own class is `base`."""
         if self.role is Role.DRIVER:
             return base.forward(module, *args, **kwargs)
+        return self.run_region(_call_region, base, module, args, kwargs)
+
+    @torch.compiler.disable
+    def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
         activations = self.owner.runtime.activations
         offloads = activations.enabled
         activations.enabled = offloads and not user_hooks_saved_tensors()
         try:
             # A checkpoint's recomputation must get the graph that its forward got.
             with _torch.oldest_graph_first():
-                return self._frames.compiled(_call_region, base)(base, module, args, kwargs)
+                return self._frames.compiled(call, kind)(kind, module, args, kwargs)
         finally:
             activations.enabled = offloads
 
@@ -155,6 +160,11 @@ def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 def call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`module.forward(...)`, from inside any checkpoint that its class puts around it."""
     return type(module)._zerograph_forward(module, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def call_instance_forward(kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """The forward that is set on the instance, with the module's hooks."""
+    return module._call_impl(*args, **kwargs)
 
 
 def _call_region(base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:

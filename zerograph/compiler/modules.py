@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.compiler.census import Census
-from zerograph.compiler.entry import Site, call_forward, call_module
+from zerograph.compiler.entry import Site, call_forward, call_instance_forward, call_module
 from zerograph.compiler.frames import Frames
 from zerograph.compiler.markers import READ
 from zerograph.compiler.methods import restore_checkpointing, wrapped_methods
@@ -70,9 +70,17 @@ class _Sharded:
         """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
 
     def _compiled_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._zerograph.owner.in_forward:
-            return self._call_impl(*args, **kwargs)
-        return self._zerograph.enter(call_module, self, args, kwargs)
+        site = self._zerograph
+        if not site.owner.in_forward:
+            return site.enter(call_module, self, args, kwargs)
+        # A forward on the instance, such as a hub kernel's, bypasses the one that compiles.
+        if (
+            site.role is Role.REGION
+            and not torch.compiler.is_compiling()
+            and "forward" in vars(self)
+        ):
+            return site.run_region(call_instance_forward, type(self), self, args, kwargs)
+        return self._call_impl(*args, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Say that more micro-steps follow. Reductions wait as far as stage and budget allow."""

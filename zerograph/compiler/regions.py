@@ -65,9 +65,8 @@ def _blocks_in(container: nn.Module, fewest: float) -> list[nn.Module]:
 
 def _is_block(module: nn.Module) -> bool:
     """A single layer is quickly traced, and should be fused with what surrounds it."""
-    # A forward that was set on the instance goes round the one that `install` gives its class.
-    own_forward = "forward" in vars(module) or isinstance(module, _WITHOUT_FORWARD)
-    return not own_forward and any(map(_has_parameters, module.children()))
+    is_container = isinstance(module, _WITHOUT_FORWARD)
+    return not is_container and any(map(_has_parameters, module.children()))
 
 
 def _has_parameters(module: nn.Module) -> bool:
