@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
 from zerograph.compiler.modules import site_of
-from zerograph.errors import ConfigError
+from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.front.checkpoint.reading import contents
 from zerograph.front.optim import building
 from zerograph.front.reading.reader import ConfigLike
@@ -31,6 +32,7 @@ class TrainerMixin:
     """
 
     def __init__(self: Any, *args: Any, zerograph_config: ConfigLike = None, **kwargs: Any) -> None:
+        _require_overridden_methods()
         self.zerograph_config = zerograph_config
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
@@ -116,7 +118,8 @@ class TrainerMixin:
     def _maybe_log_save_evaluate(
         self: Any, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        norm = self.optimizer.grad_norm
+        # Reading the norm waits for the GPU.
+        norm = self.optimizer.grad_norm if self.control.should_log else None
         return super()._maybe_log_save_evaluate(loss, norm, *args, **kwargs)  # type: ignore[misc]
 
     # Checkpoints
@@ -175,6 +178,18 @@ class TrainerMixin:
             zerograph.load(shards, self.model, random_state=False)
         else:
             super()._load_best_model()  # type: ignore[misc]
+
+
+def _require_overridden_methods() -> None:
+    """An override of a method that was renamed never runs, and then both sides would clip."""
+    methods = {name for name, member in vars(TrainerMixin).items() if inspect.isfunction(member)}
+    overrides = methods - {"_compiled_model", "_save_shards"}
+    if missing := sorted(name for name in overrides if not hasattr(transformers.Trainer, name)):
+        raise UnsupportedError(
+            f"The Trainer of transformers {transformers.__version__} has no "
+            f"{' or '.join(missing)}, which zerograph must override. Install transformers 5.27, "
+            "or a newer zerograph."
+        )
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]

@@ -140,12 +140,21 @@ class _Source(dcp.DefaultSavePlanner):
     def __init__(self, tensors: Mapping[str, Rows]) -> None:
         super().__init__()
         self._tensors = tensors
+        self._copy: Tensor | None = None
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        # The writer keeps each tensor until its file ends. It has written the last one by now.
+        if self._copy is not None:
+            self._copy.untyped_storage().resize_(0)
+            self._copy = None
         values = self._tensors[write_item.index.fqn].values
-        # The writer keeps all that it has written, which a mapping's pages survive cheaply.
         files.require_whole(values)
-        return values.contiguous()
+        fills_storage = values.untyped_storage().nbytes() == values.nbytes
+        if not (values.is_cpu and values.is_contiguous() and fills_storage):
+            values = self._copy = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(
+                values.detach()
+            )
+        return values
 
 
 class _Finisher(dcp.FileSystemWriter):

@@ -23,6 +23,7 @@ from zerograph.runtime.lockstep import lockstep_of
 from zerograph.runtime.offload import housing
 from zerograph.runtime.ordering import contended
 from zerograph.runtime.shards import Sharder
+from zerograph.runtime.threads import use_share_of_cores
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,6 +52,8 @@ def compile(
     device = pick_device(process_group, next(devices, torch.device("cpu")))
     preflight.check_toolchain(config, device)
     group = join_group(process_group, device, config.timeout)
+    if device.type == "cuda" and (config.offload_optimizer or config.offload_param):
+        use_share_of_cores()
     lockstep = lockstep_of(group, config.timeout)
     init.finish_early(model)
     replace_retired(model.modules())
