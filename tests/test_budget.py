@@ -12,7 +12,7 @@ from tests.models import Awkward, BreakInside, Checkpointed, Stack, Uncaptured
 from tests.ranks import on_ranks, slow
 from tests.test_planner import minimum_in
 from tests.test_transformers import build, tokens
-from tests.world import capture, data, micro_loop, plain_loop, runtime_of
+from tests.world import PARTLY, REFUSED, capture, data, micro_loop, plain_loop, runtime_of
 from zerograph.compiler.lowering import KernelCache
 from zerograph.runtime import headroom
 
@@ -37,8 +37,9 @@ MODELS = {
 @on_ranks(2)
 def test_every_budget_gives_the_same_weights_and_a_larger_sends_less(world, name):
     least, sent = minimum_for(world, MODELS[name]()), []
+    captured = {"eager": REFUSED, "reentrant": PARTLY}.get(name, True)
     for budget in (least, 2 * least, 3 * least, "1MiB"):
-        model = world.check(MODELS[name](), micro_loop("no_sync"), memory_budget=budget)
+        model = world.check(MODELS[name](), micro_loop("no_sync"), captured, memory_budget=budget)
         sent.append(zerograph.explain(model).traffic["sent_bytes"])
     assert sent == sorted(sent, reverse=True) and sent[0] > 2 * sent[-1]
 
@@ -143,5 +144,5 @@ def test_auto_on_this_machine_keeps_a_small_model(world):
 
 @on_ranks(2)
 def test_the_documented_pass_trains(world):
-    for block in (Stack(), Stack(Uncaptured)):
-        world.check(block, plain_loop(), passes=[reductions_first])
+    for model, captured in ((Stack(), True), (Stack(Uncaptured), REFUSED)):
+        world.check(model, plain_loop(), captured, passes=[reductions_first])

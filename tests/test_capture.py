@@ -18,7 +18,7 @@ from tests.models import (
     WeightEscapes,
 )
 from tests.ranks import on_ranks
-from tests.world import data, plain_loop, runtime_of
+from tests.world import PARTLY, REFUSED, data, plain_loop, runtime_of
 from zerograph.compiler.lowering import KernelCache
 
 DEPTH = 12
@@ -30,6 +30,7 @@ BROKEN = {
     "uncaptured blocks": lambda: Stack(Uncaptured, DEPTH),
     "a weight escapes": lambda: Stack(WeightEscapes, DEPTH),
 }
+CAPTURED = {"uncaptured blocks": REFUSED}
 
 
 def scope(breaks):
@@ -44,7 +45,8 @@ def graphs_compiled():
 @on_ranks(1, 2, 3)
 def test_graph_breaks_cost_no_communication(world, breaks):
     before = graphs_compiled()
-    model = world.check(BROKEN[breaks](), plain_loop(steps=2, lr=0.01), capture=scope(breaks))
+    loop, captured = plain_loop(steps=2, lr=0.01), CAPTURED.get(breaks, True)
+    model = world.check(BROKEN[breaks](), loop, captured, capture=scope(breaks))
     traffic = zerograph.explain(model).traffic
     # Each step gathers every block twice but the last two, which stay for the turn.
     # Reading the weights at the end takes one more gather for each parameter.
@@ -52,7 +54,7 @@ def test_graph_breaks_cost_no_communication(world, breaks):
     assert traffic["reductions"] == 2 * DEPTH
     # The first block differs, since its input needs no gradient.
     assert graphs_compiled() - before <= 4
-    assert runtime_of(model).gatherer.pool.allocations <= 3
+    assert runtime_of(model).most_buffers <= 3
 
 
 @pytest.mark.parametrize("breaks", BROKEN)
@@ -81,9 +83,9 @@ def test_each_gather_starts_a_block_ahead(world, breaks):
 @on_ranks(1, 2, 3)
 def test_activation_checkpointing(world, reentrant, block, target):
     model = Checkpointed(reentrant, block, target)
-    model = world.check(model, plain_loop(steps=2), persistence_threshold=7)
+    captured = PARTLY if block is BreakInside else True
+    model = world.check(model, plain_loop(steps=2), captured, persistence_threshold=7)
     explanation = zerograph.explain(model)
-    assert bool(explanation.read_eagerly) == (block is BreakInside)
     # A step has four blocks and the small parameters, with two blocks gathered again.
     assert explanation.traffic["all_gathers"] == 2 * 7 + 16
     assert explanation.traffic["reductions"] == 2 * 5
@@ -146,7 +148,7 @@ def test_explain_shows_the_nodes_and_what_ran_outside(world):
 def test_prefetch_sets_the_window(world, breaks, prefetch):
     loop = plain_loop(steps=1, lr=0.01)
     options = {"window": prefetch + 1, "prefetch": prefetch, "capture": scope(breaks)}
-    model = world.check(BROKEN[breaks](), loop, **options)
+    model = world.check(BROKEN[breaks](), loop, CAPTURED.get(breaks, True), **options)
     assert runtime_of(model).widest == prefetch + 1
 
 

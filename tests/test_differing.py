@@ -17,7 +17,7 @@ import zerograph
 from tests.models import Block, BreakInside, Experts, Routed, Stack
 from tests.ranks import on_ranks
 from tests.test_transformers import build, loss_of, tokens
-from tests.world import capture, data, micro_loop, plain_loop, postponing, runtime_of, whole
+from tests.world import PARTLY, capture, data, micro_loop, plain_loop, postponing, runtime_of, whole
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
@@ -43,7 +43,8 @@ def test_towers_heads_orders_and_repeats(world, stage):
 @on_ranks(2)
 def test_ranks_that_capture_different_graphs(world, block, stage):
     options = {"stage": stage, "persistence_threshold": 7}
-    world.check(Routed(block), plain_loop(routed_loss), window=3, **options)
+    captured = PARTLY if block is BreakInside else True
+    world.check(Routed(block), plain_loop(routed_loss), captured, window=3, **options)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -72,7 +73,7 @@ def test_layer_drop_sends_no_more_than_all_layers_do(world, captured):
             traffic = zerograph.explain(model).traffic
             assert traffic["reductions"] == 6 and traffic["all_gathers"] <= 2 * 6, traffic
             # The window, and the unit that is being served.
-            assert runtime_of(model).gatherer.pool.allocations <= 3
+            assert runtime_of(model).most_buffers <= 3
 
     world.check(Dropping(depth=6), train, captured)
 

@@ -157,6 +157,8 @@ def test_only_the_threads_of_our_own_groups_become_batch_threads(world):
         before = policies()
         lease = subgroups.lease_group(world.group, Span(2), roll, 30)
         after = policies()
+    # A rank that drops the group early would close it while the other is still connecting.
+    dist.barrier(world.group)
     assert lease.group is not general(model, world)
     assert {after[task] for task in after.keys() - before.keys()} == {os.SCHED_BATCH}
     assert all(after[task] == before[task] for task in after.keys() & before.keys())

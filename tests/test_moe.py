@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import zerograph
 from tests.models import Block
 from tests.ranks import on_ranks, slow
-from tests.world import capture, data, micro_loop, plain_loop, postponing
+from tests.world import PARTLY, capture, data, micro_loop, plain_loop, postponing
 from zerograph.deepspeed.moe.layer import MoE
 
 
@@ -103,7 +103,7 @@ def test_results_do_not_depend_on_ep_size(world, ep_size, settings):
 @pytest.mark.parametrize("stage", [3, slow(1)])
 @on_ranks(2)
 def test_between_captured_graphs(world, stage):
-    world.check(Mixture(2), training(loss), window=3, stage=stage)
+    world.check(Mixture(2), training(loss), PARTLY, window=3, stage=stage)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

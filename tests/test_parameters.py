@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import zerograph
 from tests.models import Awkward, Block, Routed, Stack, StockLayers, TwoHeads
 from tests.ranks import on_ranks, slow
-from tests.world import capture, data, micro_loop, plain_loop, use_transport, whole
+from tests.world import PARTLY, capture, data, micro_loop, plain_loop, use_transport, whole
 from zerograph.runtime.transports import Coalesced, Transport
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
@@ -101,7 +101,7 @@ class KeepsReferences(Stack):
 
 @on_ranks(2)
 def test_a_parameter_kept_in_a_plain_list(world):
-    world.check(KeepsReferences(), plain_loop())
+    world.check(KeepsReferences(), plain_loop(), PARTLY)
 
 
 @on_ranks(3)

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 import zerograph
 from tests.models import Awkward, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
-from tests.world import capture, data, micro_loop, postponing, runtime_of, whole
+from tests.world import PARTLY, capture, data, micro_loop, postponing, runtime_of, whole
 from zerograph.compiler.lowering import KernelCache
 
 BLOCKS = ["no_sync", "coalesce"]
@@ -62,7 +62,7 @@ def test_with_a_budget_as_many_wait_as_fit(world):
 @on_ranks(2)
 def test_reentrant_checkpointing(world, stage, block):
     model = Checkpointed(reentrant=True, block=BreakInside)
-    model = world.check(model, micro_loop(block, clip=0.5), stage=stage, **ROOM)
+    model = world.check(model, micro_loop(block, clip=0.5), PARTLY, stage=stage, **ROOM)
     assert reductions(model) == 3 * 4
 
 

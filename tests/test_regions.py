@@ -14,7 +14,7 @@ from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.test_capture import graphs_compiled
 from tests.test_transformers import DECODER, build, loss_of, tokens
-from tests.world import data, micro_loop, plain_loop, runtime_of
+from tests.world import PARTLY, data, micro_loop, plain_loop, runtime_of
 from zerograph.compiler import lowering
 from zerograph.compiler.regions import Role, choose_roles
 
@@ -57,7 +57,7 @@ def test_tracing_and_cutting_do_not_grow_with_the_depth(world):
 @on_ranks(2, 3)
 def test_ties_frozen_parts_and_repeats(world, threshold):
     options = {"capture": "blocks", "persistence_threshold": threshold}
-    world.check(Awkward(), plain_loop(steps=4), window=4, **options)
+    world.check(Awkward(), plain_loop(steps=4), PARTLY, window=4, **options)
 
 
 @pytest.mark.parametrize("block", [Block, BreakInside])
@@ -66,7 +66,8 @@ def test_ties_frozen_parts_and_repeats(world, threshold):
 @on_ranks(2, 3)
 def test_checkpointed_blocks_are_compiled_and_gathered_once_a_pass(world, reentrant, target, block):
     model = Checkpointed(reentrant, block, target)
-    model = world.check(model, plain_loop(steps=4), persistence_threshold=7, capture="blocks")
+    options = {"persistence_threshold": 7, "capture": "blocks"}
+    model = world.check(model, plain_loop(steps=4), target == "module" or PARTLY, **options)
     explanation = zerograph.explain(model)
     assert all(name.endswith("down.bias") for name in explanation.to_dict()["outside_graphs"])
     assert explanation.traffic["all_gathers"] == 4 * 7 + 16

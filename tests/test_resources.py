@@ -47,14 +47,15 @@ def test_stage_2_gathers_only_what_a_step_changed(world):
     assert gathers == [4, 4, 7, 7]
 
 
+@pytest.mark.parametrize("depth", [8, 16])
 @on_ranks(2)
-def test_buffers_are_reused(world):
-    model = world.compile(Stack(depth=8))
-    runtime, allocations = runtime_of(model), []
-    for _ in range(3):
-        plain_loop(steps=1, lr=0.01)(model, world.own)
-        allocations.append((runtime.gatherer.pool.allocations, runtime.reducer.pool.allocations))
-    assert allocations == [(2, 1)] * 3
+def test_buffers_are_reused_within_a_step_and_given_back_after_it(world, depth):
+    model = world.compile(Stack(depth=depth))
+    pools = runtime_of(model).gatherer.pool, runtime_of(model).reducer.pool
+    for steps in (1, 2, 3):
+        plain_loop(steps=1, lr=0.001)(model, world.own)
+        assert [pool.allocations for pool in pools] == [2 * steps, steps]
+        assert not any(pool.storages for pool in pools)
 
 
 @pytest.mark.parametrize(

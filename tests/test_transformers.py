@@ -8,7 +8,7 @@ import transformers as hf
 
 import zerograph
 from tests.ranks import on_ranks, slow
-from tests.world import capture, data, plain_loop
+from tests.world import PARTLY, capture, data, plain_loop
 
 VOCABULARY = 53
 SIZES = {
@@ -78,7 +78,8 @@ def test_models_without_capture(world, name):
 def test_gradient_checkpointing(world, reentrant, captured):
     model = build("llama")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    world.check(model, plain_loop(loss_of), captured, persistence_threshold=20)
+    # So short a stack is one graph, which breaks at Hugging Face's checkpoints.
+    world.check(model, plain_loop(loss_of), captured and PARTLY, persistence_threshold=20)
 
 
 def matmuls(model, rank):

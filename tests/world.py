@@ -17,8 +17,8 @@ from zerograph.runtime.transports import Pairwise
 
 # A rank's process sets this as it starts.
 DEVICE = torch.device("cpu")
-# For a model that has graphs, and also code that Dynamo cannot capture.
-PARTLY = "partly"
+# For models of which Dynamo captures only some weights' reads, or none.
+PARTLY, REFUSED = "partly", "refused"
 
 
 def runtime_of(model):
@@ -66,13 +66,14 @@ def make_hostile(model):
     runtime = runtime_of(model)
     gatherer = runtime.gatherer
     use_transport(model, Late)
-    runtime.widest = 0
+    runtime.widest = runtime.most_buffers = 0
     start, release = gatherer.start, gatherer.release
 
     def counting_start(unit):
         start(unit)
         released_later = [u for u in gatherer.held if u not in runtime.plan.resident]
         runtime.widest = max(runtime.widest, len(released_later))
+        runtime.most_buffers = max(runtime.most_buffers, len(gatherer.pool.storages))
 
     def poisoning_release(unit):
         release(unit)
@@ -114,7 +115,8 @@ class World:
     def check(self, model, train, captured=True, window=2, tolerance=1e-5, **settings):
         """Run `train(model, over_ranks)` sharded and in one process, and compare the results.
 
-        With `captured`, every weight must be read inside a graph, unless it is `PARTLY`.
+        `captured` is true if every weight must be read inside a graph, and false to turn capture
+        off. With `PARTLY` and `REFUSED` it is on, and Dynamo must give up on some or all.
         """
         reference = copy.deepcopy(model).to(self.device)
         before = copy.deepcopy(model.state_dict())
@@ -136,8 +138,8 @@ class World:
         assert getattr(runtime, "widest", 0) <= window
         assert runtime.gatherer.held.keys() <= runtime.plan.resident
         explanation = zerograph.explain(model)
-        assert bool(explanation.graphs) == bool(captured)
-        assert captured is not True or not explanation.read_eagerly, explanation.summary()
+        found = bool(explanation.graphs), bool(explanation.read_eagerly)
+        assert found == (captured in (True, PARTLY), captured is not True), explanation.summary()
         return model
 
     def check_two_models(self, order, captured):
