@@ -39,7 +39,8 @@ def from_pretrained(
         process_group: As for `zerograph.compile`.
         model_config: What `from_pretrained` calls `config`.
         adapt: Changes the model before it is compiled, as `peft.get_peft_model` does.
-        **kwargs: For `from_pretrained`.
+        **kwargs: For `from_pretrained`. `use_kernels` is off unless it is asked for, since Inductor
+            fuses what those kernels do, and they need the hub.
     """
     config = read_config(config)
     for name in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
@@ -47,6 +48,7 @@ def from_pretrained(
             raise ConfigError(f"'{name}' places or packs the weights in its own way. Leave it out.")
     if model_config is not None:
         kwargs["config"] = model_config
+    kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
     with _reading_one_by_one(), zerograph.Init(config, process_group):
         loaded = model_class.from_pretrained(name_or_path, **kwargs)
         model, *report = loaded if isinstance(loaded, tuple) else [loaded]

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class TrainerMixin:
     def _compiled_model(self: Any) -> Any:
         if site_of(self.model) is None:
             zerograph.compile(self.model, self._zerograph)
+            _load_hub_kernels(self.model)
         # Or else accelerate would wrap it in DDP.
         self.model._is_accelerate_prepared = True
         return self.model
@@ -178,6 +180,19 @@ class TrainerMixin:
             zerograph.load(shards, self.model, random_state=False)
         else:
             super()._load_best_model()  # type: ignore[misc]
+
+
+def _load_hub_kernels(model: Any) -> None:
+    """Have transformers fetch its kernels for a GPU now, and go on without them if it cannot."""
+    if not getattr(model, "use_kernels", False):
+        return
+    try:
+        for mode in (not model.training, model.training):
+            model.train(mode)
+    except (OSError, ValueError) as error:
+        warnings.warn(f"The model runs without the hub's kernels: {error}", stacklevel=2)
+        # A PEFT model passes reads on to the model that it wraps, and not writes.
+        getattr(model, "get_base_model", lambda: model)().use_kernels = False
 
 
 def _require_overridden_methods() -> None:
