@@ -95,8 +95,12 @@ void note_access(const Tensor& tensor, bool writes, const std::string& op) {
 Tensor cpu_alias(const Tensor& tensor, bool writes, const std::string& op) {
   if (!tensor.is_cuda()) return tensor;
   note_access(tensor, writes, op);
-  // CUDA's kernels for lists of tensors write through const pointers, past copy-on-write.
+  // CUDA's kernels for lists of tensors write through const pointers, past copy-on-write. The
+  // foreach ones count the write themselves, and the fused optimizers do not.
   bool for_lists = op.starts_with("aten::_foreach_") || op.starts_with("aten::_fused_");
+  if (writes && op.starts_with("aten::_foreach_") && !tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
   const Storage& own = tensor.storage();
   void* data = writes && !for_lists ? own.mutable_data() : const_cast<void*>(own.data());
   Storage storage(Storage::use_byte_size_t(), own.nbytes(), DataPtr(data, Device(kCPU)),

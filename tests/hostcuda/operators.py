@@ -10,7 +10,10 @@ from tests import hostcuda
 aten = torch.ops.aten
 
 # Their composite kernels would call other operators than CUDA's own do.
-_WHOLE = "native_layer_norm", "native_group_norm", "convolution", "convolution_backward"
+_WHOLE = (
+    *("native_layer_norm", "native_group_norm", "convolution", "convolution_backward"),
+    *("_chunk_cat.out", "split_with_sizes_copy.out"),
+)
 _plain_attention = functional.scaled_dot_product_attention
 _library = torch.library.Library("aten", "IMPL")
 

@@ -27,7 +27,9 @@ def copy_many(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copy each source into its destination, in one launch for each pair of dtypes."""
     groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
     for destination, source in pairs:
-        if source.numel():
+        if source.device != destination.device:
+            destination.copy_(source)
+        elif source.numel():
             destinations, sources = groups.setdefault((destination.dtype, source.dtype), ([], []))
             destinations.append(destination)
             sources.append(source)

@@ -87,8 +87,8 @@ def agree(optimizer: Optimizer, owner: Owner, facts: Mapping[str, str] | None = 
 
 
 def count_edits(optimizer: Optimizer) -> None:
-    """Fused and foreach steps leave a DTensor's version as it was, and a late backward reads it."""
-    torch.autograd.graph.increment_version([p for p in _sharded(optimizer) if p.grad is not None])
+    """A fused step counts no version, and on a GPU it also writes past copy-on-write."""
+    torch.autograd.graph.increment_version([p for p in _ours(optimizer) if p.grad is not None])
 
 
 def conclude(optimizer: Optimizer, owner: Owner) -> None:
@@ -117,6 +117,10 @@ def _facts(optimizer: Optimizer, owner: Owner) -> dict[str, str]:
     return facts
 
 
-def _sharded(optimizer: Optimizer) -> list[Tensor]:
+def _ours(optimizer: Optimizer) -> list[Tensor]:
     ours = {id(parameter) for owner in owners() for parameter in owner.params}
-    return [p for p in parameters_of(optimizer) if isinstance(p, DTensor) and id(p) in ours]
+    return [parameter for parameter in parameters_of(optimizer) if id(parameter) in ours]
+
+
+def _sharded(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for parameter in _ours(optimizer) if isinstance(parameter, DTensor)]
