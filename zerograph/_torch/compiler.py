@@ -149,6 +149,20 @@ def tangent_positions(backward: fx.Graph, node: Any) -> dict[str, int]:
     return positions
 
 
+def allow_retain_graph(node: Any) -> None:
+    """Record that the node's graph donates no buffer. torch takes a missing list for a full one."""
+    node._forward_cls.metadata.bw_donated_idxs = []
+
+
+def has_plain_tangents(node: Any) -> bool:
+    """Whether the tangents of a graph's node are all of outputs, and none of a tensor subclass."""
+    compiled = node._forward_cls
+    return (
+        not compiled.maybe_subclass_metadata
+        and not compiled.metadata.num_mutated_inp_runtime_indices
+    )
+
+
 def symbols_in(value: Any) -> list[Any]:
     """The sympy symbols in a fake value's sizes and strides, in order of appearance."""
     from torch.fx.experimental.symbolic_shapes import free_symbols
@@ -307,7 +321,10 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list
     values = [node.meta.get("val") for node in graph.graph.nodes]
     mode: Any = detect_fake_mode(tree_leaves(values)) or torch._subclasses.FakeTensorMode()
     output = graph.graph.output_node()
-    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+    # A backward graph returns None for an input without a gradient.
+    results: Any = output.args[0]
+    visible = [position for position, result in enumerate(results) if isinstance(result, fx.Node)]
+    output.meta["user_visible_output_idxs"] = visible
     compile_fx.record_original_output_strides(graph)
     with (
         inductor_settings(),

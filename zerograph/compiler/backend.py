@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ class _Half:
         self.dead: frozenset[str] = frozenset()
         self._kernels = lowering.KernelCache(backend)
         self._without_parameters: dict[frozenset[str], Kernel] = {}
+        self.reads_any = functools.cache(functools.partial(lowering.reads_any, module))
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         dead, self.dead = self.dead, frozenset()
@@ -128,7 +130,10 @@ class _CapturedGraph:
     def _prepare_backward(self, backward: _Half, node: Any, inputs: Sequence[Any]) -> None:
         if self._tangents is None:
             self._tangents = _torch.tangent_positions(backward.module.graph, node)
-        tangents = self._tangents
+            _torch.allow_retain_graph(node)
+        tangents, node_ref = self._tangents, weakref.ref(node)
+        # The segments get only the inputs that they read, so the others may be None.
+        takes_none = backward.positions and _torch.has_plain_tangents(node)
         owner = versions = None
         if self._handles:
             owner, params = owner_of(ticket_of(inputs[position]) for position in self._handles)
@@ -143,6 +148,9 @@ class _CapturedGraph:
             backward.dead = frozenset(
                 n for n, place in tangents.items() if gradients[place] is None
             )
+            if backward.dead and takes_none:
+                # Zeros for the logits beside a loss would take as much memory as the logits.
+                node_ref().set_materialize_grads(backward.reads_any(backward.dead))  # type: ignore[union-attr]
 
         node.register_prehook(before_backward)
 

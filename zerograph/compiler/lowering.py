@@ -33,8 +33,8 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
     Args:
         module: A forward or backward graph.
         params: For each position of a handle, its parameter.
-        dead: The tangents of outputs that the loss does not depend on. AOTAutograd fills them
-            with zeros, but a gradient that only they feed must be None, as in eager PyTorch.
+        dead: The tangents of outputs that the loss does not depend on. A gradient that only they
+            feed must be None, as in eager PyTorch, and a sum need not read them.
     """
     graph = fx.Graph(owning_module=module)
     copies: dict[fx.Node, fx.Node] = {}
@@ -45,6 +45,7 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
     tangents = {node for node in placeholders if node.name.startswith("tangents")}
     from_live = _descendants(graph, {node for node in tangents if node.name not in dead})
     unused = _descendants(graph, tangents) - from_live
+    _drop_terms(graph, unused)
 
     output = graph.output_node()
     results: Any = output.args[0]
@@ -57,6 +58,25 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
             node.target, node.args = ir.reduce, (node.args[0], param_of[_handle_of(node)])
     graph.eliminate_dead_code(lambda node: node.target is ir.reduce or node.is_impure())
     return graph
+
+
+def _drop_terms(graph: fx.Graph, zeros: set[fx.Node]) -> None:
+    """Turn `x + zero` into `x`, where that changes neither shape nor layout."""
+    for total in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        rest = [term for term in total.args if term not in zeros]
+        if len(rest) == 1 and isinstance(rest[0], fx.Node) and not total.kwargs:
+            same = _signature(rest[0].meta["val"]) == _signature(total.meta["val"])
+            # A result or a gradient must not come to share its memory with another.
+            if same and all(
+                user.op != "output" and user.target is not REDUCE for user in total.users
+            ):
+                total.replace_all_uses_with(rest[0])
+
+
+def reads_any(module: fx.GraphModule, dead: frozenset[str]) -> bool:
+    """Whether the backward graph reads one of these tangents, and so needs zeros for it."""
+    graph = bind(module, dict.fromkeys(handle_positions(module.graph), 0), dead)
+    return any(node.users for node in graph.find_nodes(op="placeholder") if node.name in dead)
 
 
 def _descendants(graph: fx.Graph, roots: set[fx.Node]) -> set[fx.Node]:
