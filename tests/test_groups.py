@@ -5,6 +5,7 @@ import gc
 import os
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,8 +16,9 @@ from tests.ranks import on_ranks
 from tests.test_spreads import HPZ, HYBRID
 from tests.world import Late, capture, micro_loop, plain_loop, runtime_of
 from zerograph import _torch
-from zerograph.runtime import ordering, subgroups, threads
-from zerograph.runtime.transports import Pairwise, Parcel
+from zerograph.runtime import groups, interfaces, ordering, subgroups, threads, tree
+from zerograph.runtime.line import Line
+from zerograph.runtime.transports import Coalesced, Pairwise, Parcel
 from zerograph.topology import Span
 
 
@@ -190,3 +192,79 @@ def test_complex_numbers_travel_point_to_point(world):
     for work in Pairwise(world.group).all_gather([parcel]):
         work.wait()
     assert torch.equal(data, whole)
+
+
+@pytest.mark.parametrize(
+    ("variables", "on_nccl", "expected"),
+    [
+        ({}, False, None),
+        ({"NCCL_SOCKET_IFNAME": "eth1"}, False, None),
+        ({}, True, "ib0"),
+        ({"NCCL_SOCKET_IFNAME": "bond,eth"}, True, "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "=eth1"}, True, "eth1"),
+        ({"NCCL_SOCKET_IFNAME": "^lo,docker"}, True, "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "^=lo,docker0,eth10"}, True, "eth1"),
+        ({"NCCL_SOCKET_IFNAME": "eth1", "GLOO_SOCKET_IFNAME": "lo,ib0"}, True, "lo"),
+    ],
+    ids=str,
+)
+def test_an_nccl_job_agrees_over_nccls_interface(variables, on_nccl, expected):
+    names = ["lo", "docker0", "eth10", "eth1", "ib0"]
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch.object(interfaces, "_usable_interfaces", return_value=names),
+    ):
+        assert interfaces.choose_interface(on_nccl) == expected
+
+
+def test_the_loopback_interface_counts_as_usable():
+    with mock.patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "=lo"}, clear=True):
+        assert interfaces.choose_interface(on_nccl=True) == "lo"
+
+
+@on_ranks(4)
+def test_a_rank_connects_only_to_its_neighbours_in_the_tree(world):
+    def connections():
+        return {c.fd for c in psutil.Process().net_connections() if c.status == "ESTABLISHED"}
+
+    dist.barrier(world.group)
+    before, line = connections(), Line(world.group, 30)
+    assert line.share("a test", world.rank) == [0, 1, 2, 3]
+    assert len(connections() - before) == [2, 1, 2, 1][world.rank]
+    dist.barrier(world.group)
+    assert max(len(tree.neighbours(rank, 1024)[1]) for rank in range(1024)) == 9
+
+
+@pytest.mark.parametrize(
+    ("bound", "chosen", "variables", "expected"),
+    [
+        (2, 0, {"LOCAL_RANK": "1"}, 2),
+        (None, 3, {"LOCAL_RANK": "1"}, 3),
+        (None, None, {"LOCAL_RANK": "1"}, 1),
+        (None, None, {}, 6 % 4),
+        # The script has chosen the first GPU.
+        (None, 0, {}, 0),
+    ],
+)
+def test_the_choice_of_a_ranks_gpu(bound, chosen, variables, expected):
+    group = mock.Mock(bound_device_id=bound and torch.device("cuda", bound))
+    cuda = {"is_available": True, "device_count": 4, "current_device": chosen}
+    cuda["is_initialized"] = chosen is not None
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch.multiple(dist, is_initialized=lambda: True, get_rank=lambda group=None: 6),
+        mock.patch.multiple(torch.cuda, **{k: mock.Mock(return_value=v) for k, v in cuda.items()}),
+        mock.patch.object(groups, "backend_of", return_value="nccl"),
+    ):
+        assert groups.pick_device(group, torch.device("cpu")) == torch.device("cuda", expected)
+
+
+@on_ranks(2)
+def test_an_interrupt_in_a_coalesced_call_leaves_the_group_usable(world):
+    transport, data = Coalesced(world.group), torch.full([4], float(world.rank))
+    interrupted = mock.Mock(data=data, piece=mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        transport.all_gather([Parcel(data, 2, 0), interrupted])
+    # A group that is left coalescing would queue this call, and return at once.
+    dist.all_reduce(data, group=world.group)
+    assert data.tolist() == [1] * 4

@@ -160,3 +160,9 @@ def test_lora_with_checkpointing_on_a_frozen_bf16_base(world, tmp_path, reentran
 def test_the_trainers_equal_the_stock_ones_under_ddp_and_the_examples_run(tmp_path):
     options = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
     assert torchrun(2, "-m", "tests.trainers", tmp_path, **options).count("passed") == 2
+
+
+def test_a_trainer_whose_private_method_was_renamed_is_refused(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_clip_grad_norm")
+    with pytest.raises(zerograph.UnsupportedError, match="has no _clip_grad_norm"):
+        zerograph.hf.Trainer(build("llama"))

@@ -107,3 +107,16 @@ def test_a_bf16_model_keeps_its_dtype(world):
     # Equal terms, added in fp32, average to themselves.
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert torch.equal(whole(ours.grad), theirs.grad)
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("sums", ["fp16", "fp32"])
+@on_ranks(2, 3)
+def test_fp16_reductions_do_not_overflow_where_the_mean_fits(world, sums, stage):
+    settings = {"communication_data_type": "fp16", "grad_accum_dtype": sums, "stage": stage}
+    model = world.compile(nn.Linear(6, 5), precision="fp16", persistence_threshold=7, **settings)
+    with capture(False):
+        (40000 * model(torch.ones(1, 6)).float()).sum().backward()
+    for parameter in model.parameters():
+        expected = torch.full(parameter.shape, 40000.0)
+        torch.testing.assert_close(whole(parameter.grad).float(), expected, atol=64, rtol=0)

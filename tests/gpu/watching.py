@@ -2,11 +2,14 @@
 
 import gc
 import warnings
+from collections import Counter
+from unittest import mock
 
 import torch
 
 from tests import hostcuda
 from tests.world import data
+from zerograph.kernels import accumulate, adamw
 
 
 def host_waits(work):
@@ -26,10 +29,26 @@ def host_waits(work):
 
 
 def launches(work):
-    """How often `work` runs each operator on the host-memory device."""
+    """How often `work` runs each operator on the host-memory device.
+
+    The torch version of a Triton kernel counts as the one launch that tests/kernels shows it to be.
+    """
+    counts = Counter()
+
+    def as_one(module, name):
+        def run(*args, **kwargs):
+            counts.update(hostcuda.device.take_launches(), **{name: 1})
+            with mock.patch.object(module, name, function):
+                function(*args, **kwargs)
+            hostcuda.device.take_launches()
+
+        function = getattr(module, name)
+        return mock.patch.object(module, name, run)
+
     hostcuda.device.take_launches()
-    work()
-    return hostcuda.device.take_launches()
+    with as_one(accumulate, "accumulate_in_torch"), as_one(adamw, "update_in_torch"):
+        work()
+    return counts + hostcuda.device.take_launches()
 
 
 def allocated():
