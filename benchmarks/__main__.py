@@ -1,7 +1,7 @@
 """Measures zerograph beside FSDP2 and DeepSpeed, and writes a table, JSON and a chart.
 
 Run by itself, it starts the ranks on this machine. Under torchrun, on any number of nodes, it
-measures speed and GPU memory on the ranks that it is given.
+measures speed and memory on the ranks that it is given.
 """
 
 import argparse
@@ -13,23 +13,24 @@ import os
 import platform
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from benchmarks import nodes, offload, report, scale, startup, worker
-from benchmarks.contenders import CONTENDERS, available
+from benchmarks import nodes, offload, prediction, report, scale, startup, worker
+from benchmarks.contenders import CONTENDERS, Setting, available, suits
 from benchmarks.launch import can_isolate, launch
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
-    *("speed", "memory", "traffic", "window", "prediction", "roll-call", "update", "agreement"),
+    *("speed", "traffic", "window", "prediction", "roll-call", "update", "agreement"),
     *("generation", "nodes", "offload", "offload-memory", "zenflow", "checkpoint"),
 )
-ON_GPUS = ("speed", "update", "kernels", "generation", "offload", "zenflow")
-MEASURES = (*ON_CPUS, "kernels", "convergence", "soak", "startup", "scale")
+ON_GPUS = ("speed", "prediction", "update", "kernels", "generation", "offload", "zenflow")
+MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, help="the micro-batch, in place of each workload's")
     add("--seq", type=int, help="the sequence length, in place of each workload's")
     add("--rounds", type=int, default=9, help="timed steps for each contender")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--measure", nargs="+", choices=MEASURES, help="default: those that suit the device")
     add("--nvme-path", default=tempfile.gettempdir(), help="for offload's files and checkpoints")
@@ -58,7 +59,7 @@ def describe_setup(arguments: argparse.Namespace, ranks: int) -> dict[str, Any]:
     packages = ["torch", "transformers"] + ["deepspeed"] * available("deepspeed")
     on_gpu = arguments.device == "cuda"
     return {
-        "model": arguments.model or "Llama, 8 layers of width 512",
+        "model": arguments.model or "Llama, in each workload's shape",
         "device": arguments.device,
         "hardware": torch.cuda.get_device_name()
         if on_gpu
@@ -74,7 +75,8 @@ def note(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def measure_all(arguments: argparse.Namespace, model: str | None) -> dict[str, Any]:
+def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[dict[str, Any]]:
+    """Yield all results so far after each measurement."""
     in_place = "RANK" in os.environ
     on_cpu = arguments.device == "cpu"
     device = worker.join(arguments.device) if in_place else None
@@ -86,90 +88,113 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> dict[str, A
     for name in set(arguments.contenders) - set(names):
         note(f"Leaving out {name}, which is not installed.")
 
-    def run(measure: str, workload: str, ranks: int = ranks, **job: Any) -> Any:
-        note(f"Measuring {measure}: {job.get('contender', workload)}")
-        shape = dataclasses.asdict(WORKLOADS[workload])
-        shape["batch"] = arguments.batch or shape["batch"]
-        shape["sequence"] = arguments.seq or shape["sequence"]
-        job |= {"measure": measure, "workload": shape, "model": model}
-        job |= {
+    def sized(name: str) -> Workload:
+        own = WORKLOADS[name]
+        batch, sequence = arguments.batch or own.batch, arguments.seq or own.sequence
+        return dataclasses.replace(own, batch=batch, sequence=sequence)
+
+    def run(measure: str, name: str, ranks: int = ranks, **job: Any) -> Any:
+        note(f"Measuring {measure}: {job.get('contender', name)}")
+        workload = sized(name)
+        job = {
+            "measure": measure,
+            "workload": dataclasses.asdict(workload),
+            "model": model,
             "device": arguments.device,
             "bf16": arguments.bf16,
+            "rounds": arguments.rounds,
             "folder": os.path.abspath(arguments.nvme_path),
+            **job,
         }
         if device is not None:
             return worker.run({**job, "isolated": False}, device)
-        return launch(job, ranks, shape["link"], nodes.RATE if measure == "nodes" else None)
+        between_hosts = nodes.RATE if measure == "nodes" else None
+        return launch(job, 1 if workload.fake_ranks else ranks, workload.link, between_hosts)
 
     results: dict[str, Any] = {"setup": describe_setup(arguments, ranks), "speed": {}}
-    for workload in arguments.workloads if "speed" in measures else ():
-        link = WORKLOADS[workload].link
-        if link and (in_place or not on_cpu or not can_isolate(link)):
-            note(f"Leaving out {workload}, which needs CPU ranks in a network namespace.")
+    for name in arguments.workloads:
+        workload = sized(name)
+        # A prediction is compared with the run that measures speed, or with one of its own.
+        predicts = "prediction" in measures and not (workload.link or workload.checkpointing)
+        chosen = [n for n in names if suits(n, workload)] if "speed" in measures else ["zerograph"]
+        if not predicts and "speed" not in measures:
             continue
-        timings = run("speed", workload, contenders=names, rounds=arguments.rounds)
-        results["speed"][workload] = report.compare(timings, 2e-2 if arguments.bf16 else 1e-4)
-    if "memory" in measures:
-        results["peak_resident_bytes"] = {
-            name: run("memory", "accumulate", contender=name) for name in names if name != "limit"
-        }
-    if "traffic" in measures and can_isolate():
-        results["model_sizes_sent"] = run("traffic", "single")
-    elif "traffic" in measures:
-        note("Leaving out traffic, which needs a network namespace.")
-    if "window" in measures:
-        results["peak_in_model_sizes"] = run("window", "single", ranks=4)
-    unlinked = [name for name in arguments.workloads if name in ("accumulate", "single", "spare")]
-    if "roll-call" in measures and ranks > 1:
-        results["roll_call"] = {n: run("roll-call", n, rounds=arguments.rounds) for n in unlinked}
-        sizes = (2, 4, 8) if on_cpu else ()
-        results["latency"] = {size: run("latency", "single", ranks=size) for size in sizes}
-    if "prediction" in measures and can_isolate():
-        results["prediction"] = {name: run("prediction", name) for name in unlinked}
-    elif "prediction" in measures:
-        note("Leaving out prediction, which needs a network namespace.")
-    if "update" in measures:
-        results["update"] = run("update", "single", rounds=arguments.rounds)
-    if "generation" in measures:
-        results["generation"] = run("generation", "single", rounds=arguments.rounds)
-    if "nodes" in measures and on_cpu and can_isolate():
-        timings = run("nodes", "single", ranks=4, rounds=arguments.rounds)
-        results["nodes"] = report.compare(timings, tolerance=0, base="hpZ")["contenders"]
-    elif "nodes" in measures:
-        note("Leaving out nodes, which needs CPU ranks in network namespaces.")
-    if "offload" in measures:
-        found = run("offload", "accumulate", rounds=arguments.rounds)
-        results["offload"] = report.compare(found["contenders"], 0, "no offload")["contenders"]
-        results["disk"] = found["figures"]
-    if "offload-memory" in measures:
-        results["offload_memory"] = {
-            case: run("offload-memory", "accumulate", contender=case, frees=True)
-            for case in offload.RESIDENT
-        }
-    if "zenflow" in measures:
-        results["zenflow"] = run("zenflow", "single")
-    if "checkpoint" in measures:
-        results["checkpoint"] = run("checkpoint", "single", rounds=arguments.rounds, frees=True)
-    if "soak" in measures:
-        results["soak"] = run("soak", "single", frees=True)
-    if "startup" in measures:
-        results["startup"], results["startup_ratios"] = startup.compare(
-            [name for name in names if name in startup.CONTENDERS],
-            functools.partial(run, "startup", "single"),
-        )
-    if "scale" in measures:
-        launch_at = functools.partial(run, "scale", "single", rounds=arguments.rounds)
-        results["scale"] = scale.by_size(launch_at)
-        results["planning"] = run("planning", "single", ranks=1, rounds=arguments.rounds)
-    if "convergence" in measures:
-        results["convergence"] = run("convergence", "single", needs_hub=True)
-    if "kernels" in measures:
-        results["kernels"] = run("kernels", "single", ranks=1)
-    if "agreement" in measures and available("deepspeed"):
-        results["agreement"] = run("agreement", "single")
-    elif "agreement" in measures:
-        note("Leaving out agreement, which needs DeepSpeed.")
-    return results
+        if workload.link and (in_place or not on_cpu or not can_isolate(workload.link)):
+            note(f"Leaving out {name}, which needs CPU ranks in a network namespace.")
+            continue
+        if workload.fake_ranks and in_place:
+            note(f"Leaving out {name}, which needs a process of its own.")
+            continue
+        timings = run("speed", name, contenders=chosen)
+        # Fake collectives leave other ranks' weights undefined.
+        tolerance = None if workload.fake_ranks else 2e-2 if arguments.bf16 else 1e-4
+        results["speed"][name] = report.compare(timings, tolerance)
+        yield results
+        if predicts and "zerograph" in timings:
+            setting = Setting(workload, torch.device(arguments.device), arguments.bf16)
+            figures = prediction.compare(model, setting, ranks, timings["zerograph"])
+            results.setdefault("prediction", {})[name] = figures
+            yield results
+    for measure in measures:
+        if measure not in ("speed", "prediction"):
+            results |= measure_part(measure, run, arguments, names, ranks)
+            yield results
+
+
+def measure_part(
+    measure: str, run: Callable[..., Any], arguments: argparse.Namespace, names: Any, ranks: int
+) -> dict[str, Any]:
+    """The entries that one measurement adds to the results."""
+    on_cpu = arguments.device == "cpu"
+    if measure in ("traffic", "nodes") and not (on_cpu and can_isolate()):
+        note(f"Leaving out {measure}, which needs CPU ranks in a network namespace.")
+        return {}
+    match measure:
+        case "memory":
+            peers = [n for n in names if n != "limit" and suits(n, WORKLOADS["accumulate"])]
+            peaks = {name: run("memory", "accumulate", contender=name) for name in peers}
+            return {"peak_resident_bytes": peaks}
+        case "traffic":
+            return {"model_sizes_sent": run("traffic", "single")}
+        case "window":
+            return {"peak_in_model_sizes": run("window", "single", ranks=4)}
+        case "roll-call" if ranks == 1:
+            note("Leaving out roll-call, which needs several ranks.")
+            return {}
+        case "roll-call":
+            chosen = [n for n in arguments.workloads if n in ("accumulate", "single", "spare")]
+            sizes = (2, 4, 8) if on_cpu else ()
+            return {
+                "roll_call": {name: run("roll-call", name) for name in chosen},
+                "latency": {size: run("latency", "single", ranks=size) for size in sizes},
+            }
+        case "nodes":
+            timings = run("nodes", "single", ranks=4)
+            return {"nodes": report.compare(timings, None, base="hpZ")["contenders"]}
+        case "offload":
+            found = run("offload", "accumulate")
+            timings = report.compare(found["contenders"], None, "no offload")["contenders"]
+            return {"offload": timings, "disk": found["figures"]}
+        case "offload-memory":
+            resident = functools.partial(run, "offload-memory", "accumulate", frees=True)
+            return {"offload_memory": {case: resident(contender=case) for case in offload.RESIDENT}}
+        case "startup":
+            chosen = [name for name in names if name in startup.CONTENDERS]
+            seconds, ratios = startup.compare(chosen, functools.partial(run, "startup", "single"))
+            return {"startup": seconds, "startup_ratios": ratios}
+        case "scale":
+            by_size = scale.by_size(functools.partial(run, "scale", "single"))
+            return {"scale": by_size, "planning": run("planning", "single", ranks=1)}
+        case "checkpoint" | "soak":
+            return {measure: run(measure, "single", frees=True)}
+        case "convergence":
+            return {measure: run(measure, "single", needs_hub=True)}
+        case "kernels":
+            return {measure: run(measure, "single", ranks=1)}
+        case "agreement" if not available("deepspeed"):
+            note("Leaving out agreement, which needs DeepSpeed.")
+            return {}
+    return {measure: run(measure, "single")}
 
 
 def main() -> None:
@@ -177,6 +202,8 @@ def main() -> None:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         note("Skipping the GPU benchmark: torch finds no GPU.")
         return
+    reports = os.environ.get("RANK", "0") == "0"
+    results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         if arguments.model:
             from transformers import AutoConfig
@@ -186,13 +213,14 @@ def main() -> None:
                 AutoConfig.from_pretrained(arguments.model).save_pretrained(folder)
             except (OSError, ValueError) as error:
                 raise SystemExit(f"Cannot read the model '{arguments.model}': {error}") from None
-        results = measure_all(arguments, folder if arguments.model else None)
+        for results in measure_all(arguments, folder if arguments.model else None):
+            if reports:
+                arguments.out.mkdir(parents=True, exist_ok=True)
+                (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
     if dist.is_initialized():
         dist.destroy_process_group()
-    if os.environ.get("RANK", "0") != "0":
+    if not reports or not results:
         return
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "benchmark.json").write_text(json.dumps(results, indent=1) + "\n")
     report.print_tables(results)
     report.draw_chart(results, arguments.out / "benchmark.png")
     note(f"Wrote the results to {arguments.out}/")

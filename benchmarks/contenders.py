@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from benchmarks import expert
 from benchmarks.workloads import Workload, blocks_of
 
 Step = Callable[[list[Tensor]], Tensor]
 
-PEERS = ("fsdp2", "fsdp2-compile", "deepspeed")
+EXPERTS = ("fsdp2-expert", "fsdp2-expert-chunked")
+PEERS = (*EXPERTS, "fsdp2", "fsdp2-compile", "deepspeed")
 CONTENDERS = ("zerograph", *PEERS, "limit")
 
 
@@ -33,13 +35,21 @@ def available(name: str) -> bool:
     return name != "deepspeed" or importlib.util.find_spec("deepspeed") is not None
 
 
+def suits(name: str, workload: Workload) -> bool:
+    """The chunked loss needs several chunks, and only some contenders have offload here."""
+    if workload.offload and name not in ("zerograph", *EXPERTS):
+        return False
+    tokens = workload.batch * workload.sequence
+    return name != "fsdp2-expert-chunked" or tokens > 2 * expert.CHUNK_TOKENS["cpu"]
+
+
 def build(name: str, model: Any, setting: Setting) -> Step:
     if name.startswith("fsdp2"):
-        step = _fsdp2(model, setting, compiled=name == "fsdp2-compile")
+        step = _fsdp2(name, model, setting)
     else:
         builders = {"zerograph": _zerograph, "deepspeed": _deepspeed, "limit": _limit}
         step = builders[name](model, setting)
-    if setting.workload.checkpointing and name in ("fsdp2-compile", "limit"):
+    if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", "limit"):
         # Else Dynamo gives up on Hugging Face's checkpoints, and the blocks run eagerly.
         return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(step)
     return step
@@ -75,23 +85,31 @@ def _plain_loop(model: Any, no_sync: Any, optimizer: Any = None) -> Step:
     return step
 
 
+def zerograph_config(setting: Setting) -> dict[str, Any]:
+    workload = setting.workload
+    fields: dict[str, Any] = {"stage": setting.stage, "memory_budget": workload.budget}
+    if setting.bf16:
+        fields["precision"] = "bf16"
+    if workload.shards_all:
+        fields["persistence_threshold"] = 0
+    if workload.offload:
+        fields["offload_optimizer"] = "cpu"
+    return {**fields, **setting.options}
+
+
 def _zerograph(model: Any, setting: Setting) -> Step:
     import zerograph
 
-    config = zerograph.Config(
-        stage=setting.stage,
-        precision="bf16" if setting.bf16 else None,
-        memory_budget=setting.workload.budget,
-        **setting.options,
-    )
-    zerograph.compile(model.to(setting.device), config)
-    own = zerograph.Optimizer(model, _adamw(_trainable(model))) if setting.wraps else None
-    return _plain_loop(model, model.no_sync, own)
+    zerograph.compile(model, zerograph.Config(**zerograph_config(setting)))
+    optimizer = _adamw(_trainable(model))
+    if setting.wraps or setting.workload.offload:
+        optimizer = zerograph.Optimizer(model, optimizer)
+    return _plain_loop(model, model.no_sync, optimizer)
 
 
-def _fsdp2(model: Any, setting: Setting, compiled: bool) -> Step:
+def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     options: dict[str, Any] = {"mesh": DeviceMesh.from_group(dist.group.WORLD, setting.device.type)}
     if size := setting.options.get("shard_size"):
@@ -102,11 +120,24 @@ def _fsdp2(model: Any, setting: Setting, compiled: bool) -> Step:
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=sent)
     if setting.workload.budget:
         options["reshard_after_forward"] = False
-    for block in blocks_of(model):
-        if compiled:
+    if setting.workload.offload:
+        options["offload_policy"] = CPUOffloadPolicy()
+    blocks = blocks_of(model)
+    for block in blocks:
+        if name == "fsdp2-compile":
             block.compile()
-        fully_shard(block, **options)
+        elif name in EXPERTS:
+            # This leaves FSDP2's hooks outside the compiled code, where they break no graph.
+            block.forward = torch.compile(block.forward)
+        stays = name in EXPERTS and block is blocks[-1]
+        fully_shard(block, **options | ({"reshard_after_forward": False} if stays else {}))
     fully_shard(model, **options)
+    if name == "fsdp2-expert":
+        expert.compile_loss(model)
+    elif name == "fsdp2-expert-chunked":
+        expert.chunk_loss(model, setting.device)
+    if name in EXPERTS and setting.device.type == "cpu":
+        expert.use_pairwise_transport([*blocks, model])
 
     def set_last(last: bool) -> None:
         model.set_requires_gradient_sync(last)

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 # Without these, freed memory goes back to the system, and page faults cost the peers a fifth.
 _KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 
@@ -39,7 +38,10 @@ def launch(
 
     `link` is the rate between all ranks. With `between_hosts`, half of them are behind one of that.
     """
-    isolated = can_isolate(link) and not job.get("needs_hub")
+    on_cpu = job["device"] == "cpu"
+    isolated = on_cpu and can_isolate(link) and not job.get("needs_hub")
+    # Beside a GPU, the cores are for an offloaded optimizer.
+    threads = 1 if on_cpu else max(1, len(os.sched_getaffinity(0)) // ranks)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -63,7 +65,8 @@ def launch(
             cwd=Path(__file__).parent.parent,
             env={
                 **os.environ,
-                **_ENVIRONMENT,
+                "OMP_NUM_THREADS": str(threads),
+                **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
                 **({} if job.get("frees") else _KEEPING_MEMORY),
                 **dict.fromkeys(caches, job.get("cache", "")),
                 "PATH": path,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import contenders
+from benchmarks import allocator, contenders
 from benchmarks.contenders import Setting, Step
 from benchmarks.workloads import build_model, draw_batches
 
@@ -35,9 +35,10 @@ class Runner:
         self.seconds: list[float] = []
         self.losses: list[float] = []
         self.sent_bytes: list[float] = []
-        self.gpu_peak = 0
-        before = self._gpu_bytes()
-        self.model = model = build_model(model_name, setting.workload)
+        # Other contenders share the process, so each counts what its own calls leave and need.
+        self._held_bytes = self._step_bytes = 0
+        before = self._live_bytes()
+        self.model = model = build_model(model_name, setting.workload, setting.device)
         self.vocabulary = model.config.vocab_size
         self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
         meet(setting.device)
@@ -45,23 +46,22 @@ class Runner:
         self._step: Step = contenders.build(name, model, setting)
         meet(setting.device)
         self.wrapping_seconds = time.perf_counter() - start
-        self._gpu_held = self._gpu_bytes() - before
+        self._held_bytes += self._live_bytes() - before
 
     def warm_up(self) -> None:
-        before = self._gpu_bytes()
+        before = self._live_bytes()
         for _ in range(WARM_UP_STEPS):
             self.step()
-        gc.collect()
-        self._gpu_held += self._gpu_bytes() - before
+        self._held_bytes += self._live_bytes() - before
+        self._step_bytes = 0
 
     def step(self) -> None:
         device = self.setting.device
         batches = draw_batches(
             self.setting.workload, self.vocabulary, len(self.losses), dist.get_rank(), device
         )
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        allocated = self._gpu_bytes()
+        allocator.reset_peak(device)
+        allocated = allocator.live_bytes(device)
         meet(device)
         sent = self._sent()
         meet(device)
@@ -71,24 +71,27 @@ class Runner:
         self.seconds.append(time.perf_counter() - start)
         self.sent_bytes.append((self._sent() - sent) / dist.get_world_size())
         self.losses.append(loss.item())
-        if device.type == "cuda":
-            self.gpu_peak = torch.cuda.max_memory_allocated() - allocated
+        self._step_bytes = max(self._step_bytes, allocator.peak_bytes(device) - allocated)
 
     def result(self) -> dict[str, Any]:
+        workload = self.setting.workload
         result: dict[str, Any] = {
             "first_step_seconds": self.seconds[0],
             "seconds": self.seconds[WARM_UP_STEPS:],
             "losses": self.losses,
+            "tokens_a_rank": workload.micro_steps * workload.batch * workload.sequence,
+            "peak_tensor_bytes": self._held_bytes + self._step_bytes,
         }
         if self.link:
-            sent = statistics.median(self.sent_bytes[WARM_UP_STEPS:])
-            result["model_sizes_sent"] = sent / self.model_bytes
+            result["sent_bytes"] = statistics.median(self.sent_bytes[WARM_UP_STEPS:])
+            result["model_sizes_sent"] = result["sent_bytes"] / self.model_bytes
         if self.setting.device.type == "cuda":
-            result["peak_gpu_bytes"] = self._gpu_held + self.gpu_peak
+            result["peak_gpu_bytes"] = result["peak_tensor_bytes"]
         return result
 
-    def _gpu_bytes(self) -> int:
-        return torch.cuda.memory_allocated() if self.setting.device.type == "cuda" else 0
+    def _live_bytes(self) -> int:
+        gc.collect()
+        return allocator.live_bytes(self.setting.device)
 
     def _sent(self) -> int:
         if not self.link:
@@ -163,7 +166,7 @@ def wait_for(device: torch.device) -> None:
 def meet(device: torch.device) -> None:
     """Wait until all ranks' devices are idle."""
     wait_for(device)
-    if dist.is_initialized():
+    if dist.is_initialized() and dist.get_backend() != "fake":
         dist.barrier()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.contenders import PEERS
+from benchmarks.contenders import EXPERTS, PEERS
 
-CPU_NOTE = "CPU figures. Part of the lead comes from gloo; they predict no GPU ratio."
+CPU_NOTE = "CPU figures. Of the peers, only the experts have zerograph's gloo transport."
 _FURTHER = {"nodes": "two hosts, with what one sends to the other", "offload": "offload"}
 _FIGURES = {
     "generation": "unwrap_model_for_generation",
@@ -26,11 +26,15 @@ _FIGURES = {
 }
 
 
-def compare(results: dict[str, Any], tolerance: float, base: str = "zerograph") -> dict[str, Any]:
-    """Add the medians of the per-round ratios to `base`, and check that the losses agree."""
+def compare(
+    results: dict[str, Any], tolerance: float | None, base: str = "zerograph"
+) -> dict[str, Any]:
+    """Add the medians of the per-round ratios to `base`, and compare losses if asked to."""
     summary: dict[str, Any] = {"contenders": results}
     for result in results.values():
         result["median_seconds"] = statistics.median(result["seconds"])
+        if "tokens_a_rank" in result:
+            result["tokens_a_second"] = result["tokens_a_rank"] / result["median_seconds"]
     ours = results.get(base)
     if ours is None:
         return summary
@@ -41,13 +45,15 @@ def compare(results: dict[str, Any], tolerance: float, base: str = "zerograph") 
     peers = [name for name in results if name in PEERS]
     if peers:
         fastest = min(peers, key=lambda name: results[name]["ratio"])
-        gap = max(
+        summary |= {"fastest_peer": fastest, "speedup": results[fastest]["ratio"]}
+    if peers and tolerance is not None:
+        gaps = [
             abs(theirs / own - 1)
             for name in peers
             for theirs, own in zip(results[name]["losses"], ours["losses"], strict=True)
-        )
-        summary |= {"fastest_peer": fastest, "speedup": results[fastest]["ratio"]}
-        summary |= {"largest_loss_gap": gap, "losses_agree": gap <= tolerance}
+        ]
+        agree = all(gap <= tolerance for gap in gaps)
+        summary |= {"largest_loss_gap": max(gaps), "losses_agree": agree}
     if "limit" in results:
         summary["share_of_limit"] = results["limit"]["ratio"]
     return summary
@@ -57,24 +63,24 @@ def print_tables(report: dict[str, Any]) -> None:
     console = Console()
     further = {title: {"contenders": report[k]} for k, title in _FURTHER.items() if k in report}
     for name, summary in (report["speed"] | further).items():
-        columns = "contender", "step (s)", "ratio", "range", "sent (models)", "peak GPU (MiB)"
+        columns = "contender", "step (s)", "tokens/s", "ratio", "range", "sent", "peak (MiB)"
         rows = [
             (
                 contender,
                 f"{result['median_seconds']:.3f}",
+                f"{result['tokens_a_second']:.0f}",
                 f"{result['ratio']:.2f}" if "ratio" in result else "",
                 "{:.2f}-{:.2f}".format(*result["ratio_range"]) if "ratio" in result else "",
                 f"{result['model_sizes_sent']:.2f}" if "model_sizes_sent" in result else "",
-                f"{result['peak_gpu_bytes'] / 2**20:.0f}" if "peak_gpu_bytes" in result else "",
+                f"{result['peak_tensor_bytes'] / 2**20:.0f}",
             )
             for contender, result in summary["contenders"].items()
         ]
         console.print(_table(name, columns, rows))
         if "speedup" in summary:
-            console.print(
-                f"{summary['speedup']:.2f}x the fastest peer, {summary['fastest_peer']}. "
-                f"Losses differ by at most {summary['largest_loss_gap']:.1e}.\n"
-            )
+            console.print(f"{summary['speedup']:.2f}x the fastest peer, {summary['fastest_peer']}.")
+        if "largest_loss_gap" in summary:
+            console.print(f"Losses differ by at most {summary['largest_loss_gap']:.1e}.\n")
     if memory := report.get("peak_resident_bytes"):
         leanest = min((memory[name] for name in memory if name in PEERS), default=None)
         rows = [
@@ -135,7 +141,7 @@ def print_tables(report: dict[str, Any]) -> None:
             (name, f"{rate['bytes_a_second'] / 1e9:.0f}", f"{rate['share_of_copy']:.0%}")
             for name, rate in kernels.items()
         ]
-        console.print(_table("kernels", ("kernel", "GB/s", "of a copy (aim: 85%)"), rows))
+        console.print(_table("kernels", ("kernel", "GB/s", "of a copy"), rows))
     if agreement := report.get("agreement"):
         figures = "loss", "norm", "lr"
         rows = [
@@ -161,37 +167,38 @@ def _table(title: str, columns: tuple[str, ...], rows: list[Any]) -> Table:
     shown = [i for i in range(len(columns)) if any(row[i] for row in rows)]
     table = Table(title=title, min_width=len(title) + 4)
     for i in shown:
-        table.add_column(columns[i], justify="right" if i else "left")
+        table.add_column(columns[i], justify="right" if i else "left", no_wrap=not i)
     for row in rows:
         table.add_row(*(row[i] for i in shown))
     return table
 
 
 def draw_chart(report: dict[str, Any], path: Path) -> None:
+    """For each workload, each contender's step time beside its peak of tensors."""
     from matplotlib.figure import Figure
 
-    panels = [
-        (name, "seconds a step", {c: r["median_seconds"] for c, r in summary["contenders"].items()})
-        for name, summary in report["speed"].items()
-    ]
-    if memory := report.get("peak_resident_bytes"):
-        panels.append(("peak memory", "GiB a rank", {c: v / 2**30 for c, v in memory.items()}))
-    if not panels:
+    if not (workloads := report["speed"]):
         return
-    columns = min(4, len(panels))
-    rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(max(7, 3.1 * columns), 0.4 + 2.2 * rows), layout="constrained")
-    colours = {"zerograph": "#1f6feb", "limit": "#d8dee4"}
-    for place, (title, unit, values) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place)
-        bars = axes.barh(
-            list(values), list(values.values()), color=[colours.get(c, "#8c959f") for c in values]
-        )
-        axes.bar_label(bars, fmt="%.2f", padding=3)
-        axes.set(title=title, xlabel=unit, xlim=(0, 1.25 * max(values.values())))
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
+    columns = min(3, len(workloads))
+    rows = -(-len(workloads) // columns)
+    figure = Figure(figsize=(max(7, 4.6 * columns), 0.4 + 2.1 * rows), layout="constrained")
+    colours = {"zerograph": "#1f6feb", **dict.fromkeys(EXPERTS, "#57606a")}
+    panels = figure.subfigures(rows, columns, squeeze=False).flat
+    for panel, (name, summary) in zip(panels, workloads.items(), strict=False):
+        results = {c: r for c, r in summary["contenders"].items() if c != "limit"}
+        seconds = [result["median_seconds"] for result in results.values()]
+        peaks = [result["peak_tensor_bytes"] / 2**20 for result in results.values()]
+        shades = [colours.get(contender, "#afb8c1") for contender in results]
+        left, right = panel.subplots(1, 2, sharey=True)
+        for axes, values, unit in ((left, seconds, "seconds a step"), (right, peaks, "peak MiB")):
+            bars = axes.barh(list(results), values, color=shades)
+            axes.bar_label(bars, fmt="%.0f" if min(values, default=0) > 50 else "%.2f", padding=2)
+            axes.set(xlabel=unit, xticks=[], xlim=(0, 1.45 * max(values, default=1)))
+            axes.tick_params(length=0)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        left.invert_yaxis()
+        panel.suptitle(name, fontweight="bold")
     setup = report["setup"]
     note = CPU_NOTE if setup["device"] == "cpu" else setup["hardware"]
     figure.supxlabel(f"Stage 3, {setup['ranks']} ranks. Lower is better. {note}", fontsize=9)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=110)

@@ -15,8 +15,13 @@ from benchmarks.contenders import Setting
 from benchmarks.workloads import Workload
 
 
-def join(device_type: str) -> torch.device:
+def join(device_type: str, fake_ranks: int | None = None) -> torch.device:
     """Start the process group from torchrun's variables, and return this rank's device."""
+    if fake_ranks:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=fake_ranks)
+        return torch.device("cuda:0" if device_type == "cuda" else "cpu")
     if device_type == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -60,8 +65,6 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             return module("update").whole_step(model, setting, rounds)
         case "nodes":
             return module("nodes").compare(model, workload, rounds)
-        case "prediction":
-            return module("prediction").compare(model, setting)
         case "generation":
             return module("generation").cost(model, setting, rounds)
         case "offload":
@@ -84,10 +87,11 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
-    result = run(job, join(job["device"]))
+    device = join(job["device"], job["workload"]["fake_ranks"])
+    result = run(job, device)
     if dist.get_rank() == 0:
         Path(sys.argv[2]).write_text(json.dumps(result))
-    dist.barrier()
+    measure.meet(device)
     dist.destroy_process_group()
 
 

@@ -1,6 +1,6 @@
-"""The model and the workloads."""
+"""The models and the workloads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,26 @@ class Workload:
     budget: str | None = None
     checkpointing: bool = False  # Hugging Face's, of each block
     lora: bool = False
+    shape: str = "small"  # a key of `SHAPES`, unless the user names a model
+    shards_all: bool = False  # whether zerograph shards its small parameters too
+    offload: bool = False  # whether the optimizer's state and step are on the host
+    fake_ranks: int | None = None  # run as the first of so many, whose collectives move nothing
 
+
+def _llama(vocabulary: int, layers: int, hidden: int, inner: int, heads: int, **more: Any) -> Any:
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner}
+    return {**sizes, "num_hidden_layers": layers, "num_attention_heads": heads, **more}
+
+
+SHAPES = {
+    "small": _llama(8192, 8, 512, 1376, 8),
+    "1B": _llama(128256, 16, 2048, 8192, 32, num_key_value_heads=8, tie_word_embeddings=True),
+    "1B / 8": _llama(16032, 16, 256, 1024, 4, num_key_value_heads=1, tie_word_embeddings=True),
+    "tiny": _llama(64, 32, 16, 32, 2),
+}
+
+_LONG = Workload(batch=2, sequence=1024, micro_steps=1, shape="1B / 8")
+_BILLION = Workload(batch=1, sequence=4096, micro_steps=1, shape="1B")
 
 WORKLOADS = {
     "accumulate": Workload(batch=1, sequence=128, micro_steps=4),
@@ -26,32 +45,33 @@ WORKLOADS = {
     "spare": Workload(batch=1, sequence=128, micro_steps=4, budget="1GiB"),
     "checkpointing": Workload(batch=1, sequence=128, micro_steps=4, checkpointing=True),
     "lora": Workload(batch=1, sequence=128, micro_steps=4, checkpointing=True, lora=True),
+    "long": _LONG,
+    "long-checkpointing": replace(_LONG, checkpointing=True),
+    "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
+    "1b": _BILLION,
+    "1b-of-8": replace(_BILLION, fake_ranks=8),
+    "1b-offload": replace(_BILLION, offload=True),
 }
+# Those that need a GPU run only when they are asked for.
+DEFAULT_WORKLOADS = [name for name, workload in WORKLOADS.items() if workload.shape != "1B"]
 
 
-def model_config(name: str | None) -> Any:
+def model_config(name: str | None, shape: str = "small") -> Any:
     from transformers import AutoConfig, LlamaConfig
 
-    if name is None:
-        config = LlamaConfig(
-            vocab_size=8192,
-            hidden_size=512,
-            intermediate_size=1376,
-            num_hidden_layers=8,
-            num_attention_heads=8,
-        )
-    else:
-        config = AutoConfig.from_pretrained(name)
+    config = LlamaConfig(**SHAPES[shape]) if name is None else AutoConfig.from_pretrained(name)
     config.use_cache, config.dtype = False, torch.float32
     return config
 
 
-def build_model(name: str | None, workload: Workload | None = None) -> Any:
+def build_model(name: str | None, workload: Workload | None = None, device: Any = "cpu") -> Any:
     """A causal language model with the same random weights at every call."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(model_config(name))
+    config = model_config(name, workload.shape if workload else "small")
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config)
     if workload is not None and workload.checkpointing:
         # transformers has renamed it.
         getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()

@@ -5,6 +5,10 @@ import re
 import shutil
 import zipfile
 
+import torch
+from torch.nn import functional
+
+from benchmarks.expert import ChunkedLoss
 from benchmarks.report import compare
 from tests.launching import ROOT, python, torchrun
 from tests.test_transformers import build
@@ -81,11 +85,14 @@ def test_the_benchmark_runs_on_a_users_model_and_ranks(tmp_path):
         2,
         *("-m", "benchmarks", "--model", tmp_path, "--out", tmp_path, "--rounds", "2"),
         *("--workloads", "single", "--seq", "5", "--contenders", "zerograph", "fsdp2"),
+        *("fsdp2-expert", "fsdp2-expert-chunked", "--batch", "128"),
         # The harness is the subject, and building kernels would take most of the time.
         TORCH_COMPILE_DISABLE="1",
     )
     summary = json.loads((tmp_path / "benchmark.json").read_text())["speed"]["single"]
-    assert summary["losses_agree"] and summary["fastest_peer"] == "fsdp2"
+    assert summary["losses_agree"] and summary["fastest_peer"].startswith("fsdp2")
+    peaks = [result["peak_tensor_bytes"] for result in summary["contenders"].values()]
+    assert len(peaks) == 4 and max(peaks) < 2 * min(peaks)
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -100,3 +107,13 @@ def test_ratios_are_medians_of_rounds_and_losses_must_agree():
     )
     assert (summary["fastest_peer"], summary["speedup"]) == ("fsdp2", 2)
     assert not summary["losses_agree"]
+
+
+def test_the_benchmarks_chunked_loss_equals_cross_entropy():
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, 5, requires_grad=True) for size in (7, 11)]
+    targets = torch.tensor([3, -100, 0, 10, 2, -100, 2])
+    with torch.compiler.set_stance("force_eager"):
+        chunked = ChunkedLoss.apply(*inputs, targets, 3)
+    plain = functional.cross_entropy(functional.linear(*inputs), targets)
+    torch.testing.assert_close(*((x, torch.autograd.grad(2 * x, inputs)) for x in (chunked, plain)))
