@@ -1,4 +1,4 @@
-# Every target but `gpu` installs what it needs into .venv.
+# Every target but those of `gpu` installs what it needs into .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
@@ -6,7 +6,10 @@ RANKS ?= 2
 PORT ?= 29500
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark gpu
+GPU_PARTS := gpu-1b gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
+OUT ?= results
+
+.PHONY: demo test lint benchmark gpu $(GPU_PARTS)
 
 demo: $(VENV)/.examples
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --nproc-per-node $(RANKS) \
@@ -14,6 +17,7 @@ demo: $(VENV)/.examples
 
 # A second worker fills the time in which the first runs one rank, or waits for one.
 test: lint
+	$(BIN)/python -m tests.hostcuda
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
@@ -25,10 +29,26 @@ lint: $(VENV)/.test
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Runs from the checkout with the Python that is there: no install, no network.
+# These run from the checkout with the Python that is there: no install, no network. Each part runs
+# alone too, and writes to a folder of its own as it goes. One that fails does not stop the others.
 gpu:
-	$(PYTHON) -m pytest tests/gpu -k "not cpu"
-	$(PYTHON) -m benchmarks --device cuda --bf16 --workloads accumulate single spare $(ARGS)
+	$(MAKE) --keep-going --jobs 1 $(GPU_PARTS)
+
+gpu-training: TESTS := tests/gpu/test_training.py tests/gpu/test_optimizer.py tests/gpu/test_kernels.py
+gpu-tests: TESTS = tests/gpu $(addprefix --ignore=tests/gpu/test_,training.py optimizer.py kernels.py)
+gpu-training gpu-tests:
+	mkdir -p $(OUT)/$@
+	bash -o pipefail -c '$(PYTHON) -u -m pytest -v --junitxml $(OUT)/$@/tests.xml $(TESTS) \
+		| tee $(OUT)/$@/tests.log'
+
+ON_GPU = $(PYTHON) -m benchmarks --device cuda --ranks 1 --bf16 --out $(OUT)/$@
+
+gpu-kernels:
+	$(ON_GPU) --measure kernels update $(ARGS)
+
+gpu-1b gpu-1b-of-8 gpu-1b-offload: gpu-%:
+	$(ON_GPU) --workloads $* --measure speed prediction --rounds 5 \
+		--contenders zerograph fsdp2-expert fsdp2-expert-chunked $(ARGS)
 
 $(BIN)/torchrun:
 	$(PYTHON) -m venv $(VENV)
