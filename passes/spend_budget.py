@@ -15,7 +15,7 @@ from zerograph.errors import ConfigError
 from zerograph.layout import Layout, aligned
 from zerograph.quantities import format_bytes
 from zerograph.schedule.plan import Demand, Plan, Shares
-from zerograph.schedule.wire import Wire, message_bytes
+from zerograph.schedule.wire import Wire, gather_buffers
 
 # By this depth the link is always busy, and further gathers only queue.
 _DEEPEST_PREFETCH = 4
@@ -39,8 +39,9 @@ class Prices:
         gradients = [sum(slots[p].nbytes for p in params) for params in trained]
         self._open = max([demand.gradients, *gradients])
         self._lingering = sum(size for size, u in zip(gradients, units, strict=True) if u.scattered)
-        self._messages = sum(message_bytes(layout, unit) for unit in self.packed)
-        self._quantized = [message_bytes(layout, u) for u in set(range(len(units))) - self.packed]
+        messages = [sum(gather_buffers(layout, unit)) for unit in range(len(units))]
+        self._messages = sum(messages[unit] for unit in self.packed)
+        self._arrivals = [size for unit, size in enumerate(messages) if unit not in self.packed]
         self._staged = [layout.staged_bytes(unit) for unit in range(len(units))]
         # Two units' gradients may be on their way to the host, and are formed in at least fp32.
         self._outgoing = 2 * max(
@@ -82,7 +83,7 @@ class Prices:
         shares = Shares(
             resident=sum(units[u].nbytes for u in resident) if stage == 3 else 0,
             window=sum(heapq.nlargest(plan.prefetch + 1, stops)),
-            messages=self._messages + sum(heapq.nlargest(arriving, self._quantized)) + staged,
+            messages=self._messages + sum(heapq.nlargest(arriving, self._arrivals)) + staged,
             waiting=sum(self._waiting[u] for u in plan.postponed) if stage >= 2 else 0,
             gradients=self._open * (2 if plan.overlap else 1),
             lingering=self._lingering,

@@ -4,13 +4,17 @@ import torch
 import transformers as hf
 from torch import nn
 
-from tests.models import Block, BreakInside, Checkpointed, Stack
+from tests.models import Block, BreakInside, Checkpointed, FewRows, Stack
 
 MARKUP = '<img src=x onerror="alert(1)"></pre></title>\x1b[2J'
 
 
 def wide(block=Block):
     return Stack(block, depth=6, width=128, hidden=192), torch.ones(8, 16, 128)
+
+
+def few_rows():
+    return FewRows(width=128, hidden=191), torch.ones(4, 128)
 
 
 def broken():

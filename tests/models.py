@@ -74,6 +74,26 @@ class Checkpointed(Stack):
         return x
 
 
+class PackedExperts(nn.Module):
+    """Each parameter has too few rows for two or for three ranks."""
+
+    def __init__(self, width=6, hidden=11):
+        super().__init__()
+        self.up = nn.Parameter(0.3 * torch.randn(1, width, hidden))
+        self.mix = nn.Parameter(0.3 * torch.randn(1, 5, 5, hidden))
+        self.down = nn.Parameter(0.3 * torch.randn(3, hidden, width))
+        self.gate = nn.Parameter(0.3 * torch.randn(2, 12, width))
+
+    def forward(self, x):
+        hidden = (x @ self.up[0] + self.mix.mean(dim=(0, 1, 2))).tanh()
+        return x + (hidden @ self.down).mean(0) * (x @ self.gate.flatten(0, 1).t()).sigmoid().mean()
+
+
+class FewRows(Stack):
+    def __init__(self, **sizes):
+        super().__init__(PackedExperts, depth=3, **sizes)
+
+
 class Awkward(nn.Module):
     """Every kind of parameter, and every way to read one, that has tripped a sharder."""
 

@@ -176,6 +176,17 @@ def test_a_hugging_face_config_is_enough(dump, tmp_path, name):
     assert step["time"]["compute_seconds"] > 0
 
 
+def test_eight_packed_experts_are_even_on_64_ranks(dump, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_local_experts": 8}
+    hf.MixtralConfig(num_hidden_layers=2, **sizes).save_pretrained(tmp_path / "mixtral")
+    config = {"zerograph": {"stage": 3, "precision": "bf16", "backend": "eager"}}
+    step = dump(tmp_path / "mixtral", "--device", "cuda", config=config, ranks=64)
+    parameters = 2 * (8 * 3 * 14336 + 2.5 * 4096) * 4096 + 2 * 32000 * 4096
+    assert step["memory"]["model_states_bytes"] == pytest.approx(16 * parameters / 64, rel=0.01)
+    # Two gathers in bf16 and one reduction in fp32.
+    assert step["traffic"]["sent_bytes_per_step"] < 8 * parameters
+
+
 def test_images_need_not_be_square_but_need_a_size(dump, tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "patch_size": 4}
     hf.ViTConfig(image_size=[8, 12], num_hidden_layers=1, **sizes).save_pretrained(tmp_path)

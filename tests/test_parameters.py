@@ -117,7 +117,8 @@ def test_parameters_are_dtensors_of_rank_0s_values(world):
     assert model.mark.tolist() == [0, 1]
     for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):
         assert isinstance(ours, DTensor) and isinstance(ours, nn.Parameter), name
-        assert ours.placements == ((Shard(0),) if theirs.dim() else (Replicate(),))
+        dim = int(name.endswith(("one_row", "up.weight")))  # 1 and 7 rows divide badly by 3
+        assert ours.placements == ((Shard(dim),) if theirs.dim() else (Replicate(),))
         assert ours.requires_grad == theirs.requires_grad
         assert torch.equal(ours.full_tensor(), theirs), name
 

@@ -83,6 +83,7 @@ def assert_predicted(world, name, micro_steps, **settings):
         slow("wide", 2, {"stage": 2}),
         ("wide", 3, {"stage": 1, "precision": "bf16", "grad_accum_dtype": "bf16"}),
         ("broken", 2, {}),
+        ("few_rows", 2, {"precision": "bf16"}),
         slow("checkpointed", 1, {}),
         slow("llama", 1, {}),
         slow("llama", 3, {"memory_budget": "1GiB"}),

@@ -57,7 +57,7 @@ class Reference:
         self.config, self.steps, self.since = config, -config.full_warm_up_rounds, 0
         self.matrices = [Matrix(p) for p in model.parameters() if p.dim() > 1 and p.numel()]
         vectors = [p for p in model.parameters() if p.dim() < 2]
-        self.vectors = torch.optim.AdamW(vectors, LR, eps=EPS, weight_decay=DECAY)
+        self.vectors = torch.optim.AdamW([{"params": vectors}], LR, eps=EPS, weight_decay=DECAY)
 
     def step(self):
         config, step, self.steps = self.config, self.steps, self.steps + 1

@@ -1,4 +1,4 @@
-"""Where each parameter lies: its unit, its place in that unit's buffer, and each rank's rows.
+"""Where each parameter lies: its unit, its place in that unit's buffer, and each rank's shard.
 
 The layout follows from the model, the config and the world size alone, so all ranks agree on it.
 """
@@ -6,7 +6,9 @@ The layout follows from the model, the config and the world size alone, so all r
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch import nn
@@ -18,6 +20,8 @@ from zerograph.units import Use, find_experts, find_uses
 
 # Generated kernels assume aligned inputs, and NCCL is fastest on them.
 _ALIGNMENT = 256
+# A parameter stays on dimension 0 while its largest shard is at most so many even ones.
+_MOST_IMBALANCE = Fraction(5, 4)
 
 
 @dataclass(frozen=True)
@@ -34,23 +38,24 @@ class Slot:
     sharded: bool
     spread: Spread
     home: Home = ON_DEVICE
+    dim: int = 0  # along which it is sharded
 
     @classmethod
-    def alone(cls, name: str, tensor: torch.Tensor, world_size: int) -> "Slot":
+    def alone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "Slot":
         """For a tensor that is sharded over a whole group, and is in no layout."""
-        shape, dtype = tuple(tensor.shape), tensor.dtype
-        return cls((name,), shape, dtype, dtype, dtype, 0, 0, bool(shape), Spread(Span(world_size)))
+        shape, dtypes, spread = tuple(tensor.shape), (tensor.dtype,) * 3, Spread(Span(world_size))
+        return cls((name,), shape, *dtypes, 0, 0, bool(shape), spread, dim=dim)
 
     @functools.cached_property
     def rows(self) -> int:
-        """Of a full shard. The last ranks may hold fewer, or none."""
-        return -(-self.shape[0] // self.spread.shards.size) if self.sharded else 0
+        """The length of a full shard along `dim`. The last ranks may hold less, or nothing."""
+        return -(-self.shape[self.dim] // self.spread.shards.size) if self.sharded else 0
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    @property
+    @functools.cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
 
@@ -59,10 +64,20 @@ class Slot:
         """Bytes in the whole weight."""
         return self.numel * self.dtype.itemsize
 
-    @property
+    @functools.cached_property
+    def row_numel(self) -> int:
+        """Elements in a slice of length 1 along `dim`."""
+        return math.prod(size for dim, size in enumerate(self.shape) if dim != self.dim)
+
+    @functools.cached_property
     def chunk(self) -> int:
         """Elements in a full shard."""
-        return self.rows * math.prod(self.shape[1:])
+        return self.rows * self.row_numel
+
+    @functools.cached_property
+    def is_strided(self) -> bool:
+        """Whether the ranks' shards interleave in the whole weight, so collectives need a copy."""
+        return self.spread.shards.size > 1 and math.prod(self.shape[: self.dim]) > 1
 
     @property
     def travels(self) -> bool:
@@ -75,10 +90,32 @@ class Slot:
         passes_through = self.home.master != "device" and not self.home.mirrored
         return aligned(self.chunk * self.dtype.itemsize) if passes_through else 0
 
+    def extent(self, rank: int) -> tuple[int, int]:
+        """Where a rank's shard starts along `dim`, and its length there."""
+        size = self.shape[self.dim]
+        start = min(size, self.spread.shards.position(rank) * self.rows)
+        return start, min(self.rows, size - start)
+
     def shard_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
         """A view of the part of `whole` that a rank holds."""
-        start = self.spread.shards.position(rank) * self.rows
-        return whole[start : start + self.rows] if self.sharded else whole
+        return whole.narrow(self.dim, *self.extent(rank)) if self.sharded else whole
+
+    def matching_views(
+        self, whole: torch.Tensor, flat: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pair views of the whole tensor with those of a buffer that has the shards in rank order.
+
+        Copying each pair converts between the two. The buffer's padding follows its first `numel`
+        elements, and is in no view.
+        """
+        if not self.is_strided:
+            return [(whole, flat[: self.numel].view(self.shape))]
+        count, rest = divmod(self.shape[self.dim], self.rows)
+        full, last = whole.split([count * self.rows, rest], self.dim)
+        full = full.unflatten(self.dim, (count, self.rows)).movedim(self.dim, 0)
+        pieces = flat[: self.numel].split([full.numel(), last.numel()])
+        pairs = zip((full, last), pieces, strict=True)
+        return [(part, piece.view(part.shape)) for part, piece in pairs if part.numel()]
 
 
 @dataclass(frozen=True)
@@ -109,6 +146,15 @@ class Layout:
     # The order in which a forward and a backward are expected to need the units.
     forward_route: tuple[int, ...]
     backward_route: tuple[int, ...]
+
+    @functools.cached_property
+    def uneven_params(self) -> tuple[int, ...]:
+        """Those that some persistence threshold would shard on another dimension than 0."""
+        return tuple(
+            param
+            for param, slot in enumerate(self.slots)
+            if slot.sharded and choose_shard_dim(slot.shape, slot.spread.shards.size, threshold=0)
+        )
 
     def is_supplied(self, unit: int) -> bool:
         """Whether its gather needs rows of masters that are not on the device."""
@@ -158,11 +204,23 @@ def build_layout(
             cast = config.precision is not None and parameter.is_floating_point()
             master = torch.float32 if cast else parameter.dtype
             grad = DTYPES[config.grad_accum_dtype or "fp32"] if master == torch.float32 else master
-            kinds = dtypes[parameter], master, grad
+            dim = choose_shard_dim(shape, ranks, config.persistence_threshold) if sharded else 0
             slot = slots[parameter] = Slot(
-                names, shape, *kinds, len(units), offset, sharded, spread, homes[index[parameter]]
+                names,
+                shape,
+                dtype=dtypes[parameter],
+                master_dtype=master,
+                grad_dtype=grad,
+                unit=len(units),
+                offset=offset,
+                sharded=sharded,
+                spread=spread,
+                home=homes[index[parameter]],
+                dim=dim,
             )
-            offset += aligned((slot.chunk * ranks if sharded else slot.numel) * slot.dtype.itemsize)
+            # A strided shard arrives in another buffer, which has the padding.
+            numel = slot.chunk * ranks if sharded and not slot.is_strided else slot.numel
+            offset += aligned(numel * slot.dtype.itemsize)
         # hpZ cuts the whole buffer into equal pieces.
         nbytes = aligned(-(-offset // spread.near.size)) * spread.near.size
         params = tuple(index[parameter] for parameter in parameters)
@@ -187,6 +245,14 @@ def build_layout(
         forward_route=route(uses),
         backward_route=route(needed_again)[::-1],
     )
+
+
+def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:
+    """Dimension 0, unless a parameter of `threshold` elements or more divides badly there."""
+    if not shape or math.prod(shape) < max(1, threshold):
+        return 0
+    imbalances = [Fraction(-(-size // ranks) * ranks, size) for size in shape]
+    return 0 if imbalances[0] <= _MOST_IMBALANCE else imbalances.index(min(imbalances))
 
 
 def aligned(nbytes: int) -> int:

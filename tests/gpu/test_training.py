@@ -7,7 +7,16 @@ import torch
 
 import zerograph
 from tests.gpu.watching import host_waits, late_loss
-from tests.models import Awkward, Block, BreakInside, Checkpointed, Routed, Stack, Uncaptured
+from tests.models import (
+    Awkward,
+    Block,
+    BreakInside,
+    Checkpointed,
+    FewRows,
+    Routed,
+    Stack,
+    Uncaptured,
+)
 from tests.ranks import on_ranks
 from tests.test_moe import Mixture, training
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of, whole
@@ -25,6 +34,11 @@ LOOSE = {"tolerance": 1e-4}
 @on_ranks(2, 4)
 def test_awkward_parameters(world, settings, captured):
     world.check(Awkward(), plain_loop(late_loss), captured, window=3, **LOOSE, **settings)
+
+
+@on_ranks(2, 4)
+def test_shards_on_other_dimensions(world):
+    world.check(FewRows(), plain_loop(late_loss), captured=False, **LOOSE)
 
 
 @on_ranks(2)

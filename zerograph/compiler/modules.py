@@ -110,14 +110,14 @@ class _Sharded:
         self: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         """Takes whole tensors as well as DTensors."""
+        site = self._zerograph
         for name, parameter in _torch.own_parameters(self).items():
             value = state.get(prefix + name)
-            if (
-                _torch.is_dtensor(parameter)
-                and isinstance(value, Tensor)
-                and not isinstance(value, DTensor)
-                and value.shape == parameter.shape
-            ):
+            if not (_torch.is_dtensor(parameter) and isinstance(value, Tensor)):
+                continue
+            if isinstance(value, DTensor) and name in site.taps:
+                state[prefix + name] = site.owner.reshard(site.taps[name].param, value)
+            elif not isinstance(value, DTensor) and value.shape == parameter.shape:
                 state[prefix + name] = Sharder.shard_like(parameter, value)
         # The shards must stay the tensors that the runtime and the optimizer hold.
         metadata = {**metadata, "assign_to_params_buffers": False}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zerograph.compiler.cuts import Cuts
@@ -20,7 +21,7 @@ from zerograph.runtime.headroom import Headroom
 from zerograph.runtime.lockstep import Lockstep
 from zerograph.runtime.offload import housing
 from zerograph.runtime.program import Program
-from zerograph.runtime.shards import Sharder
+from zerograph.runtime.shards import Sharder, as_sharded
 from zerograph.schedule.agenda import Errand
 from zerograph.schedule.nodes import Direction
 
@@ -108,6 +109,20 @@ class Owner:
     def together(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
         """Wait until all ranks are doing this. Raise on all if they differ in one of the facts."""
         self.runtime.lockstep.together(doing, self.config.timeout, facts)
+
+    def reshard(self, param: int, tensor: Any) -> Any:
+        """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.
+
+        That is collective for one that is sharded on another dimension, as in a state dict that
+        each rank saved under another persistence threshold or an earlier release.
+        """
+        slot = self.layout.slots[param]
+        if not isinstance(tensor, DTensor) or as_sharded(slot, tensor) is slot or not slot.sharded:
+            return tensor
+        if (tensor.shape, tensor.device_mesh.shape) != (slot.shape, (slot.spread.shards.size,)):
+            return tensor
+        self.together("loading shards of another dimension", {"The parameter": f"'{slot.name}'"})
+        return self.sharder.distribute(self.sharder.whole(tensor, slot), slot)
 
     def run_guards(self) -> None:
         """Raise if the weights must not be used now."""

@@ -66,7 +66,9 @@ def check_model(model: nn.Module, config: Config) -> None:
 
 
 def _is_from_init(parameter: Any) -> bool:
-    return _torch.is_dtensor(parameter) and parameter.placements in ((Shard(0),), (Replicate(),))
+    if not _torch.is_dtensor(parameter):
+        return False
+    return [type(placement) for placement in parameter.placements] in ([Shard], [Replicate])
 
 
 def check_leaves(model: nn.Module, config: Config) -> None:

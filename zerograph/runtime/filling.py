@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from zerograph import _torch
 from zerograph.kernels.dispatch import suits_triton
 from zerograph.kernels.quantize import dequantize, quantize
 from zerograph.layout import Layout, Unit
@@ -41,15 +42,31 @@ class Filler:
             copy = own, self.secondaries[unit]
             return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], near)
 
-        size, parcels = members.spread.shards.size, []
+        slots, size, storage = (
+            self._layout.slots,
+            members.spread.shards.size,
+            buffer.untyped_storage(),
+        )
+        # Strided shards arrive in rank order in a buffer of their own, and are copied out of it.
+        strided = [slots[param] for param in shards if slots[param].is_strided]
+        arrivals = iter(self._messages.empty_many([((size * s.chunk,), s.dtype) for s in strided]))
+        parcels, copies = [], []
         for param in shards:
-            slot = self._layout.slots[param]
-            padded = view(buffer.untyped_storage(), slot.dtype, slot.offset, (size * slot.chunk,))
+            slot = slots[param]
+            if slot.is_strided:
+                padded = next(arrivals)
+                copies += slot.matching_views(
+                    view(storage, slot.dtype, slot.offset, slot.shape), padded
+                )
+            else:
+                padded = view(storage, slot.dtype, slot.offset, (size * slot.chunk,))
             parcels.append(Parcel(padded, slot.chunk, param))
         if members.spread.quantized_weights:
             transfer = self._quantized(members, parcels, list(shards.values()))
         else:
             transfer = self._exact(members, parcels, list(shards.values()))
+        if copies:
+            transfer.then.append(functools.partial(_torch.copy_many, copies))
         if near.size > 1:
             secondary = self.secondaries[unit] = self._secondary_pool.take(len(own))[: len(own)]
             transfer.then.append(functools.partial(secondary.copy_, own))

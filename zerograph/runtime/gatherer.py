@@ -188,7 +188,8 @@ class Gatherer:
         """
         slot, local = self._layout.slots[param], _torch.local_tensor(self._params[param])
         unit, members = slot.unit, self._layout.units[slot.unit]
-        indirect = members.packed or members.spread.gather() or slot.home != ON_DEVICE
+        staged = members.packed or slot.is_strided or members.spread.gather()
+        indirect = staged or slot.home != ON_DEVICE
         if unit not in self._plan.kept or indirect or slot.dtype == local.dtype:
             return None
         if unit not in self._landings:

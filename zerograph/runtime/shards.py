@@ -1,5 +1,6 @@
 """Splits whole parameters into shards, and puts them together again."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from zerograph import _torch
 from zerograph.config import Config
-from zerograph.layout import Slot
+from zerograph.layout import Slot, choose_shard_dim
 from zerograph.runtime.communicator import Communicator
 from zerograph.runtime.offload import files
 from zerograph.runtime.transports import Parcel
@@ -53,8 +54,15 @@ class Sharder:
         return whole
 
     def distribute(self, whole: Tensor, slot: Slot) -> DTensor:
-        """A copy of this rank's rows."""
-        return self.wrap(slot.shard_of(whole, self.communicator.rank).clone(), slot)
+        """A copy of this rank's shard."""
+        own = slot.shard_of(whole, self.communicator.rank)
+        return self.wrap(own.clone(memory_format=torch.contiguous_format), slot)
+
+    def slot_alone(self, name: str, tensor: Tensor) -> Slot:
+        """How a tensor outside any model is sharded, or would be by `compile`."""
+        ranks = self.communicator.size
+        dim = choose_shard_dim(tensor.shape, ranks, self._config.persistence_threshold)
+        return as_sharded(Slot.alone(name, tensor, ranks, dim), tensor)
 
     def wrap(self, local: Tensor, slot: Slot) -> DTensor:
         """The DTensor that this is the rank's part of."""
@@ -72,17 +80,18 @@ class Sharder:
         """A copy of this rank's, on the host if the config may keep masters off the device."""
         offloads = self._config.offload_optimizer or self._config.offload_param
         own = slot.shard_of(whole, self.communicator.rank)
-        return own.to("cpu" if offloads else own.device, copy=True)
+        device = "cpu" if offloads else own.device
+        return own.to(device, copy=True, memory_format=torch.contiguous_format)
 
     @staticmethod
     def shard_like(parameter: Tensor, whole: Tensor) -> Tensor:
-        """This rank's rows of a tensor of the parameter's shape, without communication."""
+        """This rank's shard of a tensor of the parameter's shape, without communication."""
         if not isinstance(parameter, DTensor):
             return whole.to(parameter.device)
         mesh, placements = parameter.device_mesh, parameter.placements
         if whole.dim():
-            rows = -(-whole.shape[0] // mesh.size())
-            whole = whole[mesh.get_local_rank() * rows :][:rows]
+            slot = as_sharded(Slot.alone("", whole, mesh.size(), dim=0), parameter)
+            whole = slot.shard_of(whole, mesh.get_local_rank())
         local = whole.detach().to(parameter.device, copy=True).contiguous()
         return DTensor.from_local(
             local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
@@ -103,8 +112,13 @@ class Sharder:
         local = files.resident(_torch.local_tensor(parameter))
         if not slot.travels:
             return local.reshape(slot.shape).to(self.communicator.device, dtype, copy=True)
+        slot = as_sharded(slot, parameter)
         padded = self.join(local, slot.chunk, slot.spread.shards, slot.name, dtype)
-        return padded[: slot.numel].view(slot.shape)
+        if not slot.is_strided:
+            return padded[: slot.numel].view(slot.shape)
+        whole = padded.new_empty(slot.shape)
+        _torch.copy_many(slot.matching_views(whole, padded))
+        return whole
 
     def join(
         self, local: Tensor, chunk: int, span: Span, name: str, dtype: torch.dtype | None = None
@@ -130,8 +144,16 @@ class Sharder:
         )
 
 
+def as_sharded(slot: Slot, tensor: Tensor) -> Slot:
+    """The slot, with the dimension on which this tensor is sharded if it is."""
+    placement = tensor.placements[0] if isinstance(tensor, DTensor) else None
+    if isinstance(placement, Shard) and placement.dim != slot.dim:
+        return replace(slot, dim=placement.dim)
+    return slot
+
+
 def _placements(slot: Slot) -> list[Placement]:
-    return [Shard(0) if slot.sharded else Replicate()]
+    return [Shard(slot.dim) if slot.sharded else Replicate()]
 
 
 def _plain(tensor: Tensor) -> Tensor:

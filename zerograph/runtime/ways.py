@@ -91,21 +91,23 @@ class Way:
         self.legs.append(leg)
 
     def _stage(self, gradients: Mapping[int, Tensor], scale: float) -> list[Parcel]:
-        """Flatten each gradient. Those that need a cast, a scale or padding go into one buffer."""
+        """Flatten each gradient into rank order. Those that need a copy go into one buffer."""
         wire, size = self._communicator.wire, self._unit.spread.shards.size
-        staged = {}
-        for param, gradient in gradients.items():
-            padded = self._slots[param].chunk * size
-            if not wire.sends_in_place(gradient.dtype) or (
-                wire.padded and gradient.numel() < padded
-            ):
-                staged[param] = (padded,), wire.dtype_sent(gradient.dtype)
+        staged = {
+            param: (
+                (self._slots[param].chunk * size,),
+                wire.staged_dtype(self._slots[param], g.dtype),
+            )
+            for param, g in gradients.items()
+            if wire.stages(self._slots[param], g.dtype)
+        }
         messages = dict(zip(staged, self._pool.empty_many(list(staged.values())), strict=True))
 
         copies, paddings = [], []
         for param, message in messages.items():
             gradient = gradients[param]
-            copies.append((message[: gradient.numel()].view(gradient.shape), gradient))
+            views = self._slots[param].matching_views(gradient, message)
+            copies += [(destination, source) for source, destination in views]
             if gradient.numel() < len(message):
                 paddings.append(message[gradient.numel() :])
         accumulate(copies, scale, overwrite=True)
@@ -132,10 +134,7 @@ class Way:
         return Parcel(message.view(-1), chunk, next(iter(gradients)))
 
     def _quantized(self, gradients: Mapping[int, Tensor]) -> None:
-        parcels = [
-            Parcel(gradient.contiguous().view(-1), self._slots[param].chunk, param)
-            for param, gradient in gradients.items()
-        ]
+        parcels = self._stage(gradients, scale=1)
         rows = self._unit.spread.shards.size
         for span in self._unit.spread.hops:
             hop = QuantizedHop(self._communicator.reducing_over(span), parcels, rows, self._pool)

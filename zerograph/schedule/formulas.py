@@ -62,8 +62,8 @@ def shard_elements(layout: Layout, slot: Slot) -> Formula:
     """Of rank 0, whose shard is the largest."""
     if not slot.travels:
         return slot.numel
-    rows = sympy.ceiling(sympy.Integer(slot.shape[0]) / _ranks(layout, slot.spread.shards))
-    return rows * math.prod(slot.shape[1:])
+    rows = sympy.ceiling(sympy.Integer(slot.shape[slot.dim]) / _ranks(layout, slot.spread.shards))
+    return rows * slot.row_numel
 
 
 def gather_bytes(layout: Layout, unit: int, near: bool) -> Sent:
@@ -137,10 +137,11 @@ def picked_columns(config: Config, slot: Slot) -> int:
 
 
 def postponed_bytes(config: Config, slot: Slot) -> int:
-    """Of the other columns, in a full shard."""
+    """The bytes of the other columns in a full shard, if the picked ones spread evenly."""
     if not config.zenflow or len(slot.shape) < 2 or not slot.numel:
         return 0
-    return (slot.chunk - slot.rows * picked_columns(config, slot)) * slot.master_dtype.itemsize
+    picked = slot.chunk * picked_columns(config, slot) // math.prod(slot.shape[1:])
+    return (slot.chunk - picked) * slot.master_dtype.itemsize
 
 
 def model_states(

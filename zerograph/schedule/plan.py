@@ -13,7 +13,7 @@ class Shares(NamedTuple):
 
     resident: int  # weights that are not released between uses
     window: int  # other gathered weights
-    messages: int  # that carry small, quantized or offloaded parameters
+    messages: int  # that carry small, strided, quantized or offloaded parameters
     waiting: int  # gradients whose reduction is postponed
     gradients: int  # others, from the op that makes them to the end of their reduction
     lingering: int  # those of tied and small parameters, which come from all over the model

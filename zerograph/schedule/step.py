@@ -36,7 +36,7 @@ from zerograph.schedule.nodes import (
 )
 from zerograph.schedule.plan import Plan
 from zerograph.schedule.window import Window
-from zerograph.schedule.wire import Wire, message_bytes
+from zerograph.schedule.wire import Wire, gather_buffers
 
 
 @dataclass(frozen=True)
@@ -231,13 +231,14 @@ class _Rank(Buckets[None]):
         via = spread.reduction
         self.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
         # A gradient that was added to a waiting one, or copied into a buffer, is gone already.
-        copied = self._layout.units[unit].packed
+        packed = self._layout.units[unit].packed and not spread.quantized_gradients
         held = 0
         for param, dtype in dtypes.items():
             nbytes = slots[param].numel * dtype.itemsize
             fresh += nbytes if param in self._waiting else 0
-            in_place = self.job.wire.sends_in_place(dtype) and not copied
-            read = slots[param].sharded and (in_place or spread.quantized_gradients)
+            read = slots[param].sharded and not (
+                packed or self.job.wire.stages(slots[param], dtype)
+            )
             held += nbytes if param in self._waiting or read else 0
         self._waiting -= set(params)
         self.ledger.add("unreduced", 1, times=held - fresh)
@@ -309,8 +310,8 @@ class _Weights:
             self._rank.ledger.add("weights", members.nbytes)
         if any(job.layout.slots[param].travels for param in members.params):
             near = unit in self.secondary
-            message = 0 if near else message_bytes(job.layout, unit)
-            self._arriving[unit] = [staged, message and self.pool.take(message)]
+            messages = [] if near else gather_buffers(job.layout, unit)
+            self._arriving[unit] = [staged, *map(self.pool.take, messages)]
             sent, far = self._sent(unit, near)
             via = members.spread.gather(first=not near)
             self._rank.note(AllGather.op, unit=unit, sent=sent, far=far, via=via)

@@ -45,9 +45,16 @@ class Wire:
         """
         return 0.5 ** (world_size - 1).bit_length() if self.dtype == torch.float16 else 1
 
-    def sends_in_place(self, gradient: torch.dtype) -> bool:
-        """Whether a gradient of this dtype needs neither a cast nor the prescale."""
-        return self.dtype_sent(gradient) == gradient and self.dtype != torch.float16
+    def stages(self, slot: Slot, gradient: torch.dtype) -> bool:
+        """Whether a sharded gradient is copied first, for its order, a cast, a scale or padding."""
+        if slot.is_strided or slot.spread.quantized_gradients:
+            return slot.is_strided
+        needs_padding = self.padded and slot.chunk * slot.spread.shards.size != slot.numel
+        return needs_padding or self.dtype_sent(gradient) != gradient or self.dtype == torch.float16
+
+    def staged_dtype(self, slot: Slot, gradient: torch.dtype) -> torch.dtype:
+        """The dtype of that copy."""
+        return gradient if slot.spread.quantized_gradients else self.dtype_sent(gradient)
 
     def inbox_rows(self, world_size: int) -> int:
         """How many shard-sized terms a reduction receives."""
@@ -64,6 +71,7 @@ class Wire:
         if sharded := {slot: dtype for slot, dtype in slots.items() if slot.travels}:
             unit = layout.units[next(iter(sharded)).unit]
             if unit.spread.quantized_gradients:
+                sizes.append(self._staging_bytes(sharded))
                 sizes += _quantized_buffers(unit.spread, [slot.chunk for slot in sharded])
             else:
                 sizes += self._plain_buffers(unit, sharded)
@@ -75,16 +83,18 @@ class Wire:
         return [nbytes for nbytes in sizes if nbytes]
 
     def _plain_buffers(self, unit: Unit, dtypes: Mapping[Slot, torch.dtype]) -> list[int]:
-        size, messages, chunks = unit.spread.shards.size, [], []
-        for slot, dtype in dtypes.items():
-            sent = self.dtype_sent(dtype)
-            chunks.append(slot.chunk * sent.itemsize)
-            if not self.sends_in_place(dtype) or (self.padded and slot.chunk * size != slot.numel):
-                messages.append(chunks[-1] * size)
+        size, staging = unit.spread.shards.size, self._staging_bytes(dtypes)
+        chunks = [slot.chunk * self.dtype_sent(dtype).itemsize for slot, dtype in dtypes.items()]
         if unit.packed and len(chunks) > 1:
-            messages, chunks = [sum(chunks) * size], [sum(chunks)]
-        inboxes = (self.inbox_rows(size) * chunk for chunk in chunks)
-        return [sum(map(aligned, messages)), sum(map(aligned, inboxes))]
+            staging, chunks = aligned(sum(chunks) * size), [sum(chunks)]
+        return [staging, sum(aligned(self.inbox_rows(size) * chunk) for chunk in chunks)]
+
+    def _staging_bytes(self, dtypes: Mapping[Slot, torch.dtype]) -> int:
+        return sum(
+            aligned(slot.chunk * slot.spread.shards.size * self.staged_dtype(slot, dtype).itemsize)
+            for slot, dtype in dtypes.items()
+            if self.stages(slot, dtype)
+        )
 
 
 class Code(NamedTuple):
@@ -115,14 +125,17 @@ def choose_wire(backend: str | None, device_type: str, world_size: int) -> Wire:
     return PAIRWISE if device_type == "cpu" and world_size <= _MOST_PAIRWISE_RANKS else ALL_TO_ALL
 
 
-def message_bytes(layout: Layout, unit: int) -> int:
-    """The size of the buffer in which a packed or quantized unit is gathered."""
+def gather_buffers(layout: Layout, unit: int) -> list[int]:
+    """The sizes of the buffers in which a unit's strided, packed or quantized shards arrive."""
     members = layout.units[unit]
     slots = [slot for param in members.params if (slot := layout.slots[param]).travels]
+    size = members.spread.shards.size
+    sizes = [sum(aligned(size * s.chunk * s.dtype.itemsize) for s in slots if s.is_strided)]
     if members.spread.quantized_weights:
-        return WEIGHT_CODE.nbytes(slot.chunk for slot in slots) * members.spread.shards.size
-    chunks = sum(slot.chunk * slot.dtype.itemsize for slot in slots)
-    return chunks * members.spread.shards.size if members.packed else 0
+        sizes.append(size * WEIGHT_CODE.nbytes(slot.chunk for slot in slots))
+    elif members.packed:
+        sizes.append(size * sum(slot.chunk * slot.dtype.itemsize for slot in slots))
+    return [nbytes for nbytes in sizes if nbytes]
 
 
 def _quantized_buffers(spread: Spread, chunks: Sequence[int]) -> list[int]:

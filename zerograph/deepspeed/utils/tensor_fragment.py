@@ -1,7 +1,7 @@
 """Reads and writes one parameter's master, gradient and optimizer state.
 
 The `full` getters are collective, and return a copy in fp32 and the full shape. A setter takes
-the same value on all ranks. The `local` ones deal in this rank's rows, flattened. As in DeepSpeed,
+the same value on all ranks. The `local` ones deal in this rank's shard, flattened. As in DeepSpeed,
 an fp16 gradient still has the loss scale on it.
 """
 
@@ -157,7 +157,7 @@ class _Place:
     def rows_of(self, value: Tensor) -> Tensor:
         self._require_shape(value, self.slot.shape)
         if isinstance(value, DTensor):
-            return _torch.local_tensor(value)
+            return _torch.local_tensor(self.owner.reshard(self.param, value))
         return self.slot.shard_of(value, self.runtime.communicator.rank)
 
     def as_rows(self, value: Tensor) -> Tensor:

@@ -1,19 +1,20 @@
 """An optimizer's groups and state, by the parameters' names, into a save and out of one."""
 
-import dataclasses
+import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from zerograph import _torch
 from zerograph.compiler.owner import Owner
 from zerograph.errors import CheckpointError
 from zerograph.front.checkpoint import codec
 from zerograph.front.checkpoint.reading import Save
-from zerograph.front.checkpoint.weights import add_rows, misfit, read_rows, write_into
+from zerograph.front.checkpoint.weights import add_shard, misfit, read_shard, write_into
 from zerograph.front.checkpoint.writing import Part
 from zerograph.front.optim import stepping
 from zerograph.front.optim.offload import columns, states
@@ -45,10 +46,15 @@ def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
     for member in _members(inner, model):
         name, parameter, slot, state = member.name, member.parameter, member.slot, {}
         for key, value in inner.state.get(parameter, {}).items():
+            picked = inner.state[parameter].get("picked") if key in columns.UNPICKED else None
+            if picked is not None and slot is not None and slot.dim:
+                # Ranks hold unequal numbers of these columns, so they are saved in their places.
+                shard = columns.OwnColumns(slot, part.rank).as_shard(value, picked)
+                value = _torch.dtensor_like(cast(DTensor, parameter), shard)
             by_rows = isinstance(value, DTensor) or stepping.is_elementwise(key, value, parameter)
             if slot is not None and by_rows:
                 state[key] = {"rows": f"optimizer.{name}.{key}"}
-                add_rows(part, state[key]["rows"], value, slot)
+                add_shard(part, state[key]["rows"], value, slot)
             else:
                 state[key] = codec.encode(value, f"The optimizer's '{key}' of '{name}'", keep)
         entries[name] = {"group": member.group, "state": state}
@@ -85,7 +91,8 @@ class OptimizerState:
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else columns.KEYS
         self._states: list[tuple[_Member, dict[str, Any]]] = []
-        self._rows: list[tuple[Tensor, str, Slot]] = []
+        # Each tensor to fill, with the function that reads its values.
+        self._reads: list[tuple[Tensor, Callable[[], Tensor]]] = []
         for member in members:
             if entries.get(member.name, {}).get("group") != member.group:
                 raise misfit(
@@ -103,8 +110,8 @@ class OptimizerState:
         self._prepare()
 
     def apply(self) -> None:
-        for room, key, slot in self._rows:
-            write_into(room, read_rows(self._save, key, slot, self._rank))
+        for room, read in self._reads:
+            write_into(room, read())
         inner = self._inner
         for group, saved in zip(inner.param_groups, self._settings["groups"], strict=True):
             for key, value in saved.items():
@@ -129,18 +136,21 @@ class OptimizerState:
             for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
                 (shape, dtype), slot = self._save.kind_of(key), member.slot
                 expected = slot and (
-                    slot.shape[:1] + shape[1:] if name in columns.KEYS else slot.shape
+                    slot.shape[:1] + shape[1:] if name in columns.UNPICKED else slot.shape
                 )
                 if member.place is None or slot is None or shape != expected:
                     raise misfit(self._save, f"has '{key}' in the shape {shape}")
-                rows.append((state, name, key, slot))
                 owner, param = member.place
+                if name in columns.UNPICKED:
+                    state[name] = self._room_for_unpicked(owner, slot, name, dtype, state["picked"])
+                    read = functools.partial(self._read_unpicked, key, slot, state["picked"])
+                    rows.append((state, name, read))
+                    continue
+                rows.append(
+                    (state, name, functools.partial(read_shard, self._save, key, slot, self._rank))
+                )
                 there = self._inner.state.get(member.parameter, {}).get(name)
-                if name in columns.KEYS:
-                    state[name] = self._zenflows(
-                        owner, dataclasses.replace(slot, shape=shape), name, dtype
-                    )
-                elif stepping.is_elementwise(name, there, member.parameter):
+                if stepping.is_elementwise(name, there, member.parameter):
                     state[name] = there
                 else:
                     each = states.Wanted(param, name, member.parameter.dtype)
@@ -149,7 +159,7 @@ class OptimizerState:
             rooms = states.zeros(owner, [each for each, _ in own])
             for each, state in own:
                 state[each.key] = rooms[each]
-        self._rows = [(state[name], key, slot) for state, name, key, slot in rows]
+        self._reads = [(state[name], read) for state, name, read in rows]
 
     def _small(self, member: _Member, key: str, value: Any) -> Any:
         value, slot = self._save.decode(value), member.slot
@@ -159,10 +169,22 @@ class OptimizerState:
         stays = key == "step" and not (group.get("fused") or group.get("capturable"))
         return value if stays else value.to(member.parameter.device)
 
-    def _zenflows(self, owner: Owner, slot: Slot, name: str, dtype: torch.dtype) -> Tensor:
-        shape = slot.shard_of(torch.empty(slot.shape, device="meta"), self._rank).shape
+    def _room_for_unpicked(
+        self, owner: Owner, slot: Slot, name: str, dtype: torch.dtype, picked: Tensor
+    ) -> Tensor:
+        own = columns.OwnColumns(slot, self._rank)
+        shape = own.shard_shape[0], int((~own.of(picked)).sum())
         device = owner.runtime.communicator.device if name == "pending" else "cpu"
-        return owner.sharder.wrap(torch.empty(shape, dtype=dtype, device=device), slot)
+        return columns.wrap_unpicked(owner, slot, torch.empty(shape, dtype=dtype, device=device))
+
+    def _read_unpicked(self, key: str, slot: Slot, picked: Tensor) -> Tensor:
+        """A save has ZenFlow's unpicked columns by themselves, or in the parameter's shape."""
+        save, own = self._save, columns.OwnColumns(slot, self._rank)
+        if save.kind_of(key)[0] == slot.shape:
+            return read_shard(save, key, slot, self._rank).flatten(1)[:, ~own.of(picked)]
+        if slot.dim:
+            return own.unpicked_in(save.tensor(key), picked)
+        return read_shard(save, key, slot, self._rank)
 
 
 def _key_of(value: Any) -> Any:

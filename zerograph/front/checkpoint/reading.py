@@ -3,6 +3,7 @@
 import io
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,24 +57,23 @@ class Save:
     def decode(self, value: Any) -> Any:
         return codec.decode(value, self.tensor)
 
-    def tensor(self, key: str, start: int = 0, count: int | None = None) -> Tensor:
-        """On the host: `count` rows from `start` on, by default all."""
+    def tensor(self, key: str, dim: int = 0, extent: tuple[int, int] | None = None) -> Tensor:
+        """Read a tensor to the host, or the slice with this start and length along `dim`."""
         shape, dtype = self.kind_of(key)
         chunks = self._chunks[key]
         if not shape:
             return self._read(chunks[0])
-        count = shape[0] - start if count is None else count
-        for chunk in chunks:
-            if (chunk["start"], chunk["rows"]) == (start, count):
-                return self._read(chunk)
-        result = torch.empty(count, *shape[1:], dtype=dtype, device="cpu")
-        for chunk in chunks:
-            offset = chunk["start"]
-            first, last = max(start, offset), min(start + count, offset + chunk["rows"])
-            if first < last:
-                result[first - start : last - start] = self._read(chunk)[
-                    first - offset : last - offset
-                ]
+        wanted = _box(shape, dim, *(extent or (0, shape[dim])))
+        # Version 1 has only slices along dimension 0.
+        boxes = [_box(shape, c.get("dim", 0), c["start"], c["rows"]) for c in chunks]
+        if wanted in boxes:
+            return self._read(chunks[boxes.index(wanted)])
+        result = torch.empty([len(side) for side in wanted], dtype=dtype, device="cpu")
+        for chunk, box in zip(chunks, boxes, strict=True):
+            sides = zip(wanted, box, strict=True)
+            common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides]
+            if all(common):
+                result[_within(wanted, common)] = self._read(chunk)[_within(box, common)]
         return result
 
     def _read(self, chunk: dict[str, Any]) -> Tensor:
@@ -85,6 +85,16 @@ class Save:
         if type(values) is not Tensor:
             raise damaged(path, "it holds something that is no tensor")
         return values
+
+
+def _box(shape: Sequence[int], dim: int, start: int, length: int) -> list[range]:
+    """A slice's indices along each dimension."""
+    return [range(start, start + length) if d == dim else range(n) for d, n in enumerate(shape)]
+
+
+def _within(outer: Sequence[range], inner: Sequence[range]) -> tuple[slice, ...]:
+    sides = zip(outer, inner, strict=True)
+    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in sides)
 
 
 def contents(path: Path) -> set[str]:

@@ -23,23 +23,19 @@ def slots_of(owner: Owner) -> dict[int, Slot]:
     return dict(zip(map(id, owner.params), owner.runtime.layout.slots, strict=True))
 
 
-def add_rows(part: Part, key: str, tensor: Tensor, slot: Slot) -> None:
-    """For a parameter, or a tensor with its rows. Of equal copies, the first is written."""
+def add_shard(part: Part, key: str, tensor: Tensor, slot: Slot) -> None:
+    """Add a parameter, or a tensor sharded like it. Only the first of equal copies is written."""
     local, spread, rank = _torch.local_tensor(tensor), slot.spread, part.rank
     is_first = spread.holders.position(rank) == 0
     if is_first or (slot.travels and local.numel() and spread.copies.position(rank) == 0):
-        shape = tuple(tensor.shape)
-        part.tensors[key] = Rows(
-            local if tensor.numel() else local.new_empty(shape), shape, _start(slot, rank)
-        )
+        shape, start = tuple(tensor.shape), slot.extent(rank)[0] if slot.sharded else 0
+        values = local if tensor.numel() else local.new_empty(shape)
+        part.tensors[key] = Rows(values, shape, start, slot.dim)
 
 
-def read_rows(save: Save, key: str, slot: Slot, rank: int) -> Tensor:
-    """This rank's."""
-    if not slot.sharded:
-        return save.tensor(key)
-    start = _start(slot, rank)
-    return save.tensor(key, start, min(slot.rows, slot.shape[0] - start))
+def read_shard(save: Save, key: str, slot: Slot, rank: int) -> Tensor:
+    """Read this rank's shard, however the tensor was sharded in the save."""
+    return save.tensor(key, slot.dim, slot.extent(rank)) if slot.sharded else save.tensor(key)
 
 
 def write_into(target: Tensor, values: Tensor) -> None:
@@ -68,7 +64,7 @@ def collect(
             key = f"model.{first_names.setdefault(id(value), name)}"
             entries[name] = {"parameter": key if frozen or value.requires_grad else None}
             if entries[name]["parameter"]:
-                add_rows(part, key, value, slot)
+                add_shard(part, key, value, slot)
         elif name in prints[rank]:
             holders = [other for other, own in enumerate(prints) if name in own]
             writer = next(other for other in holders if prints[other][name] == prints[rank][name])
@@ -111,7 +107,7 @@ class Weights:
     def apply(self) -> None:
         for parameter, key in self._parameters.values():
             write_into(
-                parameter, read_rows(self._save, key, self._slots[id(parameter)], self._rank)
+                parameter, read_shard(self._save, key, self._slots[id(parameter)], self._rank)
             )
             torch.autograd.graph.increment_version(parameter)
         if self._others:
@@ -133,7 +129,3 @@ def misfit(save: Save, how: str) -> CheckpointError:
 
 def _key_in(value: Any) -> Any:
     return value.get("tensor") if isinstance(value, dict) else None
-
-
-def _start(slot: Slot, rank: int) -> int:
-    return min(slot.shape[0], slot.spread.shards.position(rank) * slot.rows) if slot.sharded else 0

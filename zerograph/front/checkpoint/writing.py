@@ -28,11 +28,12 @@ from zerograph.runtime.offload import files
 
 
 class Rows(NamedTuple):
-    """Consecutive rows of a tensor, or all of a scalar."""
+    """A slice of a tensor along one dimension, or all of a scalar."""
 
     values: Tensor
     shape: tuple[int, ...]
     start: int = 0
+    dim: int = 0
 
 
 @dataclass
@@ -66,7 +67,7 @@ def write_part(folder: Path, part: Part) -> dict[str, Seal]:
     """This rank's tensors and its index of them."""
     rank = part.rank
     items = [
-        _item(key, rows.values.dtype, rows.shape, rows.start, _count(rows))
+        _item(key, rows.values.dtype, rows.shape, rows.dim, rows.start, _count(rows))
         for key, rows in part.tensors.items()
     ]
     writer = dcp.FileSystemWriter(folder)
@@ -87,6 +88,7 @@ def write_part(folder: Path, part: Part) -> dict[str, Seal]:
         chunks[result.index.fqn] = {
             "dtype": codec.name_of(rows.values.dtype),
             "shape": rows.shape,
+            "dim": rows.dim,
             "start": rows.start,
             "rows": _count(rows),
             "file": place.relative_path,
@@ -112,7 +114,7 @@ def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None
     for rank in range(len(seals)):
         for key, chunk in json.loads((folder / index_name(rank)).read_bytes())["tensors"].items():
             dtype = codec.dtype_named(chunk["dtype"])
-            item = _item(key, dtype, chunk["shape"], chunk["start"], chunk["rows"])
+            item = _item(key, dtype, chunk["shape"], chunk["dim"], chunk["start"], chunk["rows"])
             data: Any = item.tensor_data
             tensors.setdefault(key, dcp.TensorStorageMetadata(data.properties, data.size, []))
             tensors[key].chunks.append(data.chunk)
@@ -126,12 +128,15 @@ def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None
 
 
 def _count(rows: Rows) -> int:
-    return len(rows.values) if rows.shape else 1
+    return rows.values.shape[rows.dim] if rows.shape else 1
 
 
-def _item(key: str, dtype: torch.dtype, shape: Sequence[int], start: int, rows: int) -> Any:
-    offsets = torch.Size([start] + [0] * (len(shape) - 1))[: len(shape)]
-    chunk = dcp.ChunkStorageMetadata(offsets, torch.Size([rows, *shape[1:]])[: len(shape)])
+def _item(
+    key: str, dtype: torch.dtype, shape: Sequence[int], dim: int, start: int, rows: int
+) -> Any:
+    offsets = torch.Size(start if d == dim else 0 for d in range(len(shape)))
+    sizes = torch.Size(rows if d == dim else size for d, size in enumerate(shape))
+    chunk = dcp.ChunkStorageMetadata(offsets, sizes)
     data = planner.TensorWriteData(chunk, TensorProperties(dtype), torch.Size(shape))
     return dcp.WriteItem(MetadataIndex(key, offsets), planner.WriteItemType.SHARD, tensor_data=data)
 

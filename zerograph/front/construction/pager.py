@@ -174,7 +174,7 @@ class Pager(TorchFunctionMode):
 
     def _park(self, page: _Page, parameter: nn.Parameter) -> None:
         sharder = page.home.sharder
-        slot = Slot.alone(page.name, parameter, sharder.communicator.size)
+        slot = sharder.slot_alone(page.name, parameter)
         whole = parameter.detach().to(sharder.communicator.device).contiguous()
         if sharder.communicator.rank and not whole.untyped_storage().resizable():
             # It may be a file's pages.

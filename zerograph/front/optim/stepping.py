@@ -29,7 +29,7 @@ def owners_of(optimizer: Optimizer) -> list[Owner]:
 
 
 def adopt(optimizer: Optimizer) -> None:
-    """Point an optimizer from before `compile` at the sharded parameters."""
+    """Point an optimizer from before `compile` at the shards, and shard its state as they are."""
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
             if isinstance(old, RetiredParameter):
@@ -37,10 +37,14 @@ def adopt(optimizer: Optimizer) -> None:
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
                     shard_state(optimizer.state[new], new)
+    for owner in owners():
+        for param in owner.layout.uneven_params:
+            state = optimizer.state.get(owner.params[param], {})
+            state.update({key: owner.reshard(param, value) for key, value in state.items()})
 
 
 def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
-    """Replace whole tensors in a parameter's state with this rank's rows."""
+    """Replace whole tensors in a parameter's state with this rank's shards."""
     for key, value in state.items():
         if is_elementwise(key, value, parameter) and not isinstance(value, DTensor):
             state[key] = Sharder.shard_like(parameter, value.to(parameter.dtype))
@@ -56,7 +60,7 @@ def whole_tensor_problem(kind: type) -> str | None:
     if {base.__name__ for base in kind.__mro__}.isdisjoint(_NEED_WHOLE_TENSORS):
         return None
     return (
-        f"{kind.__name__} needs whole tensors, and each rank holds some rows only. "
+        f"{kind.__name__} needs whole tensors, and each rank holds only a shard. "
         "Use an elementwise optimizer such as AdamW, or stage 0."
     )
 

@@ -183,7 +183,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 slot = owner.layout.slots[param]
             elif (home := init.home_of(parameter)) is not None:
                 lockstep, sharder = home.lockstep, home.sharder
-                slot = Slot.alone("a parameter", parameter, sharder.communicator.size)
+                slot = sharder.slot_alone("a parameter", parameter)
             elif isinstance(parameter, DTensor):
                 group, config = parameter.device_mesh.get_group(), Config()
                 lockstep = lockstep_of(group, config.timeout)
@@ -191,10 +191,8 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                     device = pick_device(group, parameter.device)
                     communicator = Communicator(group, device, config, lockstep.roll)
                     sharders[lockstep] = Sharder(communicator, config)
-                sharder, slot = (
-                    sharders[lockstep],
-                    Slot.alone("a parameter", parameter, group.size()),
-                )
+                sharder = sharders[lockstep]
+                slot = sharder.slot_alone("a parameter", parameter)
             else:
                 continue
             wanted.setdefault(lockstep, []).append((parameter, slot, sharder, place))

@@ -6,17 +6,20 @@ master, or a checkpoint, needs nothing of ZenFlow.
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.compiler.owner import Owner
 from zerograph.front.optim.updates import MOMENTS
 from zerograph.kernels.adamw import Settings
+from zerograph.layout import Slot
 from zerograph.runtime.offload import files
 from zerograph.runtime.offload.outbox import Consignment
 from zerograph.schedule.formulas import picked_columns
@@ -25,6 +28,61 @@ KEYS = (
     *("picked", "selection", "column_steps"),
     *("postponed", "postponed_steps", "postponed_size", "pending", "pending_shrink"),
 )
+# These are matrices of the columns that are not picked.
+UNPICKED = "postponed", "pending"
+
+
+class OwnColumns:
+    """The columns in one rank's shard of a matrix: all, if that is sharded on dimension 0."""
+
+    def __init__(self, slot: Slot, rank: int) -> None:
+        self._slot, self._rank = slot, rank
+        self.shard_shape = slot.shard_of(torch.empty(slot.shape, device="meta"), rank).shape
+
+    def of(self, row: Tensor) -> Tensor:
+        """This rank's entries of a vector that has one for each column."""
+        return self._view(row).flatten()
+
+    def padded(self, entries: Tensor) -> Tensor:
+        """The way back, with zeros for the other ranks' columns."""
+        row = entries.new_zeros(math.prod(self._slot.shape[1:]))
+        own = self._view(row)
+        own.copy_(entries.view(own.shape))
+        return row
+
+    def unpicked_in(self, whole: Tensor, picked: Tensor) -> Tensor:
+        """This rank's columns of a matrix that has all unpicked ones."""
+        return whole[:, self.padded(torch.ones_like(self.of(picked)))[~picked]].contiguous()
+
+    def as_shard(self, unpicked: Tensor, picked: Tensor) -> Tensor:
+        """Put this rank's unpicked columns into a shard of zeros on the host."""
+        shard = torch.zeros(self.shard_shape, dtype=unpicked.dtype, device="cpu")
+        shard.flatten(1)[:, ~self.of(picked)] = unpicked.cpu()
+        return shard
+
+    def _view(self, row: Tensor) -> Tensor:
+        row = row.view(1, *self._slot.shape[1:])
+        return self._slot.shard_of(row, self._rank) if self._slot.dim else row
+
+
+def wrap_unpicked(owner: Owner, slot: Slot, local: Tensor) -> Tensor:
+    """Wrap this rank's rows in a DTensor. Its columns stay plain, since their numbers differ."""
+    if slot.dim:
+        return local
+    shape = slot.shape[0], local.shape[1]
+    return owner.sharder.wrap(local, dataclasses.replace(slot, shape=shape))
+
+
+def reshard(owner: Owner, param: int, state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Convert the unpicked columns of a state that was saved by rows, if the matrix is not."""
+    slot, converted = owner.layout.slots[param], {}
+    for key in UNPICKED:
+        if slot.dim and isinstance(rows := state.get(key), DTensor):
+            owner.together("loading shards of another dimension", {"The state": f"'{slot.name}'"})
+            whole = owner.sharder.whole(rows, dataclasses.replace(slot, shape=tuple(rows.shape)))
+            own = OwnColumns(slot, owner.runtime.communicator.rank)
+            converted[key] = own.unpicked_in(whole.to(rows.to_local().device), state["picked"])
+    return converted
 
 
 class Columns:
@@ -44,16 +102,19 @@ class Columns:
     def __init__(self, owner: Owner, param: int, state: dict[str, Any]) -> None:
         self.state = state
         self.parameter, self.slot = owner.params[param], owner.layout.slots[param]
-        self._sharder, self._link = owner.sharder, owner.runtime.link
+        self._wrap = functools.partial(wrap_unpicked, owner, self.slot)
+        self._link = owner.runtime.link
         self._count = picked_columns(owner.config, self.slot)
-        self._shape = len(_torch.local_tensor(self.parameter)), math.prod(self.slot.shape[1:])
+        self._own = OwnColumns(self.slot, owner.runtime.communicator.rank)
+        self._shape = self._own.shard_shape[0], math.prod(self._own.shard_shape[1:])
         self._wide = torch.promote_types(self.parameter.dtype, torch.float32)
         self._moments: list[Tensor] = []
         self._indices: tuple[Tensor, Tensor] | None = None
 
     def sizes(self) -> Tensor:
-        """Each column's sum of absolute gradients, over this rank's rows."""
-        return self._gradient().abs().sum(dim=0, dtype=torch.float64)
+        """Each column's sum of absolute gradients, over this rank's shard."""
+        sizes = self._gradient().abs().sum(dim=0, dtype=torch.float64)
+        return self._own.padded(sizes) if self.slot.dim else sizes
 
     def select(self, sizes: Tensor, number: int) -> None:
         """Nothing may be postponed or pending. Among equal columns the first wins."""
@@ -72,9 +133,9 @@ class Columns:
 
     def step(self, settings: Settings, divisor: float) -> Consignment:
         """Update the picked columns, and give up the gradient for the others' part of it."""
-        state, (picked, others) = self.state, self._split()
+        state, mask, (picked, others) = self.state, self._picked(), self._split()
         if not self._moments:
-            rows = (files.resident(self._matrix(state[key]))[:, state["picked"]] for key in MOMENTS)
+            rows = (files.resident(self._matrix(state[key]))[:, mask] for key in MOMENTS)
             self._moments = [self._link.fetch(each) for each in rows]
         gradient, self.parameter.grad = self._gradient(), None
         state["step"] = state["step"] + 1
@@ -86,7 +147,7 @@ class Columns:
                 part.div_(divisor)
                 if settings.weight_decay and not settings.decoupled:
                     part.add_(master.index_select(1, index), alpha=settings.weight_decay)
-            (mean, variance), steps = self._moments, state["column_steps"][state["picked"]]
+            (mean, variance), steps = self._moments, self._own.of(state["column_steps"])[mask]
             change = _adam(own, mean, variance, steps, settings)
             master.index_copy_(1, picked, weights.mul_(_shrink(settings)).sub_(change).to(master))
         overwrite = "postponed" not in state
@@ -97,13 +158,14 @@ class Columns:
 
     def catch_up(self, settings: Settings) -> Callable[[], None]:
         """Take what is postponed, and return the work that makes a pending update of it."""
-        state, others = self.state, ~self.state["picked"]
+        state, others = self.state, ~self._picked()
         total, count = _torch.local_tensor(state.pop("postponed")), state.pop("postponed_steps")
         state.pop("postponed_size", None)
-        state["column_steps"] = state["column_steps"] + others
+        state["column_steps"] = state["column_steps"] + ~state["picked"]
         pending = torch.empty_like(total, device=self._link.device)
         state.update(pending=self._wrap(pending), pending_shrink=_shrink(settings))
-        homes, steps = [self._matrix(state[key]) for key in MOMENTS], state["column_steps"][others]
+        homes = [self._matrix(state[key]) for key in MOMENTS]
+        steps = self._own.of(state["column_steps"])[others]
 
         def work() -> None:
             with _changing(homes, others.nonzero()[:, 0]) as (mean, variance):
@@ -124,17 +186,20 @@ class Columns:
         """Put the picked columns' moments back among the others."""
         if self._moments:
             homes = [self._matrix(self.state[key]) for key in MOMENTS]
-            with _changing(homes, self.state["picked"].nonzero()[:, 0]) as parts:
+            with _changing(homes, self._picked().nonzero()[:, 0]) as parts:
                 for part, moment in zip(parts, self._moments, strict=True):
                     self._link.put(part, moment)
             self._moments = []
+
+    def _picked(self) -> Tensor:
+        return self._own.of(self.state["picked"])
 
     def _split(self) -> tuple[Tensor, Tensor]:
         if self._indices is None:
             # On a GPU, `nonzero` waits for the size of its result.
             picked, others = (
                 mask.nonzero()[:, 0].to(self._link.device, non_blocking=True)
-                for mask in (self.state["picked"], ~self.state["picked"])
+                for mask in (self._picked(), ~self._picked())
             )
             self._indices = picked, others
         return self._indices
@@ -145,10 +210,6 @@ class Columns:
     def _gradient(self) -> Tensor:
         assert self.parameter.grad is not None
         return _torch.local_tensor(self.parameter.grad).reshape(self._shape)
-
-    def _wrap(self, rows: Tensor) -> Tensor:
-        shape = self.slot.shape[0], rows.shape[1]
-        return self._sharder.wrap(rows, dataclasses.replace(self.slot, shape=shape))
 
     @contextlib.contextmanager
     def _master(self) -> Iterator[Tensor]:

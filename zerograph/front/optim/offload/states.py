@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from zerograph import _torch
 from zerograph.compiler.owner import Owner
 from zerograph.front.optim import stepping
+from zerograph.front.optim.offload import columns
 from zerograph.homes import ON_DEVICE
 from zerograph.runtime.offload import files, housing
 
@@ -81,6 +82,7 @@ def load(optimizer: Optimizer, owners: Sequence[Owner], state_dict: Mapping[str,
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, DTensor):
             stepping.shard_state(state, parameter)
+    stepping.adopt(optimizer)
     optimizer.state.update(ours)
 
 
@@ -94,12 +96,12 @@ def _copies(owner: Owner, given: Mapping[int, Mapping[str, Any]]) -> dict[int, d
     ]
     copies: dict[int, dict[str, Any]] = {param: {} for param in given}
     for (param, key, _), room in zeros(owner, wanted).items():
-        rows = _torch.local_tensor(given[param][key])
+        rows = _torch.local_tensor(owner.reshard(param, given[param][key]))
         if not isinstance(given[param][key], DTensor):
             rows = slots[param].shard_of(rows, owner.runtime.communicator.rank)
         files.store(_torch.local_tensor(room).view(-1), files.resident(rows).reshape(-1))
         copies[param][key] = room
     for param, state in given.items():
-        made = copies[param]
+        made = copies[param] | columns.reshard(owner, param, state)
         copies[param] = {k: made[k] if k in made else copy.deepcopy(v) for k, v in state.items()}
     return copies

@@ -119,7 +119,7 @@ class ZenFlow:
         return config.select_interval * (epoch if config.select_strategy == "epoch" else 1)
 
     def _sizes(self, matrices: Sequence[Columns]) -> dict[Columns, Tensor]:
-        """Over all ranks' rows, and on the host."""
+        """Over all ranks' shards, and on the host."""
         by_span = defaultdict(list)
         for matrix in matrices:
             by_span[matrix.slot.spread.shards].append(matrix)
