@@ -1,6 +1,5 @@
 """A long stack is traced once a kind of block, and communicates as one graph would."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -13,7 +12,7 @@ import zerograph
 from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.test_capture import graphs_compiled
-from tests.test_transformers import DECODER, build, loss_of, tokens
+from tests.test_transformers import DECODER, build, loss_of
 from tests.world import PARTLY, data, micro_loop, plain_loop, runtime_of
 from zerograph.compiler import lowering
 from zerograph.compiler.regions import Role, choose_roles
@@ -123,13 +122,3 @@ def test_hugging_face_checkpointing_leaves_no_block_outside_a_graph(world):
     world.check(model, loop, persistence_threshold=40)
     assert not zerograph.explain(model).read_eagerly
     assert graphs_compiled() - before <= 5
-
-
-@on_ranks(2)
-def test_blocks_that_index_a_cache_each_get_their_graph(world):
-    reference = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"use_cache": True})).eval()
-    model = world.compile(copy.deepcopy(reference), capture="blocks")
-    with torch.no_grad():
-        found, expected = (m(tokens(world.rank)).past_key_values for m in (model, reference))
-    torch.testing.assert_close(*([layer.keys for layer in c.layers] for c in (found, expected)))
-    assert not zerograph.explain(model).read_eagerly

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -71,6 +72,41 @@ def before_tracing(callback: Callable[[], None]) -> Iterator[None]:
         # `torch._dynamo.reset` drops all callbacks.
         with contextlib.suppress(ValueError):
             handler.remove_start_callback(registered)
+
+
+def recompile_reason() -> str | None:
+    """The guard that failed, if the frame that Dynamo is about to trace has a graph already."""
+    from torch._dynamo.utils import get_metrics_context
+
+    reason = get_metrics_context()._metrics.get("recompile_reason")
+    # The frame's number comes first, and a stack trace may follow.
+    return reason and re.sub(r"^[\d/]+: ", "", reason).splitlines()[0]  # type: ignore[no-any-return]
+
+
+def is_unguarded_attribute(value: object, name: str) -> bool:
+    """Whether Dynamo has read the value from an attribute of this name, and not looked at it yet.
+
+    Asking adds no guard on the value. Outside a trace the answer is no.
+    """
+    answer = False
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_answer_for_attribute)
+    return answer
+
+
+def _answer_for_attribute(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
+
+    variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    value, name = variables["value"], variables["name"].as_python_constant()
+    # `isinstance` would look at the value.
+    if issubclass(type(value), LazyVariableTracker) and not value.is_realized():
+        source = value.source
+        while not hasattr(source, "member") and type(source).__name__.endswith("NNModuleSource"):
+            source = source.base
+        variables["answer"] = ConstantVariable.create(getattr(source, "member", None) == name)
 
 
 def is_compiler_code(code: types.CodeType) -> bool:

@@ -54,6 +54,7 @@ class _Half:
 
         def cut() -> Cut:
             if is_backward:
+                owner.compile_log.backward(owner.layout.slots[params[0]].name)
                 owner.runtime.step_aside()
             graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
             segments = owner.planner.cut(graph, self.direction, self._kernels, accumulates)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.compiler import kv_cache
 from zerograph.compiler.census import Census
 from zerograph.compiler.frames import Frames
 from zerograph.compiler.owner import Owner, Tap
@@ -29,8 +30,10 @@ class Site:
         taps: dict[str, Tap],
         role: Role,
         is_root: bool,
+        label: str,
     ) -> None:
         self.owner = owner
+        self.label = label  # what the log calls the module
         self.taps = taps
         self.role = role
         self.is_root = is_root
@@ -65,10 +68,11 @@ class Site:
         ):
             owner.in_forward = True
             owner.heading = "backward" if recomputing and self.role is Role.REGION else "forward"
+            owner.compile_log.running = self.label
             try:
                 with (
                     _torch.tracing_settings(self._frames.most_graphs),
-                    _torch.before_tracing(owner.runtime.step_aside),
+                    _torch.before_tracing(self._before_tracing),
                 ):
                     return call(module, args, kwargs)
             except Exception as error:
@@ -92,12 +96,21 @@ class Site:
         activations = self.owner.runtime.activations
         offloads = activations.enabled
         activations.enabled = offloads and not user_hooks_saved_tensors()
+        log = self.owner.compile_log
+        outer, log.running = log.running, self.label
         try:
             # A checkpoint's recomputation must get the graph that its forward got.
-            with _torch.oldest_graph_first():
+            with (
+                _torch.oldest_graph_first(),
+                kv_cache.bound_to_block(module, (*args, *kwargs.values())),
+            ):
                 return self._frames.compiled(call, kind)(kind, module, args, kwargs)
         finally:
-            activations.enabled = offloads
+            activations.enabled, log.running = offloads, outer
+
+    def _before_tracing(self) -> None:
+        self.owner.compile_log.forward()
+        self.owner.runtime.step_aside()
 
     @contextlib.contextmanager
     def _forward(self, module: nn.Module) -> Iterator[None]:

@@ -18,8 +18,8 @@ class Frames:
 
     Attributes:
         most_graphs: How many one piece of code may need. Library code, such as a decorator's
-            wrapper, is shared by many modules and models, and a region that indexes a cache by
-            its own number shares no graph with the others.
+            wrapper, is shared by many modules and models, and a region that computes with its
+            own number shares no graph with the others.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:

@@ -31,12 +31,15 @@ def install(model: nn.Module, owner: Owner) -> None:
     taps = dict(zip(owner.params, owner.taps, strict=True))
     census, roles = Census(model), choose_roles(model, owner.config.capture)
     frames = Frames(owner.config.backend, len(roles))
-    for module in [m for m in model.modules() if m is model or list(m.parameters())]:
+    for name, module in list(model.named_modules()):
+        if module is not model and not list(module.parameters()):
+            continue
         own = {n: taps[p] for n, p in _torch.own_parameters(module).items() if p is not None}
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
         role = roles.get(module, Role.INLINE)
-        vars(module)["_zerograph"] = Site(owner, census, frames, own, role, module is model)
+        label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
+        vars(module)["_zerograph"] = Site(owner, census, frames, own, role, module is model, label)
         module.__class__ = _subclass(type(module), tuple(own))  # type: ignore[arg-type]
 
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from zerograph.compiler.cuts import Cuts
 from zerograph.compiler.markers import describe
+from zerograph.compiler.progress import CompileLog
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.passes.planner import Cut, Planner
 from zerograph.runtime.communicator import Communicator
@@ -70,6 +71,7 @@ class Owner:
             Tap(param, self.runtime.handles.of(param), describe(slot, communicator.device))
             for param, slot in enumerate(planner.layout.slots)
         ]
+        self.compile_log = CompileLog(communicator.rank)
         self.epoch = 0
         self.in_forward = False
         # Where the units come from that follow a forward graph. A recomputed block's go backward.

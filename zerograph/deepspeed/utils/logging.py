@@ -1,4 +1,4 @@
-"""A logger for scripts. zerograph itself speaks through errors and warnings."""
+"""A logger for scripts, under the names that DeepSpeed gives it."""
 
 import logging
 import sys

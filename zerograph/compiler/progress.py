@@ -1,0 +1,56 @@
+"""Says through `logging` what is being compiled and why, since that can take minutes."""
+
+import logging
+
+from zerograph import _torch
+
+logger = logging.getLogger("zerograph.compile")
+
+
+class _Unconfigured(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes to stderr until the program has a handler of its own, as `logging.lastResort` does."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        package = logging.getLogger("zerograph")
+        return [*logger.handlers, *package.handlers, *logging.root.handlers] == [self]
+
+
+_handler = _Unconfigured()
+_handler.setFormatter(logging.Formatter("zerograph: %(message)s"))
+logger.addHandler(_handler)
+if logging.getLogger("zerograph").level == logging.NOTSET:
+    logging.getLogger("zerograph").setLevel(logging.INFO)
+
+
+class CompileLog:
+    """One model's messages. The first rank logs them as INFO, and the others as DEBUG.
+
+    Attributes:
+        running: The name of the module whose compiled forward runs, until it has been logged.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self.running: str | None = None
+        self._rank = rank
+
+    def forward(self) -> None:
+        """Log the trace that Dynamo is starting. One call logs once, whatever its graph breaks."""
+        name, self.running = self.running, None
+        if name is None:
+            return
+        if cause := _torch.recompile_reason():
+            self._log("Compiling the forward of %s again, since a guard failed: %s", name, cause)
+        else:
+            self._log("Compiling the forward of %s, which has no graph yet.", name)
+
+    def backward(self, parameter: str) -> None:
+        """Log the building of a backward graph, which is known by its first parameter."""
+        self._log(
+            "Compiling the backward of the graph that reads '%s', for its first run.", parameter
+        )
+
+    def _log(self, message: str, *values: str) -> None:
+        if self._rank == 0:
+            logger.info(message, *values)
+        else:
+            logger.debug(f"Rank {self._rank}: {message}", *values)
