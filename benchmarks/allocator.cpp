@@ -4,6 +4,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <atomic>
+#include <new>
 
 namespace {
 
@@ -43,7 +44,10 @@ struct CountingAllocator final : c10::Allocator {
 }  // namespace
 
 extern "C" {
-void install() { c10::SetCPUAllocator(new CountingAllocator, /*priority=*/1); }
+// torch.UntypedStorage(n) asks the default allocator, whichever one is registered. So this takes
+// the default's place in memory, which it fits since it has no fields.
+static_assert(sizeof(CountingAllocator) == sizeof(c10::Allocator));
+void install() { new (c10::GetDefaultCPUAllocator()) CountingAllocator; }
 int64_t live_bytes() { return live; }
 int64_t peak_bytes() { return peak; }
 void reset_peak() { peak = live.load(); }
