@@ -96,6 +96,23 @@ def test_the_benchmark_runs_on_a_users_model_and_ranks(tmp_path):
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
+COUNTING = """
+import torch
+from benchmarks import allocator
+cpu = torch.device("cpu")
+before = allocator.live_bytes(cpu)
+tensor, storage = torch.empty(250), torch.UntypedStorage(200)
+storage.resize_(0)
+storage.resize_(30)
+del tensor
+print("counted", allocator.live_bytes(cpu) - before, allocator.peak_bytes(cpu) - before)
+"""
+
+
+def test_the_benchmark_counts_tensors_and_bare_storages():
+    assert "counted 30 1200" in python("-c", COUNTING)
+
+
 def test_ratios_are_medians_of_rounds_and_losses_must_agree():
     summary = compare(
         {
