@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zerograph.runtime import threads
-from zerograph.runtime.transports import Pairwise, Parcel
+from zerograph import process_groups
+from zerograph.comm.transports import Pairwise, Parcel
 
 # The tokens in a chunk of the loss. A GPU needs more of them to keep its products efficient.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
@@ -83,7 +83,7 @@ def _loss_and_slopes(logits: Tensor, labels: Tensor, count: Tensor) -> tuple[Ten
 
 def use_pairwise_transport(modules: Sequence[Any]) -> None:
     """Send FSDP2's collectives as zerograph sends its own on gloo."""
-    with threads.as_batch():
+    with process_groups.as_batch():
         transport = Pairwise(dist.new_group())
     for module in modules:
         module.set_custom_all_gather(_Collective(functools.partial(_all_gather, transport)))

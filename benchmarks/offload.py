@@ -21,15 +21,15 @@ from torch.optim.optimizer import (
 import zerograph
 from benchmarks import measure
 from benchmarks.contenders import Setting, available
-from zerograph.compiler.modules import site_of
-from zerograph.runtime.offload import files, link
+from zerograph.capture.modules import site_of
+from zerograph.offload import copy_engine, files
 
 HOST, NVME = {"offload_optimizer": "cpu"}, {"offload_optimizer": "nvme"}
 RESIDENT = {"no offload": {}, "NVMe": NVME, "NVMe, direct": {**NVME, "direct_io": True}}
 THROTTLE = 100e6
 
 
-class Copying(link.Link):
+class Copying(copy_engine.Link):
     """Copies all that would cross a GPU's link."""
 
     separate = True
@@ -38,7 +38,7 @@ class Copying(link.Link):
 class Throttled(Copying):
     """And takes a slow link's time for it, in each direction."""
 
-    def cross(self, target: torch.Tensor, source: torch.Tensor, *, spent: bool) -> link.Job:
+    def cross(self, target: torch.Tensor, source: torch.Tensor, *, spent: bool) -> copy_engine.Job:
         time.sleep(source.nbytes / THROTTLE)
         return super().cross(target, source, spent=spent)
 
@@ -106,7 +106,7 @@ def zenflow(model: str | None, setting: Setting) -> dict[str, dict[str, float]]:
 def _runner(
     model: str | None, setting: Setting, options: Mapping[str, Any], kind: Any = None
 ) -> measure.Runner:
-    with mock.patch.object(link, "choose_link", kind or link.choose_link):
+    with mock.patch.object(copy_engine, "choose_link", kind or copy_engine.choose_link):
         return measure.Runner("zerograph", model, replace(setting, options=options, wraps=True))
 
 

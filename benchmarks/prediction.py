@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.contenders import Setting, zerograph_config
 from benchmarks.sizes import as_folder
 from benchmarks.workloads import model_config
-from zerograph.front import cli
+from zerograph import cli
 
 
 def compare(

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks.contenders import Setting
 from benchmarks.measure import Runner
-from zerograph.runtime.lockstep import lockstep_of
+from zerograph.coordination.group_state import lockstep_of
 
 _TIMEOUT = 600
 

@@ -10,11 +10,11 @@ from benchmarks import sizes
 from benchmarks.contenders import Setting
 from benchmarks.measure import WARM_UP_STEPS, Runner, largest, resident_peak, restart_peak
 from benchmarks.workloads import model_config
-from zerograph.compiler.offline import capture
-from zerograph.front import sources
-from zerograph.layout import build_layout
-from zerograph.passes.planner import Planner
-from zerograph.schedule.wire import choose_wire
+from zerograph.analysis import model_sources
+from zerograph.capture.offline import capture
+from zerograph.planning.planner import Planner
+from zerograph.sharding.backend_traits import choose_wire
+from zerograph.sharding.layout import build_layout
 
 _WORLD_SIZES = (2, 64, 512, 4096)
 _MOST_ROUNDS = 3
@@ -26,7 +26,7 @@ def training(model_name: str | None, setting: Setting, times: int, rounds: int) 
     """It must be the first of its process. The peak is that of building, compiling and training."""
     with sizes.as_folder(sizes.enlarged(model_name, times)) as folder:
         # This imports the model's code, which belongs to the baseline.
-        parameters = sources.build_model(folder, None, None, False)[0].num_parameters()
+        parameters = model_sources.build_model(folder, None, None, False)[0].num_parameters()
         baseline = restart_peak()
         runner = Runner("zerograph", folder, setting)
     runner.warm_up()
@@ -51,7 +51,7 @@ def planning(model_name: str | None, setting: Setting, rounds: int) -> Figures:
     """Median seconds in one process. The graph is traced once, since it knows no world size."""
     workload = setting.workload
     with sizes.as_folder(model_config(model_name)) as folder:
-        model, example = sources.build_model(folder, workload.batch, workload.sequence, False)
+        model, example = model_sources.build_model(folder, workload.batch, workload.sequence, False)
     config = zerograph.Config(precision="bf16" if setting.bf16 else None)
 
     def planner_for(layout: Any) -> Planner:

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import fx
 
-from zerograph.layout import Layout
+from zerograph.mm_accumulate import PRODUCT, can_add_to
 from zerograph.passes import ir
-from zerograph.product import PRODUCT, can_add_to
 from zerograph.schedule.nodes import Compute
+from zerograph.sharding.layout import Layout
 
 
 def fuse_accumulation(graph: fx.Graph, layout: Layout) -> None:

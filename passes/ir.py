@@ -13,9 +13,9 @@ import torch
 from torch import fx
 
 from zerograph import _torch
-from zerograph.layout import Layout
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import Plan
+from zerograph.sharding.layout import Layout
 
 aten = torch.ops.aten
 # The fields of a `Compute` that hold parameters.

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from zerograph import _torch
+from zerograph.mm_accumulate import PRODUCT
 from zerograph.passes import ir
-from zerograph.product import PRODUCT
 from zerograph.schedule.nodes import Compute, Cost, Formula
 
 aten = torch.ops.aten

@@ -1,8 +1,8 @@
 """Schedules the update of offloaded parameters, which has no graph."""
 
-from zerograph.layout import Layout
 from zerograph.schedule.nodes import Offload, Reload, Update, UpdateSchedule, WaitReload
-from zerograph.schedule.portions import cut_portions
+from zerograph.sharding.layout import Layout
+from zerograph.sharding.portions import cut_portions
 
 
 def plan_update(layout: Layout) -> UpdateSchedule:

@@ -5,10 +5,8 @@ from hypothesis import strategies as st
 from torch import fx, nn
 
 import zerograph
-from zerograph.layout import build_layout
 from zerograph.passes import ir
-from zerograph.passes.planner import Planner
-from zerograph.schedule import wire
+from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import (
     AllGather,
     Compute,
@@ -18,6 +16,8 @@ from zerograph.schedule.nodes import (
     Wait,
     WaitReductions,
 )
+from zerograph.sharding import backend_traits
+from zerograph.sharding.layout import build_layout
 
 BLOCKS = 6
 
@@ -27,7 +27,9 @@ setups = st.fixed_dictionaries(
     {
         "widths": st.lists(st.integers(1, 40), min_size=BLOCKS, max_size=BLOCKS),
         "ranks": st.sampled_from([1, 2, 3, 8, 64, 4096]),
-        "via": st.sampled_from([wire.PAIRWISE, wire.ALL_TO_ALL, wire.NCCL]),
+        "via": st.sampled_from(
+            [backend_traits.PAIRWISE, backend_traits.ALL_TO_ALL, backend_traits.NCCL]
+        ),
         "stage": st.integers(0, 3),
         "precision": st.sampled_from([None, "bf16"]),
         "prefetch": st.integers(0, 3),
@@ -36,7 +38,7 @@ setups = st.fixed_dictionaries(
 )
 
 
-def planner_for(widths=(4,) * BLOCKS, ranks=3, via=wire.PAIRWISE, **settings):
+def planner_for(widths=(4,) * BLOCKS, ranks=3, via=backend_traits.PAIRWISE, **settings):
     """For a stack of linear layers: parameter 2i is the weight of block i, and 2i + 1 its bias."""
     model = nn.Sequential(*(nn.Linear(32, width, device="meta") for width in widths))
     config = zerograph.Config(**{"persistence_threshold": 0, **settings})

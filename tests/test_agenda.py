@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from zerograph import RankMismatchError
-from zerograph.runtime.roll import Roll
-from zerograph.runtime.tree import neighbours
-from zerograph.schedule.agenda import Call, Errand, Phase, Ruling, Stamp, decide
+from zerograph.coordination.coordinator import Roll
+from zerograph.coordination.requests import Call, Errand, Phase, Ruling, Stamp, decide
+from zerograph.coordination.tree import neighbours
 
 UNITS = 6
 

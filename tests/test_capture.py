@@ -19,7 +19,7 @@ from tests.models import (
 )
 from tests.ranks import on_ranks
 from tests.world import PARTLY, REFUSED, data, plain_loop, runtime_of
-from zerograph.compiler.lowering import KernelCache
+from zerograph.capture.lowering import KernelCache
 
 DEPTH = 12
 BROKEN = {

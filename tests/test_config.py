@@ -6,9 +6,9 @@ import pytest
 
 from tests.launching import ROOT
 from zerograph import Config, ConfigError
-from zerograph.front.cli import main
-from zerograph.front.reading.keys import KEYS
-from zerograph.front.reading.reader import read_config
+from zerograph.cli import main
+from zerograph.config.keys import KEYS
+from zerograph.config.reader import read_config
 from zerograph.quantities import parse_bandwidth
 
 FILE = """{

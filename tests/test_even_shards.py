@@ -22,9 +22,9 @@ from tests.ranks import on_ranks, slow
 from tests.test_offload import check, clipped_loop
 from tests.test_zenflow import against_the_reference
 from tests.world import World, capture, data, loss_of, micro_loop, plain_loop, use_transport
-from zerograph import layout
+from zerograph.comm.transports import Transport
 from zerograph.deepspeed import utils
-from zerograph.runtime.transports import Transport
+from zerograph.sharding import layout
 
 
 def on_dimension_0():

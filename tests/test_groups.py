@@ -15,15 +15,16 @@ from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
 from tests.test_spreads import HPZ, HYBRID
 from tests.world import Late, capture, micro_loop, plain_loop, runtime_of
-from zerograph import _torch
-from zerograph.runtime import groups, interfaces, ordering, subgroups, threads, tree
-from zerograph.runtime.line import Line
-from zerograph.runtime.transports import Coalesced, Pairwise, Parcel
-from zerograph.topology import Span
+from zerograph import _torch, process_groups
+from zerograph.comm import subgroups
+from zerograph.comm.transports import Coalesced, Pairwise, Parcel
+from zerograph.coordination import control_channel, tree
+from zerograph.coordination.control_channel import Line
+from zerograph.sharding.mesh import Span
 
 
 def ordered(answer=True):
-    return mock.patch.object(ordering, "keeps_order", return_value=answer)
+    return mock.patch.object(subgroups, "keeps_order", return_value=answer)
 
 
 def general(model, world):
@@ -96,13 +97,13 @@ def test_the_order_is_counted_on_only_where_nccl_has_heard_of_it(
     started, given, backend, version, expected
 ):
     with (
-        mock.patch.dict(os.environ, {ordering.VARIABLE: given} if given else {}, clear=True),
+        mock.patch.dict(os.environ, {subgroups.VARIABLE: given} if given else {}, clear=True),
         mock.patch.multiple(dist, is_nccl_available=lambda: True, is_initialized=lambda: started),
-        mock.patch.object(ordering, "backend_of", return_value=backend),
+        mock.patch.object(subgroups, "backend_of", return_value=backend),
         mock.patch("torch.cuda.nccl.version", return_value=version),
     ):
-        ordering.ask_for_order()
-        assert ordering.keeps_order(None, torch.device("cuda", 0)) == expected
+        subgroups.ask_for_order()
+        assert subgroups.keeps_order(None, torch.device("cuda", 0)) == expected
 
 
 @on_ranks(4)
@@ -168,7 +169,7 @@ def test_only_the_threads_of_our_own_groups_become_batch_threads(world):
 
 def test_a_policy_that_the_user_chose_stays():
     with policy(os.SCHED_BATCH):
-        with threads.as_batch():
+        with process_groups.as_batch():
             pass
         assert os.sched_getscheduler(0) == os.SCHED_BATCH
 
@@ -212,14 +213,14 @@ def test_an_nccl_job_agrees_over_nccls_interface(variables, on_nccl, expected):
     names = ["lo", "docker0", "eth10", "eth1", "ib0"]
     with (
         mock.patch.dict(os.environ, variables, clear=True),
-        mock.patch.object(interfaces, "_usable_interfaces", return_value=names),
+        mock.patch.object(control_channel, "_usable_interfaces", return_value=names),
     ):
-        assert interfaces.choose_interface(on_nccl) == expected
+        assert control_channel.choose_interface(on_nccl) == expected
 
 
 def test_the_loopback_interface_counts_as_usable():
     with mock.patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "=lo"}, clear=True):
-        assert interfaces.choose_interface(on_nccl=True) == "lo"
+        assert control_channel.choose_interface(on_nccl=True) == "lo"
 
 
 @on_ranks(4)
@@ -254,9 +255,11 @@ def test_the_choice_of_a_ranks_gpu(bound, chosen, variables, expected):
         mock.patch.dict(os.environ, variables, clear=True),
         mock.patch.multiple(dist, is_initialized=lambda: True, get_rank=lambda group=None: 6),
         mock.patch.multiple(torch.cuda, **{k: mock.Mock(return_value=v) for k, v in cuda.items()}),
-        mock.patch.object(groups, "backend_of", return_value="nccl"),
+        mock.patch.object(process_groups, "backend_of", return_value="nccl"),
     ):
-        assert groups.pick_device(group, torch.device("cpu")) == torch.device("cuda", expected)
+        assert process_groups.pick_device(group, torch.device("cpu")) == torch.device(
+            "cuda", expected
+        )
 
 
 @on_ranks(2)

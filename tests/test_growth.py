@@ -11,11 +11,11 @@ from benchmarks import soak
 from tests.models import Stack
 from tests.ranks import on_ranks
 from zerograph import Config
-from zerograph.compiler.offline import capture
-from zerograph.front import sources
-from zerograph.layout import build_layout
-from zerograph.passes.planner import Planner
-from zerograph.schedule.wire import choose_wire
+from zerograph.analysis import model_sources
+from zerograph.capture.offline import capture
+from zerograph.planning.planner import Planner
+from zerograph.sharding.backend_traits import choose_wire
+from zerograph.sharding.layout import build_layout
 
 
 def lines_run(work):
@@ -58,7 +58,7 @@ def test_a_mixed_run_holds_no_more_at_its_end(world, tmp_path):
     ],
 )
 def test_planning_for_4096_ranks_is_no_more_work_than_for_64(settings):
-    model, example = sources.build_model("tests.factories:wide", None, None, False)
+    model, example = model_sources.build_model("tests.factories:wide", None, None, False)
     config = Config(backend="eager", persistence_threshold=200, **settings)
 
     def planner_for(ranks):

@@ -15,11 +15,11 @@ from tests.models import Routed, Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data, micro_loop, plain_loop, runtime_of, whole
 from zerograph import _torch
-from zerograph.compiler.lowering import KernelCache
-from zerograph.compiler.modules import site_of
-from zerograph.runtime.lockstep import lockstep_of
-from zerograph.schedule.agenda import Errand
-from zerograph.schedule.habits import Habits
+from zerograph.capture.lowering import KernelCache
+from zerograph.capture.modules import site_of
+from zerograph.coordination.group_state import lockstep_of
+from zerograph.coordination.habits import Habits
+from zerograph.coordination.requests import Errand
 
 USUAL = (0, 1, 2, 3, 4)
 

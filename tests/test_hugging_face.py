@@ -17,8 +17,8 @@ from tests.models import Awkward, Block
 from tests.ranks import on_ranks, slow
 from tests.test_transformers import DECODER, build, loss_of
 from tests.world import capture, plain_loop, runtime_of
-from zerograph.front import cli
-from zerograph.front.checkpoint import tensor_files
+from zerograph import cli
+from zerograph.checkpoint import tensor_files
 
 EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
 

@@ -18,7 +18,7 @@ from tests.ranks import on_ranks
 from tests.test_transformers import build, loss_of
 from tests.world import capture, data, plain_loop
 from zerograph import deepspeed
-from zerograph.runtime import subgroups
+from zerograph.comm import subgroups
 
 
 class Meddling(nn.Module):

@@ -6,8 +6,8 @@ from torch import nn
 
 import zerograph
 from tests.models import Block, Stack
-from zerograph.front.preflight import check_leaves
-from zerograph.layout import build_layout
+from zerograph.init.preflight import check_leaves
+from zerograph.sharding.layout import build_layout
 
 
 def layout_of(model, world_size=2, threshold=0):

@@ -13,9 +13,9 @@ from tests import factories
 from tests.launching import ROOT, python
 from tests.ranks import slow
 from tests.test_transformers import build
-from zerograph.compiler import offline
-from zerograph.front import sources
-from zerograph.front.cli import main
+from zerograph.analysis import model_sources
+from zerograph.capture import offline
+from zerograph.cli import main
 
 EVERY_UNIT = {"zerograph": {"stage": 3, "persistence_threshold": 0, "backend": "eager"}}
 
@@ -198,7 +198,7 @@ def test_images_need_not_be_square_but_need_a_size(dump, tmp_path):
 
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_checkpointing_is_switched_on_by_its_current_name():
-    model, _ = sources.build_model("tests.factories:llama", None, None, checkpointing=True)
+    model, _ = model_sources.build_model("tests.factories:llama", None, None, checkpointing=True)
     assert all(layer.gradient_checkpointing for layer in model.model.layers)
 
 

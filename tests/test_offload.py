@@ -19,9 +19,9 @@ from tests.test_predictions import offline
 from tests.tiers import LateLink, ThreadedLink
 from tests.world import capture, data, plain_loop, postponing, runtime_of
 from zerograph.deepspeed import utils
-from zerograph.runtime.offload import files, link
-from zerograph.runtime.offload.link import Link
-from zerograph.schedule import portions
+from zerograph.offload import copy_engine, files
+from zerograph.offload.copy_engine import Link
+from zerograph.sharding import portions
 
 HOST, NVME = {"offload_optimizer": "cpu"}, {"offload_optimizer": "nvme"}
 STREAMED = {"offload_update": "device"}
@@ -167,7 +167,7 @@ def test_parameters_of_many_portions_and_runs(world, kind):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(portions, "_LEAST", 4096)
-        patch.setattr(link, "_STAGE_BYTES", 4096)
+        patch.setattr(copy_engine, "_STAGE_BYTES", 4096)
         patch.setattr(files, "RUN", 2048)
         settings = {**NVME, **STREAMED, "offload_param": "nvme", "direct_io": True}
         model = Stack(depth=2, width=131, hidden=151)

@@ -21,7 +21,7 @@ from tests.test_mismatches import weights_stay
 from tests.test_offload import NVME, square
 from tests.world import capture
 from zerograph import OffloadError
-from zerograph.runtime.offload import files
+from zerograph.offload import files
 
 
 def trainer(world, model, **settings):

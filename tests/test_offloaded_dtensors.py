@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tests.ranks import on_ranks
 from zerograph import _torch
-from zerograph.front import preflight
-from zerograph.homes import Home
+from zerograph.init import preflight
 from zerograph.runtime.handles import Handles
+from zerograph.sharding.placement import Home
 
 ROWS = torch.arange(6.0).view(2, 3)
 

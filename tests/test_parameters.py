@@ -11,7 +11,7 @@ import zerograph
 from tests.models import Awkward, Block, Routed, Stack, StockLayers, TwoHeads
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, use_transport, whole
-from zerograph.runtime.transports import Coalesced, Transport
+from zerograph.comm.transports import Coalesced, Transport
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 

@@ -18,8 +18,8 @@ from tests.test_offload import square
 from tests.world import capture, data, runtime_of
 from zerograph import _torch, deepspeed
 from zerograph.deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
-from zerograph.runtime.offload import files
-from zerograph.runtime.offload.parking import KINDS
+from zerograph.offload import files
+from zerograph.offload.storage_tiers import KINDS
 
 COUNT = len(list(Awkward().parameters()))
 moves = st.lists(

@@ -12,7 +12,7 @@ import zerograph
 from tests import graphs
 from tests.graphs import BLOCKS, graph_of, planner_for
 from tests.ranks import slow
-from zerograph.front.explaining import explain_pieces, read_assumptions
+from zerograph.analysis.explain import explain_pieces, read_assumptions
 
 
 def minimum_in(error):

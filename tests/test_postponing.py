@@ -13,7 +13,7 @@ import zerograph
 from tests.models import Awkward, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, capture, data, micro_loop, postponing, runtime_of, whole
-from zerograph.compiler.lowering import KernelCache
+from zerograph.capture.lowering import KernelCache
 
 BLOCKS = ["no_sync", "coalesce"]
 ROOM = {"memory_budget": "1MiB"}

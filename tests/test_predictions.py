@@ -14,7 +14,7 @@ from tests import factories
 from tests.models import Awkward, BreakBetween, Checkpointed, Stack, Uncaptured, WeightEscapes
 from tests.ranks import on_ranks, slow
 from tests.world import capture, micro_loop, postponing, runtime_of
-from zerograph.front import cli
+from zerograph import cli
 
 
 def counted(model, work):

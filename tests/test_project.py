@@ -37,7 +37,7 @@ def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_pat
         }
         wheel.extractall(installed)
     entry_points = next(installed.glob("*-info/entry_points.txt")).read_text()
-    assert "zerograph = zerograph.front.cli:main" in entry_points
+    assert "zerograph = zerograph.cli:main" in entry_points
     (tmp_path / "train.py").write_text(SCRIPT)
     options = {"cwd": tmp_path, "PYTHONPATH": str(installed), "CUDA_VISIBLE_DEVICES": ""}
     assert python("train.py", **options) == "1 True\n"

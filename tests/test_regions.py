@@ -14,8 +14,8 @@ from tests.ranks import on_ranks, slow
 from tests.test_capture import graphs_compiled
 from tests.test_transformers import DECODER, build, loss_of
 from tests.world import PARTLY, data, micro_loop, plain_loop, runtime_of
-from zerograph.compiler import lowering
-from zerograph.compiler.regions import Role, choose_roles
+from zerograph.capture import lowering
+from zerograph.capture.regions import Role, choose_roles
 
 
 class Unwilling(Stack):

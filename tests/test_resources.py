@@ -8,7 +8,7 @@ from benchmarks import window
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import capture, data, micro_loop, plain_loop, runtime_of
-from zerograph.runtime.pool import Pool
+from zerograph.buffer_pool import Pool
 
 
 @pytest.mark.parametrize("mode", [slow(window.MODES[0]), *window.MODES[1:]])

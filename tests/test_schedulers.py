@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from zerograph.front.optim.building import build_scheduler
+from zerograph.optim.from_config import build_scheduler
 
 LOG = [0, 0, 0.5, math.log(3, 4), 1]
 LINEAR = [0, 0, 0.25, 0.5, 0.75]

@@ -13,9 +13,10 @@ from tests.models import Awkward, Routed, Stack
 from tests.ranks import on_ranks, slow
 from tests.test_predictions import assert_predicted, counted, offline
 from tests.world import capture, data, micro_loop, plain_loop, runtime_of, use_transport, whole
+from zerograph.comm import subgroups
+from zerograph.comm.transports import Coalesced, Transport
 from zerograph.kernels.quantize import quantize_in_torch
-from zerograph.runtime import filling, subgroups
-from zerograph.runtime.transports import Coalesced, Transport
+from zerograph.runtime import all_gather
 
 HPZ, HYBRID = {"hpz_partition_size": 2}, {"shard_size": 2}
 QUANTIZED = {"quantized_weights": True, "quantized_gradients": True}
@@ -95,7 +96,7 @@ def test_a_kernel_that_quantizes_is_not_taken_for_an_edit(world):
         values.data_ptr()
         quantize_in_torch(values, *arguments)
 
-    with mock.patch.multiple(filling, quantize=quantize, suits_triton=lambda _: True):
+    with mock.patch.multiple(all_gather, quantize=quantize, suits_triton=lambda _: True):
         model = world.compile(Stack(), stage=2, quantized_weights=True)
         before = zerograph.explain(model).traffic["all_gathers"]
         with capture(False):

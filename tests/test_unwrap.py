@@ -15,8 +15,8 @@ from tests.models import Awkward, Block, Stack
 from tests.ranks import on_ranks, slow
 from tests.test_transformers import build, tokens
 from tests.world import capture, data, plain_loop, runtime_of
-from zerograph.compiler import lowering
-from zerograph.compiler.modules import site_of
+from zerograph.capture import lowering
+from zerograph.capture.modules import site_of
 
 
 def unwrapped(model):

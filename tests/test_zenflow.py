@@ -15,7 +15,7 @@ from tests.test_offload import check, clipped_loop, square
 from tests.tiers import ThreadedLink
 from tests.world import capture, data
 from zerograph import deepspeed
-from zerograph.front.optim.offload import columns
+from zerograph.optim import zenflow_columns
 
 ZENFLOW = {"offload_optimizer": "cpu", "zenflow": True, "topk_ratio": 0.3}
 LR, EPS, DECAY = 0.02, 0.1, 0.1
@@ -186,7 +186,7 @@ def test_a_failure_in_the_background_surfaces_on_all_ranks(world):
     optimizer = sharded_optimizer(model)
     with capture(False), pytest.MonkeyPatch.context() as patch:
         if world.rank == 1:
-            patch.setattr(columns, "_changing", lambda *_: 1 / 0)
+            patch.setattr(zenflow_columns, "_changing", lambda *_: 1 / 0)
         square(model, 0).backward()
         optimizer.step()
         square(model, 1).backward()

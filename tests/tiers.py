@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from zerograph.runtime.offload.link import Link
+from zerograph.offload.copy_engine import Link
 
 
 class LateLink(Link):

@@ -11,9 +11,9 @@ import zerograph
 from tests.models import Stack
 from tests.tiers import LateLink
 from zerograph import _torch
-from zerograph.compiler.modules import site_of
-from zerograph.runtime.offload import link as links
-from zerograph.runtime.transports import Pairwise
+from zerograph.capture.modules import site_of
+from zerograph.comm.transports import Pairwise
+from zerograph.offload import copy_engine as links
 
 # A rank's process sets this as it starts.
 DEVICE = torch.device("cpu")

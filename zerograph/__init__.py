@@ -3,6 +3,18 @@
 import importlib
 from typing import Any
 
+from zerograph.analysis.explanation import Explanation
+from zerograph.api import (
+    barrier,
+    coalesce_grad_reduction,
+    explain,
+    invalidate,
+    join,
+    offload_states,
+    reload_states,
+)
+from zerograph.checkpoint.api import load, save
+from zerograph.checkpoint.export import export
 from zerograph.config import Config
 from zerograph.errors import (
     CheckpointError,
@@ -16,24 +28,13 @@ from zerograph.errors import (
     UnsupportedError,
     ZerographError,
 )
-from zerograph.front.api import (
-    barrier,
-    coalesce_grad_reduction,
-    explain,
-    invalidate,
-    join,
-)
-from zerograph.front.checkpoint.api import load, save
-from zerograph.front.checkpoint.exporting import export
-from zerograph.front.construction.compiling import compile
-from zerograph.front.construction.init import Init
-from zerograph.front.moe import MoE
-from zerograph.front.optim.optimizer import Optimizer
-from zerograph.front.parking import offload_states, reload_states
-from zerograph.front.whole.gathering import GatheredParameters
-from zerograph.front.whole.state import full_state_dict
-from zerograph.front.whole.unwrapping import unwrap_model_for_generation
-from zerograph.schedule.explanation import Explanation
+from zerograph.init.compile import compile
+from zerograph.init.context import Init
+from zerograph.moe.layer import MoE
+from zerograph.optim.optimizer import Optimizer
+from zerograph.unshard.gathered_parameters import GatheredParameters
+from zerograph.unshard.state_dict import full_state_dict
+from zerograph.unshard.unwrap import unwrap_model_for_generation
 
 __version__ = "0.1.0"
 

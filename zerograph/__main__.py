@@ -1,5 +1,5 @@
 """`python -m zerograph`, which is the `zerograph` command."""
 
-from zerograph.front.cli import main
+from zerograph.cli import main
 
 main()

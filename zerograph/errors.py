@@ -1,6 +1,8 @@
 """Every error that zerograph raises. A message names the thing at fault and the remedy."""
 
+import reprlib
 from collections.abc import Sequence
+from typing import Any
 
 
 class ZerographError(Exception):
@@ -48,3 +50,16 @@ class StaleScheduleError(ZerographError, RuntimeError):
 
 class ScheduleError(ZerographError, RuntimeError):
     """The verifier rejected a schedule."""
+
+
+def bad_value(key: str, value: Any, expected: str) -> str:
+    """Build the message for an invalid setting: its name, its value, and what it should be."""
+    return f"'{key}' is {shown(value)}. Set it to {expected}."
+
+
+def shown(value: Any) -> str:
+    """Return the value's `repr`, shortened for an error message."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    short.maxlevel = 3
+    return short.repr(value)

@@ -19,7 +19,7 @@ from tests.launching import python
 from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from zerograph import CheckpointError
-from zerograph.front.checkpoint.manifest import Manifest, Seal
+from zerograph.checkpoint.manifest import Manifest, Seal
 
 
 def on_first(world, change):
@@ -135,7 +135,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(world, tmp_path, background):
 
 def limited(room, limits):
     """No file grows past this size while a rank writes its part."""
-    from zerograph.front.checkpoint import writing
+    from zerograph.checkpoint import writing
 
     write_part = writing.write_part
 

@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.test_engine import start
 from tests.test_transformers import build, loss_of, tokens
 from tests.world import capture, plain_loop
-from zerograph.front.checkpoint import writing
+from zerograph.checkpoint import writing
 
 EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
 

@@ -15,8 +15,8 @@ from tests import hostcuda
 from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.world import capture, loss_of
-from zerograph.runtime import communicator
-from zerograph.runtime.offload.link import CudaLink
+from zerograph.comm import communicator
+from zerograph.offload.copy_engine import CudaLink
 
 ON = communicator.Communicator, "_on"
 WAIT_STREAM = "stream.wait_stream(torch.cuda.current_stream(self.device))"

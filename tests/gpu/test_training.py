@@ -20,8 +20,8 @@ from tests.models import (
 from tests.ranks import on_ranks
 from tests.test_moe import Mixture, training
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of, whole
-from zerograph.runtime import ordering
-from zerograph.topology import Span
+from zerograph.comm import subgroups
+from zerograph.sharding.mesh import Span
 
 LOOSE = {"tolerance": 1e-4}
 
@@ -115,7 +115,7 @@ def test_ranks_that_run_different_blocks(world, stage):
 
 @on_ranks(2)
 def test_reductions_have_a_communicator_of_their_own(world):
-    assert ordering.keeps_order(world.group, world.device)
+    assert subgroups.keeps_order(world.group, world.device)
     communicator = runtime_of(world.compile(Stack())).communicator
     assert communicator.reducing_over(Span(2)).group is not communicator.over(Span(2)).group
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import zerograph
 from tests.models import Stack
 from tests.world import capture, data
+from zerograph.comm.transports import packets_in
 from zerograph.kernels import (
     accumulate,
     accumulate_triton,
@@ -26,8 +27,7 @@ from zerograph.kernels import (
     quantize,
     quantize_triton,
 )
-from zerograph.runtime.packets import packets_in
-from zerograph.schedule.wire import GRADIENT_CODE, WEIGHT_CODE
+from zerograph.sharding.backend_traits import GRADIENT_CODE, WEIGHT_CODE
 
 DEVICE = torch.device(sys.argv[1])
 NARROW = torch.bfloat16, torch.float16

@@ -7,7 +7,7 @@ import pytest
 from triton.language import bfloat16, float16, float32
 
 from tests.launching import python
-from zerograph.schedule.wire import GRADIENT_CODE, WEIGHT_CODE
+from zerograph.sharding.backend_traits import GRADIENT_CODE, WEIGHT_CODE
 
 
 def test_each_kernel_equals_its_torch_version_in_the_interpreter():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zerograph.runtime import headroom
+from zerograph import free_memory
 
 
 class CpuAccelerator:
@@ -66,10 +66,10 @@ class CpuAccelerator:
         """The peak is the operating system's, and stays."""
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        return headroom.in_use(torch.device("cpu"))
+        return free_memory.in_use(torch.device("cpu"))
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
-        return headroom.peak(torch.device("cpu"))
+        return free_memory.peak(torch.device("cpu"))
 
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 

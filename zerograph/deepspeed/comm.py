@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
-from zerograph.runtime.groups import join_group, pick_device
+from zerograph.process_groups import join_group, pick_device
 
 
 def __getattr__(name: str) -> Any:

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch import nn
 
 import zerograph
-from zerograph.compiler.modules import site_of
+from zerograph.capture.modules import site_of
+from zerograph.config import batch_sizes
+from zerograph.config.reader import ConfigLike, read, warn_of_ignored
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import dataloader
 from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.front.lookup import unwrapped
-from zerograph.front.optim import building, stepping
-from zerograph.front.optim.offload.zenflow import require_adam
-from zerograph.front.reading import batches
-from zerograph.front.reading.reader import ConfigLike, read, warn_of_ignored
+from zerograph.lookup import unwrapped
+from zerograph.optim import from_config, step_hooks
+from zerograph.optim.zenflow import require_adam
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -63,9 +63,11 @@ def initialize(
     def review(fields: Mapping[str, Any]) -> list[str]:
         given = {"optimizer": optimizer, "scheduler": lr_scheduler}
         to_build = {name: value for name, value in fields.items() if given.get(name) is None}
-        problems = batches.problems_with(fields, ranks) + building.problems_in(to_build)
+        problems = batch_sizes.problems_with(fields, ranks) + from_config.problems_in(to_build)
         if training_data is not None:
-            problems += dataloader.problems_with(training_data, batches.solve(fields, ranks), ranks)
+            problems += dataloader.problems_with(
+                training_data, batch_sizes.solve(fields, ranks), ranks
+            )
         return problems
 
     reading = read(_choose_config(args, config, config_params), review)
@@ -78,7 +80,7 @@ def initialize(
     elif lr_scheduler is not None:
         raise ConfigError("'lr_scheduler' needs an optimizer. Pass one, or add 'optimizer'.")
     if trains and settings.gradient_clipping is None:
-        warnings.warn(building.NO_CLIPPING, stacklevel=2)
+        warnings.warn(from_config.NO_CLIPPING, stacklevel=2)
 
     site = site_of(model)
     if site is None or site.owner.config != settings:
@@ -90,7 +92,7 @@ def initialize(
         if not isinstance(optimizer, torch.optim.Optimizer):
             parameters = list(model.parameters()) if parameters is None else parameters
             if optimizer is None:
-                optimizer = building.build_optimizer(
+                optimizer = from_config.build_optimizer(
                     settings.optimizer, parameters, scheduler_block
                 )
             else:
@@ -144,7 +146,7 @@ def _rehearse(
     groups: list[Any] = [group for group in parameters or () if isinstance(group, dict)]
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = optimizer.param_groups
-        if settings.stage and (problem := stepping.whole_tensor_problem(type(optimizer))):
+        if settings.stage and (problem := step_hooks.whole_tensor_problem(type(optimizer))):
             raise UnsupportedError(problem)
     elif optimizer is not None and not callable(optimizer):
         raise ConfigError(
@@ -155,7 +157,7 @@ def _rehearse(
         raise ConfigError("'model_parameters' is empty. Pass model.parameters(), or groups.")
     stand_ins = [{**group, "params": [torch.zeros(1, 1)]} for group in groups or [{}]]
     if optimizer is None:
-        stand_in = building.build_optimizer(settings.optimizer, stand_ins, scheduler)
+        stand_in = from_config.build_optimizer(settings.optimizer, stand_ins, scheduler)
     elif isinstance(optimizer, torch.optim.Optimizer):
         stand_in = torch.optim.Optimizer(stand_ins, optimizer.defaults)
     else:
@@ -163,4 +165,4 @@ def _rehearse(
     if settings.zenflow:
         require_adam(stand_in if optimizer is None else getattr(optimizer, "optimizer", optimizer))
     if scheduler is not None:
-        building.build_scheduler(scheduler, stand_in)
+        from_config.build_scheduler(scheduler, stand_in)

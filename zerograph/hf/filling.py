@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zerograph.config import Config
-from zerograph.front.reading import values
-from zerograph.front.reading.files import load_file, require_small
-from zerograph.front.reading.reader import ConfigLike, read, warn_of_ignored
+from zerograph.config import Config, values
+from zerograph.config.files import load_file, require_small
+from zerograph.config.reader import ConfigLike, read, warn_of_ignored
 
 
 def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 import zerograph
+from zerograph.config.reader import ConfigLike, read_config
 from zerograph.errors import ConfigError
-from zerograph.front.reading.reader import ConfigLike, read_config
 
 # Without it, transformers reads all tensors ahead, on threads.
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"

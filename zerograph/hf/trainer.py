@@ -14,12 +14,12 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
-from zerograph.compiler.modules import site_of
+from zerograph.capture.modules import site_of
+from zerograph.checkpoint.reading import contents
+from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.front.checkpoint.reading import contents
-from zerograph.front.optim import building
-from zerograph.front.reading.reader import ConfigLike
 from zerograph.hf.filling import resolve
+from zerograph.optim import from_config
 
 # In each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
@@ -93,7 +93,7 @@ class TrainerMixin:
                 {"params": [p for decays, p in trained if decays]},
                 {"params": [p for decays, p in trained if not decays], "weight_decay": 0.0},
             ]
-            self.optimizer = building.build_optimizer(config.optimizer, groups)
+            self.optimizer = from_config.build_optimizer(config.optimizer, groups)
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
         if not isinstance(optimizer, zerograph.Optimizer):
             optimizer = zerograph.Optimizer(model, optimizer)
@@ -107,7 +107,7 @@ class TrainerMixin:
     def create_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
         block = resolve(self.zerograph_config, self.args, num_training_steps).scheduler
         if self.lr_scheduler is None and block is not None:
-            self.lr_scheduler = building.build_scheduler(block, optimizer or self.optimizer)
+            self.lr_scheduler = from_config.build_scheduler(block, optimizer or self.optimizer)
             self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)  # type: ignore[misc]
 

@@ -3,29 +3,26 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.comm.communicator import Communicator
 from zerograph.config import Config
+from zerograph.coordination import desync
+from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.requests import Errand, Phase, Stamp
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
-from zerograph.layout import Layout
-from zerograph.runtime import verdicts
-from zerograph.runtime.communicator import Communicator
-from zerograph.runtime.edits import Versions
-from zerograph.runtime.forecast import forecast
-from zerograph.runtime.gatherer import Gatherer, Held
+from zerograph.offload import copy_engine
+from zerograph.offload.activations import Activations
+from zerograph.offload.storage_tiers import WEIGHTS, Parking
+from zerograph.runtime.all_gather import Gatherer, Held
+from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.handles import Handles
-from zerograph.runtime.lockstep import Lockstep
-from zerograph.runtime.offload import link
-from zerograph.runtime.offload.activations import Activations
-from zerograph.runtime.offload.parking import WEIGHTS, Parking
-from zerograph.runtime.program import Program
-from zerograph.runtime.ranges import unit_range
-from zerograph.runtime.reducer import Reducer
-from zerograph.schedule.agenda import Errand, Phase, Stamp
+from zerograph.runtime.profiling import unit_range
+from zerograph.runtime.reduce_scatter import Reducer
+from zerograph.runtime.window import Window
 from zerograph.schedule.nodes import (
     Direction,
     EagerGradients,
@@ -34,7 +31,7 @@ from zerograph.schedule.nodes import (
     ReduceScatter,
     Schedule,
 )
-from zerograph.schedule.window import Window
+from zerograph.sharding.layout import Layout
 
 _END_OF_BLOCK = "the end of coalesce_grad_reduction"
 _PURPOSES = {
@@ -76,7 +73,7 @@ class Runtime:
         self._fallback = fallback
         first = fallback("forward", False)
         self.plan = first.plan
-        self.link = link.choose_link(communicator.device)
+        self.link = copy_engine.choose_link(communicator.device)
         self.activations = Activations(self.link, config.activation_threshold)
         self.parking = Parking(self.link)
         self.gatherer = Gatherer(layout, self.plan, params, communicator, self.link)
@@ -97,6 +94,10 @@ class Runtime:
     @property
     def in_no_sync(self) -> bool:
         return self._no_sync_depth > 0
+
+    @property
+    def is_postponing(self) -> bool:
+        return self.reducer.postponing
 
     def forward(self, doing: str, *, training: bool) -> contextlib.AbstractContextManager[None]:
         """Around an outermost forward, or several that belong together."""
@@ -143,7 +144,7 @@ class Runtime:
 
     def enter_backward(self) -> None:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
-        if self.lockstep.enter_backward(self):
+        if self.lockstep.enter_backward(self.communicator.model, self.communicator.timeout):
             self.parking.fetch((*WEIGHTS, "lp_grads"))
             self.backwards += 1
             self.ran["backward"] = []
@@ -165,27 +166,29 @@ class Runtime:
             self.reducer.settle()
         self.trim_pools()
 
+    def abandon_backward(self) -> None:
+        self.reducer.abandon()
+
+    def drop_zero_filled(self) -> None:
+        self.reducer.retract()
+
+    def deliver_leftovers(self) -> None:
+        self.handles.deliver_leftovers()
+
+    def note_meeting(self) -> None:
+        self.gatherer.edits.note_meeting()
+
     def trim_pools(self) -> None:
         """Free the idle buffers of gathers and reductions, unless a budget pays for them."""
         self.gatherer.pool.trim()
         self.reducer.pool.trim()
 
-    def run(self, program: Program, inputs: list[Any]) -> list[Any]:
-        """Run one graph."""
-        schedule, roll = program.schedule, self.lockstep.roll
+    def begin_graph(self, schedule: Schedule) -> None:
+        """Adopt a graph's plan, and release the gathered units that it does not need."""
         if schedule.plan != self.plan:
             self._follow(self.window.fallback.direction)
         self._note(schedule)
         self.window.open_for(schedule)
-        gatherer, reducer, handles = self.gatherer, self.reducer, self.handles
-        roll.announce(forecast(schedule, self.layout, gatherer, reducer, handles.sent))
-        try:
-            return program.run(inputs, self)
-        except Exception:
-            # The others count on what was agreed. A second error would hide the first.
-            with contextlib.suppress(Exception):
-                roll.withdraw()
-            raise
 
     def step_aside(self) -> None:
         """Before compiling: let the others go on to a roll call, where they wait with patience."""
@@ -210,7 +213,7 @@ class Runtime:
             elif errand.kind in ("outdate", "correct"):
                 if errand.kind == "correct" and self._ran_alone and self.gatherer.is_current():
                     name = self.layout.slots[errand.params[0]].name
-                    warnings.warn(verdicts.missed_edit(name), stacklevel=1)
+                    warnings.warn(desync.missed_edit(name), stacklevel=1)
                 self.gatherer.outdate(errand.params)
             elif errand.kind == "measure":
                 self._measure_budget()

@@ -4,23 +4,21 @@ A read gathers the whole unit and ties it into autograd as one node, so its grad
 as one bucket. What autograd would save of a weight is replaced by a note of where to find it.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zerograph import _torch
 from zerograph.errors import UnsupportedError
-from zerograph.runtime.edits import Versions
-from zerograph.runtime.offload.activations import Saved
-
-if TYPE_CHECKING:
-    from zerograph.runtime.core import Runtime
+from zerograph.offload.activations import Saved
+from zerograph.runtime.core import Runtime
+from zerograph.runtime.dirty_tracking import Versions
 
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runtime: "Runtime", unit: int, params: list[int], *_: Tensor) -> Any:
+    def forward(ctx: Any, runtime: Runtime, unit: int, params: list[int], *_: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         ctx.zerograph_runtime, ctx.unit, ctx.params = runtime, unit, params
         ctx.versions = runtime.versions(())
@@ -46,7 +44,7 @@ def refuse_double_backward() -> None:
         )
 
 
-def read_weight(runtime: "Runtime", param: int) -> Tensor:
+def read_weight(runtime: Runtime, param: int) -> Tensor:
     """The parameter's whole weight."""
     unit = runtime.layout.slots[param].unit
     held = runtime.need(unit)
@@ -72,7 +70,7 @@ class _WeightNote(NamedTuple):
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     """Keeps gathered weights out of what autograd saves. Others go to the host, or outer hooks."""
 
-    def __init__(self, runtime: "Runtime", releases: bool) -> None:
+    def __init__(self, runtime: Runtime, releases: bool) -> None:
         pack_other, unpack_other = _torch.saved_tensor_hooks() or (_pack_plain, _unpack_plain)
 
         def pack(tensor: Tensor) -> Any:
@@ -96,7 +94,7 @@ def user_hooks_saved_tensors() -> bool:
     return hooks is not None and bool(getattr(hooks[0], "hands_on", True))
 
 
-def _note(runtime: "Runtime", tensor: Tensor) -> _WeightNote | None:
+def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_conj():
         return None
     unit, cast_of = runtime.gatherer.unit_under(tensor), None
@@ -114,7 +112,7 @@ def _note(runtime: "Runtime", tensor: Tensor) -> _WeightNote | None:
     return _WeightNote(unit, cast_of, tensor.dtype, geometry, runtime.versions(params))
 
 
-def _cast_source(runtime: "Runtime", tensor: Tensor) -> int | None:
+def _cast_source(runtime: Runtime, tensor: Tensor) -> int | None:
     """The parameter that the tensor is a cast of, as autocast makes one for every matmul."""
     cast = tensor.grad_fn
     if cast is None or cast.name() != "ToCopyBackward0" or not tensor.is_contiguous():
@@ -126,7 +124,7 @@ def _cast_source(runtime: "Runtime", tensor: Tensor) -> int | None:
     return source.params[position] if ours and here else None
 
 
-def _find(runtime: "Runtime", note: _WeightNote) -> Tensor:
+def _find(runtime: Runtime, note: _WeightNote) -> Tensor:
     runtime.require_unchanged(note.versions)
     if _torch.in_backward():
         refuse_double_backward()

@@ -14,14 +14,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.coordination import desync
+from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
-from zerograph.homes import ON_DEVICE
-from zerograph.layout import Layout
-from zerograph.runtime import verdicts
-from zerograph.runtime.lockstep import Lockstep
-from zerograph.runtime.offload import housing
-from zerograph.runtime.reducer import Reducer
-from zerograph.schedule.agenda import Phase
+from zerograph.offload import storage_tiers
+from zerograph.runtime.reduce_scatter import Reducer
+from zerograph.sharding.layout import Layout
+from zerograph.sharding.placement import ON_DEVICE
 
 TICKETS_PER_MODEL = 1 << 24
 
@@ -96,7 +96,7 @@ class Handles:
                 accumulator = self._accumulators[param] = handle.grad_fn.next_functions[0][0]
             _torch.accumulate_locally(parameter, accumulator)
             if (slot := self._slots[param]).home != ON_DEVICE:
-                accumulator.register_hook(lambda *_: housing.house_gradient(parameter, slot))
+                accumulator.register_hook(lambda *_: storage_tiers.house_gradient(parameter, slot))
         return self._linked[param]
 
     def relink(self, param: int) -> Tensor:
@@ -153,7 +153,7 @@ class Handles:
         reducer.answers.clear()
         if unanswered:
             name = self._slots[unanswered[0]].name
-            raise RankMismatchError(verdicts.unanswered(name, dist.get_rank()))
+            raise RankMismatchError(desync.unanswered(name, dist.get_rank()))
         for param, gradient in left.items():
             self._params[param].backward(_torch.at_its_rows(gradient))
 

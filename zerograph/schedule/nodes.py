@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from zerograph.schedule.plan import Plan
-from zerograph.schedule.portions import Portion
+from zerograph.sharding.portions import Portion
 
 Direction = Literal["forward", "backward"]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zerograph.layout import Layout
+from zerograph.sharding.layout import Layout
 
 
 class Shares(NamedTuple):

@@ -1,8 +1,6 @@
 """Proves a schedule safe before it runs, by walking it without tensors."""
 
 from zerograph.errors import ScheduleError
-from zerograph.homes import ON_DEVICE
-from zerograph.layout import Layout
 from zerograph.schedule.nodes import (
     AllGather,
     Compute,
@@ -20,7 +18,9 @@ from zerograph.schedule.nodes import (
     WaitReload,
 )
 from zerograph.schedule.plan import GradientTally
-from zerograph.schedule.portions import STAGED
+from zerograph.sharding.layout import Layout
+from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.portions import STAGED
 
 
 class _Fault(Exception):

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from zerograph.config import bad_value
-from zerograph.errors import ConfigError
+from zerograph.errors import ConfigError, bad_value
 
 
 class FusedAdam(torch.optim.Adam):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import zerograph
+from zerograph.checkpoint import export, folders
+from zerograph.checkpoint.collective import meet, together
+from zerograph.checkpoint.reading import contents
 from zerograph.errors import UnsupportedError
-from zerograph.front.checkpoint import exporting, folders
-from zerograph.front.checkpoint.meeting import meet, together
-from zerograph.front.checkpoint.reading import contents
-from zerograph.front.lookup import owner_of_model
-from zerograph.runtime.offload import files
+from zerograph.lookup import owner_of_model
+from zerograph.offload import files
 
 if TYPE_CHECKING:
     from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
@@ -76,7 +76,7 @@ def load_checkpoint(
         strict=load_module_strict,
         random_state=resumes,
     )
-    owner.runtime.drop_gradients()
+    owner.drop_gradients()
     if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
         return str(path), extra
     counters = extra["engine"]
@@ -97,8 +97,8 @@ def save_16bit_model(
     owner, path = owner_of_model(self), Path(save_dir, save_filename)
     owner.require_sound()
     meet(owner, "save_16bit_model", path)
-    roll, writes = owner.runtime.lockstep.roll, self.get_data_parallel_rank() == 0
-    kinds = exporting.whole_kinds(owner, self.module, owner.config.compute_dtype)
+    roll, writes = owner.roll, self.get_data_parallel_rank() == 0
+    kinds = export.whole_kinds(owner, self.module, owner.config.compute_dtype)
     frozen = [
         n for n, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad
     ]
@@ -110,7 +110,7 @@ def save_16bit_model(
             # torch.save takes all tensors at once, so they wait in a file.
             (folder := files.Folder(path.parent)).prepare()
             state = dict(zip(kinds, folder.reserve(list(kinds.values())), strict=True))
-    failure = exporting.stream(
+    failure = export.stream(
         owner, self.module, kinds, lambda name, t: files.store(state[name].view(-1), t.reshape(-1))
     )
     with together(owner, kept):

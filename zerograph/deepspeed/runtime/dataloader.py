@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from zerograph.front.reading.batches import Batches
+from zerograph.config.batch_sizes import Batches
 
 NO_BATCH_SIZE = (
     "'train_micro_batch_size_per_gpu' and 'train_batch_size' are both missing or 'auto', and the "

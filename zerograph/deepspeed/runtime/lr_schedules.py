@@ -1,5 +1,5 @@
 """`deepspeed.runtime.lr_schedules`."""
 
-from zerograph.front.optim.schedulers import WarmupCosineLR, WarmupDecayLR, WarmupLR
+from zerograph.lr_schedulers import WarmupCosineLR, WarmupDecayLR, WarmupLR
 
 __all__ = ["WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]

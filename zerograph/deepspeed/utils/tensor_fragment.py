@@ -13,9 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.errors import UnsupportedError
-from zerograph.front.lookup import owner_of_parameter
-from zerograph.front.optim.stepping import is_elementwise
-from zerograph.runtime.waiting import WaitingGradient
+from zerograph.lookup import require_sharded
+from zerograph.optim.step_hooks import is_elementwise
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
@@ -96,38 +95,37 @@ class _Place:
     """A parameter in its model."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self.owner, param = owner_of_parameter(parameter)
-        self.runtime, self.param = self.owner.runtime, param
-        self.master, self.slot = self.owner.params[param], self.runtime.layout.slots[param]
+        self.sharded = sharded = require_sharded(parameter)
+        self.owner, self.master, self.slot = sharded.owner, sharded.master, sharded.slot
 
     def meet(self, doing: str, found: Any) -> None:
         facts = {
-            "The model": f"number {self.runtime.communicator.model}",
+            "The model": f"number {self.owner.communicator.model}",
             "The parameter": f"'{self.slot.name}'",
             "What is asked for": "missing" if found is None else "there",
         }
-        self.runtime.lockstep.together(doing, self.owner.config.timeout, facts)
+        self.owner.together(doing, facts)
 
     def whole(self, tensor: Tensor) -> Tensor:
         return _widened(self.owner.sharder.whole(tensor, self.slot))
 
     def gradient(self) -> Tensor | None:
-        gradient = self.master.grad
-        return gradient.finished() if isinstance(gradient, WaitingGradient) else gradient
+        unreduced = self.sharded.unreduced_grad
+        return self.master.grad if unreduced is None else unreduced.finished()
 
     def new_gradient(self) -> Tensor:
         """An uninitialised one in place of `p.grad`, and of all that waits in it."""
-        self.master.grad = self.runtime.reducer.new_gradient(self.param)
+        self.master.grad = self.sharded.new_gradient()
         return self.master.grad
 
     def unreduced(self) -> Tensor | None:
         """This rank's sum, inside a coalescing block."""
-        gradient = self.master.grad
-        if not self.runtime.coalescing or gradient is None:
+        gradient = self.sharded.unreduced_grad
+        if not self.owner.coalescing or self.master.grad is None:
             return None
-        if isinstance(gradient, WaitingGradient) and gradient.local is not None:
+        if gradient is not None and gradient.local is not None:
             return gradient.local
-        if self.runtime.plan.budget is not None:
+        if self.owner.has_budget:
             raise UnsupportedError(
                 f"The gradient of '{self.slot.name}' is reduced already, since 'memory_budget' has "
                 "no room to postpone it, so this rank's own is gone. Use it after the coalescing "
@@ -157,8 +155,8 @@ class _Place:
     def rows_of(self, value: Tensor) -> Tensor:
         self._require_shape(value, self.slot.shape)
         if isinstance(value, DTensor):
-            return _torch.local_tensor(self.owner.reshard(self.param, value))
-        return self.slot.shard_of(value, self.runtime.communicator.rank)
+            return _torch.local_tensor(self.owner.reshard(self.sharded.index, value))
+        return self.slot.shard_of(value, self.owner.rank)
 
     def as_rows(self, value: Tensor) -> Tensor:
         own = _torch.local_tensor(self.master)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from zerograph.compiler.modules import site_of
+from zerograph.capture.modules import site_of
 from zerograph.errors import ConfigError
-from zerograph.front.lookup import unwrapped
-from zerograph.units import LEAF_MARK, find_leaves
+from zerograph.lookup import unwrapped
+from zerograph.sharding.units import LEAF_MARK, find_leaves
 
 
 def set_z3_leaf_modules(

@@ -8,9 +8,9 @@ from torch import nn
 
 import zerograph
 from zerograph import GatheredParameters, unwrap_model_for_generation
+from zerograph.config.reader import ConfigLike
 from zerograph.deepspeed.comm import data_parallel_group as _group_of
 from zerograph.deepspeed.runtime.zero import offload_config
-from zerograph.front.reading.reader import ConfigLike
 
 __all__ = [
     "GatheredParameters",

@@ -1,0 +1,1 @@
+"""The cost model behind `zerograph.explain` and `zerograph schedule`."""

@@ -1,0 +1,160 @@
+"""What `zerograph.explain` returns and `zerograph schedule` prints."""
+
+import copy
+import functools
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zerograph.analysis.prediction import Assumptions, predict
+from zerograph.analysis.render import text
+from zerograph.analysis.render.html import render_html
+from zerograph.analysis.render.trace import render_trace
+from zerograph.analysis.simulation import Job
+from zerograph.config import Config
+from zerograph.errors import ConfigError
+from zerograph.quantities import format_bytes
+from zerograph.schedule.nodes import AllGather, Compute, Schedule
+from zerograph.schedule.plan import Plan
+from zerograph.sharding.layout import Layout
+
+# Keys may be added within a version. It grows when one is removed or changes its meaning.
+JSON_VERSION = 1
+FORMATS = ("text", "json", "html", "trace")
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """A model's schedule, and what a step of it costs. Print it, or take another rendering."""
+
+    job: Job
+    assumptions: Assumptions
+    nodes_after: Callable[[str], list[dict[str, Any]]]
+    epoch: int = 0
+    has_run: bool = True  # if not, the job follows the routes
+    read_eagerly: Sequence[int] = ()
+    traffic: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def config(self) -> Config:
+        return self.job.config
+
+    @property
+    def layout(self) -> Layout:
+        return self.job.layout
+
+    @property
+    def plan(self) -> Plan:
+        """What the memory budget was spent on."""
+        return self.job.plan
+
+    @property
+    def graphs(self) -> tuple[Schedule, ...]:
+        """The schedules of the captured graphs, in the order in which they run."""
+        pieces = (piece for pieces in self.job.pieces.values() for piece in pieces)
+        return tuple(piece for piece in pieces if isinstance(piece, Schedule))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything as plain data, ready for JSON."""
+        return copy.deepcopy(self._data)
+
+    def render(self, format: str = "text", *, after_pass: str | None = None) -> str:
+        """The step as `text`, `json`, `html` or a Perfetto `trace`.
+
+        With `after_pass`, the graphs as that pass left them, as `text` or `json`.
+        """
+        known = FORMATS if after_pass is None else FORMATS[:2]
+        if format not in known:
+            subject = "a step" if after_pass is None else "the graph after a pass"
+            raise ConfigError(f"'{format}' is no format for {subject}. Use {', '.join(known)}.")
+        if after_pass is not None:
+            nodes = self.nodes_after(after_pass)
+            if format == "json":
+                return json.dumps(
+                    {"version": JSON_VERSION, "after_pass": after_pass, "nodes": nodes}
+                )
+            return text.printable("\n".join([f"After {after_pass}", *text.render_nodes(nodes)]))
+        if format == "json":
+            return json.dumps(self._data)
+        if format == "trace":
+            return json.dumps(render_trace(self._data))
+        return (render_html if format == "html" else text.render_step)(self.summary(), self._data)
+
+    def formulas(self) -> str:
+        """The figures as formulas, and the values of their symbols."""
+        return text.render_formulas(self._data)
+
+    def summary(self) -> str:
+        """A few lines: the units, the plan, the graphs, and what ran outside them."""
+        config, units, plan = self.config, self.layout.units, self.plan
+        ranks = text.count(self.layout.world_size, "rank")
+        precision = config.precision or "the model's dtypes"
+        parameters = sum(slot.numel for slot in self.layout.slots)
+        largest = max((unit.nbytes for unit in units), default=0)
+        budget = "No budget"
+        if plan.budget is not None:
+            budget = f"Budget {format_bytes(plan.budget)}, {format_bytes(sum(plan.shares))} spent"
+        lines = [
+            f"Stage {config.stage} on {ranks}, {precision}, {config.backend}, epoch {self.epoch}",
+            f"{parameters:,} parameters in {text.count(len(units), 'unit')}, "
+            f"the largest {format_bytes(largest)}, over {self.job.wire.name}",
+            f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
+            f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
+        ]
+        for direction in ("forward", "backward"):
+            graphs = [graph for graph in self.graphs if graph.direction == direction]
+            nodes = [node for graph in graphs for node in graph.nodes]
+            kernels = {id(n.kernel) for n in nodes if isinstance(n, Compute) and n.kernel}
+            # The forward has gathered the resident units.
+            here = plan.resident if direction == "backward" else ()
+            ops = Counter(n.op for n in nodes if not (isinstance(n, AllGather) and n.unit in here))
+            if graphs:
+                distinct = f" ({len(kernels)} distinct)" if kernels else ""
+                lines.append(
+                    f"{direction}: {text.count(len(graphs), 'graph')}, "
+                    f"{text.count(ops['compute'], 'segment')}{distinct}, "
+                    f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter"
+                )
+        outside = dict.fromkeys(units[self.layout.slots[p].unit].name for p in self.read_eagerly)
+        if not self.has_run:
+            lines.append("Nothing is captured until the next forward")
+        else:
+            lines.append(f"Outside a graph: {', '.join(outside) or 'nothing'}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.render()
+
+    @functools.cached_property
+    def _data(self) -> dict[str, Any]:
+        slots, plan = self.layout.slots, self.plan
+        step = predict(self.job, self.assumptions)
+        step["traffic"] |= self.traffic
+        return {
+            "version": JSON_VERSION,
+            "epoch": self.epoch,
+            "world_size": self.layout.world_size,
+            "config": self.config.to_dict(),
+            "plan": {
+                "budget_bytes": plan.budget,
+                "spent_bytes": sum(plan.shares),
+                "shares": plan.shares._asdict(),
+                "prefetch": plan.prefetch,
+                "overlap": plan.overlap,
+            },
+            "units": [
+                {
+                    "name": members.name,
+                    "params": [slots[param].name for param in members.params],
+                    "bytes": members.nbytes,
+                    "resident": unit in plan.resident,
+                    "kept": unit in plan.kept,
+                    "postponed": unit in plan.postponed,
+                }
+                for unit, members in enumerate(self.layout.units)
+            ],
+            "outside_graphs": [slots[param].name for param in self.read_eagerly],
+            **step,
+        }

@@ -1,0 +1,78 @@
+"""A rank's memory by kind, as the cost model follows it through a step."""
+
+from collections import Counter
+
+from zerograph.analysis.formulas import Point, total
+from zerograph.buffer_pool import choose_buffer
+from zerograph.schedule.nodes import Formula
+
+KINDS = {
+    "parameters": "this rank's masters, and the model's buffers",
+    "optimizer": "optimizer state",
+    "gradients": "reduced gradients",
+    "weights": "gathered weights",
+    "unreduced": "gradients before and during their reduction",
+    "transfers": "buffers of reductions",
+    "activations": "saved and temporary tensors",
+}
+
+
+class Ledger:
+    """Bytes as numbers and as formulas, with what they were at the peak."""
+
+    def __init__(self, point: Point) -> None:
+        self.point = point
+        self.now = dict.fromkeys(KINDS, 0)
+        self.peak = dict(self.now)
+        self._terms: dict[str, Counter[Formula]] = {kind: Counter() for kind in KINDS}
+        self._terms_at_peak: list[Counter[Formula]] = []
+
+    def add(self, kind: str, nbytes: Formula, times: int = 1) -> None:
+        self.now[kind] += times * self.point(nbytes)
+        self._terms[kind][nbytes] += times
+
+    def clear(self, kind: str) -> None:
+        self.now[kind] = 0
+        self._terms[kind].clear()
+
+    def look(self) -> dict[str, int]:
+        """The bytes of each kind, at a moment that may be the peak."""
+        now = {kind: max(0, nbytes) for kind, nbytes in self.now.items()}
+        if sum(now.values()) > sum(self.peak.values()):
+            self.peak = now
+            self._terms_at_peak = [terms.copy() for terms in self._terms.values()]
+        return now
+
+    def peak_formula(self) -> Formula:
+        return total(n * term for terms in self._terms_at_peak for term, n in terms.items())
+
+
+class PoolModel:
+    """The sizes of a pool's buffers. Idle ones count, as they do in the runtime."""
+
+    def __init__(self, ledger: Ledger, kind: str, limit: int | None) -> None:
+        self._ledger, self._kind, self._limit = ledger, kind, limit
+        self._idle: list[int] = []
+        self._busy = 0
+
+    def take(self, nbytes: int) -> int:
+        """The size of the buffer that serves this request."""
+        self._idle.sort()
+        room = None if self._limit is None else self._limit - self._busy
+        chosen, freed = choose_buffer(self._idle, nbytes, room)
+        size = nbytes if chosen is None else self._idle[chosen]
+        change = (size if chosen is None else 0) - sum(self._idle[i] for i in freed)
+        self._ledger.add(self._kind, 1, times=change)
+        self._idle = [s for i, s in enumerate(self._idle) if i != chosen and i not in freed]
+        self._busy += size
+        return size
+
+    def trim(self) -> None:
+        """Free the idle buffers, unless a budget has set their memory aside."""
+        if self._limit is None:
+            self._ledger.add(self._kind, 1, times=-sum(self._idle))
+            self._idle.clear()
+
+    def give_back(self, size: int) -> None:
+        self._busy -= size
+        self._idle.append(size)

@@ -1,0 +1,158 @@
+"""A step's nodes, memory, traffic and time, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import sympy
+
+from zerograph.analysis import formulas
+from zerograph.analysis.formulas import (
+    BANDWIDTH,
+    DISK_BANDWIDTH,
+    FLOP_RATE,
+    HOST_BANDWIDTH,
+    RANKS,
+    Point,
+    total,
+)
+from zerograph.analysis.simulation import Event, Job, simulate
+from zerograph.analysis.timing import COPIES, Span, time_step
+from zerograph.schedule.nodes import AllGather, Compute, Offload, ReduceScatter
+from zerograph.sharding.layout import Layout
+from zerograph.sharding.placement import Tier
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What the schedules do not say about a step."""
+
+    micro_steps: int
+    bandwidth: float
+    flops: float
+    device_memory: int | None
+    host_bandwidth: float
+    disk_bandwidth: float
+    sizes: Mapping[Any, int] = field(default_factory=dict)  # the batch and the sequence
+
+
+def predict(job: Job, given: Assumptions) -> dict[str, Any]:
+    """All figures are for rank 0, which has the largest shards."""
+    layout, ranks = job.layout, job.layout.world_size
+    rates = {BANDWIDTH: given.bandwidth, FLOP_RATE: given.flops}
+    config = job.config
+    if config.offload_optimizer or config.offload_param or config.offload_activations:
+        rates |= {HOST_BANDWIDTH: given.host_bandwidth, DISK_BANDWIDTH: given.disk_bandwidth}
+    point = Point({RANKS: ranks, **given.sizes, **rates})
+    events, ledger = simulate(job, given.micro_steps, point)
+    timing = time_step(events, point)
+
+    kinds, on_host, on_disk = (
+        formulas.model_states(layout, config, job.trainable, job.optimizer_states, tier)
+        for tier in get_args(Tier)
+    )
+    stowed = (
+        e.moved
+        for e in events
+        if e.op == Offload.op and e.what == "activations" and not e.phase.micro_step
+    )
+    states = total(kinds.values())
+    peak, at_peak = ledger.peak_formula(), dict(ledger.peak)
+    # Stage 1 has room for whole gradients by definition, even in a step that postpones none.
+    if (unused := point(states) - point(peak)) > 0:
+        peak = states
+        at_peak["gradients"] += unused
+    sent = total(event.phase.repeats * event.sent for event in events)
+    far = point(total(event.phase.repeats * event.far for event in events))
+    flops = total(event.phase.repeats * event.flops for event in events)
+    model_share = sum(slot.nbytes for slot in layout.slots) * (ranks - 1) / ranks
+
+    def how_many(op: str) -> int:
+        return sum(event.phase.repeats for event in events if event.op == op)
+
+    return {
+        "assumes": {
+            "micro_steps": given.micro_steps,
+            "bandwidth": given.bandwidth,
+            "flops": given.flops,
+            "host_bandwidth": given.host_bandwidth,
+            "disk_bandwidth": given.disk_bandwidth,
+            "ranks_per_node": layout.node_size,
+            "transport": job.wire.name,
+            "optimizer_states": job.optimizer_states,
+        },
+        "nodes": [_node(layout, point, *pair) for pair in zip(events, timing.spans, strict=True)],
+        "memory": {
+            "model_states_bytes": point(states),
+            "model_states": {kind: point(nbytes) for kind, nbytes in kinds.items()},
+            "peak_bytes": point(peak),
+            "at_peak": at_peak,
+            "host_bytes": point(total([*on_host.values(), *stowed])),
+            "nvme_bytes": point(total(on_disk.values())),
+            "device_bytes": given.device_memory,
+            "fits": None if given.device_memory is None else point(peak) <= given.device_memory,
+        },
+        "traffic": {
+            "sent_bytes_per_step": point(sent),
+            "inside_node_bytes_per_step": point(sent) - far,
+            "between_nodes_bytes_per_step": far,
+            "model_sizes_per_step": point(sent) / model_share if model_share else 0.0,
+            "host_bytes_per_step": point(total(e.phase.repeats * e.moved for e in events)),
+            "nvme_bytes_per_step": point(total(e.phase.repeats * e.disk for e in events)),
+            "all_gathers_per_step": how_many(AllGather.op),
+            "reductions_per_step": how_many(ReduceScatter.op),
+        },
+        "time": {
+            "step_seconds": timing.step,
+            "compute_seconds": timing.compute,
+            "communication_seconds": timing.communication,
+            "offload_seconds": timing.copies,
+            "exposed_communication_seconds": timing.exposed,
+        },
+        "formulas": {
+            "model_states_bytes": str(states),
+            "peak_bytes": str(sympy.expand(peak)),
+            "sent_bytes_per_step": str(sympy.collect(sent, RANKS - 1)),
+            "flops_per_step": str(sympy.expand(flops)),
+            "step_seconds": str(timing.formula),
+        },
+        "symbols": {
+            str(symbol): {"meaning": formulas.MEANINGS[symbol], "value": value}
+            for symbol, value in point.values.items()
+        },
+    }
+
+
+def names_in(layout: Layout, unit: int | None, params: tuple[int, ...]) -> dict[str, Any]:
+    """The fields of a node that name its unit, or its units, and its parameters."""
+    slots = [layout.slots[param] for param in params]
+    fields: dict[str, Any] = {"params": [slot.name for slot in slots]} if params else {}
+    if unit is not None:
+        return {"unit": layout.units[unit].name, **fields}
+    # The small parameters are read everywhere, and would only crowd the list.
+    units = [layout.units[unit] for unit in dict.fromkeys(slot.unit for slot in slots)]
+    return {"units": [u.name for u in [u for u in units if not u.packed] or units], **fields}
+
+
+def _node(layout: Layout, point: Point, event: Event, span: Span) -> dict[str, Any]:
+    amount: dict[str, Any] = {"flops": point(event.flops)} if event.op == Compute.op else {}
+    if event.op in (AllGather.op, ReduceScatter.op):
+        amount = {"sent_bytes": point(event.sent), "via": event.via}
+    if event.what:
+        amount = {"what": event.what}
+    if event.op in COPIES:
+        amount |= {"host_bytes": point(event.moved), "nvme_bytes": point(event.disk)}
+    return {
+        "op": event.op,
+        "direction": event.phase.direction,
+        "micro_step": event.phase.micro_step,
+        "repeats": event.phase.repeats,
+        "captured": event.captured,
+        **names_in(layout, event.unit, event.params),
+        **amount,
+        "issued_seconds": span.issued,
+        "start_seconds": span.start,
+        "end_seconds": span.end,
+        "critical": span.critical,
+        "memory": dict(event.memory),
+    }

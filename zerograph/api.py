@@ -1,0 +1,196 @@
+"""The small functions that users call on a compiled model."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from zerograph.analysis.explain import (
+    DEFAULT_BANDWIDTH,
+    DEFAULT_DISK_BANDWIDTH,
+    DEFAULT_FLOPS,
+    DEFAULT_HOST_BANDWIDTH,
+    explain_pieces,
+    read_assumptions,
+)
+from zerograph.analysis.explanation import Explanation
+from zerograph.coordination import desync
+from zerograph.coordination.group_state import Lockstep
+from zerograph.errors import ConfigError, RankMismatchError, UnsupportedError, bad_value
+from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.offload import files, storage_tiers
+from zerograph.offload.storage_tiers import KINDS
+
+Batch = TypeVar("Batch")
+
+
+def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Make every reduction in the block wait, and run one for each unit by its end.
+
+    With a `memory_budget`, as many wait as fit. All ranks enter and leave the block together.
+    """
+    return owner_of_model(model).coalesce()
+
+
+def barrier(model: nn.Module) -> None:
+    """Wait for all ranks, and meanwhile serve those that still run forwards."""
+    owner = owner_of_model(model)
+    owner.together("zerograph.barrier")
+
+
+def join(
+    model: nn.Module, batches: Iterable[Batch], *, average: Literal["active", "all"] = "active"
+) -> Iterator[Batch]:
+    """Loop over this rank's batches, and keep it in the loop until all ranks are out of theirs.
+
+    A rank that is out gets its last batch again, and the gradients from that count for nothing.
+
+    Args:
+        model: A compiled model. All others in its process group are covered too.
+        batches: This rank's. Run each one's backward before taking the next.
+        average: Whether a gradient is the mean over the `"active"` ranks, which still have
+            batches, or the sum of theirs divided by the number of `"all"` ranks.
+    """
+    if average not in ("active", "all"):
+        raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
+    owner = owner_of_model(model)
+    return padded(owner.lockstep, iter(batches), average, owner.config.timeout)
+
+
+def explain(
+    model: nn.Module,
+    *,
+    micro_steps: int = 1,
+    bandwidth: float | str = DEFAULT_BANDWIDTH,
+    flops: float | str = DEFAULT_FLOPS,
+    device_memory: int | str | None = None,
+    host_bandwidth: float | str = DEFAULT_HOST_BANDWIDTH,
+    disk_bandwidth: float | str = DEFAULT_DISK_BANDWIDTH,
+) -> Explanation:
+    """The schedule in force: that of the latest forward and backward. It does not communicate.
+
+    Args:
+        model: A compiled model.
+        micro_steps: In the step to predict. All but the last run under `no_sync`.
+        bandwidth: What a rank sends, in bytes a second or as `"400Gbit/s"`.
+        flops: What a rank computes in a second.
+        device_memory: What the predicted peak should fit into.
+        host_bandwidth: Between the device and the host, in each direction.
+        disk_bandwidth: A rank's share of the disk's.
+    """
+    owner = owner_of_model(model)
+    return explain_pieces(
+        unwrapped(model),
+        owner.planner,
+        owner.ran,
+        read_assumptions(
+            micro_steps, bandwidth, flops, device_memory, host_bandwidth, disk_bandwidth
+        ),
+        optimizer_states=2 if owner.optimizer_states is None else owner.optimizer_states,
+        coalescing=owner.coalescing,
+        epoch=owner.epoch,
+        read_eagerly=tuple(sorted(owner.read_eagerly)),
+        traffic=dataclasses.asdict(owner.communicator.traffic)
+        | {"host_bytes": sum(lane.moved_bytes for lane in owner.link.lanes)},
+    )
+
+
+def invalidate(model: nn.Module) -> None:
+    """Drop the schedule. The next forward plans again, with the same kernels."""
+    owner_of_model(model).invalidate()
+
+
+_NONE: Any = object()
+
+
+def padded(
+    lockstep: Lockstep, batches: Iterator[Batch], average: str, timeout: float
+) -> Iterator[Batch]:
+    """The batches, and then the last one again with no weight, until all ranks are out.
+
+    So every rank runs the whole body of the loop, whose clipping, scheduler and collectives
+    nothing could imitate from outside.
+    """
+    roll, last = lockstep.roll, _NONE
+    if any(model.splits_experts for model in roll.members.values()):
+        raise UnsupportedError(
+            "zerograph.join cannot keep a repeated batch's tokens out of other ranks' experts. "
+            "Give all ranks equally many batches, or set 'ep_size' to 1."
+        )
+    try:
+        for batch in itertools.chain(batches, itertools.repeat(_NONE)):
+            lockstep.together("zerograph.join", timeout, {"'average'": repr(average)})
+            have = roll.share(batch is not _NONE)
+            if not any(have):
+                return
+            if last is _NONE and not all(have):
+                empty = [rank for rank, has in zip(roll.ranks, have, strict=True) if not has]
+                raise RankMismatchError(desync.no_batches(empty))
+            if batch is _NONE:
+                lockstep.weight = 0.0
+            else:
+                lockstep.weight, last = 1.0 if average == "all" else len(have) / sum(have), batch
+            forwards = lockstep.forwards
+            yield last
+            if not all(have) and forwards == lockstep.forwards:
+                raise UnsupportedError(
+                    "A batch was taken from zerograph.join before the previous one had run, so a "
+                    "repeated batch could count as a new one. Put prefetching and grouping "
+                    "inside join's argument, and loop over its result directly."
+                )
+    finally:
+        lockstep.weight = 1.0
+
+
+def offload_states(
+    model: nn.Module,
+    include: Iterable[Any] | str | None = None,
+    device: Any = "cpu",
+    nvme_path: str | os.PathLike[str] | None = None,
+) -> None:
+    """Move state off the device, until `reload_states` or its next use. It does not communicate.
+
+    Args:
+        model: A compiled model.
+        include: Any of `"optim_states"`, `"hp_params"`, `"lp_params"`, `"lp_grads"` and
+            `"contiguous_grad_buffer"`, as strings or as members of an enum. By default all.
+        device: `"cpu"` or `"nvme"`.
+        nvme_path: The folder for the files. By default the config's.
+    """
+    owner = owner_of_model(model)
+    tier = str(getattr(device, "value", device))
+    given: Any = KINDS if include is None else include
+    given = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    kinds = [getattr(kind, "name", kind) for kind in given]
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ConfigError(bad_value("include", kind, f"any of {', '.join(KINDS)}"))
+    if tier not in ("cpu", "nvme"):
+        raise ConfigError(bad_value("device", tier, "'cpu' or 'nvme'"))
+    if owner.lockstep.busy or owner.lent:
+        raise UnsupportedError(
+            "offload_states cannot run inside a forward, a backward, GatheredParameters or "
+            "unwrap_model_for_generation. Call it before."
+        )
+    folder = storage_tiers.folder_of(owner.config, masters=False)
+    if nvme_path is not None:
+        folder = files.Folder(Path(nvme_path).expanduser(), folder.direct)
+    if tier == "nvme":
+        if not (nvme_path or owner.config.nvme_path or owner.config.param_nvme_path):
+            raise ConfigError(bad_value("nvme_path", nvme_path, "a folder on the disk"))
+        folder.prepare()
+
+    owner.offload_states(kinds, "nvme" if tier == "nvme" else "cpu", folder)
+    if owner.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def reload_states(model: nn.Module) -> None:
+    """Bring back all that `offload_states` has moved. It does not communicate."""
+    owner_of_model(model).reload_states()

@@ -1,0 +1,211 @@
+"""The Dynamo backend. A captured graph belongs to no model: its handles say whose turn it is."""
+
+import functools
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from zerograph import _torch
+from zerograph.capture import lowering
+from zerograph.capture.markers import READ
+from zerograph.capture.partition import optimize, partition
+from zerograph.config import Backend
+from zerograph.passes import ir
+from zerograph.planning.planner import Cut
+from zerograph.runtime.all_gather import edit_error
+from zerograph.runtime.eager import refuse_double_backward
+from zerograph.runtime.executor import Program
+from zerograph.runtime.handles import is_handle, ticket_of
+from zerograph.schedule.nodes import Direction, Kernel
+from zerograph.state import Owner, owner_of
+
+
+class _Half:
+    """The forward or the backward of a captured graph."""
+
+    def __init__(self, module: fx.GraphModule, backend: Backend, outputs: int | None) -> None:
+        """A forward has `outputs`, and saves the rest of its results."""
+        self.module = module
+        self.direction: Direction = "backward" if outputs is None else "forward"
+        self._outputs = outputs
+        self.positions = lowering.handle_positions(module.graph)
+        # Set by the backward's pre-hook for the call that follows it.
+        self.dead: frozenset[str] = frozenset()
+        self._kernels = lowering.KernelCache(backend)
+        self._without_parameters: dict[frozenset[str], Kernel] = {}
+        self.reads_any = functools.cache(functools.partial(lowering.reads_any, module))
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        dead, self.dead = self.dead, frozenset()
+        if not self.positions:
+            return self.plain_kernel(dead)(inputs)
+        owner, params = owner_of(ticket_of(inputs[position]) for position in self.positions)
+        if self.direction == "backward":
+            owner.runtime.enter_backward()
+        return self.program(owner, params, dead).run(inputs, owner.runtime)
+
+    def program(self, owner: Owner, params: tuple[int, ...], dead: frozenset[str]) -> Program:
+        is_backward = self.direction == "backward"
+        accumulates = is_backward and owner.planner.may_postpone(owner.runtime.coalescing)
+
+        def cut() -> Cut:
+            if is_backward:
+                owner.compile_log.backward(owner.layout.slots[params[0]].name)
+                owner.runtime.step_aside()
+            graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
+            segments = owner.planner.cut(graph, self.direction, self._kernels, accumulates)
+            owner.planner.measure(segments, self._outputs)
+            return segments
+
+        recomputed = self.direction == "forward" and owner.heading == "backward"
+        return owner.program(owner.cuts.get((self, dead, accumulates), params, recomputed, cut))
+
+    def plain_kernel(self, dead: frozenset[str]) -> Kernel:
+        if dead not in self._without_parameters:
+            graph = lowering.bind(self.module, {}, dead)
+            self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
+        return self._without_parameters[dead]
+
+
+class _CapturedGraph:
+    """What Dynamo calls in place of a frame's tensor code."""
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) -> None:
+        tickets = {position: ticket_of(v) for position, v in enumerate(inputs) if is_handle(v)}
+        _refuse_edits(module, tickets)
+        self._backend = backend
+        self._backward: _Half | None = None
+        # Positions among the inputs: all handles, and those whose weights backward reads.
+        self._handles = list(tickets)
+        self._read_by_backward: list[int] = []
+        self._tangents: dict[str, int] | None = None
+        # A graph that needs no backward is not partitioned, and saves nothing.
+        self._outputs = sys.maxsize
+
+        def compile_forward(forward: fx.GraphModule, _: Any) -> Any:
+            half = _Half(forward, backend, self._outputs)
+            # Kernels are built now, while Dynamo can still take the guards that they add.
+            if half.positions:
+                placeholders = forward.graph.find_nodes(op="placeholder")
+                positions = (_torch.input_position(placeholders[p]) for p in half.positions)
+                half.program(*owner_of(tickets[p] for p in positions), frozenset())
+            else:
+                half.plain_kernel(frozenset())
+            return _torch.boxed(half)
+
+        self._run = _torch.aot_compile(
+            module,
+            inputs,
+            decompose=backend == "inductor",
+            partition=self._partition,
+            forward=compile_forward,
+            backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
+            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
+        )
+
+    def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, backward = partition(self._backend, *args, **options)
+        self._backward = _Half(backward, self._backend, outputs=None)
+        self._outputs = options["num_fwd_outputs"]
+        read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}
+        self._read_by_backward = [
+            _torch.input_position(node)
+            for node in forward.graph.find_nodes(op="placeholder")
+            if node.name in read
+        ]
+        return forward, backward
+
+    def __call__(self, *inputs: Any) -> Any:
+        since = _torch.next_sequence_number()
+        outputs = self._run(*inputs)
+        if self._backward is not None:
+            node = _torch.find_graph_node([*inputs, *outputs], since)
+            if node is not None:
+                self._prepare_backward(self._backward, node, inputs)
+        return outputs
+
+    def _prepare_backward(self, backward: _Half, node: Any, inputs: Sequence[Any]) -> None:
+        if self._tangents is None:
+            self._tangents = _torch.tangent_positions(backward.module.graph, node)
+            _torch.allow_retain_graph(node)
+        tangents, node_ref = self._tangents, weakref.ref(node)
+        # The segments get only the inputs that they read, so the others may be None.
+        takes_none = backward.positions and _torch.has_plain_tangents(node)
+        owner = versions = None
+        if self._handles:
+            owner, params = owner_of(ticket_of(inputs[position]) for position in self._handles)
+            param_at = dict(zip(self._handles, params, strict=True))
+            versions = owner.runtime.versions(param_at[p] for p in self._read_by_backward)
+
+        # The hook also keeps the owner alive for as long as a backward may come.
+        def before_backward(gradients: Sequence[torch.Tensor | None]) -> None:
+            refuse_double_backward()
+            if owner is not None and versions is not None:
+                owner.runtime.require_unchanged(versions)
+            backward.dead = frozenset(
+                n for n, place in tangents.items() if gradients[place] is None
+            )
+            if backward.dead and takes_none:
+                # Zeros for the logits beside a loss would take as much memory as the logits.
+                node_ref().set_materialize_grads(backward.reads_any(backward.dead))  # type: ignore[union-attr]
+
+        node.register_prehook(before_backward)
+
+
+def _refuse_edits(module: fx.GraphModule, tickets: dict[int, int]) -> None:
+    """Raise if the graph writes to a weight, which functionalization would silently drop."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    handles = {}
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if node.target is READ:
+            handles.update(dict.fromkeys(ir.storages(value), node.args[0]))
+        if isinstance(value, torch.Tensor) and handles and _torch.version(value) > 0:
+            for storage in ir.storages(value) & handles.keys():
+                owner, (param,) = owner_of([tickets[placeholders.index(handles[storage])]])
+                raise edit_error(owner.layout.slots[param].name)
+
+
+@functools.cache
+def dynamo_backend(backend: Backend) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
+    """The same function for every model, so that Dynamo shares its graphs among them."""
+
+    def zerograph(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        return _CapturedGraph(module, inputs, backend).__call__
+
+    return zerograph
+
+
+_serials = itertools.count()
+
+
+class Frames:
+    """Dynamo keeps graphs, and counts recompiles, by code object. These die with the model.
+
+    Attributes:
+        most_graphs: How many one piece of code may need. Library code, such as a decorator's
+            wrapper, is shared by many modules and models, and a region that computes with its
+            own number shares no graph with the others.
+    """
+
+    def __init__(self, backend: Backend, regions: int) -> None:
+        self.most_graphs = max(64, 8 * regions)
+        self._backend = backend
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def compiled(self, function: Any, user: Hashable) -> Callable[..., Any]:
+        """A compiled copy of the function, whose graphs are for this user alone."""
+        if (function, user) not in self._compiled:
+            name = f"{function.__name__}_{next(_serials)}"
+            code = function.__code__.replace(co_name=name)
+            self._compiled[function, user] = torch.compile(
+                types.FunctionType(code, function.__globals__, name),
+                backend=dynamo_backend(self._backend),
+            )
+        return self._compiled[function, user]

@@ -1,0 +1,146 @@
+"""Traces five blocks of a long stack of equal ones, and repeats the middle one's segments.
+
+The blocks at the ends differ from the rest in what they hand on, and a segment may hold some
+small parameters of a neighbour. So the third is the first with plain blocks on both sides.
+"""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from zerograph import _torch
+from zerograph.passes import ir
+from zerograph.schedule.nodes import Compute, Direction
+from zerograph.sharding.layout import Layout
+
+_TEMPLATE = 2
+_FEWEST_BLOCKS = 8
+
+
+class NotRegular(Exception):
+    """The blocks are not used as a plain chain, so all of them must be traced."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """A run of equal blocks, with each one's parameters."""
+
+    layout: Layout
+    blocks: Sequence[nn.Module]
+    params: Sequence[tuple[int, ...]]
+
+    @property
+    def skipped_params(self) -> list[int]:
+        return [param for params in self.params[_TEMPLATE + 1 : -2] for param in params]
+
+    @contextlib.contextmanager
+    def skipping(self) -> Iterator[None]:
+        """Make the blocks behind the template return its output, and check that they chain."""
+        order: list[int] = []
+        latest: list[Any] = [None]
+
+        def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            index = indices[block]
+            handed_on = [t for t in _torch.tree_leaves(latest[0]) if isinstance(t, Tensor)][:1]
+            taken = _torch.tree_leaves((args, kwargs))
+            if order and not any(ours is theirs for ours in handed_on for theirs in taken):
+                raise NotRegular
+            order.append(index)
+            if not _TEMPLATE < index < len(self.blocks) - 2:
+                latest[0] = base.__call__(block, *args, **kwargs)
+            return latest[0]
+
+        indices = {block: index for index, block in enumerate(self.blocks)}
+        base = type(self.blocks[0])
+        watched = type(base.__name__, (base,), {"__call__": call})
+        try:
+            for block in self.blocks:
+                block.__class__ = watched
+            yield
+        finally:
+            for block in self.blocks:
+                block.__class__ = base
+        if order != list(range(len(self.blocks))):
+            raise NotRegular
+
+    def unfold(self, graph: fx.Graph, direction: Direction) -> fx.Graph:
+        """The cut graph with segments for the skipped blocks. Its values are a plain chain."""
+        place = {p: (b, i) for b, params in enumerate(self.params) for i, p in enumerate(params)}
+        after = len(self.blocks) - 2
+
+        def block_of(compute: fx.Node) -> int | None:
+            params = [p for name in ir.PARAMETER_FIELDS for p in ir.field(compute, name)]
+            large = (p for p in params if not self.layout.units[self.layout.slots[p].unit].packed)
+            return next((place[p][0] for p in large if p in place), None)
+
+        runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
+        found = [block for block, _ in runs]
+        if found.count(_TEMPLATE) > 1 or (direction == "forward" and _TEMPLATE not in found):
+            raise NotRegular
+
+        chain = fx.Graph()
+        value = chain.placeholder("value")
+        for block, computes in runs:
+            moves: list[dict[int, int]] = [{_TEMPLATE: after - 1} if block == after else {}]
+            if block == _TEMPLATE:
+                moves = [
+                    {_TEMPLATE - 1: index - 1, _TEMPLATE: index, after: index + 1}
+                    for index in range(_TEMPLATE, after)
+                ][:: 1 if direction == "forward" else -1]
+            for move, compute in itertools.product(moves, computes):
+
+                def moved(param: Any, move: dict[int, int] = move) -> Any:
+                    block, position = place.get(param, (-1, 0))
+                    return self.params[move[block]][position] if block in move else param
+
+                fields: Any = {
+                    n: tuple(map(moved, ir.field(compute, n))) for n in ir.PARAMETER_FIELDS
+                }
+                copy = chain.call_function(Compute, (value,), fields)
+                copy.meta["cost"] = compute.meta["cost"]
+                if "activations" in compute.meta:
+                    copy.meta["activations"] = compute.meta["activations"]._replace(positions=())
+                value = chain.call_function(operator.getitem, (copy, 0))
+                marker = ir.after(compute)
+                while marker.target is ir.reduce:
+                    chain.call_function(ir.reduce, (value, moved(marker.args[1])))
+                    marker = marker.next
+        chain.output((value,))
+        reduced = [marker.args[1] for marker in ir.calls(chain, ir.reduce)]
+        if len(reduced) != len(set(reduced)):
+            raise NotRegular
+        return chain
+
+
+def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
+    """The long runs of blocks that have one type, equal parameters, and units of their own."""
+    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+
+    def params_of(block: nn.Module) -> tuple[int, ...]:
+        return tuple(number[parameter] for parameter in block.parameters())
+
+    def kind(block: nn.Module) -> Any:
+        slots = [layout.slots[param] for param in params_of(block)]
+        if any(len(s.names) > 1 for s in slots) or all(layout.units[s.unit].packed for s in slots):
+            return block
+        frozen = [not parameter.requires_grad for parameter in block.parameters()]
+        return type(block), [(slot.shape, slot.dtype) for slot in slots], frozen
+
+    folds: list[Fold] = []
+    inside: set[nn.Module] = set()
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList | nn.Sequential) and stack not in inside:
+            for _, run in itertools.groupby(stack, kind):
+                blocks = list(run)
+                params = [params_of(block) for block in blocks]
+                units = [{layout.slots[param].unit for param in own} for own in params]
+                shared = set.intersection(*units[:2])
+                if len(blocks) >= _FEWEST_BLOCKS and all(layout.units[u].packed for u in shared):
+                    folds.append(Fold(layout, blocks, params))
+                    inside.update(module for block in blocks for module in block.modules())
+    return folds

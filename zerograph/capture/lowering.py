@@ -1,0 +1,119 @@
+"""Turns an AOTAutograd graph into what the passes take, and their segments into kernels."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from zerograph import _torch
+from zerograph.capture.markers import READ, REDUCE
+from zerograph.config import Backend
+from zerograph.passes import ir
+from zerograph.schedule.nodes import Kernel
+
+
+def handle_positions(graph: fx.Graph) -> list[int]:
+    """Which of the graph's inputs are handles."""
+    return [
+        position
+        for position, node in enumerate(graph.find_nodes(op="placeholder"))
+        if any(_handle_of(user) is node for user in node.users)
+    ]
+
+
+def _handle_of(node: fx.Node) -> Any:
+    return node.args[0] if node.target is READ else node.args[1] if node.target is REDUCE else None
+
+
+def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]) -> fx.Graph:
+    """Copy the graph, with markers that name parameters in place of those that take handles.
+
+    Args:
+        module: A forward or backward graph.
+        params: For each position of a handle, its parameter.
+        dead: The tangents of outputs that the loss does not depend on. A gradient that only they
+            feed must be None, as in eager PyTorch, and a sum need not read them.
+    """
+    graph = fx.Graph(owning_module=module)
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    placeholders = graph.find_nodes(op="placeholder")
+    param_of = {placeholders[position]: param for position, param in params.items()}
+
+    tangents = {node for node in placeholders if node.name.startswith("tangents")}
+    from_live = _descendants(graph, {node for node in tangents if node.name not in dead})
+    unused = _descendants(graph, tangents) - from_live
+    _drop_terms(graph, unused)
+
+    output = graph.output_node()
+    results: Any = output.args[0]
+    reduced = [r for r in results if r is not None and getattr(r, "target", None) is REDUCE]
+    output.args = (tuple(None if r in reduced or r in unused else r for r in results),)
+    for node in ir.calls(graph, READ):
+        node.target, node.args = ir.read, (param_of[_handle_of(node)],)
+    for node in reduced:
+        if node not in unused:
+            node.target, node.args = ir.reduce, (node.args[0], param_of[_handle_of(node)])
+    graph.eliminate_dead_code(lambda node: node.target is ir.reduce or node.is_impure())
+    return graph
+
+
+def _drop_terms(graph: fx.Graph, zeros: set[fx.Node]) -> None:
+    """Turn `x + zero` into `x`, where that changes neither shape nor layout."""
+    for total in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        rest = [term for term in total.args if term not in zeros]
+        if len(rest) == 1 and isinstance(rest[0], fx.Node) and not total.kwargs:
+            same = _signature(rest[0].meta["val"]) == _signature(total.meta["val"])
+            # A result or a gradient must not come to share its memory with another.
+            if same and all(
+                user.op != "output" and user.target is not REDUCE for user in total.users
+            ):
+                total.replace_all_uses_with(rest[0])
+
+
+def reads_any(module: fx.GraphModule, dead: frozenset[str]) -> bool:
+    """Whether the backward graph reads one of these tangents, and so needs zeros for it."""
+    graph = bind(module, dict.fromkeys(handle_positions(module.graph), 0), dead)
+    return any(node.users for node in graph.find_nodes(op="placeholder") if node.name in dead)
+
+
+def _descendants(graph: fx.Graph, roots: set[fx.Node]) -> set[fx.Node]:
+    found = set(roots)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+class KernelCache:
+    """Builds one kernel for each distinct segment of a captured graph."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+
+    def __call__(self, segment: fx.GraphModule) -> Kernel:
+        inputs = [node.meta["val"] for node in segment.graph.find_nodes(op="placeholder")]
+        key = (segment.code, *map(_signature, inputs))
+        if key not in self._kernels:
+            self._kernels[key] = self._build(segment, inputs)
+        return self._kernels[key]
+
+    def _build(self, segment: fx.GraphModule, inputs: Sequence[Any]) -> Kernel:
+        if self._backend == "inductor":
+            # Inductor rewrites its graph, which the cost model may yet read.
+            own = fx.GraphModule(segment, copy.deepcopy(segment.graph))
+            return _torch.inductor_compile(own, list(inputs))
+
+        def interpret(arguments: list[Any]) -> Any:
+            return segment.forward(*arguments)
+
+        return interpret
+
+
+def _signature(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return str((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))
+    return str(value)

@@ -1,0 +1,233 @@
+"""Notices parameters that were added, removed or replaced after `compile`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph import _torch
+from zerograph.capture import kv_cache
+from zerograph.capture.backend import Frames
+from zerograph.capture.regions import Role
+from zerograph.errors import UnsupportedError, ZerographError
+from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
+from zerograph.state import Owner, ShardedParam
+
+
+class Census:
+    """A model's parameters as `compile` left them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._expected = self._parameters(model)
+        self._tables = self._table_ids(model)
+
+    def check(self) -> None:
+        """Raise if the model has other parameters now."""
+        model = self._model()
+        if model is None or (tables := self._table_ids(model)) == self._tables:
+            return
+        found = self._parameters(model)
+        for name in sorted(found.keys() | self._expected.keys()):
+            if found.get(name) is not self._expected.get(name):
+                raise UnsupportedError(
+                    f"'{name}' was added, removed or replaced after zerograph.compile, so it "
+                    "would not be kept in step between ranks. Finish the model before compiling "
+                    "it; to change values, use load_state_dict or an in-place edit."
+                )
+        self._tables = tables
+
+    @staticmethod
+    def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+        return dict(nn.Module.named_parameters(model, remove_duplicate=False))
+
+    @staticmethod
+    def _table_ids(model: nn.Module) -> list[int]:
+        ids: list[int] = []
+        modules = [model]
+        for module in modules:
+            ids += map(id, _torch.own_parameters(module).values())
+            modules += (child for child in _torch.own_modules(module).values() if child is not None)
+        return ids
+
+
+Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Site:
+    """What each module of a compiled model knows of it."""
+
+    def __init__(
+        self,
+        owner: Owner,
+        census: Census,
+        frames: Frames,
+        taps: dict[str, ShardedParam],
+        role: Role,
+        is_root: bool,
+        label: str,
+    ) -> None:
+        self.owner = owner
+        self.label = label  # what the log calls the module
+        self.taps = taps
+        self.role = role
+        self.is_root = is_root
+        self.is_unwrapped = False
+        self._census = census
+        self._frames = frames
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of an unwrapped module is a plain one."""
+        return (type(None), ()) if self.is_unwrapped else self.owner.__reduce_ex__(protocol)
+
+    @torch.compiler.disable
+    def read(self, name: str, sharded: Tensor) -> Tensor:
+        """What a parameter's attribute is, in code that Dynamo is not tracing."""
+        return eager_view(self.owner, self.taps[name].index, sharded)
+
+    @torch.compiler.disable
+    def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run an outermost forward."""
+        owner, recomputing = self.owner, _torch.in_backward()
+        dtype = owner.config.compute_dtype
+        if dtype is not None and (self.is_root or not recomputing):
+            args, kwargs = cast_inputs((args, kwargs), dtype)
+        # A checkpoint's recomputation must save what its forward saved. A submodule's forward
+        # ran eagerly and straight under the checkpoint's hooks, so both do just that.
+        plain = not self.is_root and _torch.saved_tensor_hooks() is not None
+        if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
+            call = self._frames.compiled(call, id(self))
+        with (
+            self._recomputation() if recomputing else self._forward(module),
+            contextlib.nullcontext() if plain else self._saving_no_weights(),
+        ):
+            owner.in_forward = True
+            owner.heading = "backward" if recomputing and self.role is Role.REGION else "forward"
+            owner.compile_log.running = self.label
+            try:
+                with (
+                    _torch.tracing_settings(self._frames.most_graphs),
+                    _torch.before_tracing(self._before_tracing),
+                ):
+                    return call(module, args, kwargs)
+            except Exception as error:
+                cause = _torch.backend_failure(error)
+                if isinstance(cause, ZerographError):
+                    raise cause from None
+                raise
+            finally:
+                owner.in_forward = False
+
+    @torch.compiler.disable
+    def run_apart(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run the forward of a driver or of a region, whose own class is `base`."""
+        if self.role is Role.DRIVER:
+            return base.forward(module, *args, **kwargs)
+        return self.run_region(_call_region, base, module, args, kwargs)
+
+    @torch.compiler.disable
+    def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
+        activations = self.owner.runtime.activations
+        offloads = activations.enabled
+        activations.enabled = offloads and not user_hooks_saved_tensors()
+        log = self.owner.compile_log
+        outer, log.running = log.running, self.label
+        try:
+            # A checkpoint's recomputation must get the graph that its forward got.
+            with (
+                _torch.oldest_graph_first(),
+                kv_cache.bound_to_block(module, (*args, *kwargs.values())),
+            ):
+                return self._frames.compiled(call, kind)(kind, module, args, kwargs)
+        finally:
+            activations.enabled, log.running = offloads, outer
+
+    def _before_tracing(self) -> None:
+        self.owner.compile_log.forward()
+        self.owner.runtime.step_aside()
+
+    @contextlib.contextmanager
+    def _forward(self, module: nn.Module) -> Iterator[None]:
+        owner, runtime = self.owner, self.owner.runtime
+        owner.refresh()
+        training = torch.is_grad_enabled() and bool(runtime.trainable)
+        try:
+            with runtime.forward(f"a forward of {type(module).__name__}", training=training):
+                self._census.check()
+                owner.require_sound()
+                owner.run_guards()
+                if training:
+                    owner.measure_budget()
+                owner.read_eagerly.clear()
+                runtime.begin_forward()
+                # Hooks of the user's would take the copies for the tensors themselves.
+                offloads = owner.config.offload_activations and not user_hooks_saved_tensors()
+                runtime.activations.enabled = offloads and runtime.link.separate
+                try:
+                    yield
+                finally:
+                    runtime.activations.enabled = False
+                runtime.end_forward(backward_follows=training)
+        except Exception:
+            # A second error would hide the first.
+            with contextlib.suppress(Exception):
+                runtime.end_forward(backward_follows=False)
+            raise
+
+    @contextlib.contextmanager
+    def _recomputation(self) -> Iterator[None]:
+        self.owner.runtime.enter_backward()
+        try:
+            yield
+        finally:
+            self.owner.runtime.gatherer.detach()
+
+    def _saving_no_weights(self) -> contextlib.AbstractContextManager[Any]:
+        runtime, releases = self.owner.runtime, self.owner.config.stage == 3
+        if not (releases or runtime.activations.enabled) or not torch.is_grad_enabled():
+            return contextlib.nullcontext()
+        return SavedWeights(runtime, releases)
+
+
+def eager_view(owner: Owner, param: int, sharded: Tensor) -> Tensor:
+    """The whole weight in a forward or a checkpoint's recomputation, else the sharded one."""
+    if not owner.in_forward:
+        if not (_torch.in_backward() and torch.is_grad_enabled()):
+            return sharded
+        owner.runtime.enter_backward()
+    owner.read_eagerly.add(param)
+    return read_weight(owner.runtime, param)
+
+
+def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module(...)`, with its hooks."""
+    return module(*args, **kwargs)
+
+
+def call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module.forward(...)`, from inside any checkpoint that its class puts around it."""
+    return type(module)._zerograph_forward(module, *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def call_instance_forward(kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """The forward that is set on the instance, with the module's hooks."""
+    return module._call_impl(*args, **kwargs)
+
+
+def _call_region(base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return base.forward(module, *args, **kwargs)
+
+
+def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:
+    """The inputs, with their floating tensors in the compute dtype."""
+
+    def differs(tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dtype != dtype
+
+    if not _torch.tree_any_only(Tensor, differs, inputs):
+        return inputs
+    return _torch.tree_map_only(Tensor, lambda t: t.to(dtype) if differs(t) else t, inputs)

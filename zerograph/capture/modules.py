@@ -1,0 +1,276 @@
+"""Gives each module a subclass in which a parameter's attribute is a marker inside a forward."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.capture.backend import Frames
+from zerograph.capture.markers import READ
+from zerograph.capture.module_state import (
+    Census,
+    Site,
+    call_forward,
+    call_instance_forward,
+    call_module,
+)
+from zerograph.capture.regions import Role, choose_roles
+from zerograph.comm.sharder import Sharder
+from zerograph.errors import UnsupportedError
+from zerograph.state import Owner
+
+_IN_A_FORWARD = types.SimpleNamespace(
+    owner=types.SimpleNamespace(in_forward=True), taps={}, role=Role.INLINE
+)
+
+
+def install(model: nn.Module, owner: Owner) -> None:
+    """Route the model's calls and parameter reads through its owner."""
+    taps = {tap.master: tap for tap in owner.sharded_params}
+    census, roles = Census(model), choose_roles(model, owner.config.capture)
+    frames = Frames(owner.config.backend, len(roles))
+    for name, module in list(model.named_modules()):
+        if module is not model and not list(module.parameters()):
+            continue
+        own = {n: taps[p] for n, p in _torch.own_parameters(module).items() if p is not None}
+        # Undoes `module.compile()`: the whole model is compiled now.
+        vars(module).pop("_compiled_call_impl", None)
+        role = roles.get(module, Role.INLINE)
+        label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
+        vars(module)["_zerograph"] = Site(owner, census, frames, own, role, module is model, label)
+        module.__class__ = _subclass(type(module), tuple(own))  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def uninstalled(model: nn.Module) -> Iterator[None]:
+    """Give the modules their own classes back for a while."""
+    ours: list[Any] = [(m, type(m)) for m in model.modules() if isinstance(m, _Sharded)]
+    for module, kind in ours:
+        module._zerograph.is_unwrapped, module.__class__ = True, kind.__bases__[1]
+    try:
+        yield
+    finally:
+        for module, kind in ours:
+            module._zerograph.is_unwrapped, module.__class__ = False, kind
+            # A recurrent layer has cached the whole weights meanwhile.
+            vars(module).get("_flat_weights", []).clear()
+
+
+def site_of(module: object) -> Site | None:
+    """The site of a module that is part of a compiled model."""
+    return getattr(module, "__dict__", {}).get("_zerograph")  # type: ignore[no-any-return]
+
+
+class _Sharded:
+    """The methods that all modules of a compiled model get, ahead of their own."""
+
+    # Only a module that traced code makes, such as a slice of a Sequential, has none of its own.
+    _zerograph: Site = cast(Site, _IN_A_FORWARD)
+
+    def __init_subclass__(cls) -> None:
+        """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
+
+    def _compiled_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+        site = self._zerograph
+        if not site.owner.in_forward:
+            return site.enter(call_module, self, args, kwargs)
+        # A forward on the instance, such as a hub kernel's, bypasses the one that compiles.
+        if (
+            site.role is Role.REGION
+            and not torch.compiler.is_compiling()
+            and "forward" in vars(self)
+        ):
+            return site.run_region(call_instance_forward, type(self), self, args, kwargs)
+        return self._call_impl(*args, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Say that more micro-steps follow. Reductions wait as far as stage and budget allow."""
+        return self._zerograph.owner.no_sync()
+
+    def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._zerograph.owner.in_forward:
+            return _named_weights(self, *args, **kwargs)
+        return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
+
+    def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """What `to`, `cuda` and `float` do. They are welcome where they change no parameter."""
+        for name, parameter in self.named_parameters(recurse=recurse):
+            probe = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
+            result = fn(probe)
+            if (result.dtype, result.device) != (probe.dtype, probe.device):
+                raise UnsupportedError(
+                    f"'{name}' cannot become {result.dtype} on {result.device} after "
+                    "zerograph.compile. Convert the model before, or set 'precision'."
+                )
+        for member in self.modules() if recurse else [self]:
+            buffers = _torch.own_buffers(member)
+            buffers.update({name: fn(b) for name, b in buffers.items() if b is not None})
+        return self
+
+    def _load_from_state_dict(
+        self: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        """Takes whole tensors as well as DTensors."""
+        site = self._zerograph
+        for name, parameter in _torch.own_parameters(self).items():
+            value = state.get(prefix + name)
+            if not (_torch.is_dtensor(parameter) and isinstance(value, Tensor)):
+                continue
+            if isinstance(value, DTensor) and name in site.taps:
+                state[prefix + name] = site.owner.reshard(site.taps[name].index, value)
+            elif not isinstance(value, DTensor) and value.shape == parameter.shape:
+                state[prefix + name] = Sharder.shard_like(parameter, value)
+        # The shards must stay the tensors that the runtime and the optimizer hold.
+        metadata = {**metadata, "assign_to_params_buffers": False}
+        super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[misc]
+
+
+class _ShardedRecurrent(_Sharded):
+    """torch's recurrent layers cache their weights, which would pin a unit's buffer."""
+
+    @property
+    def _flat_weights(self: Any) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Tensor]) -> None:
+        pass
+
+    def _update_flat_weights(self) -> None:
+        pass
+
+    def flatten_parameters(self) -> None:
+        pass
+
+
+def _weight_property(name: str) -> property:
+    def weight(module: Any) -> Any:
+        site = module._zerograph
+        if site.owner.in_forward and torch.compiler.is_compiling():
+            tap = site.taps[name]
+            return READ(tap.handle, tap.description)
+        return site.read(name, module._parameters.get(name))
+
+    _torch.skip_frame(weight.__code__)
+    return property(weight)
+
+
+@functools.cache
+def _subclass(base: Any, names: tuple[str, ...]) -> Any:
+    """One class for all modules of a kind, so that one graph serves them all."""
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        site = self._zerograph
+        if not site.owner.in_forward:
+            return site.enter(call_forward, self, args, kwargs)
+        if site.role is Role.INLINE or (site.role is Role.REGION and torch.compiler.is_compiling()):
+            return base.forward(self, *args, **kwargs)
+        return site.run_apart(base, self, args, kwargs)
+
+    @functools.wraps(base.__init__)
+    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+        # A new module, as `type(module)(...)` and slicing make, is no part of a compiled model.
+        if torch.compiler.is_compiling():
+            # torch 2.11 cannot trace `base.__init__` of its own modules.
+            super(_Sharded, self).__init__(*args, **kwargs)
+        else:
+            self.__class__ = base
+            base.__init__(self, *args, **kwargs)
+
+    # After a graph break, the frame to compile is the module's own and not one of these.
+    methods: Any = initialize, forward, _Sharded._compiled_call_impl, _Sharded.named_parameters
+    for method in methods:
+        _torch.skip_frame(method.__code__)
+    members = {
+        **{name: _weight_property(name) for name in names},
+        **wrapped_methods(base),
+        "__init__": initialize,
+        "forward": forward,
+        "_zerograph_forward": forward,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+    }
+    mixin = _ShardedRecurrent if issubclass(base, nn.RNNBase) else _Sharded
+    subclass = type(base)(base.__name__, (mixin, base), members)
+    restore_checkpointing(subclass)
+    return subclass
+
+
+def _named_weights(
+    module: nn.Module, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """`named_parameters`, with whole weights."""
+    seen = set()
+    members: Any = [(prefix, module)]
+    if recurse:
+        members = module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
+    for path, member in members:
+        taps = member._zerograph.taps if hasattr(member, "_zerograph") else {}
+        for name, tap in taps.items():
+            if not (remove_duplicate and tap in seen):
+                seen.add(tap)
+                yield path + ("." if path else "") + name, getattr(member, name)
+
+
+def wrapped_methods(base: type) -> dict[str, Callable[..., Any]]:
+    """Those that this class has, by their names."""
+    wrappers = {"generate": _generating_together, "save_pretrained": _refusing_shards}
+    return {
+        name: wrap(method)
+        for name, wrap in wrappers.items()
+        if inspect.isfunction(method := inspect.getattr_static(base, name, None))
+    }
+
+
+def restore_checkpointing(subclass: type) -> None:
+    """Let a layer's subclass have the one hook of its bases that it needs.
+
+    transformers wraps the forward of each subclass of its layers, and only the outermost wrapper
+    checkpoints. Without one, the results would be right and all activations saved.
+    """
+    module = sys.modules.get("transformers.modeling_layers")
+    layer = getattr(module, "GradientCheckpointingLayer", None)
+    # Older releases checkpoint in `__call__`, and have no hook.
+    if layer in subclass.__mro__ and (hook := vars(layer).get("__init_subclass__")):
+        hook.__func__(subclass)
+
+
+def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """A rank whose sequences end early serves the others until theirs have ended."""
+
+    def together(self: Any, *args: Any, **kwargs: Any) -> Any:
+        owner = self._zerograph.owner
+        if owner.in_forward:
+            return generate(self, *args, **kwargs)
+        with owner.runtime.forward(f"{type(self).__name__}.generate", training=False):
+            return generate(self, *args, **kwargs)
+
+    _torch.skip_frame(together.__code__)
+    return functools.wraps(generate)(together)
+
+
+def _refusing_shards(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs on one rank, which has only its own rows."""
+
+    @functools.wraps(save_pretrained)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(save_pretrained).bind(self, *args, **kwargs).arguments
+        state = kwargs.get("state_dict") or given.get("state_dict") or self.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):
+            raise UnsupportedError(
+                "save_pretrained would get shards. Call zerograph.export(model, folder) on all "
+                "ranks, or this inside unwrap_model_for_generation."
+            )
+        return save_pretrained(self, *args, **kwargs)
+
+    return checked

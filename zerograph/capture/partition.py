@@ -1,0 +1,118 @@
+"""Splits the joint graph into forward and backward, such that no weight is saved."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from zerograph import _torch
+from zerograph.capture.markers import READ, REDUCE
+from zerograph.config import Backend
+from zerograph.errors import ScheduleError
+from zerograph.passes import ir
+
+aten = torch.ops.aten
+
+
+def optimize(module: fx.GraphModule, backend: Backend) -> fx.GraphModule:
+    """Run Inductor's joint-graph passes, as `torch.compile` does, also on a graph for inference."""
+    if backend != "inductor":
+        return module
+    before = _results_in_weights(module.graph)
+    module = _torch.joint_graph_passes(module)
+    # The passes drop a copy of what is no input. A caller may write to a weight's copy, though.
+    output = module.graph.output_node()
+    results = list(cast(Any, output.args[0]))
+    for position in _results_in_weights(module.graph) - before:
+        view = results[position]
+        with module.graph.inserting_before(output), view.meta["val"].fake_mode:
+            results[position] = module.graph.call_function(aten.clone.default, (view,))
+            results[position].meta = {**view.meta, "val": view.meta["val"].clone()}
+    output.args = (tuple(results),)
+    module.recompile()
+    return module
+
+
+def _results_in_weights(graph: fx.Graph) -> set[int]:
+    """The positions of the graph's results that are weights, or views of them."""
+    views: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.target is READ or (ir.is_view(node) and node.all_input_nodes[0] in views):
+            views.add(node)
+    results: Any = graph.output_node().args[0]
+    return {position for position, result in enumerate(results) if result in views}
+
+
+def partition(
+    backend: Backend, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Run the min-cut partitioner with the markers' constraints."""
+    joint = optimize(joint, backend)
+    _sum_before_reducing(joint.graph)
+    weights = ir.weight_nodes(joint.graph, READ)
+    for node in weights:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        # With these, the partitioner would save what one checkpointed region hands the next.
+        node.meta.pop("ac_graph_id", None)
+        node.meta.pop("has_backward_hook", None)
+        for user in node.users:
+            # What the partitioner chooses to recompute depends on the sizes of activations,
+            # which differ between ranks. The weights that backward gathers must not.
+            if user not in weights:
+                user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    joint.recompile()
+    with _torch.inductor_settings():
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+        )
+    outputs: Any = forward.graph.output_node().args[0]
+    if not ir.weight_nodes(forward.graph, READ).keys().isdisjoint(outputs[num_fwd_outputs:]):
+        raise ScheduleError(
+            "The partitioner saved a gathered weight for backward. Please report this with the "
+            "model; torch.compiler.disable on the module's forward avoids it."
+        )
+    return forward, backward
+
+
+def _sum_before_reducing(graph: fx.Graph) -> None:
+    """Turn `reduce(a) + reduce(b)` into `reduce(a + b)`, for a weight that is read twice.
+
+    The partitioner merges equal calls, and two reads of one weight can have equal gradients.
+    """
+
+    def markers_under(node: fx.Node) -> Iterator[fx.Node]:
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.target is REDUCE:
+                yield node
+            else:
+                pending += [term for term in node.args if isinstance(term, fx.Node)]
+
+    from_markers: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.target is REDUCE or (
+            node.op != "output" and from_markers & {*node.all_input_nodes}
+        ):
+            from_markers.add(node)
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    output = graph.output_node()
+    for result in output.all_input_nodes:
+        if result not in from_markers or result.target is REDUCE:
+            continue
+        first, *others = sorted(markers_under(result), key=order.__getitem__)
+        total: Any = first.args[0]
+        for marker in others:
+            with graph.inserting_before(marker):
+                terms: Any = total, marker.args[0]
+                total = graph.call_function(aten.add.Tensor, terms)
+            values = [term.meta["val"] for term in terms]
+            with values[0].fake_mode:
+                total.meta = {**marker.meta, "val": values[0] + values[1]}
+            total.meta.pop("tensor_meta", None)
+            marker.update_arg(0, total)
+        output.replace_input_with(result, (first, *others)[-1])
+    graph.eliminate_dead_code()

@@ -1,0 +1,182 @@
+"""`zerograph.save` and `zerograph.load`."""
+
+import contextlib
+import copy
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerograph.checkpoint import codec, folders, model_state, optimizer_state, randomness, writing
+from zerograph.checkpoint.background import BackgroundSave
+from zerograph.checkpoint.collective import meet, settle_at_next_meeting, together
+from zerograph.checkpoint.description import describe
+from zerograph.checkpoint.reading import Save
+from zerograph.errors import CheckpointError, ConfigError, bad_value
+from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.state import Owner
+
+_AS_BEFORE = "The path holds what it held before."
+_HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
+    extra: Any = None,
+    *,
+    keep: int = 1,
+    background: bool = False,
+    frozen: bool = True,
+) -> BackgroundSave | None:
+    """Write a checkpoint, each rank its own shards. All ranks call this together.
+
+    Whatever happens meanwhile, the path loads either what it held before or the new one.
+
+    Args:
+        path: A folder that all ranks share.
+        model: A compiled model.
+        optimizer: A plain one or a `zerograph.Optimizer`.
+        scheduler: Anything with `state_dict` and `load_state_dict`.
+        extra: This rank's numbers, strings, containers, tensors and arrays, for `load` to return.
+        keep: How many saves stay in the path, this one included.
+        background: Copy the shards to the host, and return while a thread writes them.
+        frozen: Whether parameters that do not train are saved too.
+    """
+    if type(keep) is not int or keep < 1:
+        raise ConfigError(bad_value("keep", keep, "an integer, 1 or more"))
+    owner, model, path = owner_of_model(model), unwrapped(model), Path(path).expanduser().absolute()
+    communicator, roll = owner.communicator, owner.roll
+    owner.require_sound()
+    meet(owner, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
+    state = model.state_dict(keep_vars=True)
+    prints = roll.share(model_state.buffer_prints(state))
+    with together(owner, _AS_BEFORE):
+        part = writing.Part(communicator.rank)
+        model_state.collect(part, state, prints, owner, frozen)
+        _add_training(part, owner, model, optimizer, scheduler, extra)
+        part = part.snapshot() if background else part
+    token = roll.share(uuid.uuid4().hex if communicator.rank == 0 else None)[0]
+    folder = folders.unfinished(path, token)
+    with together(owner, _AS_BEFORE):
+        if communicator.rank == 0:
+            folders.begin(path, token)
+    if background:
+        running = BackgroundSave(folder, part, keep, communicator.group, owner.config.timeout)
+        settle_at_next_meeting(owner, running)
+        return running
+    try:
+        with together(owner, _AS_BEFORE):
+            own = writing.write_part(folder, part)
+        seals = roll.share({name: tuple(seal) for name, seal in own.items()})
+        with together(owner, _AS_BEFORE):
+            if communicator.rank == 0:
+                writing.finish(folder, seals, keep)
+    except CheckpointError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return None
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    scheduler: Any = None,
+    *,
+    strict: bool = True,
+    random_state: bool = True,
+) -> Any:
+    """Load a checkpoint from any world size and stage, and return its `extra`. It is collective.
+
+    All files and shapes are checked before anything is changed.
+
+    Args:
+        path: What `save` was given, or one of the saves in it.
+        model: A compiled model.
+        optimizer: With the same parameters in the same groups.
+        scheduler: Of the same class.
+        strict: Whether the model and the checkpoint must have the same names.
+        random_state: Whether torch's, NumPy's and Python's generators are restored.
+    """
+    owner, model, path = owner_of_model(model), unwrapped(model), Path(path).expanduser().absolute()
+    communicator, roll = owner.communicator, owner.roll
+    meet(owner, "zerograph.load", path, optimizer, scheduler, strict)
+    unchanged = "Nothing was loaded."
+    with together(owner, unchanged):
+        name = folders.newest(path).relative_to(path) if communicator.rank == 0 else None
+    folder = path / roll.share(name and str(name))[0]
+    with together(owner, unchanged):
+        stored = Save(folder)
+        stored.verify(communicator.rank, communicator.size)
+    with together(owner, unchanged), torch.inference_mode(False), torch.no_grad():
+        owner.reload_states()
+        # After a failed step it would only raise again.
+        with contextlib.suppress(Exception):
+            owner.fold_states()
+        pieces: list[Any] = [model_state.Weights(stored, model, owner, strict)]
+        if optimizer is not None:
+            pieces.append(
+                optimizer_state.OptimizerState(stored, optimizer, model, communicator.rank)
+            )
+        own = stored.parts[communicator.rank % len(stored.parts)]
+        extra, generators = stored.decode(own["extra"]), stored.decode(own["random"])
+    for piece in pieces[not strict :]:
+        # A rank has only its own experts.
+        if spare := piece.saved_names.difference(*roll.share(sorted(piece.names))):
+            raise model_state.misfit(stored, f"has '{min(spare)}', which is not here")
+
+    _load_scheduler(owner, stored, scheduler, unchanged)
+    owner.damage, earlier = _HALF_LOADED, owner.damage
+    with together(owner, _HALF_LOADED), torch.no_grad():
+        for piece in pieces:
+            piece.apply()
+        if random_state:
+            randomness.restore(generators, communicator.device)
+    # Weights alone do not mend an optimizer that has taken half a step.
+    owner.damage = None if optimizer is not None or earlier == _HALF_LOADED else earlier
+    owner.gather_ahead("zerograph.load")
+    return extra
+
+
+def _add_training(
+    part: writing.Part, owner: Owner, model: nn.Module, optimizer: Any, scheduler: Any, extra: Any
+) -> None:
+    communicator, keep = owner.communicator, part.keep
+    if optimizer is not None:
+        owner.fold_states()
+        optimizer_state.collect(part, optimizer, model)
+    part.state["extra"] = codec.encode(extra, "'extra'", keep)
+    part.state["random"] = codec.encode(randomness.capture(communicator.device), "random", keep)
+    if scheduler is not None:
+        state = codec.encode(scheduler.state_dict(), "The scheduler's state", keep)
+        part.state["scheduler"] = {"class": type(scheduler).__name__, "state": state}
+    if communicator.rank == 0:
+        try:
+            part.state["export"] = describe(model)._asdict()
+        except Exception as error:
+            # That is no reason to lose a checkpoint.
+            part.state["export"] = {"error": f"{type(error).__name__}: {error}"}
+
+
+def _load_scheduler(owner: Owner, stored: Save, scheduler: Any, unchanged: str) -> None:
+    """Only trying shows whether it takes the state, so a failure on any rank is undone."""
+    before = None if scheduler is None else copy.deepcopy(scheduler.state_dict())
+    try:
+        with together(owner, unchanged):
+            if scheduler is not None:
+                saved = stored.parts[0].get("scheduler", {"class": "no scheduler"})
+                if saved["class"] != type(scheduler).__name__:
+                    ours = type(scheduler).__name__
+                    raise model_state.misfit(stored, f"has {saved['class']}, and this is a {ours}")
+                scheduler.load_state_dict(stored.decode(saved["state"]))
+    except CheckpointError:
+        if scheduler is not None:
+            scheduler.load_state_dict(before)
+        raise

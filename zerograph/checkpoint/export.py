@@ -1,0 +1,134 @@
+"""`zerograph.export`, from a model or from a checkpoint."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.checkpoint import folders
+from zerograph.checkpoint.collective import meet, together
+from zerograph.checkpoint.description import Description, describe
+from zerograph.checkpoint.model_state import slots_of
+from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.tensor_files import Kind, TensorFiles
+from zerograph.errors import CheckpointError
+from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.sharding.mesh import Span
+from zerograph.state import Owner
+
+_KEPT = "An earlier export in the folder is kept."
+
+
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None
+) -> None:
+    """Write safetensors that `from_pretrained` reads, or a PEFT model's adapter. It is collective.
+
+    The first rank writes, and holds one tensor at a time.
+
+    Args:
+        model: A compiled model.
+        folder: Where to.
+        dtype: For the floating parameters. By default the masters'.
+    """
+    owner, model, folder = owner_of_model(model), unwrapped(model), Path(folder).expanduser()
+    owner.require_sound()
+    meet(owner, "zerograph.export", folder)
+    roll, writes = owner.roll, owner.rank == 0
+    kinds = whole_kinds(owner, model, dtype)
+    names: dict[str, str] = {}
+    with together(owner, _KEPT):
+        if writes:
+            description = describe(model)
+            names = description.names(kinds)
+            files = TensorFiles(
+                folder, description, {new: kinds[old] for old, new in names.items()}
+            )
+    try:
+        failure = stream(owner, model, roll.share(names)[0], lambda n, t: files.write(names[n], t))
+        with together(owner, _KEPT):
+            if failure is not None:
+                raise failure
+            if writes:
+                files.finish()
+    finally:
+        if writes:
+            files.discard()
+
+
+def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None) -> int:
+    """The same from a checkpoint, in one process. Return the number of tensors."""
+    save = Save(folders.newest(path))
+    save.verify()
+    if "error" in (fields := save.parts[0]["export"]):
+        raise CheckpointError(f"The model of {save.folder} cannot be exported: {fields['error']}")
+    description, entries = Description(**fields), save.united("model")
+    keys, kinds = {}, {}
+    for old, new in description.names(entries).items():
+        entry = entries[old]
+        if entry == {"parameter": None}:
+            raise CheckpointError(
+                f"{save.folder} was saved without the frozen '{old}'. Load it into its model, and "
+                "call zerograph.export."
+            )
+        value = entry.get("value")
+        if key := entry.get("parameter") or (isinstance(value, dict) and value.get("tensor")):
+            keys[new], kinds[new] = key, _cast(save.kind_of(key), "parameter" in entry and dtype)
+    files = TensorFiles(folder, description, kinds)
+    try:
+        for name, key in keys.items():
+            files.write(name, save.tensor(key))
+        files.finish()
+    finally:
+        files.discard()
+    return len(keys)
+
+
+def whole_kinds(owner: Owner, model: nn.Module, dtype: torch.dtype | None) -> dict[str, Kind]:
+    """Of the tensors in the state dict, with all ranks' experts. It is collective."""
+    return {
+        name: _cast((tuple(value.shape), value.dtype), isinstance(value, nn.Parameter) and dtype)
+        for names, value in _entries(owner, model)
+        for name in names
+    }
+
+
+def stream(
+    owner: Owner, model: nn.Module, wanted: Any, take: Callable[[str, Tensor], None]
+) -> Exception | None:
+    """Give the first rank each of the wanted tensors whole, and return what that raised.
+
+    It is collective, so a failure must not end it early.
+    """
+    slots, failure = slots_of(owner), None
+    for names, value in _entries(owner, model):
+        if not any(name in wanted for name in names):
+            continue
+        slot = slots.get(id(value))
+        whole = value.detach() if slot is None else owner.sharder.whole(value, slot)
+        if len(names) > 1:
+            whole = owner.sharder.join(whole, whole.numel(), Span(len(names)), names[0])
+        for name, own in zip(names, whole.reshape(len(names), *value.shape), strict=True):
+            if owner.rank == 0 and failure is None and name in wanted:
+                try:
+                    take(name, own)
+                except Exception as error:
+                    failure = error
+    return failure
+
+
+def _entries(owner: Owner, model: nn.Module) -> Iterator[tuple[list[str], Tensor]]:
+    """Each tensor with its name, or with the names of the experts that ranks hold in its place."""
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    everyone = owner.roll.share(tuple(state))
+    for names, value in zip(
+        zip(*dict.fromkeys(everyone), strict=True), state.values(), strict=True
+    ):
+        yield list(dict.fromkeys(names)), value
+
+
+def _cast(kind: Kind, dtype: Any) -> Kind:
+    return kind[0], dtype if dtype and kind[1].is_floating_point else kind[1]

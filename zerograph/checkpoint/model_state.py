@@ -1,0 +1,131 @@
+"""A model's parameters and buffers, into a save and out of one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.checkpoint import codec
+from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.writing import Part, Rows
+from zerograph.errors import CheckpointError
+from zerograph.offload import files
+from zerograph.sharding.layout import Slot
+from zerograph.state import Owner
+from zerograph.unshard.copies import fingerprint
+
+
+def slots_of(owner: Owner) -> dict[int, Slot]:
+    """By the parameter's identity."""
+    return dict(zip(map(id, owner.params), owner.layout.slots, strict=True))
+
+
+def add_shard(part: Part, key: str, tensor: Tensor, slot: Slot) -> None:
+    """Add a parameter, or a tensor sharded like it. Only the first of equal copies is written."""
+    local, spread, rank = _torch.local_tensor(tensor), slot.spread, part.rank
+    is_first = spread.holders.position(rank) == 0
+    if is_first or (slot.travels and local.numel() and spread.copies.position(rank) == 0):
+        shape, start = tuple(tensor.shape), slot.extent(rank)[0] if slot.sharded else 0
+        values = local if tensor.numel() else local.new_empty(shape)
+        part.tensors[key] = Rows(values, shape, start, slot.dim)
+
+
+def read_shard(save: Save, key: str, slot: Slot, rank: int) -> Tensor:
+    """Read this rank's shard, however the tensor was sharded in the save."""
+    return save.tensor(key, slot.dim, slot.extent(rank)) if slot.sharded else save.tensor(key)
+
+
+def write_into(target: Tensor, values: Tensor) -> None:
+    """Overwrite this rank's part of a tensor, on whichever tier it lies."""
+    local = _torch.local_tensor(target)
+    if files.is_in_file(local):
+        files.store(local.view(-1), values.reshape(-1))
+    else:
+        local.copy_(values)
+
+
+def buffer_prints(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each rank has its own statistics, and most other buffers are the same on all."""
+    return {n: fingerprint(v) for n, v in state.items() if type(v) is Tensor and not v.is_sparse}
+
+
+def collect(
+    part: Part, state: Mapping[str, Any], prints: Sequence[Any], owner: Owner, frozen: bool
+) -> None:
+    """Add a model's `state_dict()`, given all ranks' `buffer_prints`."""
+    slots, rank, keep = slots_of(owner), part.rank, part.keep
+    entries: dict[str, Any] = {}
+    first_names: dict[int, str] = {}
+    for name, value in state.items():
+        if (slot := slots.get(id(value))) is not None:
+            key = f"model.{first_names.setdefault(id(value), name)}"
+            entries[name] = {"parameter": key if frozen or value.requires_grad else None}
+            if entries[name]["parameter"]:
+                add_shard(part, key, value, slot)
+        elif name in prints[rank]:
+            holders = [other for other, own in enumerate(prints) if name in own]
+            writer = next(other for other in holders if prints[other][name] == prints[rank][name])
+            key = f"model.{name}" if writer == holders[0] else f"rank-{writer}.model.{name}"
+            entries[name] = {"value": {"tensor": key}}
+            if writer == rank:
+                part.tensors[key] = Rows(value.detach(), tuple(value.shape))
+        else:
+            entries[name] = {"value": codec.encode(value, f"The model's '{name}'", keep)}
+    part.state["model"] = entries
+
+
+class Weights:
+    """What a save has for one rank of a model. Making this checks that it fits."""
+
+    def __init__(self, save: Save, model: nn.Module, owner: Owner, strict: bool) -> None:
+        self._save, self._model = save, model
+        self._slots, self._rank = slots_of(owner), owner.rank
+        own = save.parts[self._rank % len(save.parts)]["model"]
+        entries, state = save.united("model") | own, model.state_dict(keep_vars=True)
+        self.names, self.saved_names = set(state), set(entries)
+        self._parameters: dict[int, tuple[Tensor, str]] = {}
+        self._others: dict[str, Any] = {}
+        for name, value in state.items():
+            entry = entries.get(name)
+            if entry == {"parameter": None} and not getattr(value, "requires_grad", True):
+                continue
+            if entry is None or entry == {"parameter": None}:
+                if strict:
+                    raise misfit(save, f"has no '{name}'")
+                continue
+            key = entry["parameter"] if "parameter" in entry else _key_in(entry["value"])
+            if isinstance(value, Tensor):
+                self._require_fit(name, value, key)
+            if id(value) not in self._slots:
+                self._others[name] = save.tensor(key) if key else save.decode(entry["value"])
+            elif self._parameters.setdefault(id(value), (value, key))[1] != key:
+                raise misfit(save, f"has a '{name}' of its own, which this model ties to another")
+
+    def apply(self) -> None:
+        for parameter, key in self._parameters.values():
+            write_into(
+                parameter, read_shard(self._save, key, self._slots[id(parameter)], self._rank)
+            )
+            torch.autograd.graph.increment_version(parameter)
+        if self._others:
+            self._model.load_state_dict(self._others, strict=False)
+
+    def _require_fit(self, name: str, value: Tensor, key: str | None) -> None:
+        if key is None or (isinstance(value, DTensor) and id(value) not in self._slots):
+            raise misfit(self._save, f"has another kind of thing as '{name}'")
+        shape, dtype = self._save.kind_of(key)
+        castable = dtype == value.dtype or (dtype.is_floating_point and value.is_floating_point())
+        if shape != tuple(value.shape) or not castable:
+            ours = f"{tuple(value.shape)} {value.dtype}"
+            raise misfit(self._save, f"has '{name}' as {shape} {dtype}, and this model as {ours}")
+
+
+def misfit(save: Save, how: str) -> CheckpointError:
+    return CheckpointError(f"{save.folder} {how}. Load it into what it was saved from.")
+
+
+def _key_in(value: Any) -> Any:
+    return value.get("tensor") if isinstance(value, dict) else None

@@ -1,0 +1,222 @@
+"""An optimizer's groups and state, by the parameters' names, into a save and out of one."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.checkpoint import codec
+from zerograph.checkpoint.model_state import add_shard, misfit, read_shard, write_into
+from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.writing import Part
+from zerograph.errors import CheckpointError
+from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
+from zerograph.optim.optimizer import Optimizer
+from zerograph.sharding.layout import Slot
+from zerograph.sharding.placement import ON_DEVICE
+from zerograph.state import Owner, ShardedParam, lookup
+
+# How an optimizer computes, which is up to the job that loads.
+_IMPLEMENTATION = "fused", "foreach", "capturable"
+_MEMBERS = "params", "param_names"
+
+
+class _Member(NamedTuple):
+    name: str
+    group: int
+    parameter: Tensor
+    sharded: ShardedParam | None  # if it belongs to a compiled model
+
+    @property
+    def slot(self) -> Slot | None:
+        return None if self.sharded is None else self.sharded.slot
+
+
+def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
+    """Add the optimizer to what this rank writes."""
+    keep = part.keep
+    inner, outer = _layers(optimizer)
+    entries: dict[str, Any] = {}
+    for member in _members(inner, model):
+        name, parameter, slot, state = member.name, member.parameter, member.slot, {}
+        for key, value in inner.state.get(parameter, {}).items():
+            picked = (
+                inner.state[parameter].get("picked") if key in zenflow_columns.UNPICKED else None
+            )
+            if picked is not None and slot is not None and slot.dim:
+                # Ranks hold unequal numbers of these columns, so they are saved in their places.
+                shard = zenflow_columns.OwnColumns(slot, part.rank).as_shard(value, picked)
+                value = _torch.dtensor_like(cast(DTensor, parameter), shard)
+            by_rows = isinstance(value, DTensor) or step_hooks.is_elementwise(key, value, parameter)
+            if slot is not None and by_rows:
+                state[key] = {"rows": f"optimizer.{name}.{key}"}
+                add_shard(part, state[key]["rows"], value, slot)
+            else:
+                state[key] = codec.encode(value, f"The optimizer's '{key}' of '{name}'", keep)
+        entries[name] = {"group": member.group, "state": state}
+    groups = [{k: v for k, v in g.items() if k not in _MEMBERS} for g in inner.param_groups]
+    settings = {"groups": groups, "own": outer.own_state() if outer else {}}
+    part.state["optimizer_state"] = entries
+    part.state["optimizer"] = {
+        "family": _family(inner),
+        "settings": codec.encode(settings, "The optimizer's settings", keep),
+    }
+
+
+class OptimizerState:
+    """What a save has for one rank's optimizer. Making this checks it, and takes the room."""
+
+    def __init__(self, save: Save, optimizer: Any, model: nn.Module, rank: int) -> None:
+        self._save, self._rank = save, rank
+        self._inner, self._outer = inner, outer = _layers(optimizer)
+        saved = save.parts[0].get("optimizer")
+        if saved is None:
+            raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
+        self._settings = save.decode(saved["settings"])
+        theirs, ours = (
+            (saved["family"], len(self._settings["groups"])),
+            (_family(inner), len(inner.param_groups)),
+        )
+        if theirs != ours:
+            raise misfit(
+                save, "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
+            )
+        entries = save.united("optimizer_state")
+        entries |= save.parts[rank % len(save.parts)]["optimizer_state"]
+        members = list(_members(inner, model))
+        self.names, self.saved_names = {member.name for member in members}, set(entries)
+        left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
+        self._states: list[tuple[_Member, dict[str, Any]]] = []
+        # Each tensor to fill, with the function that reads its values.
+        self._reads: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        for member in members:
+            if entries.get(member.name, {}).get("group") != member.group:
+                raise misfit(
+                    save, f"has no '{member.name}' in the optimizer's group {member.group}"
+                )
+            state = entries[member.name]["state"]
+            if "zenflow" in self._settings["own"]:
+                state = {key: value for key, value in state.items() if key not in left_out}
+            self._states.append((member, state))
+        if left_out and "zenflow" in self._settings["own"]:
+            message = (
+                f"{save.folder} is from ZenFlow. What it had postponed is dropped without that."
+            )
+            warnings.warn(message, stacklevel=3)
+        self._prepare()
+
+    def apply(self) -> None:
+        for room, read in self._reads:
+            write_into(room, read())
+        inner = self._inner
+        for group, saved in zip(inner.param_groups, self._settings["groups"], strict=True):
+            for key, value in saved.items():
+                if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
+                    value = value.to(group[key].device)
+                if key not in _IMPLEMENTATION:
+                    group[key] = value
+        inner.state.clear()
+        inner.state.update({member.parameter: state for member, state in self._states if state})
+        for owner in step_hooks.owners_of(inner):
+            owner.optimizers.add(inner)
+        if self._outer is not None:
+            self._outer.load_own_state(self._settings["own"])
+
+    def _prepare(self) -> None:
+        """Decode what is small, and find a tensor for each of the others."""
+        wanted: dict[Owner, list[tuple[offloaded_state.Wanted, dict[str, Any]]]] = {}
+        rows = []
+        for position, (member, saved) in enumerate(self._states):
+            state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
+            self._states[position] = member, state
+            for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
+                (shape, dtype), slot = self._save.kind_of(key), member.slot
+                expected = slot and (
+                    slot.shape[:1] + shape[1:] if name in zenflow_columns.UNPICKED else slot.shape
+                )
+                if member.sharded is None or slot is None or shape != expected:
+                    raise misfit(self._save, f"has '{key}' in the shape {shape}")
+                owner, param = member.sharded.owner, member.sharded.index
+                if name in zenflow_columns.UNPICKED:
+                    state[name] = self._room_for_unpicked(owner, slot, name, dtype, state["picked"])
+                    read = functools.partial(self._read_unpicked, key, slot, state["picked"])
+                    rows.append((state, name, read))
+                    continue
+                rows.append(
+                    (state, name, functools.partial(read_shard, self._save, key, slot, self._rank))
+                )
+                there = self._inner.state.get(member.parameter, {}).get(name)
+                if step_hooks.is_elementwise(name, there, member.parameter):
+                    state[name] = there
+                else:
+                    each = offloaded_state.Wanted(param, name, member.parameter.dtype)
+                    wanted.setdefault(owner, []).append((each, state))
+        for owner, own in wanted.items():
+            rooms = offloaded_state.zeros(owner, [each for each, _ in own])
+            for each, state in own:
+                state[each.key] = rooms[each]
+        self._reads = [(state[name], read) for state, name, read in rows]
+
+    def _small(self, member: _Member, key: str, value: Any) -> Any:
+        value, slot = self._save.decode(value), member.slot
+        if not isinstance(value, Tensor) or (slot is not None and slot.home != ON_DEVICE):
+            return value
+        group = self._inner.param_groups[member.group]
+        stays = key == "step" and not (group.get("fused") or group.get("capturable"))
+        return value if stays else value.to(member.parameter.device)
+
+    def _room_for_unpicked(
+        self, owner: Owner, slot: Slot, name: str, dtype: torch.dtype, picked: Tensor
+    ) -> Tensor:
+        own = zenflow_columns.OwnColumns(slot, self._rank)
+        shape = own.shard_shape[0], int((~own.of(picked)).sum())
+        device = owner.device if name == "pending" else "cpu"
+        return zenflow_columns.wrap_unpicked(
+            owner, slot, torch.empty(shape, dtype=dtype, device=device)
+        )
+
+    def _read_unpicked(self, key: str, slot: Slot, picked: Tensor) -> Tensor:
+        """A save has ZenFlow's unpicked columns by themselves, or in the parameter's shape."""
+        save, own = self._save, zenflow_columns.OwnColumns(slot, self._rank)
+        if save.kind_of(key)[0] == slot.shape:
+            return read_shard(save, key, slot, self._rank).flatten(1)[:, ~own.of(picked)]
+        if slot.dim:
+            return own.unpicked_in(save.tensor(key), picked)
+        return read_shard(save, key, slot, self._rank)
+
+
+def _key_of(value: Any) -> Any:
+    return value.get("rows") if isinstance(value, dict) else None
+
+
+def _layers(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
+    """The optimizer that has the state, and ours if that is around it."""
+    outer = None
+    while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
+        outer, optimizer = (
+            optimizer if isinstance(optimizer, Optimizer) else outer,
+            optimizer.optimizer,
+        )
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise CheckpointError(f"'optimizer' is a {type(optimizer).__name__}. Pass an optimizer.")
+    return optimizer, outer
+
+
+def _members(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[_Member]:
+    step_hooks.adopt(optimizer)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for number, group in enumerate(optimizer.param_groups):
+        for position, parameter in enumerate(group["params"]):
+            name = names.get(id(parameter), f"parameter {position} of group {number}")
+            yield _Member(name, number, parameter, lookup(parameter))
+
+
+def _family(optimizer: torch.optim.Optimizer) -> str:
+    """Adam for AdamW and its other subclasses, which share a layout of state."""
+    kinds = type(optimizer).__mro__
+    return kinds[max(0, kinds.index(torch.optim.Optimizer) - 1)].__name__

@@ -1,0 +1,116 @@
+"""Writes a folder of safetensors, one tensor at a time. The library's writer takes all at once."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from zerograph.checkpoint import codec, folders
+from zerograph.checkpoint.description import Description
+from zerograph.errors import CheckpointError
+
+Kind = tuple[tuple[int, ...], torch.dtype]
+
+_LARGEST_FILE = 5 * 10**9
+_DTYPES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class TensorFiles:
+    """Nothing in the folder is replaced before all is written."""
+
+    def __init__(self, folder: Path, description: Description, kinds: Mapping[str, Kind]) -> None:
+        self._folder, self._description, self._kinds = folder, description, kinds
+        self._draft = folders.unfinished(folder, "export")
+        self._places: dict[str, tuple[str, int]] = {}
+        for name, (_, dtype) in kinds.items():
+            if dtype not in _DTYPES:
+                raise CheckpointError(f"safetensors has no {dtype} for '{name}'. Use a checkpoint.")
+        batches: list[list[str]] = [[]]
+        filled = 0
+        for name in kinds:
+            if batches[-1] and filled + self._nbytes(name) > _LARGEST_FILE:
+                batches.append([])
+                filled = 0
+            batches[-1].append(name)
+            filled += self._nbytes(name)
+        with folders.naming("write", folder):
+            shutil.rmtree(self._draft, ignore_errors=True)
+            self._draft.mkdir(parents=True)
+            for number, names in enumerate(batches, 1):
+                place = f"-{number:05}-of-{len(batches):05}" * (len(batches) > 1)
+                self._begin(f"{description.stem}{place}.safetensors", names)
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        file_name, offset = self._places[name]
+        data = tensor.to("cpu", self._kinds[name][1]).contiguous().view(-1).view(torch.uint8)
+        with folders.naming("write", self._folder), (self._draft / file_name).open("r+b") as file:
+            file.seek(offset)
+            file.write(data.numpy().data)
+
+    def finish(self) -> None:
+        """Add the small files, and put all in the place of an earlier export."""
+        stem, texts = self._description.stem, dict(self._description.files)
+        weight_map = {name: file_name for name, (file_name, _) in self._places.items()}
+        if len(set(weight_map.values())) > 1:
+            total = {"total_size": sum(map(self._nbytes, self._kinds))}
+            index = {"metadata": total, "weight_map": weight_map}
+            texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2) + "\n"
+        if "config.json" in texts:
+            config = json.loads(texts["config.json"]) | {"dtype": codec.name_of(self._main_dtype())}
+            texts["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
+        with folders.naming("write", self._folder):
+            for name, text in texts.items():
+                (self._draft / Path(name).name).write_text(text)
+            written = {path.name: path for path in self._draft.iterdir()}
+            for path in written.values():
+                folders.sync(path)
+            for name, path in written.items():
+                path.replace(self._folder / name)
+            ours = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+            for path in self._folder.iterdir():
+                if ours.fullmatch(path.name) and path.name not in written:
+                    path.unlink()
+            self._draft.rmdir()
+            folders.sync(self._folder)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+
+    def _begin(self, file_name: str, names: list[str]) -> None:
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        starts, end = {}, 0
+        # With the widest first, each tensor is aligned.
+        for name in sorted(names, key=lambda name: -self._kinds[name][1].itemsize):
+            (shape, dtype), starts[name], end = self._kinds[name], end, end + self._nbytes(name)
+            header[name] = {
+                "dtype": _DTYPES[dtype],
+                "shape": shape,
+                "data_offsets": [starts[name], end],
+            }
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        (self._draft / file_name).write_bytes(len(text).to_bytes(8, "little") + text)
+        self._places |= {name: (file_name, 8 + len(text) + start) for name, start in starts.items()}
+
+    def _nbytes(self, name: str) -> int:
+        shape, dtype = self._kinds[name]
+        return math.prod(shape) * dtype.itemsize
+
+    def _main_dtype(self) -> torch.dtype:
+        """The widest of the matrices', so that loading rounds none."""
+        dtypes = {d for shape, d in self._kinds.values() if d.is_floating_point and len(shape) > 1}
+        return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)

@@ -1,0 +1,198 @@
+"""Writes a save's files with torch's checkpoint writer.
+
+`dcp.save` would agree through the model's process group, where a dead rank is a silent hang and a
+background thread crosses training's collectives. So its steps are taken here, with none of that.
+"""
+
+import contextlib
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint import planner
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.storage import WriteResult
+
+from zerograph import _torch
+from zerograph.checkpoint import codec, folders
+from zerograph.checkpoint.manifest import Manifest, Seal
+from zerograph.errors import CheckpointError
+from zerograph.offload import files
+
+
+class Rows(NamedTuple):
+    """A slice of a tensor along one dimension, or all of a scalar."""
+
+    values: Tensor
+    shape: tuple[int, ...]
+    start: int = 0
+    dim: int = 0
+
+
+@dataclass
+class Part:
+    """What one rank writes."""
+
+    rank: int
+    tensors: dict[str, Rows] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def keep(self, tensor: Tensor) -> str:
+        """Add a tensor that is this rank's own, and return its key."""
+        key = f"rank-{self.rank}.{len(self.tensors)}"
+        self.tensors[key] = Rows(tensor, tuple(tensor.shape))
+        return key
+
+    def snapshot(self) -> "Part":
+        """A copy on the host, which training no longer changes."""
+        copies = {}
+        for key, rows in self.tensors.items():
+            values = files.resident(rows.values)
+            copies[key] = rows._replace(values=values.to("cpu", copy=values is rows.values))
+        return Part(self.rank, copies, self.state)
+
+
+def index_name(rank: int) -> str:
+    return f"rank-{rank}.json"
+
+
+def write_part(folder: Path, part: Part) -> dict[str, Seal]:
+    """This rank's tensors and its index of them."""
+    rank = part.rank
+    items = [
+        _item(key, rows.values.dtype, rows.shape, rows.dim, rows.start, _count(rows))
+        for key, rows in part.tensors.items()
+    ]
+    writer = dcp.FileSystemWriter(folder)
+    # Copying ahead pins host memory for all that it writes, and in a new thread uses the first GPU.
+    writer.per_thread_copy_ahead = 0
+    sealing = writer.fs = _Sealing()
+    with folders.naming("write", folder):
+        # Each plan is named after its place in the list.
+        plans = writer.prepare_global_plan([dcp.SavePlan([])] * rank + [dcp.SavePlan(items)])
+        try:
+            results = writer.write_data(plans[rank], _Source(part.tensors)).wait()
+        except RuntimeError as error:
+            # torch.save puts an error of its own over the disk's.
+            raise sealing.failure or error from None
+    chunks = {}
+    for result in results:
+        rows, place = part.tensors[result.index.fqn], result.storage_data
+        chunks[result.index.fqn] = {
+            "dtype": codec.name_of(rows.values.dtype),
+            "shape": rows.shape,
+            "dim": rows.dim,
+            "start": rows.start,
+            "rows": _count(rows),
+            "file": place.relative_path,
+            "offset": place.offset,
+            "length": place.length,
+        }
+    index = json.dumps({"tensors": chunks, **part.state}).encode()
+    folders.write_durably(folder / index_name(rank), index)
+    return {**sealing.seals, index_name(rank): Seal.of([index])}
+
+
+def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None:
+    """Add what covers all ranks' files, and make the save the newest."""
+    everything = {name: Seal(*seal) for own in seals for name, seal in own.items()}
+    for name, seal in everything.items():
+        if not (folder / name).exists() or (folder / name).stat().st_size != seal.nbytes:
+            raise CheckpointError(
+                f"The first rank does not see all of {folder / name}, which another has written. "
+                "Save to a folder that all ranks share."
+            )
+    tensors: dict[str, Any] = {}
+    results = []
+    for rank in range(len(seals)):
+        for key, chunk in json.loads((folder / index_name(rank)).read_bytes())["tensors"].items():
+            dtype = codec.dtype_named(chunk["dtype"])
+            item = _item(key, dtype, chunk["shape"], chunk["dim"], chunk["start"], chunk["rows"])
+            data: Any = item.tensor_data
+            tensors.setdefault(key, dcp.TensorStorageMetadata(data.properties, data.size, []))
+            tensors[key].chunks.append(data.chunk)
+            place = _torch.checkpoint_place(chunk["file"], chunk["offset"], chunk["length"])
+            results.append(WriteResult(item.index, chunk["length"], place))
+    with folders.naming("write", folder / ".metadata"):
+        _Finisher(folder).finish(dcp.Metadata(tensors), [results])
+    everything[".metadata"] = Seal.of_file(folder / ".metadata")
+    Manifest(len(seals), everything).write(folder)
+    folders.commit(folder, keep)
+
+
+def _count(rows: Rows) -> int:
+    return rows.values.shape[rows.dim] if rows.shape else 1
+
+
+def _item(
+    key: str, dtype: torch.dtype, shape: Sequence[int], dim: int, start: int, rows: int
+) -> Any:
+    offsets = torch.Size(start if d == dim else 0 for d in range(len(shape)))
+    sizes = torch.Size(rows if d == dim else size for d, size in enumerate(shape))
+    chunk = dcp.ChunkStorageMetadata(offsets, sizes)
+    data = planner.TensorWriteData(chunk, TensorProperties(dtype), torch.Size(shape))
+    return dcp.WriteItem(MetadataIndex(key, offsets), planner.WriteItemType.SHARD, tensor_data=data)
+
+
+class _Source(dcp.DefaultSavePlanner):
+    def __init__(self, tensors: Mapping[str, Rows]) -> None:
+        super().__init__()
+        self._tensors = tensors
+        self._copy: Tensor | None = None
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        # The writer keeps each tensor until its file ends. It has written the last one by now.
+        if self._copy is not None:
+            self._copy.untyped_storage().resize_(0)
+            self._copy = None
+        values = self._tensors[write_item.index.fqn].values
+        files.require_whole(values)
+        fills_storage = values.untyped_storage().nbytes() == values.nbytes
+        if not (values.is_cpu and values.is_contiguous() and fills_storage):
+            values = self._copy = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(
+                values.detach()
+            )
+        return values
+
+
+class _Finisher(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        """Without the folder's name, which is about to change."""
+        return StorageMeta()
+
+
+class _Sealing(FileSystem):
+    """Works out each file's checksum as it is written."""
+
+    def __init__(self) -> None:
+        self.seals: dict[str, Seal] = {}
+        self.failure: OSError | None = None
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:  # type: ignore[override]
+        system, name = self, Path(path).name
+
+        class Stream(io.BufferedWriter):
+            def write(self, data: Any) -> int:
+                system.seals[name] = system.seals[name].followed_by(data)
+                try:
+                    return super().write(data)
+                except OSError as error:
+                    system.failure = error
+                    raise
+
+            def fileno(self) -> int:
+                # The writer asks for this in order to sync, and has not flushed.
+                self.flush()
+                return super().fileno()
+
+        self.seals[name] = Seal(0, 0)
+        with Stream(io.FileIO(path, mode)) as stream:
+            yield stream

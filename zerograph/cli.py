@@ -1,0 +1,134 @@
+"""The `zerograph` command."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import zerograph
+from zerograph.analysis import config_check, explain
+from zerograph.analysis.explanation import FORMATS
+from zerograph.analysis.offline_schedule import explain_offline
+from zerograph.checkpoint.export import export_checkpoint
+from zerograph.config import DTYPES
+from zerograph.errors import ConfigError, ZerographError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"zerograph: {message}. See {self.prog} --help.\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 1 or more")
+    return int(text)
+
+
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="zerograph", description=zerograph.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=zerograph.__version__)
+    summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("schedule", help=summary, description=summary, allow_abbrev=False)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
+    add("--config", type=Path, metavar="FILE", help="a DeepSpeed config file (default: stage 3)")
+    add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
+    add("--ranks-per-node", type=_positive, metavar="L", help="default: the config's, or all")
+    add(
+        "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
+    )
+    add("--seq", type=_positive, metavar="S", help="the sequence length (default: up to 2048)")
+    add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
+    add("--memory-budget", metavar="SIZE", help="in place of the config's")
+    add("--gradient-checkpointing", action="store_true", help="of a Hugging Face model")
+    add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
+    add("--device-memory", metavar="SIZE", help="say whether the peak fits, such as 80GiB")
+    for flag, rate, meaning in (
+        ("--bandwidth", explain.DEFAULT_BANDWIDTH, "sent by a rank"),
+        ("--host-bandwidth", explain.DEFAULT_HOST_BANDWIDTH, "copied to or from the host"),
+        ("--disk-bandwidth", explain.DEFAULT_DISK_BANDWIDTH, "read or written on NVMe"),
+        ("--flops", explain.DEFAULT_FLOPS, "computed by a rank"),
+    ):
+        add(flag, default=rate, metavar="RATE", help=f"{meaning} (default: {rate})")
+    add("--format", choices=FORMATS, default="text")
+    add("--formulas", action="store_true", help="add the formulas to the text")
+    add("--after-pass", metavar="NAME", help="show the graph as this pass leaves it")
+
+    summary = "print what a config file resolves to, and what becomes of each key"
+    command = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    add = command.add_argument
+    add("file", type=Path, metavar="FILE", help="a DeepSpeed config, as JSON, Hjson or YAML")
+    add("--world-size", type=_positive, metavar="N", help="also work out the batch sizes")
+    add("--format", choices=("text", "json"), default="text")
+    summary = "write a checkpoint's weights as safetensors, with no GPU or ranks"
+    command = commands.add_parser("export", help=summary, description=summary, allow_abbrev=False)
+    add = command.add_argument
+    add(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="the path that zerograph.save was given"
+    )
+    add("folder", type=Path, metavar="FOLDER")
+    add("--dtype", choices=DTYPES, help="of the floating parameters (default: the masters')")
+    return parser.parse_args(words)
+
+
+def _schedule(arguments: argparse.Namespace) -> str:
+    if arguments.after_pass is not None and arguments.format not in FORMATS[:2]:
+        raise ConfigError("--after-pass shows text or json. Choose one with --format.")
+    explanation = explain_offline(arguments)
+    output = explanation.render(arguments.format, after_pass=arguments.after_pass)
+    if arguments.formulas and arguments.format == "text":
+        output += f"\n\n{explanation.formulas()}"
+    return output
+
+
+def _check(arguments: argparse.Namespace) -> str:
+    return config_check.render(
+        config_check.check(arguments.file, arguments.world_size), arguments.format
+    )
+
+
+def _export(arguments: argparse.Namespace) -> str:
+    path, folder = arguments.checkpoint, arguments.folder
+    if (latest := path / "latest").is_file():
+        # The engine keeps its checkpoints by tag.
+        path /= latest.read_text().strip()
+    return (
+        f"Wrote {export_checkpoint(path, folder, DTYPES.get(arguments.dtype))} tensors to {folder}"
+    )
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """Run the command. A failure is a line for each problem on standard error, and status 1."""
+    arguments = parse_arguments(words)
+    commands = {"schedule": _schedule, "check": _check, "export": _export}
+    # As with `python -m`, factories and passes may lie in the working directory. But code that
+    # came with a model never runs.
+    if arguments.command == "schedule" and Path(arguments.model).resolve() != Path.cwd():
+        sys.path.insert(0, os.getcwd())
+    # torch logs a traceback for each op that fails on fake tensors, before it raises.
+    logging.disable(logging.ERROR)
+    try:
+        # What the model's code prints must not end up in the JSON.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as notes:
+            output = commands[arguments.command](arguments)
+    except ConfigError as error:
+        sys.exit(f"zerograph: {error}")
+    except Exception as error:
+        kind = "" if isinstance(error, ZerographError) else f"{type(error).__name__}: "
+        sys.exit(f"zerograph: {kind}{' '.join(str(error).split())}")
+    finally:
+        logging.disable(logging.NOTSET)
+    for note in notes:
+        print(f"zerograph: {note.message}", file=sys.stderr)
+    try:
+        print(output, flush=True)
+    except BrokenPipeError:
+        # A pager has quit. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

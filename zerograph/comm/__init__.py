@@ -1,0 +1,1 @@
+"""Runs collectives: process groups, transports, streams and their buffers."""

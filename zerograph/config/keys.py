@@ -1,0 +1,285 @@
+"""Every key of a DeepSpeed config, and what zerograph does with it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from zerograph.config import FIELDS, values
+from zerograph.config.values import (
+    Expected,
+    anything,
+    count,
+    dtype,
+    flag,
+    is_unset,
+    names,
+    number,
+    word,
+)
+
+Parser = Callable[[Any], Any]
+
+
+class Sets(NamedTuple):
+    """An honoured key. If its parser returns `None`, the field is left alone."""
+
+    field: str
+    parse: Parser
+
+
+class Hint(NamedTuple):
+    """A key that changes no result."""
+
+    parse: Parser = anything
+
+
+class Feature(NamedTuple):
+    """A key that is refused when it is on."""
+
+    is_on: Callable[[Any], bool]
+
+
+class Switch(NamedTuple):
+    """A block that sets fields as a whole. Its own keys count only if it sets any."""
+
+    sets: Callable[[Any], Mapping[str, Any]]
+    keys: "Table | None" = None
+
+
+class Recipe(NamedTuple):
+    """The block that describes an optimizer or a scheduler."""
+
+    field: str
+
+
+Table = Mapping[str, "Sets | Hint | Feature | Switch | Recipe | Table"]
+
+
+def _hints(keys: str, parse: Parser = anything) -> dict[str, Hint]:
+    return dict.fromkeys(keys.split(), Hint(parse))
+
+
+def _features(keys: str, is_on: Callable[[Any], bool]) -> dict[str, Feature]:
+    return dict.fromkeys(keys.split(), Feature(is_on))
+
+
+def _same(keys: str, parse: Parser) -> dict[str, Sets]:
+    return {key: Sets(key, parse) for key in keys.split()}
+
+
+def _switches(block: Mapping[str, Any]) -> Iterator[bool]:
+    if "enabled" in block:
+        yield not is_unset(block["enabled"]) and flag(block["enabled"])
+        return
+    for key, value in block.items():
+        if isinstance(value, Mapping):
+            yield from _switches(value)
+        elif key in ("autotp_size", "tp_size", "autoep_size", "stages") and not is_unset(value):
+            yield _above_one(value)
+
+
+def _switched_on(value: Any) -> bool:
+    """Of a block that is off until something in it says otherwise."""
+    return any(_switches(value)) if isinstance(value, Mapping) else flag(value)
+
+
+def _present(value: Any) -> bool:
+    """Of a block that is on by being there."""
+    return all(_switches(value)) if isinstance(value, Mapping) else flag(value)
+
+
+def _above_one(value: Any) -> bool:
+    return number(value) > 1
+
+
+def _offloading(field: str) -> Callable[[Any], dict[str, Any]]:
+    def sets(value: Any) -> dict[str, Any]:
+        device = value.get("device") if isinstance(value, Mapping) else value
+        if not is_unset(device) and word(device) not in ("none", "false", "cpu", "nvme"):
+            raise Expected("a block whose 'device' is 'none', 'cpu' or 'nvme'")
+        return {field: word(device)} if word(device) in ("cpu", "nvme") else {}
+
+    return sets
+
+
+def _on_the_host(field: str) -> Sets:
+    return Sets(field, lambda value: "cpu" if flag(value) else None)
+
+
+def _compile_offloads(value: Any) -> dict[str, Any]:
+    block = value if isinstance(value, Mapping) else {}
+    if any(name in word(block.get("passes")) for name in ("autosp", "autotp")):
+        raise Expected("a block without 'autosp' and 'autotp' passes, which are not supported")
+    meanings: dict[str, dict[str, Any]] = {
+        "offload_activation": {"offload_activations": True},
+        "offload_opt_states": {"offload_optimizer": "cpu", "offload_update": "device"},
+        "offload_parameters": {"offload_param": "cpu"},
+    }
+    asked = (key for key in meanings if not is_unset(block.get(key)) and flag(block[key]))
+    return {field: setting for key in asked for field, setting in meanings[key].items()}
+
+
+def _precision(name: str) -> Sets:
+    return Sets("precision", lambda value: name if flag(value) else None)
+
+
+def _loss_scale(value: Any) -> float:
+    return 0 if word(value) == "dynamic" else number(value)
+
+
+def _group_size(value: Any) -> int | None:
+    return values.integer(value) if _above_one(value) else None
+
+
+def _clipping(value: Any) -> float:
+    return 0 if word(value) == "false" else number(value)
+
+
+_OFFLOAD_HINTS = {
+    **_hints("buffer_count buffer_size max_in_cpu cpuadam_cores_perc", number),
+    **_hints("pin_memory pipeline_read pipeline_write fast_init super_offload", flag),
+}
+_OFFLOAD_OPTIMIZER: Table = {
+    "device": Sets("offload_optimizer", word),
+    "nvme_path": Sets("nvme_path", anything),
+    "ratio": Sets("offload_ratio", number),
+    **_OFFLOAD_HINTS,
+}
+_OFFLOAD_PARAM: Table = {
+    "device": Sets("offload_param", word),
+    "nvme_path": Sets("param_nvme_path", anything),
+    **_hints("ratio", number),
+    **_OFFLOAD_HINTS,
+}
+_ZENFLOW_FIELDS = {
+    **_same("select_strategy", word),
+    **_same("overlap_step", flag),
+    **_same("topk_ratio auto_ratio", number),
+    **_same("select_interval update_interval full_warm_up_rounds steps_per_epoch", count),
+}
+_ZENFLOW: Table = {
+    "enabled": Sets("zenflow", flag),
+    **_ZENFLOW_FIELDS,
+    **_hints("offload", flag),
+    **_hints("pt_reserved_cores_perc", number),
+}
+
+# Each may also be written with the prefix `stage3_`.
+_ZERO: Table = {
+    "stage": Sets("stage", count),
+    "param_persistence_threshold": Sets("persistence_threshold", count),
+    "zero_hpz_partition_size": Sets("hpz_partition_size", _group_size),
+    "mics_shard_size": Sets("shard_size", _group_size),
+    "zero_quantized_weights": Sets("quantized_weights", flag),
+    "zero_quantized_gradients": Sets("quantized_gradients", flag),
+    "leaf_module": dict.fromkeys(
+        ("classes", "names", "name_suffixes"), Sets("leaf_modules", names)
+    ),
+    **_hints(
+        """allgather_bucket_size reduce_bucket_size prefetch_bucket_size sub_group_size
+        max_live_parameters max_reuse_distance model_persistence_threshold
+        module_granularity_threshold""",
+        number,
+    ),
+    **_hints(
+        """allgather_partitions overlap_comm reduce_scatter contiguous_gradients
+        round_robin_gradients gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
+        use_all_reduce_for_fetch_params use_multi_rank_bucket_allreduce allgather_sequential
+        memory_efficient_linear ignore_unused_parameters load_from_fp32_weights elastic_checkpoint
+        legacy_stage1 cpu_offload_use_pin_memory override_module_apply log_trace_cache_warnings
+        pipeline_loading_checkpoint mics_hierarchical_params_gather compute_grad_norm
+        retain_gpu_grad_partition_until_step parameter_alignment enable_sanity_checks
+        save_muon_momentum_buffer_in_memory""",
+        flag,
+    ),
+    "offload_optimizer": Switch(_offloading("offload_optimizer"), _OFFLOAD_OPTIMIZER),
+    "offload_param": Switch(_offloading("offload_param"), _OFFLOAD_PARAM),
+    "zenflow": Switch(lambda value: {"zenflow": True} if _present(value) else {}, _ZENFLOW),
+    "cpu_offload": _on_the_host("offload_optimizer"),
+    **dict.fromkeys(("cpu_offload_param", "cpu_offload_params"), _on_the_host("offload_param")),
+    **_features("reflow zeropp_loco_param", _present),
+    **_features("zero_quantized_nontrainable_weights", flag),
+}
+
+_SCALING = {
+    "loss_scale": Sets("loss_scale", _loss_scale),
+    **_same("min_loss_scale", number),
+    **_same("initial_scale_power loss_scale_window hysteresis", count),
+    **_same("consecutive_hysteresis", flag),
+}
+SCALING_FIELDS = frozenset(_SCALING)
+
+_PRECISION_HINTS = _hints(
+    "auto_cast immediate_grad_update check_grad_overflow check_overflow", flag
+)
+
+_BF16: Table = {
+    "enabled": _precision("bf16"),
+    **_PRECISION_HINTS,
+    **_hints(" ".join(_SCALING)),
+    **_features("bf16_master_weights_and_grads bf16_optimizer_states", flag),
+}
+
+_LOOP: Table = {
+    **_same("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", count),
+    **_same("dataloader_drop_last", flag),
+    **_same("communication_data_type", dtype),
+    "gradient_clipping": Sets("gradient_clipping", _clipping),
+    "optimizer": Recipe("optimizer"),
+    "scheduler": Recipe("scheduler"),
+}
+
+_OWN: Table = {
+    **_same(" ".join(FIELDS), anything),
+    **_LOOP,
+    **_SCALING,
+    **_same("stage persistence_threshold prefetch", count),
+    **_same("shard_size hpz_partition_size ranks_per_node", count),
+    **_same("quantized_weights quantized_gradients offload_activations direct_io zenflow", flag),
+    **_same("offload_ratio", number),
+    **_same("activation_threshold", count),
+    **_ZENFLOW_FIELDS,
+    **_same("precision grad_accum_dtype", dtype),
+    **_same("timeout", number),
+    "memory_budget": Sets("memory_budget", lambda v: "auto" if values.is_auto(v) else v),
+}
+
+KEYS: Table = {
+    **_LOOP,
+    "zerograph": _OWN,
+    "zero_optimization": {**_ZERO, **{f"stage3_{key}": use for key, use in _ZERO.items()}},
+    "bf16": _BF16,
+    "bfloat16": _BF16,
+    "fp16": {
+        "enabled": _precision("fp16"),
+        **_SCALING,
+        **_PRECISION_HINTS,
+        **_features("fp16_master_weights_and_grads", flag),
+    },
+    "data_types": {
+        **_same("grad_accum_dtype", dtype),
+        **_features("param_dtype buffer_dtype keep_in_fp32_modules", bool),
+    },
+    **_hints("steps_per_print gradient_predivide_factor data_parallel_size", number),
+    **_hints(
+        """wall_clock_breakdown memory_breakdown dump_state disable_allgather prescale_gradients
+        sparse_gradients zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+        graph_harvesting disable_python_gc use_data_before_expert_parallelism""",
+        flag,
+    ),
+    **_hints(
+        """activation_checkpointing aio checkpoint comms_config comms_logger monitor_config
+        flops_profiler tensorboard wandb comet csv_monitor timers log_level vocabulary_size
+        seq_parallel_communication_data_type"""
+    ),
+    **_features(
+        """tensor_parallel pipeline expert_parallel amp torch_autocast hybrid_engine
+        compression_training quantize_training progressive_layer_drop curriculum_learning
+        data_efficiency elasticity autotuning eigenvalue nebula datastates""",
+        _switched_on,
+    ),
+    **_features("fp8 sparse_attention weight_quantization", _present),
+    **_features("sequence_parallel_size", _above_one),
+    "compile": Switch(_compile_offloads),
+    **_features("gradient_allreduce_op", lambda value: word(value) != "mean"),
+    **_features("managed_gradient_accumulation", lambda value: not flag(value)),
+}

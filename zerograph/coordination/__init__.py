@@ -1,0 +1,1 @@
+"""How ranks agree on the order of their collectives, and report it when they cannot."""

@@ -1,0 +1,189 @@
+"""The line: a gloo group of our own, on which ranks say a few bytes about what they will do.
+
+It carries host tensors only, so agreeing never waits for a GPU. And it can be cut, to end a
+wait, without harm to the user's group. A rank connects only to its neighbours in a tree, so it
+has about log2(N) sockets.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import socket
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zerograph import _torch, process_groups
+from zerograph.coordination import desync
+from zerograph.coordination.tree import Tree
+from zerograph.coordination.watchdog import Lookout
+from zerograph.errors import RankMismatchError
+from zerograph.process_groups import backend_of
+
+# Nobody sends with this tag.
+_UNUSED_TAG = 720720
+# How long a rank whose transfer has failed lets the neighbours of a dead rank name that.
+_NAMING_SECONDS = 2
+
+
+class Line:
+    """Exchanges among all ranks of a group."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        ranks = dist.get_process_group_ranks(group)
+        self._rank, self._size = group.rank(), group.size()
+        store = _check_in(group, timeout)
+        interface = choose_interface(backend_of(group, "cuda") == "nccl")
+        patience = timedelta(seconds=max(timeout, 30))
+        try:
+            with process_groups.as_batch():
+                self._gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
+            self._tree = Tree(self._gloo)
+            self._tree.connect()
+        except RuntimeError as error:
+            raise RankMismatchError(desync.no_connection(dist.get_rank())) from error
+        hang_up = functools.partial(_hang_up, self._gloo, self._tree.peers)
+        self.lookout = Lookout(store, self._rank, ranks, timeout, hang_up)
+        weakref.finalize(self, self.lookout.stop)
+
+    def share(self, what: str, value: Any) -> list[Any]:
+        """Every rank's value, which is plain data. Where all are equal, only a digest travels."""
+        with self.waiting(what):
+            values = [value] * self._size if self._all_equal(value) else self._all_values(value)
+        self.lookout.exchanges += 1
+        return values
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Around a wait for other ranks: turn a timeout or a lost connection into its cause."""
+        lookout = self.lookout
+        if lookout.verdict is not None:
+            raise RankMismatchError(lookout.verdict)
+        start = time.monotonic()
+        lookout.wait = what, start
+        try:
+            yield
+        except RuntimeError as error:
+            signs = "timed out", "timeout", "connection", "closed", "broken pipe"
+            if not any(sign in str(error).lower() for sign in signs):
+                raise
+            raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
+        finally:
+            lookout.wait = None
+
+    def _all_equal(self, value: Any) -> bool:
+        digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
+        return self._tree.all_reduce(digest, lambda a, b: a if a == b else b"", usual=12) != b""
+
+    def _all_values(self, value: Any) -> list[Any]:
+        # Each distinct value travels once, with a bit for each rank that has it.
+        own = pickle.dumps({pickle.dumps(value): 1 << self._rank})
+        holders = pickle.loads(self._tree.all_reduce(own, _unite, usual=2048))
+        distinct = [(pickle.loads(data), bits) for data, bits in holders.items()]
+        return [next(v for v, bits in distinct if bits >> rank & 1) for rank in range(self._size)]
+
+    def _cause(self, what: str, error: RuntimeError, seconds: float) -> str:
+        lookout, departed = self.lookout, []
+        if not lookout.is_cut():
+            departed = self._departed()
+            if not departed and seconds < lookout.timeout:
+                if len(self._tree.peers) < self._size - 1:
+                    time.sleep(_NAMING_SECONDS)
+                lookout.cut(desync.connection_lost(dist.get_rank(), what, error))
+        verdict = lookout.give_up(what, departed)
+        # This process may host the store, from which the others are about to read the verdict.
+        time.sleep(0.3)
+        return verdict
+
+    def _departed(self) -> list[int]:
+        """The neighbours whose connections are closed."""
+        # A process closes its sockets one after the other.
+        time.sleep(0.1)
+        departed = []
+        for peer in self._tree.peers:
+            try:
+                self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            except RuntimeError:
+                departed.append(peer)
+        return sorted(departed)
+
+
+def _unite(first: bytes, second: bytes) -> bytes:
+    holders = pickle.loads(first)
+    for data, bits in pickle.loads(second).items():
+        holders[data] = holders.get(data, 0) | bits
+    return pickle.dumps(holders)
+
+
+def _hang_up(gloo: Any, peers: Sequence[int]) -> None:
+    """Close all connections, which ends the waits on them at both ends. A timeout does that.
+
+    A neighbour whose wait ends hangs up in turn.
+    """
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            never = gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            never.wait(timedelta(milliseconds=1))
+
+
+def _check_in(group: dist.ProcessGroup, timeout: float) -> dist.Store:
+    """Wait until all ranks have come, and return a part of the group's store for them alone."""
+    attempts = dist.PrefixStore("zerograph", group.get_group_store())
+    attempt = attempts.compare_set("attempt", "", "0").decode()
+    store = dist.PrefixStore(attempt, attempts)
+    store.set(f"here/{group.rank()}", "yes")
+    store.add("arrivals", 1)
+    start = time.monotonic()
+    while store.add("arrivals", 0) < group.size() and time.monotonic() - start < timeout:
+        time.sleep(min(0.5, 0.005 + (time.monotonic() - start) / 10))
+    attempts.compare_set("attempt", attempt, str(int(attempt) + 1))
+    if store.add("arrivals", 0) < group.size():
+        ranks = dist.get_process_group_ranks(group)
+        if absent := [rank for i, rank in enumerate(ranks) if not store.check([f"here/{i}"])]:
+            raise RankMismatchError(desync.absent_at_compile(dist.get_rank(), absent, timeout))
+    return store
+
+
+# The order in which NCCL looks for its own sockets' interface, written as its variable is.
+_NCCL_DEFAULTS = "ib", "^docker,lo,virbr", "docker", "lo"
+
+
+def choose_interface(on_nccl: bool) -> str | None:
+    """gloo's variable wins. Otherwise an NCCL job uses NCCL's interface, which is known to work.
+
+    `None` leaves the choice to gloo, which binds to the address of the host's name.
+    """
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return names.partition(",")[0]
+    if not on_nccl:
+        return None
+    asked, usable = os.environ.get("NCCL_SOCKET_IFNAME"), _usable_interfaces()
+    found = (
+        name for rule in ([asked] if asked else _NCCL_DEFAULTS) for name in _match(rule, usable)
+    )
+    return next(found, None)
+
+
+def _match(rule: str, names: Sequence[str]) -> list[str]:
+    """A rule lists prefixes. A leading `^` excludes them, and a leading `=` makes them names."""
+    excludes, rule = rule.startswith("^"), rule.removeprefix("^")
+    exact, entries = rule.startswith("="), tuple(filter(None, rule.removeprefix("=").split(",")))
+    return [n for n in names if (n in entries if exact else n.startswith(entries)) != excludes]
+
+
+def _usable_interfaces() -> list[str]:
+    import psutil
+
+    states, families = psutil.net_if_stats(), (socket.AF_INET, socket.AF_INET6)
+    return [
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if name in states and states[name].isup and any(a.family in families for a in addresses)
+    ]

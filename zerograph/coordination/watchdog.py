@@ -1,0 +1,193 @@
+"""A thread that keeps the timeout, and tells the others what this rank is doing meanwhile.
+
+It speaks through the process group's store, which works when collectives do not. While the ranks
+keep meeting, it says nothing.
+"""
+
+import gc
+import json
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from zerograph import _torch
+from zerograph.coordination import desync
+from zerograph.coordination.desync import Notice
+
+T = TypeVar("T")
+
+# Compiling excuses a rank, but a compiler can hang too.
+_LONGEST_COMPILE = 3600
+
+
+class Lookout:
+    """Watches one line.
+
+    Attributes:
+        exchanges: How many this rank has completed. A notice from before the last is outdated.
+        wait: What this rank is waiting in, and since when.
+        latest: What it last did with a model.
+        verdict: Why the line is cut, once it is.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        ranks: Sequence[int],
+        timeout: float,
+        hang_up: Callable[[], None],
+    ) -> None:
+        self.timeout = timeout
+        self.exchanges = 0
+        self.wait: tuple[str, float] | None = None
+        self.latest = "zerograph.compile"
+        self.verdict: str | None = None
+        self._store: dist.Store | None = store
+        self._rank, self._ranks = rank, ranks
+        self._hang_up = hang_up
+        self._cutting = threading.Lock()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="zerograph lookout", daemon=True)
+        self._thread.start()
+
+    def is_cut(self) -> bool:
+        """Whether any rank has given up. If so, this one does too."""
+        if self.verdict is None and (verdict := self._read("verdict")) is not None:
+            self.cut(verdict)
+        return self.verdict is not None
+
+    def give_up(self, what: str, departed: Sequence[int] = ()) -> str:
+        """Find out why the wait is in vain, and cut the line."""
+        return self.cut(self.verdict or self._read("verdict") or self._judge(what, departed))
+
+    def cut(self, verdict: str) -> str:
+        """End all waits on the line. Return the reason that the first rank to do so gave."""
+        with self._cutting:
+            if self.verdict is None:
+                first = self._ask(lambda store: store.compare_set("verdict", "", verdict))
+                self.verdict = first.decode() if first else verdict
+                self._hang_up()
+        return self.verdict
+
+    def stop(self) -> None:
+        """End the thread. If an exception is ending the process, leave word of it."""
+        self._stopped.set()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=5)
+        error = getattr(sys, "last_value", None)
+        if error is not None and self.verdict is None and not threading.main_thread().is_alive():
+            self._post(Notice(self.exchanges, "exited", desync.summary(error)))
+
+    def _watch(self) -> None:
+        exchanges, posted, pause = -1, 0.0, 0.0
+        # A count that ranks raise while they compile, and when it was last seen to change.
+        compiles, excused = None, 0.0
+        while not self._stopped.wait(pause) and self.verdict is None:
+            now, wait = time.monotonic(), self.wait
+            pause = min(self.timeout / 8, 1)
+            if exchanges != self.exchanges:
+                exchanges, posted, compiles = self.exchanges, now, None
+            elif now - posted >= min(self.timeout / 5, 10):
+                posted = now
+                self._report(wait)
+                if wait and (count := self._read(f"compiles/{exchanges}")) != compiles:
+                    compiles, excused = count, now
+                # An absent rank in the middle of the tree passes no hang-up on.
+                if wait and self.is_cut():
+                    return
+            if wait is not None:
+                what, since = wait
+                left = min(max(since, excused), since + _LONGEST_COMPILE) + self.timeout - now
+                if left <= 0 and self.wait is wait:
+                    self.give_up(what)
+                pause = max(0, min(pause, left))
+
+    def _report(self, wait: tuple[str, float] | None) -> None:
+        if wait is not None:
+            self._post(Notice(self.exchanges, "waiting", wait[0]))
+            return
+        place = of(threading.main_thread())
+        if is_compiling():
+            place = "compiling"
+            self._ask(lambda store: store.add(f"compiles/{self.exchanges}", 1))
+        self._post(Notice(self.exchanges, "elsewhere", f"{place}, and last began {self.latest}"))
+
+    def _judge(self, what: str, departed: Sequence[int]) -> str:
+        notices: dict[int, Notice | None] = {}
+        for position, rank in enumerate(self._ranks):
+            text = self._read(f"notice/{position}")
+            notice = None if text is None else Notice(*json.loads(text))
+            current = notice and (notice.exchanges >= self.exchanges or notice.state == "exited")
+            notices[rank] = notice if current else None
+        own = self._ranks[self._rank]
+        notices[own] = Notice(self.exchanges, "waiting", what)
+        if departed:
+            gone = {self._ranks[position]: notices[self._ranks[position]] for position in departed}
+            return desync.departed(
+                own, what, gone, store_is_gone=self._store is None and departed != [0]
+            )
+        return desync.timed_out(notices, self.timeout)
+
+    def _post(self, notice: Notice) -> None:
+        self._ask(lambda store: store.set(f"notice/{self._rank}", json.dumps(notice)))
+
+    def _read(self, key: str) -> str | None:
+        return self._ask(lambda store: store.get(key).decode() if store.check([key]) else None)
+
+    def _ask(self, request: Callable[[dist.Store], T]) -> T | None:
+        """The store's answer, unless it has died with the rank that hosted it."""
+        try:
+            return None if (store := self._store) is None else request(store)
+        except RuntimeError:
+            self._store = None
+            return None
+
+
+_TORCH, _ZEROGRAPH = Path(torch.__file__).parent, Path(__file__).parent.parent
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+
+def of(thread: threading.Thread) -> str:
+    """The thread's innermost line outside torch and zerograph, and what that line calls."""
+    called = ""
+    for code, line in _stacks().get(thread.ident, ()):
+        path, name = Path(code.co_filename), code.co_name
+        standard = path.is_relative_to(_STANDARD_LIBRARY) and "-packages" not in str(path)
+        if path.is_relative_to(_ZEROGRAPH):
+            called = ""
+        elif not (standard or path.is_relative_to(_TORCH) or path.name.startswith("<frozen")):
+            return f"at {path.name}:{line}{called}"
+        # The outermost frame of a library is often a decorator's.
+        elif name.isidentifier() and not name.startswith("_") and "wrap" not in name:
+            called = f" in {name}()"
+    return "outside the script"
+
+
+def is_compiling() -> bool:
+    """Whether any thread is tracing or building kernels."""
+    return any(_torch.is_compiler_code(code) for stack in _stacks().values() for code, _ in stack)
+
+
+def _stacks() -> dict[int | None, list[tuple[CodeType, int]]]:
+    # In Python 3.11, making a frame object can start a collection, whose finalizers let the
+    # other thread run on and free that frame.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return {
+            thread: [(frame.f_code, line) for frame, line in traceback.walk_stack(top)]
+            for thread, top in sys._current_frames().items()
+        }
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,1 +1,0 @@
-"""What users call: the API, config files, and the ties to torch's optimizers."""

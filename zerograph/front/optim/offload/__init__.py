@@ -1,1 +1,0 @@
-"""The optimizer's step where masters or state are off the device."""

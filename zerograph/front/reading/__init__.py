@@ -1,1 +1,0 @@
-"""Reads configs as people write them."""

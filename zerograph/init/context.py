@@ -1,0 +1,172 @@
+"""`zerograph.Init`."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from zerograph import _torch
+from zerograph.comm.communicator import Communicator
+from zerograph.comm.sharder import Sharder
+from zerograph.config.reader import ConfigLike, read_config
+from zerograph.coordination.group_state import lockstep_of
+from zerograph.errors import ConfigError
+from zerograph.init.pager import Home, Pager
+from zerograph.lookup import current, replace_retired
+from zerograph.process_groups import join_group, pick_device
+from zerograph.sharding.mesh import Span, hpz_span
+from zerograph.state import lookup
+
+# Like torch's own modes, a block covers the thread that entered it.
+_thread = threading.local()
+
+
+class Init(contextlib.ContextDecorator):
+    """Shards the parameters of the modules that are built inside, as they are made.
+
+    All ranks enter it together and run the same constructors. Rank 0's values win. Blocks nest,
+    and after the outermost the parameters are `DTensor`s, ready for `zerograph.compile`.
+
+    Args:
+        config: The model's. At stage 0 nothing is sharded.
+        process_group: The ranks to shard over. By default an outer block's, else all.
+    """
+
+    def __init__(
+        self, config: ConfigLike = None, process_group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.config = read_config(config)
+        self._group = process_group
+
+    def __enter__(self) -> "Init":
+        work = _work() or _Work()
+        home, config = work.homes[-1] if work.homes else None, self.config
+        with suspended():
+            group = self._group or (home.sharder.communicator.group if home else None)
+            device = pick_device(group, torch.device("cpu"))
+            group = join_group(group, device, config.timeout)
+            hpz = _hpz_groups(self, group, work)
+            lockstep = lockstep_of(group, config.timeout)
+            if home is None or home.lockstep is not lockstep:
+                communicator = Communicator(group, device, config, lockstep.roll)
+                home = Home(Sharder(communicator, config), lockstep)
+            home.meet({"hpZ's groups": str(hpz), "The stage": "above 0" if config.stage else "0"})
+            if hpz and not any(work.hpz):
+                home.sharder.communicator.open([Span(len(hpz[0]))])
+                work.keepers.append(home.sharder.communicator)
+        work.enter(home, config.stage > 0, hpz)
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        work = _work()
+        assert work is not None
+        work.leave(failed=kind is not None)
+
+
+def finish_early(model: nn.Module) -> None:
+    """For a model that is compiled inside a block."""
+    if work := _work():
+        work.pager.finish(model.parameters())
+
+
+def home_of(parameter: nn.Parameter) -> Home | None:
+    """Where an open block shards this parameter, if it does."""
+    page = (work := _work()) and work.pager.pages.get(id(parameter))
+    return page.home if page else None
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Leave alone the parameters that are registered meanwhile."""
+    work, _thread.work = _work(), None
+    try:
+        yield
+    finally:
+        _thread.work = work
+
+
+def _work() -> "_Work | None":
+    return getattr(_thread, "work", None)
+
+
+class _Work:
+    """What the open blocks share."""
+
+    def __init__(self) -> None:
+        self.pager = Pager()
+        # One entry in each for each open block.
+        self.homes: list[Home] = []
+        self.shards: list[bool] = []
+        self.hpz: list[list[list[int]]] = []
+        # They hold hpZ's groups for `compile`.
+        self.keepers: list[Communicator] = []
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._undo = contextlib.ExitStack()
+
+    def enter(self, home: Home, shards: bool, hpz: list[list[int]]) -> None:
+        if not self.homes:
+            _thread.work = self
+            self._undo.enter_context(register_module_parameter_registration_hook(self._parameter))
+            self._undo.enter_context(register_module_module_registration_hook(self._module))
+            self._undo.enter_context(self.pager)
+        self.homes.append(home)
+        self.shards.append(shards)
+        self.hpz.append(hpz)
+
+    def leave(self, failed: bool) -> None:
+        for stack in (self.homes, self.shards, self.hpz):
+            stack.pop()
+        if self.homes:
+            # An outer constructor may yet initialise what was built here.
+            return
+        _thread.work = None
+        self._undo.close()
+        try:
+            if not failed:
+                self.pager.finish()
+        finally:
+            self.pager.finish(alone=True)
+            modules = {inner for module in self._modules for inner in module.modules()}
+            replace_retired(modules)
+        for module in modules if self.keepers else ():
+            if _torch.own_parameters(module):
+                weakref.finalize(module, lambda _: None, self.keepers).atexit = False
+
+    def _parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if _work() is not self:
+            return None
+        self._modules.add(module)
+        parameter = current(parameter)
+        is_ours = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+        if self.shards[-1] and is_ours and not parameter.is_meta and lookup(parameter) is None:
+            self.pager.follow(parameter, f"{type(module).__name__}.{name}", self.homes[-1])
+        return parameter
+
+    def _module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if _work() is self:
+            self._modules.add(module)
+
+
+def _hpz_groups(block: Init, group: dist.ProcessGroup, work: _Work) -> list[list[int]]:
+    """The block's, by global ranks. An outer block's must be the same, as far as they reach."""
+    ranks = dist.get_process_group_ranks(group)
+    size = hpz_span(block.config, min(len(ranks), block.config.shard_size or len(ranks))).size
+    own = [ranks[first : first + size] for first in range(0, len(ranks), size)] if size > 1 else []
+    outer = next(filter(None, work.hpz), None)
+    if own and outer and not all(members in outer for members in own):
+        raise ConfigError(
+            f"The hpZ groups of an outer Init are {outer}. This one has hpZ size "
+            f"{block.config.hpz_partition_size} over the data-parallel group {ranks}, which "
+            f"gives {own}. Use one 'zero_hpz_partition_size', and data-parallel groups that are "
+            "made of whole hpZ groups."
+        )
+    return own

@@ -1,0 +1,85 @@
+"""Gives values to a model from the meta device, without ever holding all of them."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zerograph import _torch
+from zerograph.config import Config
+from zerograph.errors import UnsupportedError
+from zerograph.init import context
+from zerograph.lookup import replace_retired, retire
+
+# All bits set is NaN in every floating dtype, and hardly what a constructor leaves in another.
+_UNSET = 0xFF
+
+
+def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> list[str]:
+    """Run the modules' own initialisation, and return the names of the tensors that needed it."""
+    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    names = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if not names:
+        return names
+    entirely = all(parameter.is_meta for parameter in model.parameters())
+    made: dict[Tensor, Any] = {}
+    with context.Init(config, group), torch.device("cpu"), torch.no_grad():
+        for module in dict.fromkeys(_children_first(model)):
+            _reset(module, made)
+        if entirely and hasattr(model, "initialize_weights"):
+            # A Hugging Face model initialises all its modules again, unless they say it has.
+            for marked in (*model.modules(), *made.values()):
+                vars(marked).pop("_is_hf_initialized", None)
+            model.initialize_weights()  # type: ignore[operator]
+        context.finish_early(model)
+    for old, new in made.items():
+        if isinstance(old, nn.Parameter):
+            retire(old, new)
+    replace_retired(model.modules())
+    return names
+
+
+def guard(model: nn.Module, names: list[str]) -> Callable[[], bool]:
+    """Raises while one of these has no values. They may be loaded before the first forward."""
+    alive, wanted = weakref.ref(model), set(names)
+
+    def all_have_values() -> bool:
+        root = alive() or nn.Module()
+        for name, tensor in itertools.chain(root.named_parameters(), root.named_buffers()):
+            local = _torch.local_tensor(tensor).reshape(-1)
+            if name in wanted and local.numel() and local.view(torch.uint8).eq(_UNSET).all():
+                raise UnsupportedError(
+                    f"'{name}' was on the meta device, and no reset_parameters gave it values. "
+                    "Load them, add that method, or build the model under zerograph.Init."
+                )
+        return True
+
+    return all_have_values
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _children_first(child)
+    yield module
+
+
+def _reset(module: nn.Module, made: dict[Tensor, Any]) -> None:
+    """Tensors that have values, or are tied to earlier ones, get scratch copies meanwhile."""
+    tables = _torch.own_parameters(module), _torch.own_buffers(module)
+    olds = {name: old for table in tables for name, old in table.items() if old is not None}
+    if not any(old.is_meta for old in olds.values()):
+        return
+    for name, old in olds.items():
+        raw = torch.full((old.numel() * old.element_size(),), _UNSET, dtype=torch.uint8)
+        new = raw.view(old.dtype).view(old.shape)
+        setattr(module, name, nn.Parameter(new, old.requires_grad) if name in tables[0] else new)
+        del raw, new
+    if reset := _torch.reset_method(module):
+        reset()
+    for name, old in olds.items():
+        table = tables[name not in tables[0]]
+        table[name] = made.setdefault(old, table[name]) if old.is_meta else old

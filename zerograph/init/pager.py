@@ -1,0 +1,195 @@
+"""Keeps all but the latest parameters as shards, while constructors go on using any of them.
+
+A parameter that is parked keeps its shape and dtype over a stub of one element. The first torch
+function that wants its values gathers it again. So any constructor runs as it is, and draws the
+random numbers that it would draw in one process.
+"""
+
+import functools
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from zerograph import _torch
+from zerograph.comm.sharder import Sharder
+from zerograph.coordination.group_state import Lockstep
+from zerograph.lookup import retire
+from zerograph.sharding.layout import Slot
+
+_DOING = "zerograph.Init"
+# A layer's constructor tends to make its matrices first, and to fill them afterwards.
+_STAY_WHOLE = 2
+# Vectors below this size are not worth a collective before the end.
+_SMALL = 2**14
+_METADATA = re.compile(
+    r"is_\w+|shape|size|dim|ndim|numel|nelement|element_size|itemsize|nbytes|dtype|device|layout"
+    r"|requires_grad_?|grad|grad_fn|__len__|__hash__|register_\w*hook"
+)
+
+
+@dataclass(eq=False)
+class Home:
+    """The ranks over which one `Init` shards."""
+
+    sharder: Sharder
+    lockstep: Lockstep
+
+    def meet(self, facts: dict[str, str] | None = None) -> None:
+        self.lockstep.together(_DOING, self.sharder.communicator.timeout, facts)
+
+
+@dataclass(eq=False)
+class _Page:
+    parameter: weakref.ref[nn.Parameter]
+    home: Home
+    number: int  # among its home's, and so the same on all its ranks
+    name: str
+    used: int = 0
+    parked: tuple[Slot, Tensor] | None = None
+    stub: int = 0  # the identity of its storage while it is parked
+
+
+class Pager(TorchFunctionMode):
+    """Follows the parameters that are made inside the outermost `Init`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pages: dict[int, _Page] = {}  # by the parameter's identity
+        self._whole: set[_Page] = set()
+        self._by_stub: dict[int, _Page] = {}
+        self._clock = itertools.count(1)
+        self._numbers: weakref.WeakKeyDictionary[Home, int] = weakref.WeakKeyDictionary()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling() and self.pages:
+            name = getattr(func, "__name__", "")
+            if name in ("__get__", "__set__"):
+                name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            if func in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
+                self._use(list(self.pages.values()))
+            elif not _METADATA.fullmatch(name):
+                leaves = _torch.tree_leaves((args, kwargs))
+                self._use([self.pages[id(leaf)] for leaf in leaves if id(leaf) in self.pages])
+        return func(*args, **(kwargs or {}))
+
+    def follow(self, parameter: nn.Parameter, name: str, home: Home) -> None:
+        """Take on a new parameter, and make room."""
+        if id(parameter) in self.pages:
+            return
+        with _torch.without_any_torch_function():
+            # `nn.Parameter(other)` reads the other's storage behind every torch function's back.
+            if original := self._by_stub.get(_torch.storage_id(parameter.untyped_storage())):
+                self._use([original])
+                parameter.data = original.parameter().data  # type: ignore[union-attr]
+            number = self._numbers[home] = self._numbers.get(home, 0) + 1
+            forget = functools.partial(self._forget, id(parameter))
+            page = _Page(weakref.ref(parameter, forget), home, number, name, next(self._clock))
+            self.pages[id(parameter)] = page
+            # A copy is registered nowhere, and a list of them may be the whole model.
+            vars(parameter)["__deepcopy__"] = functools.partial(self._copy, page)
+            self._whole.add(page)
+            self._make_room([page])
+
+    def finish(self, parameters: Iterable[Any] | None = None, *, alone: bool = False) -> None:
+        """Replace the parameters with DTensors. If `alone`, only those that take no other rank."""
+        with _torch.without_any_torch_function():
+            keys = self.pages if parameters is None else set(map(id, parameters))
+            pages = [page for key, page in self.pages.items() if key in keys]
+            for home in () if alone else dict.fromkeys(page.home for page in pages):
+                self._park_where_all_agree(home, [p for p in pages if p.home is home], all_of=True)
+            for page in pages:
+                if (old := page.parameter()) is None:
+                    continue
+                vars(old).pop("__deepcopy__", None)
+                self._forget(id(old))
+                if page.parked is not None:
+                    slot, local = page.parked
+                    sharder = page.home.sharder
+                    stub = _torch.stand_in(local, sharder.communicator.device)
+                    new = nn.Parameter(sharder.wrap(stub, slot), old.requires_grad)
+                    _torch.replace_local(new, local)
+                    retire(old, new)
+
+    def _copy(self, page: _Page, memo: dict[int, Any]) -> nn.Parameter:
+        original = page.parameter()
+        assert original is not None
+        if id(original) not in memo:
+            self.follow(nn.Parameter.__deepcopy__(original, memo), page.name, page.home)
+        return memo[id(original)]  # type: ignore[no-any-return]
+
+    def _forget(self, key: int, _: object = None) -> None:
+        if (page := self.pages.pop(key, None)) is not None:
+            self._whole.discard(page)
+            self._by_stub.pop(page.stub, None)
+
+    def _use(self, pages: list[_Page]) -> None:
+        for page in pages:
+            page.used = next(self._clock)
+        for page in pages:
+            if page.parked is None or (parameter := page.parameter()) is None:
+                continue
+            with _torch.without_any_torch_function():
+                self._make_room(pages)
+                slot, local = page.parked
+                page.home.meet({"What is read": f"parameter {page.number}, '{page.name}'"})
+                whole = page.home.sharder.whole(local, slot)
+                del self._by_stub[page.stub]
+                parameter.data, page.parked, page.stub = whole.to(parameter.device), None, 0
+                self._whole.add(page)
+
+    def _make_room(self, needed: list[_Page]) -> None:
+        """All ranks of the home are here, since they run the same constructors."""
+        if not any(map(_is_large, needed)):
+            return
+        home = needed[0].home
+        others = (p for p in self._whole if p.home is home and p not in needed and _is_large(p))
+        by_use = sorted(others, key=lambda page: -page.used)
+        self._park_where_all_agree(home, by_use[_STAY_WHOLE - 1 :], all_of=False)
+
+    def _park_where_all_agree(self, home: Home, pages: list[_Page], *, all_of: bool) -> None:
+        """A view, or a garbage collector that has not come yet, may differ between the ranks."""
+        offers = {
+            (page.number, page.name, tuple(parameter.shape), str(parameter.dtype)): (
+                page,
+                parameter,
+            )
+            for page in sorted(pages, key=lambda page: page.number)
+            if page.parked is None
+            and (parameter := page.parameter()) is not None
+            and (all_of or _torch.is_unshared(parameter))
+        }
+        home.meet()
+        agreed = set(offers).intersection(*home.lockstep.roll.share(tuple(offers)))
+        for key in sorted(agreed):
+            self._park(*offers[key])
+
+    def _park(self, page: _Page, parameter: nn.Parameter) -> None:
+        sharder = page.home.sharder
+        slot = sharder.slot_alone(page.name, parameter)
+        whole = parameter.detach().to(sharder.communicator.device).contiguous()
+        if sharder.communicator.rank and not whole.untyped_storage().resizable():
+            # It may be a file's pages.
+            whole = torch.empty_like(whole)
+        sharder.communicator.broadcast(f"'{page.name}'", whole)
+        page.parked = slot, sharder.rows(whole, slot)
+        stub = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
+        parameter.data, page.stub = (
+            stub.expand(slot.shape),
+            _torch.storage_id(stub.untyped_storage()),
+        )
+        self._by_stub[page.stub] = page
+        self._whole.discard(page)
+
+
+def _is_large(page: _Page) -> bool:
+    parameter = page.parameter()
+    return parameter is not None and (parameter.dim() > 1 or parameter.numel() >= _SMALL)

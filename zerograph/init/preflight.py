@@ -1,0 +1,132 @@
+"""Everything that `compile` checks before it changes the model."""
+
+import importlib.util
+import itertools
+import os
+import shutil
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from zerograph import _torch
+from zerograph.capture.modules import site_of
+from zerograph.config import PATHS, Config
+from zerograph.errors import ToolchainError, UnsupportedError
+from zerograph.lookup import current
+from zerograph.sharding.layout import Layout
+from zerograph.sharding.units import common_names, find_leaves
+from zerograph.state import owners
+
+
+def check_model(model: nn.Module, config: Config) -> None:
+    """Raise for a model that cannot be sharded."""
+    if not isinstance(model, nn.Module):
+        raise UnsupportedError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    for path, module in model.named_modules():
+        what = f"'{path}'" if path else "The model"
+        if site_of(module) is not None:
+            raise UnsupportedError(f"{what} is compiled already. Call zerograph.compile once.")
+        if "FSDPModule" in {kind.__name__ for kind in type(module).__mro__}:
+            raise UnsupportedError(f"{what} is sharded by FSDP. Pass the plain module.")
+        if _torch.is_compiled_wrapper(module) or isinstance(
+            module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
+        ):
+            raise UnsupportedError(
+                f"{what} is wrapped as {type(module).__name__}. Pass the plain module; "
+                "zerograph compiles and distributes it."
+            )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if module.sparse:
+                raise UnsupportedError(f"{what} has sparse gradients. Set sparse=False.")
+            if module.max_norm is not None:
+                raise UnsupportedError(
+                    f"{what} changes its weight in the forward. Set max_norm=None, and "
+                    "renormalize the weight between steps."
+                )
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
+    taken = {id(parameter) for owner in owners() for parameter in owner.params}
+    for name, parameter in model.named_parameters():
+        parameter = current(parameter)
+        if isinstance(parameter, DTensor) and config.stage == 0 and id(parameter) not in taken:
+            raise UnsupportedError(
+                f"'{name}' is sharded, and stage 0 shards nothing. Choose a higher stage, or "
+                "give Init this config."
+            )
+        plain = type(parameter) is nn.Parameter or _is_from_init(parameter)
+        if not plain or parameter.layout != torch.strided or id(parameter) in taken:
+            raise UnsupportedError(
+                f"'{name}' is a {type(parameter).__name__} with layout {parameter.layout}. Only "
+                "plain dense parameters can be sharded, and each by one model only."
+            )
+
+
+def _is_from_init(parameter: Any) -> bool:
+    if not _torch.is_dtensor(parameter):
+        return False
+    return [type(placement) for placement in parameter.placements] in ([Shard], [Replicate])
+
+
+def check_leaves(model: nn.Module, config: Config) -> None:
+    """Warn of leaves that the model lacks. One config file often serves several models."""
+    for leaf in config.leaf_modules:
+        if next(find_leaves(model, leaf), None) is None:
+            message = f"{leaf!r} of 'leaf_modules' is no module or class of the model. Check it."
+            warnings.warn(message, stacklevel=3)
+
+
+def idle_offloads(config: Config) -> list[str]:
+    """What the stage leaves out. DeepSpeed's files often ask for it."""
+    return [
+        f"'{name}' is ignored at stage {config.stage}. It needs stage {stage}."
+        for name, stage in (("offload_optimizer", 1), ("offload_param", 3))
+        if getattr(config, name) and config.stage < stage
+    ]
+
+
+def check_toolchain(config: Config, device: torch.device) -> None:
+    """Raise if Inductor could not build kernels for the device."""
+    if config.backend != "inductor":
+        return
+    if device.type == "cuda":
+        if importlib.util.find_spec("triton") is None:
+            raise ToolchainError(
+                "Inductor needs Triton on a GPU. Install it, or set backend='eager'."
+            )
+        language, variable, defaults = "C", "CC", ["gcc", "clang"]
+    else:
+        language, variable, defaults = "C++", "CXX", _torch.cpp_compilers()
+    candidates = [os.environ[variable]] if os.environ.get(variable) else defaults
+    if not any(map(shutil.which, candidates)):
+        raise ToolchainError(
+            f"Inductor needs a {language} compiler, and found no {' or '.join(candidates)}. "
+            f"Install one, point {variable} at one, or set backend='eager'."
+        )
+
+
+def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]:
+    """What must be the same on all ranks, under the names by which an error knows it."""
+    facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items() if k not in PATHS}
+    # Two spellings of one amount agree.
+    facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
+    facts["The config's 'timeout'"] = f"{config.timeout:g}"
+    for slot, parameter in zip(layout.slots, model.parameters(), strict=True):
+        state = "" if parameter.requires_grad else ", frozen"
+        state += "".join(f", tied to '{name}'" for name in slot.names[1:])
+        facts[f"'{slot.name}'"] = f"{slot.shape} {parameter.dtype}{state}"
+    if config.quantized_gradients:
+        facts["The number of ranks on a node"] = str(layout.node_size)
+    rename = common_names(model)
+    buffers = {rename(name): buffer for name, buffer in model.named_buffers()}
+    for name, buffer in buffers.items():
+        facts[f"'{name}'"] = f"a {tuple(buffer.shape)} {buffer.dtype} buffer"
+    for position, slot in enumerate(layout.slots):
+        facts[f"Parameter number {position}"] = f"'{slot.name}'"
+        facts[f"The unit of '{slot.name}'"] = f"'{layout.units[slot.unit].name}'"
+    for position, name in enumerate(buffers):
+        facts[f"Buffer number {position}"] = f"'{name}'"
+    return facts

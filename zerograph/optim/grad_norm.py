@@ -1,0 +1,74 @@
+"""The global norm of sharded gradients, and the clipping that follows from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.kernels.adamw import GradScale
+from zerograph.kernels.dispatch import upload
+from zerograph.kernels.norm import squared_norms
+from zerograph.sharding.layout import Slot
+from zerograph.state import Owner
+
+# As in torch's `clip_grad_norm_`.
+_CLIPPING_EPS = 1e-6
+
+
+def global_squares(owners: Sequence[Owner], parameters: Sequence[Tensor]) -> Tensor:
+    """Each whole gradient's squared norm, on the device. This is the step's one collective."""
+    communicator = owners[0].communicator
+    gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
+    squares = squared_norms(gradients, communicator.device)
+    communicator.add_up("the gradients' norm", squares)
+    # Every copy has sent its square, so that one rank's infinity reaches all.
+    slots = {id(p): s for o in owners for p, s in zip(o.params, o.layout.slots, strict=True)}
+    copies = [communicator.size // _distinct_parts(p, slots.get(id(p))) for p in parameters]
+    return squares.div_(upload(copies, torch.float64, communicator.device))
+
+
+def clipping_divisor(norm: float, limit: float | None) -> float:
+    """What the gradients are divided by, for a norm that the host knows."""
+    return max(1.0, (norm + _CLIPPING_EPS) / limit) if limit else 1.0
+
+
+def clip_on_device(squares: Tensor, limit: float | None) -> GradScale:
+    """The same for squares that the host has not seen, with the check that they are finite."""
+    norm = squares.sum().sqrt()
+    divisor = ((norm + _CLIPPING_EPS) / limit).clamp(min=1) if limit else torch.ones_like(norm)
+    return GradScale(divisor.float(), norm.isfinite().logical_not().float())
+
+
+class PendingSquares(NamedTuple):
+    """A step's squared norms on their way from the GPU to the host."""
+
+    names: Sequence[str]
+    pinned: Tensor
+    arrived: torch.cuda.Event
+
+    @classmethod
+    def start(cls, names: Sequence[str], squares: Tensor) -> "PendingSquares":
+        pinned = torch.empty(squares.shape, dtype=squares.dtype, device="cpu", pin_memory=True)
+        pinned.copy_(squares, non_blocking=True)
+        return cls(names, pinned, torch.cuda.current_stream(squares.device).record_event())
+
+    def read(self) -> list[float]:
+        """Wait for the norms, though not for the update that is queued behind them."""
+        if not self.arrived.query():
+            self.arrived.synchronize()
+        return self.pinned.tolist()
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else _torch.local_tensor(gradient)
+
+
+def _distinct_parts(parameter: Tensor, slot: Slot | None) -> int:
+    """How many different things the ranks hold in this parameter's place."""
+    experts = 1 if slot is None else slot.spread.experts.size
+    if isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements):
+        return experts * int(parameter.device_mesh.size())
+    return experts

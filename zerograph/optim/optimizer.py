@@ -1,0 +1,290 @@
+"""`zerograph.Optimizer`."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from zerograph import _torch
+from zerograph.errors import ConfigError, UnsupportedError
+from zerograph.lookup import owner_of_model
+from zerograph.optim import dispatch, offloaded_state, step_hooks, updates
+from zerograph.optim.from_config import build_optimizer, build_scheduler
+from zerograph.optim.grad_norm import (
+    PendingSquares,
+    clip_on_device,
+    clipping_divisor,
+    global_squares,
+)
+from zerograph.optim.loss_scale import LossScale
+from zerograph.optim.zenflow import ZenFlow, require_adam
+from zerograph.state import Owner
+
+
+def _inner(name: str) -> Any:
+    """An attribute that is the wrapped optimizer's, which replaces some when it loads state."""
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
+def _outcome(name: str) -> Any:
+    """An attribute that depends on the gradients' norm, which may still be on the GPU."""
+
+    def get(self: "Optimizer") -> Any:
+        self._read_norms(wait=True)
+        return getattr(self, name)
+
+    def assign(self: "Optimizer", value: Any) -> None:
+        self._read_norms(wait=True)
+        setattr(self, name, value)
+
+    return property(get, assign)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Adds global clipping, loss scaling, the skipping of non-finite steps, and offload.
+
+    Args:
+        model: A compiled model. Its config has the settings.
+        optimizer: Any elementwise torch optimizer. By default the config's is built.
+
+    Attributes:
+        optimizer: The one inside.
+        gradient_clipping: The config's, unless it is changed on all ranks.
+        grad_norm: The latest step's global norm, unscaled and before clipping.
+        step_was_skipped: Whether the latest step found a gradient that is not finite.
+        skipped_steps: How many have. Reading any of these three may wait for the GPU.
+        steps_per_epoch: For ZenFlow's selections, unless the config has it.
+    """
+
+    param_groups = _inner("param_groups")
+    state = _inner("state")
+    defaults = _inner("defaults")
+    register_state_dict_pre_hook = _inner("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _inner("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _inner("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _inner("register_load_state_dict_post_hook")
+    grad_norm = _outcome("_grad_norm")
+    step_was_skipped = _outcome("_step_was_skipped")
+    skipped_steps = _outcome("_skipped_steps")
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self._owner = owner = owner_of_model(model)
+        if optimizer is None:
+            optimizer = build_optimizer(owner.config.optimizer, model.parameters())
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Optimizer):
+            raise UnsupportedError(
+                f"'optimizer' is a {type(optimizer).__module__}.{type(optimizer).__name__}. "
+                "Pass a plain torch.optim.Optimizer, or none."
+            )
+        if owner.config.zenflow:
+            require_adam(optimizer)
+        self.optimizer = optimizer
+        self.gradient_clipping = owner.config.gradient_clipping
+        self.uses_zenflow = owner.config.zenflow
+        self.steps_per_epoch: int | None = None
+        self._zenflow = ZenFlow(optimizer, owner) if owner.config.zenflow else None
+        self._grad_norm: float | None = None
+        self._step_was_skipped = False
+        self._skipped_steps = 0
+        self._unread: deque[PendingSquares] = deque()
+        self._scale = LossScale(owner.config)
+        self._scale_was_used = False
+        # This sets up the step hooks, without the parameters that `__init__` would want.
+        self.__setstate__({})
+        step_hooks.exempt.add(self)
+        self._adopt()
+        owner.optimizers.add(optimizer)
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that `scale` applies. Outside fp16 it is 1."""
+        self._scale_was_used = True
+        return self._scale.value
+
+    # DeepSpeed's names.
+    cur_scale = loss_scale
+    overflow = property(lambda self: self.step_was_skipped)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss to call `backward` on."""
+        if not self._scale.enabled:
+            return loss
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
+
+    def build_scheduler(self) -> LRScheduler:
+        """The scheduler that the config describes. Step it unless `step_was_skipped`."""
+        if self._owner.config.scheduler is None:
+            raise ConfigError("The config has no 'scheduler'. Add one, or build your own.")
+        return build_scheduler(self._owner.config.scheduler, self)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Unscale, clip and update, or skip on all ranks. All ranks call this together."""
+        if _torch.in_backward():
+            raise UnsupportedError(
+                "zerograph.Optimizer needs all gradients for their norm, so it cannot step inside "
+                "a backward. Step a plain optimizer there."
+            )
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._adopt()
+        owners = self._owners()
+        parameters = self._named_parameters(owners)
+        facts = {
+            "The loss scale": repr(self._scale.value),
+            "The clipping": repr(self.gradient_clipping or 0),
+            "The steps in an epoch": str(self._zenflow and self.steps_per_epoch),
+            "The number of the optimizer's parameters": str(len(parameters)),
+        }
+        for owner in owners:
+            step_hooks.agree(self.optimizer, owner, facts)
+        _torch.mark_stepped(self.optimizer)
+
+        names = [name for name, _ in parameters]
+        with torch.no_grad():
+            squares = global_squares(owners, [parameter for _, parameter in parameters])
+            if (work := self._work_without_waiting(owners)) is not None:
+                self._read_norms(wait=False)
+                self._unread.append(PendingSquares.start(names, squares))
+                scale = clip_on_device(squares, self.gradient_clipping)
+                updates.run_adam(self.optimizer, work, scale)
+            else:
+                self._read_norms(wait=True)
+                norm = self._note_norm(names, squares.tolist())
+                if self._step_was_skipped:
+                    return loss
+                self._check_scaled()
+                divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
+                dispatch.update(
+                    self.optimizer, owners, divisor, self._zenflow, self.steps_per_epoch
+                )
+                self._scale.after_clean_step()
+        for owner in owners:
+            step_hooks.conclude(self.optimizer, owner)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        self._adopt()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's, with this rank's shards, and `"loss_scale"` and `"zenflow"`."""
+        self._owner.require_sound()
+        self._owner.fold_states()
+        own = {key: value for key, value in self.own_state().items() if key != "skipped_steps"}
+        return {**self.optimizer.state_dict(), **own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes a plain optimizer's as well, with whole tensors."""
+        self._owner.fold_states()
+        inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
+        offloaded_state.load(self.optimizer, self._owners(), inner)
+        self.load_own_state(state_dict)
+
+    def own_state(self) -> dict[str, Any]:
+        """What this has beside the inner optimizer's state."""
+        own: dict[str, Any] = {"skipped_steps": self.skipped_steps}
+        if self._scale.enabled:
+            own["loss_scale"] = self._scale.state_dict()
+        if self._zenflow is not None:
+            own["zenflow"] = self._zenflow.state_dict()
+        return own
+
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        self.skipped_steps = state.get("skipped_steps", self.skipped_steps)
+        if self._zenflow is not None:
+            self._zenflow.load_state_dict(state.get("zenflow"))
+        if "loss_scale" in state:
+            self._scale.load_state_dict(state["loss_scale"])
+
+    def __repr__(self) -> str:
+        return f"zerograph.Optimizer({self.optimizer!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A zerograph.Optimizer cannot be copied or pickled. Use its state_dict()."
+        )
+
+    def _adopt(self) -> None:
+        step_hooks.adopt(self.optimizer)
+        step_hooks.require_elementwise(self.optimizer)
+
+    def _owners(self) -> list[Owner]:
+        owners = list(dict.fromkeys([self._owner, *step_hooks.owners_of(self.optimizer)]))
+        if any(owner.lockstep is not self._owner.lockstep for owner in owners):
+            raise UnsupportedError(
+                "The optimizer has parameters of models in different process groups, which have "
+                "no common norm. Give each model an optimizer of its own."
+            )
+        return owners
+
+    def _named_parameters(self, owners: Sequence[Owner]) -> list[tuple[str, Tensor]]:
+        """In the models' order, which unlike that of the groups is the same on all ranks."""
+        others = {
+            id(parameter): (f"parameter {position} of group {number}", parameter)
+            for number, group in enumerate(self.param_groups)
+            for position, parameter in enumerate(group["params"])
+        }
+        ours = [
+            (f"'{slot.name}'", parameter)
+            for owner in owners
+            for slot, parameter in zip(owner.layout.slots, owner.params, strict=True)
+            if others.pop(id(parameter), None) is not None
+        ]
+        return [*ours, *others.values()]
+
+    def _work_without_waiting(self, owners: Sequence[Owner]) -> list[updates.Work] | None:
+        """The input of our AdamW kernel, if the GPU can clip and skip this step by itself.
+
+        fp16's next loss scale and an offloaded update need the norm on the host.
+        """
+        offloads = self._zenflow is not None or any(o.planner.update.portions for o in owners)
+        if self._scale.enabled or offloads or owners[0].device.type == "cpu":
+            return None
+        return updates.adam_work(self.optimizer)
+
+    def _read_norms(self, *, wait: bool) -> None:
+        """Catch up with the steps that the GPU has decided: all, or those that have arrived."""
+        while self._unread and (wait or self._unread[0].arrived.query()):
+            pending = self._unread.popleft()
+            self._note_norm(pending.names, pending.read())
+
+    def _note_norm(self, names: Sequence[str], squares: Sequence[float]) -> float:
+        self._grad_norm = math.sqrt(sum(squares)) / self._scale.value
+        self._step_was_skipped = not math.isfinite(self._grad_norm)
+        if self._step_was_skipped:
+            pairs = zip(names, squares, strict=True)
+            self._note_skip([name for name, square in pairs if not math.isfinite(square)])
+        return self._grad_norm
+
+    def _note_skip(self, culprits: Sequence[str]) -> None:
+        self._skipped_steps += 1
+        if len(culprits) > 4:
+            # A backward starts at the last, so the fault is likely nearest to that one.
+            culprits = [*culprits[:2], f"{len(culprits) - 4} more", *culprits[-2:]]
+        named = ", ".join(culprits) or "all parameters together"
+        cause = f"The gradient of {named} is not finite"
+        before = self._scale.value
+        self._scale.after_overflow(cause)
+        message = f"{cause}, so all ranks skip the step (skipped so far: {self._skipped_steps})."
+        if self._scale.dynamic:
+            message += f" The loss scale was {before:g}, and is {self._scale.value:g}."
+        warnings.warn(message, stacklevel=5)
+
+    def _check_scaled(self) -> None:
+        if self._scale.value != 1 and self._grad_norm and not self._scale_was_used:
+            warnings.warn(
+                f"The step divides the gradients by the loss scale, {self._scale.value:g}, but no "
+                "loss was scaled. Call optimizer.scale(loss).backward().",
+                stacklevel=4,
+            )

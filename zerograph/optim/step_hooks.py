@@ -1,0 +1,185 @@
+"""What goes before and after any optimizer's step on sharded parameters."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from zerograph import _torch
+from zerograph.comm.sharder import Sharder
+from zerograph.errors import UnsupportedError
+from zerograph.lookup import RetiredParameter, current
+from zerograph.state import Owner, lookup, owners
+
+_NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
+_STEP = "an optimizer step"
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def owners_of(optimizer: Optimizer) -> list[Owner]:
+    stepped = set(map(id, parameters_of(optimizer)))
+    return [owner for owner in owners() if not stepped.isdisjoint(map(id, owner.params))]
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Point an optimizer from before `compile` at the shards, and shard its state as they are."""
+    for group in optimizer.param_groups:
+        for position, old in enumerate(group["params"]):
+            if isinstance(old, RetiredParameter):
+                new = group["params"][position] = current(old)
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+                    shard_state(optimizer.state[new], new)
+    for owner in owners():
+        for param in owner.layout.uneven_params:
+            state = optimizer.state.get(owner.params[param], {})
+            state.update({key: owner.reshard(param, value) for key, value in state.items()})
+
+
+def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
+    """Replace whole tensors in a parameter's state with this rank's shards."""
+    for key, value in state.items():
+        if is_elementwise(key, value, parameter) and not isinstance(value, DTensor):
+            state[key] = Sharder.shard_like(parameter, value.to(parameter.dtype))
+
+
+def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
+    counter = key in ("step", "eta", "mu", "mu_product")
+    return isinstance(value, Tensor) and value.shape == parameter.shape and not counter
+
+
+def whole_tensor_problem(kind: type) -> str | None:
+    """Why this kind of optimizer cannot step shards, if it cannot."""
+    if {base.__name__ for base in kind.__mro__}.isdisjoint(_NEED_WHOLE_TENSORS):
+        return None
+    return (
+        f"{kind.__name__} needs whole tensors, and each rank holds only a shard. "
+        "Use an elementwise optimizer such as AdamW, or stage 0."
+    )
+
+
+def require_elementwise(optimizer: Optimizer) -> None:
+    if (problem := whole_tensor_problem(type(optimizer))) and _sharded(optimizer):
+        raise UnsupportedError(problem)
+
+
+def agree(optimizer: Optimizer, owner: Owner, facts: Mapping[str, str] | None = None) -> None:
+    """Complete the gradients, and raise on all ranks unless they are about to take one step."""
+    if owner.coalescing:
+        raise UnsupportedError(
+            "An optimizer step cannot run inside coalesce_grad_reduction, where the gradients "
+            "are not reduced yet. Step after the block."
+        )
+    if owner.lent:
+        raise UnsupportedError(
+            "An optimizer step cannot run inside unwrap_model_for_generation or "
+            "GatheredParameters, whose whole weights would miss it. Step after the block."
+        )
+    owner.require_sound()
+    owner.complete_gradients(_STEP)
+    # A gradient hook may step one parameter, and the ranks' backwards reach different ones.
+    if not _torch.in_backward():
+        facts = {**_facts(optimizer, owner), **(facts or {})}
+        owner.together(_STEP, facts)
+
+
+def count_edits(optimizer: Optimizer) -> None:
+    """A fused step counts no version, and on a GPU it also writes past copy-on-write."""
+    torch.autograd.graph.increment_version([p for p in _ours(optimizer) if p.grad is not None])
+
+
+def conclude(optimizer: Optimizer, owner: Owner) -> None:
+    """Note the size of the optimizer's state, and start gathering the new weights."""
+    owner.optimizers.add(optimizer)
+    if owner.optimizer_states is None:
+        largest = max(owner.params, key=lambda p: (p in optimizer.state, p.numel()))
+        state = optimizer.state.get(largest, {}).items()
+        owner.optimizer_states = sum(is_elementwise(k, v, largest) for k, v in state)
+    if not _torch.in_backward():
+        owner.gather_ahead(_STEP)
+
+
+def _facts(optimizer: Optimizer, owner: Owner) -> dict[str, str]:
+    """What the step does to each parameter. Its shards would drift apart if ranks differed."""
+    treatment = {}
+    for group in optimizer.param_groups:
+        # Reading a tensor would wait for the GPU.
+        rate = group.get("lr")
+        text = f"stepped with lr {rate:.9g}" if isinstance(rate, int | float) else "stepped"
+        treatment.update(dict.fromkeys(map(id, group["params"]), text))
+    facts = {"The model": f"number {owner.communicator.model}"}
+    for slot, parameter in zip(owner.layout.slots, owner.params, strict=True):
+        state = "without a gradient" if parameter.grad is None else treatment.get(id(parameter))
+        facts[f"'{slot.name}'"] = state if state and id(parameter) in treatment else "not stepped"
+    return facts
+
+
+def _ours(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for parameter in parameters_of(optimizer) if lookup(parameter) is not None]
+
+
+def _sharded(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for parameter in _ours(optimizer) if isinstance(parameter, DTensor)]
+
+
+# Those whose steps `zerograph.Optimizer` looks after.
+exempt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Register the hooks, once for the process. They leave other parameters alone."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer in exempt:
+        return
+    adopt(optimizer)
+    for owner in owners_of(optimizer):
+        _review_config(optimizer, owner)
+        agree(optimizer, owner)
+    require_elementwise(optimizer)
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if optimizer in exempt:
+        return
+    count_edits(optimizer)
+    for owner in owners_of(optimizer):
+        conclude(optimizer, owner)
+
+
+def _review_config(optimizer: Optimizer, owner: Owner) -> None:
+    """Speak up if the config asks for what a plain optimizer does not do."""
+    config, name = owner.config, type(optimizer).__name__
+    remedy = "Step through zerograph.Optimizer(model, optimizer)"
+    if any(slot.grad_dtype != slot.master_dtype for slot in owner.layout.slots):
+        raise UnsupportedError(
+            f"'grad_accum_dtype' is '{config.grad_accum_dtype}', and a plain {name} cannot widen "
+            f"such gradients. {remedy}."
+        )
+    homes = {slot.home for slot in owner.layout.slots}
+    if owner.link.separate and any(home.master != "device" for home in homes):
+        raise UnsupportedError(f"A plain {name} cannot step offloaded masters. {remedy}.")
+    left_out = ["'gradient_clipping'"] * bool(config.gradient_clipping)
+    left_out += ["fp16's loss scale"] * (config.precision == "fp16")
+    if any(home.state != home.gradient for home in homes):
+        left_out.append("'zenflow'" if config.zenflow else "'offload_optimizer'")
+    if left_out and owner.optimizer_states is None:
+        message = f"A plain {name} does not apply {' or '.join(left_out)}. {remedy}."
+        warnings.warn(message, stacklevel=4)

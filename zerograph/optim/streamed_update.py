@@ -1,0 +1,157 @@
+"""Runs the update's schedule: each portion is read, updated and written, through a few buffers."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zerograph import _torch
+from zerograph.buffer_pool import Pool
+from zerograph.offload import files
+from zerograph.offload.copy_engine import Job
+from zerograph.optim import elementwise, offloaded_state, updates
+from zerograph.optim.elementwise import Task, Work
+from zerograph.optim.step_hooks import is_elementwise
+from zerograph.schedule.nodes import Offload, Reload, Update, WaitReload
+from zerograph.sharding.portions import Portion
+from zerograph.state import Owner
+
+
+class _Staged(NamedTuple):
+    works: list[Work]
+    copies: list[tuple[Tensor, Tensor]]  # each buffer, with the run at home that it stands for
+    job: Job
+
+
+class Streaming:
+    """One step of one model's offloaded parameters."""
+
+    def __init__(self, optimizer: Optimizer, owner: Owner) -> None:
+        """Take the room for new state and check the files, so that most faults change nothing."""
+        self._optimizer, self._owner, self._link = optimizer, owner, owner.link
+        self._is_adam = updates.is_plain_adam(optimizer)
+        self._pools = {"device": Pool(self._link.device), "cpu": Pool(torch.device("cpu"))}
+        groups = {
+            param: group
+            for param, group in offloaded_state.offloaded(optimizer, owner)
+            if owner.params[param].grad is not None
+        }
+        offloaded_state.send_home(optimizer, owner)
+        new: dict[int, dict[str, Tensor]] = {param: {} for param in groups}
+        for (param, key, _), room in offloaded_state.zeros(
+            owner, list(self._lacking(groups))
+        ).items():
+            new[param][key] = room
+        self._tasks = {}
+        for param, group in groups.items():
+            parameter = owner.params[param]
+            state = optimizer.state[parameter]
+            if self._is_adam and not state:
+                state.update(step=torch.zeros((), device="cpu"), **new.pop(param))
+            moments = {k: v for k, v in state.items() if is_elementwise(k, v, parameter)}
+            before = {key: value for key, value in state.items() if key not in moments}
+            fresh = new.get(param, {})
+            self._tasks[param] = Task(parameter, group, moments | fresh, frozenset(fresh), before)
+            for tensor in (parameter, *moments.values()):
+                files.require_whole(_torch.local_tensor(tensor))
+
+    def run(self, divisor: float) -> list[Tensor]:
+        """Update those that still have their gradients, and return them."""
+        self._tasks = {p: t for p, t in self._tasks.items() if t.parameter.grad is not None}
+        schedule = self._owner.planner.update
+        staged: dict[int, _Staged] = {}
+        writes: deque[Job] = deque()
+        try:
+            for node in schedule.nodes if self._tasks else ():
+                portion = schedule.portions[node.portion]
+                match node:
+                    case Reload():
+                        while len(writes) > 1:
+                            writes.popleft()()
+                        staged[node.portion] = self._read(portion)
+                    case WaitReload():
+                        staged[node.portion].job()
+                    case Update():
+                        elementwise.step(
+                            self._optimizer, staged[node.portion].works, divisor, self._is_adam
+                        )
+                    case Offload():
+                        writes.append(self._write(portion, staged.pop(node.portion).copies))
+            while writes:
+                writes.popleft()()
+        finally:
+            for job in (*writes, *(each.job for each in staged.values())):
+                # A second error would hide the first.
+                with contextlib.suppress(Exception):
+                    job()
+        for task in self._tasks.values():
+            self._optimizer.state[task.parameter].update(task.after | task.moments)
+        updated = [task.parameter for task in self._tasks.values()]
+        torch.autograd.graph.increment_version(updated)
+        return updated
+
+    def _lacking(self, groups: dict[int, dict[str, object]]) -> Iterator[offloaded_state.Wanted]:
+        known: dict[object, dict[str, torch.dtype]] = {}
+        for param, group in groups.items():
+            parameter = self._owner.params[param]
+            state = self._optimizer.state[parameter]
+            kind = id(group), parameter.dtype, *((k, v is None) for k, v in state.items())
+            if self._is_adam:
+                known[kind] = dict.fromkeys(() if state else updates.MOMENTS, parameter.dtype)
+            elif kind not in known:
+                known[kind] = elementwise.moments_added(self._optimizer, group, parameter, state)
+            yield from (offloaded_state.Wanted(param, *pair) for pair in known[kind].items())
+
+    def _read(self, portion: Portion) -> _Staged:
+        on_device = portion.home.gradient == "device"
+        works, reads, copies = [], [], []
+        # Each entry is a table of one run's tensors, and the key of one that must be staged.
+        away: list[tuple[dict[str, Tensor], str, bool]] = []
+        tables = []
+        for param, start, stop in portion.runs:
+            if (task := self._tasks.get(param)) is None:
+                continue
+            tensors = {"": task.parameter, **task.moments}
+            table = {k: _flat(tensor)[start:stop] for k, tensor in tensors.items()}
+            for key, run in table.items():
+                tier = portion.home.state if key else portion.home.master
+                crosses = on_device and tier != "device" and self._link.separate
+                if run.numel() and (crosses or files.is_in_file(run)):
+                    away.append((table, key, key not in task.fresh))
+            assert task.parameter.grad is not None
+            tables.append(
+                (task, table, _torch.local_tensor(task.parameter.grad).reshape(-1)[start:stop])
+            )
+        buffers = self._buffers(portion, [table[key] for table, key, _ in away])
+        for (table, key, exists), buffer in zip(away, buffers, strict=True):
+            copies.append((buffer, table[key]))
+            reads += copies[-1:] if exists else []
+            table[key] = buffer
+        works = [Work(task, table.pop(""), gradient, table) for task, table, gradient in tables]
+        lane = self._link.inward
+        copy = lane.to_device if on_device else files.load
+        job = lane.start(lambda: [copy(*pair) for pair in reads]) if reads else lambda: None
+        return _Staged(works, copies, job)
+
+    def _write(self, portion: Portion, copies: list[tuple[Tensor, Tensor]]) -> Job:
+        lane = self._link.outward
+        copy = lane.to_host if portion.home.gradient == "device" else files.store
+        if not copies:
+            return lambda: None
+        return lane.start(lambda: [copy(home, buffer) for buffer, home in copies])
+
+    def _buffers(self, portion: Portion, runs: Sequence[Tensor]) -> list[Tensor]:
+        if not runs:
+            return []
+        sizes = [files.paged(run.nbytes) for run in runs]
+        whole = files.page_aligned(self._pools[portion.home.gradient].take(sum(sizes) + files.PAGE))
+        parts = whole[: sum(sizes)].split(sizes)
+        return [part[: run.nbytes].view(run.dtype) for part, run in zip(parts, runs, strict=True)]
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return _torch.local_tensor(tensor).view(-1)

@@ -1,0 +1,167 @@
+"""ZenFlow's timetable: when columns are selected, and when the host's updates run and land."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zerograph.errors import ConfigError
+from zerograph.offload.copy_engine import Job, Outbox
+from zerograph.optim import offloaded_state, updates
+from zerograph.optim.offloaded_state import changing
+from zerograph.optim.zenflow_columns import Columns
+from zerograph.state import Owner
+
+_STEPS_WITHOUT_AN_EPOCH = 100
+
+
+def require_adam(optimizer: Optimizer) -> None:
+    if not updates.is_plain_adam(optimizer):
+        raise ConfigError(
+            "'zenflow' needs torch's Adam or AdamW, without amsgrad or maximize, and the optimizer "
+            f"is another {type(optimizer).__name__}. Change it, or remove 'zenflow'."
+        )
+
+
+@dataclass
+class _Clock:
+    """It counts steps that were not skipped."""
+
+    steps: int = 0
+    selections: int = 0
+    since_selection: int = 0
+    since_update: int = 0
+
+
+class ZenFlow:
+    """For one model's matrices in one optimizer. Its other parameters get ordinary updates."""
+
+    def __init__(self, optimizer: Optimizer, owner: Owner) -> None:
+        self._optimizer, self._owner, self._config = optimizer, owner, owner.config
+        self._clock = _Clock()
+        self._matrices: dict[int, Columns] = {}
+        self._outbox = Outbox(owner.link)
+        self._update: Job = lambda: None
+        owner.keepers.add(self)
+
+    def step(self, divisor: float, steps_per_epoch: int | None) -> None:
+        """Take the matrices' gradients, except during the warm-up. All ranks call this together."""
+        clock, config = self._clock, self._config
+        clock.steps += 1
+        if clock.steps <= config.full_warm_up_rounds:
+            return
+        groups = self._groups()
+        if not clock.selections or clock.since_selection >= self._period(steps_per_epoch):
+            with changing(self._owner):
+                self._boundary(groups, overlap=False)
+                self.fold()
+            clock.selections, clock.since_selection = clock.selections + 1, 0
+        present = [matrix for matrix in groups if matrix.parameter.grad is not None]
+        # One that has no gradient at a selection catches up when it gets one.
+        unpicked = [m for m in present if m.state.get("selection") != clock.selections]
+        sizes = self._sizes(present if config.update_interval == "auto" else unpicked)
+        for matrix in unpicked:
+            matrix.select(sizes[matrix], clock.selections)
+        clock.since_selection, clock.since_update = (
+            clock.since_selection + 1,
+            clock.since_update + 1,
+        )
+        if config.update_interval == "auto":
+            is_due = self._vote({matrix: own / divisor for matrix, own in sizes.items()})
+        else:
+            is_due = clock.since_update >= config.update_interval
+
+        with changing(self._owner):
+            self._outbox.wait()
+            # The next backward needs the room of the last ones first.
+            for matrix in reversed(present):
+                self._outbox.send([matrix.step(updates.settings_of(groups[matrix]), divisor)])
+            if is_due:
+                self._boundary(groups, overlap=config.overlap_step)
+
+    def fold(self) -> None:
+        """Make the optimizer's state whole. What is pending stays so."""
+        self._outbox.wait()
+        self._update()
+        for matrix in self._matrices.values():
+            matrix.fold()
+
+    def state_dict(self) -> dict[str, int]:
+        return asdict(self._clock)
+
+    def load_state_dict(self, state: dict[str, int] | None) -> None:
+        """Call this after the optimizer's own. A plain optimizer's state has no such part."""
+        self._clock, self._matrices = _Clock(**state or {}), {}
+        self._outbox.hand_over()
+        self._update = lambda: None
+
+    def _groups(self) -> dict[Columns, dict[str, Any]]:
+        groups = {}
+        for param, group in offloaded_state.offloaded(self._optimizer, self._owner):
+            state = self._optimizer.state.get(self._owner.params[param])
+            if state and self._owner.layout.slots[param].home.state != "device":
+                if param not in self._matrices or self._matrices[param].state is not state:
+                    self._matrices[param] = Columns(self._owner, param, state)
+                groups[self._matrices[param]] = group
+        return groups
+
+    def _period(self, steps_per_epoch: int | None) -> int:
+        config = self._config
+        epoch = config.steps_per_epoch or steps_per_epoch or _STEPS_WITHOUT_AN_EPOCH
+        if config.select_interval == "auto" or config.select_strategy == "auto":
+            return epoch
+        return config.select_interval * (epoch if config.select_strategy == "epoch" else 1)
+
+    def _sizes(self, matrices: Sequence[Columns]) -> dict[Columns, Tensor]:
+        """Over all ranks' shards, and on the host."""
+        by_span = defaultdict(list)
+        for matrix in matrices:
+            by_span[matrix.slot.spread.shards].append(matrix)
+        sizes: dict[Columns, Tensor] = {}
+        for span, own in by_span.items():
+            parts = [matrix.sizes() for matrix in own]
+            whole = torch.cat(parts)
+            self._owner.communicator.add_up("the columns' gradients", whole, span)
+            sizes.update(zip(own, whole.cpu().split(list(map(len, parts))), strict=True))
+        return sizes
+
+    def _vote(self, sizes: dict[Columns, Tensor]) -> bool:
+        due = everyone = 0
+        for matrix, own in sizes.items():
+            # An expert is on fewer ranks, and counts as much as another matrix.
+            votes = matrix.slot.spread.experts.size
+            due, everyone = due + votes * matrix.is_due(own), everyone + votes
+        if self._owner.splits_experts:
+            due, everyone = map(sum, zip(*self._owner.roll.share((due, everyone)), strict=True))
+        return due >= self._config.auto_ratio * everyone
+
+    def _boundary(self, groups: dict[Columns, dict[str, Any]], *, overlap: bool) -> None:
+        """Install the previous update, and start the next."""
+        self._install(groups)
+        self._clock.since_update = 0
+        works = [
+            matrix.catch_up(updates.settings_of(group))
+            for matrix, group in groups.items()
+            if "postponed" in matrix.state
+        ]
+        arrivals = self._outbox.hand_over()
+
+        def update() -> None:
+            for job in arrivals:
+                job()
+            while works:
+                works.pop()()
+
+        self._update = self._owner.link.aside.start(update)
+        if not overlap:
+            self._install(groups)
+
+    def _install(self, groups: dict[Columns, dict[str, Any]]) -> None:
+        self._update()
+        for matrix in groups:
+            if "pending" in matrix.state:
+                matrix.install()

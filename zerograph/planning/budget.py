@@ -1,0 +1,157 @@
+"""Decides, for the whole step, what the memory budget buys.
+
+A byte goes where it saves most. Overlap comes first, since without it every transfer is
+exposed. A kept unit then saves up to two gathers a micro-step, and a postponed one saves one
+reduction, at up to twice the size. What is left deepens the prefetch.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from zerograph.config import Config
+from zerograph.errors import ConfigError
+from zerograph.quantities import format_bytes
+from zerograph.schedule.plan import Demand, Plan, Shares
+from zerograph.sharding.backend_traits import Wire, gather_buffers
+from zerograph.sharding.layout import Layout, aligned
+
+# By this depth the link is always busy, and further gathers only queue.
+_DEEPEST_PREFETCH = 4
+
+
+class Prices:
+    """What plans cost, for one model with one set of trainable parameters."""
+
+    def __init__(
+        self, config: Config, layout: Layout, wire: Wire, trainable: frozenset[int], demand: Demand
+    ) -> None:
+        self.config, self.layout = config, layout
+        units, slots = layout.units, layout.slots
+        trained = [[p for p in unit.params if p in trainable] for unit in units]
+        self.packed = frozenset(u for u, unit in enumerate(units) if unit.packed)
+        self.trained = frozenset(u for u, params in enumerate(trained) if params)
+        self._stops = {frozenset([u]) for u in range(len(units))} | demand.stops
+        self._waiting = [
+            sum(slots[p].numel * slots[p].grad_dtype.itemsize for p in params) for params in trained
+        ]
+        gradients = [sum(slots[p].nbytes for p in params) for params in trained]
+        self._open = max([demand.gradients, *gradients])
+        self._lingering = sum(size for size, u in zip(gradients, units, strict=True) if u.scattered)
+        messages = [sum(gather_buffers(layout, unit)) for unit in range(len(units))]
+        self._messages = sum(messages[unit] for unit in self.packed)
+        self._arrivals = [size for unit, size in enumerate(messages) if unit not in self.packed]
+        self._staged = [layout.staged_bytes(unit) for unit in range(len(units))]
+        # Two units' gradients may be on their way to the host, and are formed in at least fp32.
+        self._outgoing = 2 * max(
+            (
+                sum(
+                    aligned(slots[p].chunk * max(4, slots[p].grad_dtype.itemsize))
+                    for p in params
+                    if slots[p].home.gradient != "device"
+                )
+                for params in trained
+            ),
+            default=0,
+        )
+        self._transfers = max(
+            (
+                sum(wire.reduction_buffers(layout, dtypes))
+                for params in trained
+                # Fresh gradients may need a cast, and those that waited are wider.
+                for dtypes in (
+                    {p: slots[p].dtype for p in params},
+                    {p: slots[p].grad_dtype for p in params},
+                )
+            ),
+            default=0,
+        )
+
+    def priced(self, plan: Plan) -> Plan:
+        """The plan with its resident units and its shares filled in."""
+        units, stage = self.layout.units, self.config.stage
+        resident = plan.kept | self.packed
+        stops = (sum(units[u].nbytes for u in stop - resident) for stop in self._stops)
+        # Stages 1 and 2 start all their gathers at once.
+        arriving = (
+            len(units) if stage < 3 else (plan.prefetch + 1) * max(map(len, self._stops), default=1)
+        )
+        staged = sum(
+            heapq.nlargest(3 if stage < 3 else arriving + 1 + len(self.packed), self._staged)
+        )
+        shares = Shares(
+            resident=sum(units[u].nbytes for u in resident) if stage == 3 else 0,
+            window=sum(heapq.nlargest(plan.prefetch + 1, stops)),
+            messages=self._messages + sum(heapq.nlargest(arriving, self._arrivals)) + staged,
+            waiting=sum(self._waiting[u] for u in plan.postponed) if stage >= 2 else 0,
+            gradients=self._open * (2 if plan.overlap else 1),
+            lingering=self._lingering,
+            transfers=self._transfers + self._outgoing,
+        )
+        return replace(plan, resident=resident, shares=shares)
+
+    def smallest(self) -> Plan:
+        """The plan that takes least: nothing overlaps, and only the stage's own stays."""
+        stage, nothing = self.config.stage, frozenset[int]()
+        kept = frozenset(range(len(self.layout.units))) if stage < 3 else nothing
+        postponed = self.trained if stage < 2 else nothing
+        return self.priced(Plan(None, 0, False, kept, nothing, postponed, Shares(*[0] * 7)))
+
+    def default(self) -> Plan:
+        """The plan without a budget."""
+        return self.priced(replace(self.smallest(), prefetch=self.config.prefetch, overlap=True))
+
+
+def spend_budget(prices: Prices, budget: int | None, coalescing: bool) -> Plan:
+    """The best plan within the budget. In a coalescing block, postponing comes before keeping."""
+    if budget is None:
+        plan = prices.default()
+        return prices.priced(replace(plan, postponed=prices.trained)) if coalescing else plan
+
+    plan = prices.smallest()
+    least = sum(plan.shares)
+    if least > budget:
+        raise ConfigError(
+            f"'memory_budget' is too small: the minimum is {least} bytes ({format_bytes(least)}), "
+            f"which one unit takes with its gradients and buffers, and it is {budget}. "
+            "Raise it, or set it to None."
+        )
+    # Small parameters are resident in any case, so keeping them is free.
+    plan = replace(plan, budget=budget, kept=plan.kept | prices.packed)
+
+    def buy(wish: Plan) -> bool:
+        nonlocal plan
+        wish = prices.priced(wish)
+        if sum(wish.shares) <= budget:
+            plan = wish
+        return plan is wish
+
+    def deepen(depths: Iterable[int]) -> bool:
+        return all(buy(replace(plan, prefetch=depth)) for depth in depths)
+
+    def keep() -> None:
+        for unit in _by_gathers_saved(prices, plan):
+            buy(replace(plan, kept=plan.kept | {unit}))
+
+    def postpone() -> None:
+        for unit in sorted(prices.trained - plan.postponed):
+            buy(replace(plan, postponed=plan.postponed | {unit}))
+
+    # Spending what overlap cannot use would make a larger budget send more than a smaller one.
+    if deepen(range(1, prices.config.prefetch + 1)) and buy(replace(plan, overlap=True)):
+        for spend in (postpone, keep) if coalescing else (keep, postpone):
+            spend()
+        deepen(range(plan.prefetch + 1, _DEEPEST_PREFETCH + 1))
+    return plan
+
+
+def _by_gathers_saved(prices: Prices, plan: Plan) -> list[int]:
+    """The units that are not kept, with those first that a micro-step gathers most often."""
+    layout = prices.layout
+    gathers = Counter(layout.forward_route + layout.backward_route)
+    turn = plan.prefetch + 1
+    gathers.subtract(set(layout.forward_route[-turn:]) & set(layout.backward_route[:turn]))
+    units = set(range(len(layout.units))) - plan.kept
+    # A frozen unit that is kept is never gathered again.
+    return sorted(units, key=lambda unit: (-gathers[unit], unit in prices.trained, unit))

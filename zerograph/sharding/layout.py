@@ -1,0 +1,280 @@
+"""Where each parameter lies: its unit, its place in that unit's buffer, and each rank's shard.
+
+The layout follows from the model, the config and the world size alone, so all ranks agree on it.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import torch
+from torch import nn
+
+from zerograph.config import DTYPES, Config
+from zerograph.sharding.mesh import Span, Spread, choose_spread
+from zerograph.sharding.placement import ON_DEVICE, Home, choose_homes
+from zerograph.sharding.units import Use, find_experts, find_uses
+
+# Generated kernels assume aligned inputs, and NCCL is fastest on them.
+_ALIGNMENT = 256
+# A parameter stays on dimension 0 while its largest shard is at most so many even ones.
+_MOST_IMBALANCE = Fraction(5, 4)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One parameter."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # of the whole weight, as compute sees it
+    master_dtype: torch.dtype  # of the shard, while it trains
+    grad_dtype: torch.dtype  # in which its gradient accumulates
+    unit: int
+    offset: int  # bytes into the unit's buffer
+    sharded: bool
+    spread: Spread
+    home: Home = ON_DEVICE
+    dim: int = 0  # along which it is sharded
+
+    @classmethod
+    def alone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "Slot":
+        """For a tensor that is sharded over a whole group, and is in no layout."""
+        shape, dtypes, spread = tuple(tensor.shape), (tensor.dtype,) * 3, Spread(Span(world_size))
+        return cls((name,), shape, *dtypes, 0, 0, bool(shape), spread, dim=dim)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        """The length of a full shard along `dim`. The last ranks may hold less, or nothing."""
+        return -(-self.shape[self.dim] // self.spread.shards.size) if self.sharded else 0
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @functools.cached_property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in the whole weight."""
+        return self.numel * self.dtype.itemsize
+
+    @functools.cached_property
+    def row_numel(self) -> int:
+        """Elements in a slice of length 1 along `dim`."""
+        return math.prod(size for dim, size in enumerate(self.shape) if dim != self.dim)
+
+    @functools.cached_property
+    def chunk(self) -> int:
+        """Elements in a full shard."""
+        return self.rows * self.row_numel
+
+    @functools.cached_property
+    def is_strided(self) -> bool:
+        """Whether the ranks' shards interleave in the whole weight, so collectives need a copy."""
+        return self.spread.shards.size > 1 and math.prod(self.shape[: self.dim]) > 1
+
+    @property
+    def travels(self) -> bool:
+        """Whether gathering it takes communication."""
+        return self.sharded and self.numel > 0
+
+    @property
+    def staged_bytes(self) -> int:
+        """What its rows take on the device, between their reload and the end of their gather."""
+        passes_through = self.home.master != "device" and not self.home.mirrored
+        return aligned(self.chunk * self.dtype.itemsize) if passes_through else 0
+
+    def describe(self, device: torch.device) -> str:
+        """Write the weight's metadata as a string, which Dynamo never makes symbolic."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        return " ".join([str(device), dtype, *map(str, self.shape)])
+
+    def extent(self, rank: int) -> tuple[int, int]:
+        """Where a rank's shard starts along `dim`, and its length there."""
+        size = self.shape[self.dim]
+        start = min(size, self.spread.shards.position(rank) * self.rows)
+        return start, min(self.rows, size - start)
+
+    def shard_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
+        """A view of the part of `whole` that a rank holds."""
+        return whole.narrow(self.dim, *self.extent(rank)) if self.sharded else whole
+
+    def matching_views(
+        self, whole: torch.Tensor, flat: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pair views of the whole tensor with those of a buffer that has the shards in rank order.
+
+        Copying each pair converts between the two. The buffer's padding follows its first `numel`
+        elements, and is in no view.
+        """
+        if not self.is_strided:
+            return [(whole, flat[: self.numel].view(self.shape))]
+        count, rest = divmod(self.shape[self.dim], self.rows)
+        full, last = whole.split([count * self.rows, rest], self.dim)
+        full = full.unflatten(self.dim, (count, self.rows)).movedim(self.dim, 0)
+        pieces = flat[: self.numel].split([full.numel(), last.numel()])
+        pairs = zip((full, last), pieces, strict=True)
+        return [(part, piece.view(part.shape)) for part, piece in pairs if part.numel()]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The parameters that travel together."""
+
+    name: str
+    params: tuple[int, ...]
+    nbytes: int
+    packed: bool  # small parameters from all over the model, sent as one message
+    tied: bool  # read from several places in the model
+    spread: Spread
+
+    @property
+    def scattered(self) -> bool:
+        """Whether it can get gradients from anywhere, until the very end of a backward."""
+        return self.packed or self.tied
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All parameters and units, in model order."""
+
+    world_size: int
+    node_size: int
+    slots: tuple[Slot, ...]
+    units: tuple[Unit, ...]
+    # The order in which a forward and a backward are expected to need the units.
+    forward_route: tuple[int, ...]
+    backward_route: tuple[int, ...]
+
+    @functools.cached_property
+    def uneven_params(self) -> tuple[int, ...]:
+        """Those that some persistence threshold would shard on another dimension than 0."""
+        return tuple(
+            param
+            for param, slot in enumerate(self.slots)
+            if slot.sharded and choose_shard_dim(slot.shape, slot.spread.shards.size, threshold=0)
+        )
+
+    def is_supplied(self, unit: int) -> bool:
+        """Whether its gather needs rows of masters that are not on the device."""
+        return any(self.slots[param].home.master != "device" for param in self.units[unit].params)
+
+    def staged_bytes(self, unit: int) -> int:
+        return sum(self.slots[param].staged_bytes for param in self.units[unit].params)
+
+
+def build_layout(
+    model: nn.Module, config: Config, world_size: int, node_size: int | None = None
+) -> Layout:
+    """Lay out a model. It reads shapes and dtypes only, so a meta model will do."""
+    node_size = min(world_size, config.ranks_per_node or node_size or world_size)
+    uses = list(find_uses(model, config.leaf_modules))
+    uses_of: dict[nn.Parameter, list[Use]] = {parameter: [] for parameter in model.parameters()}
+    for use in uses:
+        uses_of[use.parameter].append(use)
+    index = {parameter: i for i, parameter in enumerate(uses_of)}
+    dtypes = {parameter: _compute_dtype(own, config) for parameter, own in uses_of.items()}
+    ep_sizes = {p: size for _, experts, size in find_experts(model) for p in experts.parameters()}
+
+    # A unit is the parameters that the same places read. Small ones go by dtype instead.
+    members: dict[tuple[torch.dtype | tuple[str, ...], int], list[nn.Parameter]] = defaultdict(list)
+    for parameter, own in uses_of.items():
+        small = parameter.numel() < config.persistence_threshold
+        places = tuple(dict.fromkeys(use.place for use in own))
+        members[dtypes[parameter] if small else places, ep_sizes.get(parameter, 1)].append(
+            parameter
+        )
+
+    sizes = [parameter.numel() if parameter.dim() else 0 for parameter in index]
+    # ZenFlow takes all matrices, whenever they train, and updates vectors on the device.
+    trained = [p.dim() > 1 if config.zenflow else p.requires_grad for p in index]
+    homes = choose_homes(config, sizes, trained)
+    slots: dict[nn.Parameter, Slot] = {}
+    units: list[Unit] = []
+    for (key, ep_size), parameters in members.items():
+        spread = choose_spread(config, world_size, node_size, ep_size)
+        if any(dtypes[p] not in DTYPES.values() for p in parameters):
+            spread = replace(spread, quantized_weights=False, quantized_gradients=False)
+        offset, ranks = 0, spread.shards.size
+        for parameter in parameters:
+            names = tuple(use.name for use in uses_of[parameter])
+            shape = tuple(parameter.shape)
+            sharded = config.stage > 0 and len(shape) > 0
+            cast = config.precision is not None and parameter.is_floating_point()
+            master = torch.float32 if cast else parameter.dtype
+            grad = DTYPES[config.grad_accum_dtype or "fp32"] if master == torch.float32 else master
+            dim = choose_shard_dim(shape, ranks, config.persistence_threshold) if sharded else 0
+            slot = slots[parameter] = Slot(
+                names,
+                shape,
+                dtype=dtypes[parameter],
+                master_dtype=master,
+                grad_dtype=grad,
+                unit=len(units),
+                offset=offset,
+                sharded=sharded,
+                spread=spread,
+                home=homes[index[parameter]],
+                dim=dim,
+            )
+            # A strided shard arrives in another buffer, which has the padding.
+            numel = slot.chunk * ranks if sharded and not slot.is_strided else slot.numel
+            offset += aligned(numel * slot.dtype.itemsize)
+        # hpZ cuts the whole buffer into equal pieces.
+        nbytes = aligned(-(-offset // spread.near.size)) * spread.near.size
+        params = tuple(index[parameter] for parameter in parameters)
+        if isinstance(key, torch.dtype):
+            name = f"small {str(key).removeprefix('torch.')}" + " of experts" * (ep_size > 1)
+            units.append(Unit(name, params, nbytes, True, False, spread))
+        else:
+            name = " = ".join(place or "(root)" for place in key)
+            units.append(Unit(name, params, nbytes, False, len(key) > 1, spread))
+
+    def route(uses: list[Use]) -> tuple[int, ...]:
+        stops = dict.fromkeys((use.place, slots[use.parameter].unit) for use in uses)
+        return tuple(unit for _, unit in stops if not units[unit].packed)
+
+    # The gradient of a lookup does not read the table.
+    needed_again = [use for use in uses if not isinstance(use.module, nn.Embedding)]
+    return Layout(
+        world_size,
+        node_size,
+        slots=tuple(slots[parameter] for parameter in index),
+        units=tuple(units),
+        forward_route=route(uses),
+        backward_route=route(needed_again)[::-1],
+    )
+
+
+def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:
+    """Dimension 0, unless a parameter of `threshold` elements or more divides badly there."""
+    if not shape or math.prod(shape) < max(1, threshold):
+        return 0
+    imbalances = [Fraction(-(-size // ranks) * ranks, size) for size in shape]
+    return 0 if imbalances[0] <= _MOST_IMBALANCE else imbalances.index(min(imbalances))
+
+
+def picked_columns(config: Config, slot: Slot) -> int:
+    """How many of a matrix's columns ZenFlow updates at every step."""
+    # 0.29 * 100 falls just short of 29.
+    return max(1, math.floor(config.topk_ratio * math.prod(slot.shape[1:]) + 1e-9))
+
+
+def aligned(nbytes: int) -> int:
+    """The size rounded up, so that what follows it in a buffer is aligned."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _compute_dtype(uses: list[Use], config: Config) -> torch.dtype:
+    parameter, module = uses[0].parameter, uses[0].module
+    if config.compute_dtype is None or not parameter.is_floating_point():
+        return parameter.dtype
+    # Buffers keep their dtype, and batch norm's kernels want weights of its statistics' dtype.
+    statistics = getattr(module, "running_mean", None)
+    return statistics.dtype if isinstance(statistics, torch.Tensor) else config.compute_dtype

@@ -1,0 +1,386 @@
+"""`ZeroState`, which holds all that zerograph keeps for a model, and its `ShardedParam`s.
+
+[Note: a parameter's states]
+A parameter exists in up to four forms.
+
+- The *master* is what `model.parameters()` yields and the optimizer updates. At stages 1 to 3 it is
+  a `DTensor` that holds this rank's shard. Offload may keep that shard on the host or in a file.
+- The *weight* is the unsharded copy in the compute dtype. It lives in its unit's all-gather buffer,
+  from the unit's `AllGather` node to its `Release`. A *kept* unit stays gathered until one of its
+  masters changes, which `DirtyTracker` detects.
+- The *handle* is a one-element tensor that stands for the parameter in captured graphs and in
+  autograd, so that neither holds on to the weight.
+- Inside `GatheredParameters` and `unwrap_model_for_generation`, the user has an unsharded copy of
+  their own, in `ZeroState.lent`. Edits to it are written back to the shards when the block ends.
+"""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from zerograph.comm.communicator import Communicator
+from zerograph.comm.sharder import Sharder, as_sharded
+from zerograph.compile_log import CompileLog
+from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.requests import Errand
+from zerograph.errors import OffloadError, UnsupportedError
+from zerograph.free_memory import Headroom
+from zerograph.offload import files, storage_tiers
+from zerograph.offload.storage_tiers import KINDS, WEIGHTS
+from zerograph.planning.planner import Cut, Cuts, Planner
+from zerograph.runtime.core import Runtime
+from zerograph.runtime.executor import Program
+from zerograph.runtime.grad_accumulation import WaitingGradient
+from zerograph.runtime.handles import TICKETS_PER_MODEL
+from zerograph.runtime.token_dispatch import Courier
+from zerograph.schedule.nodes import Direction, Piece
+from zerograph.sharding.placement import Tier
+
+_numbers = itertools.count()
+_owners: weakref.WeakValueDictionary[int, "Owner"] = weakref.WeakValueDictionary()
+
+
+# By the `id` of the master, which each value keeps alive.
+_sharded_params: weakref.WeakValueDictionary[int, "ShardedParam"] = weakref.WeakValueDictionary()
+
+
+class ShardedParam:
+    """One parameter of a compiled model.
+
+    Attributes:
+        index: Its position in `model.parameters()`, by which layouts and schedules refer to it.
+        master: The parameter that the optimizer updates.
+        slot: Its shape, dtypes, unit and sharding.
+        handle: The tensor that stands for it in graphs.
+        description: The weight's device, dtype and shape, for the `read` marker.
+    """
+
+    def __init__(self, owner: "Owner", index: int) -> None:
+        self.index = index
+        self.master = owner.params[index]
+        self.slot = slot = owner.layout.slots[index]
+        self.handle = owner.runtime.handles.of(index)
+        self.description = slot.describe(owner.device)
+        self._owner = weakref.ref(owner)
+        _sharded_params[id(self.master)] = self
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its model still exists."""
+        return self._owner() is not None
+
+    @property
+    def owner(self) -> "Owner":
+        """The `ZeroState` of its model."""
+        owner = self._owner()
+        assert owner is not None
+        return owner
+
+    @property
+    def unreduced_grad(self) -> WaitingGradient | None:
+        """`master.grad`, if its reduction was postponed."""
+        gradient = self.master.grad
+        return gradient if isinstance(gradient, WaitingGradient) else None
+
+    def new_gradient(self) -> Tensor:
+        """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
+        return self.owner.runtime.reducer.new_gradient(self.index)
+
+    def next_all_gather_input(self) -> Tensor | None:
+        """Return the tensor into which the next all-gather would cast this rank's shard, if known.
+
+        An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
+        """
+        return self.owner.runtime.gatherer.landing(self.index)
+
+    def mark_prefilled(self) -> None:
+        """Record that `next_all_gather_input` holds the master's current values."""
+        self.owner.runtime.gatherer.note_landed(self.index)
+
+    def token_dispatcher(self, counts: Tensor) -> Courier:
+        """Start an exchange of tokens for the MoE layer whose expert has this parameter."""
+        return Courier(self.owner.runtime, self.index, counts)
+
+
+class Owner:
+    """All that zerograph keeps for one model. It is freed with the model.
+
+    Only `zerograph.capture`, which runs the forward and the backward, uses `runtime`. Optimizers,
+    checkpoints and the other features use the rest of this class.
+    """
+
+    def __init__(
+        self,
+        planner: Planner,
+        params: Sequence[nn.Parameter],
+        communicator: Communicator,
+        lockstep: Lockstep,
+        sharder: Sharder,
+    ) -> None:
+        number = next(_numbers)
+        _owners[number] = self
+        self.config = planner.config
+        self.planner = planner
+        self.layout = planner.layout
+        self.params = params
+        self.sharder = sharder
+        self.communicator = communicator
+        self.rank, self.device = communicator.rank, communicator.device
+        self.lockstep, self.roll = lockstep, lockstep.roll
+        self.runtime = Runtime(
+            number,
+            planner.layout,
+            params,
+            communicator,
+            lockstep,
+            self.config,
+            planner.fallback,
+            functools.partial(Owner._measure, weakref.proxy(self)),
+        )
+        self.link = self.runtime.link
+        self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
+        self.compile_log = CompileLog(communicator.rank)
+        self.epoch = 0
+        self.in_forward = False
+        # Where the units come from that follow a forward graph. A recomputed block's go backward.
+        self.heading: Direction = "forward"
+        # The whole copies that the user has at present, by parameter.
+        self.lent: dict[int, nn.Parameter] = {}
+        # Each raises if a forward must not run now. One that returns true has done its job.
+        self.guards: list[Callable[[], bool]] = []
+        self.read_eagerly: set[int] = set()
+        # How many tensors of a master's size the optimizer keeps, once it has stepped.
+        self.optimizer_states: int | None = None
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Those that keep some of an optimizer's state to themselves, until they `fold` it back.
+        self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Why the masters and the optimizer's state no longer belong together.
+        self.damage: str | None = None
+        measures = self.config.memory_budget == "auto"
+        self._headroom = Headroom(communicator.device, lockstep.roll) if measures else None
+        self.cuts = Cuts(planner.layout)
+        self._programs: dict[Cut, Program] = {}
+        self.refresh()
+
+    @property
+    def coalescing(self) -> bool:
+        """Whether the model is inside `coalesce_grad_reduction`."""
+        return self.runtime.coalescing
+
+    @property
+    def in_no_sync(self) -> bool:
+        return self.runtime.in_no_sync
+
+    @property
+    def backwards(self) -> int:
+        """How many backwards have reached the model."""
+        return self.runtime.backwards
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the current plan has a memory budget."""
+        return self.runtime.plan.budget is not None
+
+    @property
+    def splits_experts(self) -> bool:
+        """Whether the model uses expert parallelism."""
+        return self.runtime.splits_experts
+
+    @property
+    def ran(self) -> Mapping[Direction, Sequence[Piece]]:
+        """The schedules and the eager reads of the latest forward and backward."""
+        return self.runtime.ran
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Postpone the reductions that the plan has room for, until a backward outside."""
+        return self.runtime.no_sync()
+
+    def coalesce(self) -> contextlib.AbstractContextManager[None]:
+        """Postpone all reductions that fit, until the end of the block."""
+        return self.runtime.coalesce()
+
+    def complete_gradients(self, doing: str) -> None:
+        """Reload all offloaded state and finish the postponed reductions. This is collective."""
+        self.runtime.settle(doing, parked=KINDS)
+
+    def drop_gradients(self) -> None:
+        """Set all gradients to `None`, and forget the reductions in flight."""
+        self.runtime.drop_gradients()
+
+    def gather_ahead(self, doing: str, *, wait: bool = False) -> None:
+        """At stages 1 and 2, all-gather the weights that have changed. This is collective."""
+        self.runtime.gather_ahead(doing)
+        if wait:
+            self.runtime.gatherer.wait_for_all()
+
+    def free_buffers(self) -> None:
+        """Release every gathered unit, and free all idle buffers."""
+        self.runtime.free_buffers()
+
+    def begin_unwrap(self) -> None:
+        """Release the gathered weights, and make the backwards of earlier forwards raise."""
+        self.runtime.unwraps += 1
+        if self.runtime.plan.kept:
+            # The buffers of kept units would hold the model a second time.
+            self.runtime.free_buffers()
+        else:
+            self.runtime.reset()
+
+    def offload_states(self, kinds: Sequence[str], tier: Tier, folder: files.Folder) -> None:
+        """Move these kinds of state off the device, until `reload_states` or their next use."""
+        runtime = self.runtime
+        if not set(WEIGHTS).isdisjoint(kinds):
+            runtime.gatherer.make_room(stays_whole=self.config.stage < 3)
+            if self.config.stage == 0:
+                self.guards.append(functools.partial(Owner._renew_handles, weakref.proxy(self)))
+        with torch.inference_mode(False), torch.no_grad():
+            for kind in kinds:
+                runtime.parking.park(kind, self._tensors_of(kind), tier, folder)
+        if "lp_params" in kinds:
+            for pool in runtime.gatherer.pools:
+                pool.free_idle()
+        if "contiguous_grad_buffer" in kinds:
+            runtime.reducer.pool.free_idle()
+
+    def reload_states(self) -> None:
+        """Bring back all that `offload_states` has moved."""
+        self.runtime.parking.fetch()
+
+    def _renew_handles(self) -> bool:
+        """Give each plain parameter a new handle, once it is back on the device."""
+        for sharded in self.sharded_params:
+            sharded.handle = self.runtime.handles.relink(sharded.index)
+        return True
+
+    def _tensors_of(self, kind: str) -> Iterator[Tensor]:
+        if kind == "hp_params":
+            yield from (master for master in self.params if master.requires_grad)
+        elif kind == "lp_params":
+            yield from (weight for weight in self.params if not weight.requires_grad)
+            yield from self.runtime.gatherer.weights_kept()
+        elif kind == "lp_grads":
+            for sharded in self.sharded_params:
+                parts = [sharded.master.grad]
+                if (unreduced := sharded.unreduced_grad) is not None:
+                    parts = [unreduced.local, unreduced.reduced]
+                yield from (part for part in parts if part is not None)
+        elif kind == "optim_states":
+            self.fold_states()
+            for optimizer in self.optimizers:
+                for master in self.params:
+                    values = optimizer.state.get(master, {}).values()
+                    yield from (value for value in values if isinstance(value, Tensor))
+
+    def refresh(self) -> None:
+        """Catch up with changes of `requires_grad`."""
+        runtime = self.runtime
+        trainable = frozenset(p for p, master in enumerate(self.params) if master.requires_grad)
+        for param in trainable ^ runtime.trainable:
+            if param in trainable:
+                master, slot = self.params[param], runtime.layout.slots[param]
+                self.sharder.widen(master, slot)
+                storage_tiers.move(
+                    [master], slot.home.master, storage_tiers.folder_of(self.config, masters=True)
+                )
+            self.sharded_params[param].handle = runtime.handles.of(param)
+        if trainable != runtime.trainable:
+            runtime.reducer.trainable = self.planner.trainable = trainable
+
+    def together(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
+        """Wait until all ranks are doing this. Raise on all if they differ in one of the facts."""
+        self.lockstep.together(doing, self.config.timeout, facts)
+
+    def reshard(self, param: int, tensor: Any) -> Any:
+        """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.
+
+        That is collective for one that is sharded on another dimension, as in a state dict that
+        each rank saved under another persistence threshold or an earlier release.
+        """
+        slot = self.layout.slots[param]
+        if not isinstance(tensor, DTensor) or as_sharded(slot, tensor) is slot or not slot.sharded:
+            return tensor
+        if (tensor.shape, tensor.device_mesh.shape) != (slot.shape, (slot.spread.shards.size,)):
+            return tensor
+        self.together("loading shards of another dimension", {"The parameter": f"'{slot.name}'"})
+        return self.sharder.distribute(self.sharder.whole(tensor, slot), slot)
+
+    def run_guards(self) -> None:
+        """Raise if the weights must not be used now."""
+        self.guards = [guard for guard in self.guards if not guard()]
+
+    def require_sound(self) -> None:
+        """Raise if an optimizer step has failed half-way."""
+        if self.damage is not None:
+            raise OffloadError(self.damage)
+
+    def fold_states(self) -> None:
+        """Make each optimizer's `state` show all that there is."""
+        for keeper in self.keepers:
+            keeper.fold()
+
+    def measure_budget(self) -> None:
+        """Under `"auto"`, set the budget once an optimizer has stepped."""
+        if self._headroom is not None and self.optimizer_states is not None:
+            self.roll.take(Errand("measure", self.communicator.model))
+            self._measure()
+
+    def _measure(self) -> None:
+        # This rank may have served another's measurement while it waited for its own.
+        if self._headroom is None:
+            return
+        headroom, self._headroom = self._headroom, None
+        # Other models' plans have claims on memory that they may not have allocated yet.
+        plans = [owner.planner.plan() for owner in owners()]
+        promised = sum(sum(plan.shares) for plan in plans if plan.budget is not None)
+        self.planner.spend_headroom(headroom.agree(promised))
+
+    def program(self, cut: Cut) -> Program:
+        """The program for one graph with one set of parameters, under the plan in force."""
+        schedule = self.planner.schedule(cut, self.runtime.coalescing)
+        if cut not in self._programs or self._programs[cut].schedule is not schedule:
+            self._programs[cut] = Program(schedule)
+        return self._programs[cut]
+
+    def invalidate(self) -> None:
+        """Drop every schedule and every gathered weight."""
+        self.epoch += 1
+        self.planner.forget()
+        self._programs.clear()
+        self.read_eagerly.clear()
+        self.runtime.reset()
+        self.refresh()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A compiled model cannot be copied or pickled. Copy it before zerograph.compile, "
+            "or save zerograph.full_state_dict(model)."
+        )
+
+
+def lookup(tensor: object) -> ShardedParam | None:
+    """Find the `ShardedParam` whose master this is, in any compiled model."""
+    sharded = _sharded_params.get(id(tensor))
+    return sharded if sharded is not None and sharded.is_alive else None
+
+
+def owners() -> list[Owner]:
+    """The owners of all living models."""
+    return list(_owners.values())
+
+
+def owner_of(tickets: Iterable[int]) -> tuple[Owner, tuple[int, ...]]:
+    """The owner and the parameters that these tickets name."""
+    numbers, params = zip(*(divmod(ticket, TICKETS_PER_MODEL) for ticket in tickets), strict=True)
+    if len(set(numbers)) > 1:
+        raise UnsupportedError(
+            "Two compiled models call into each other. Put both in one nn.Module and compile that."
+        )
+    return _owners[numbers[0]], params

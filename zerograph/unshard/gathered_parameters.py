@@ -1,0 +1,256 @@
+"""`zerograph.GatheredParameters`."""
+
+import contextlib
+import re
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.comm.communicator import Communicator
+from zerograph.comm.sharder import Sharder
+from zerograph.config import Config
+from zerograph.coordination.group_state import Lockstep, lockstep_of
+from zerograph.errors import ConfigError, UnsupportedError, bad_value
+from zerograph.init import context
+from zerograph.lookup import current
+from zerograph.process_groups import pick_device
+from zerograph.sharding.layout import Slot
+from zerograph.state import Owner, lookup, owners
+from zerograph.unshard.copies import fingerprint, lend
+
+_BLOCK = "GatheredParameters"
+# What stays the shard's own, so that autograd and the runtime go on working with it.
+_OWN = re.compile(r"grad|grad_dtype|grad_fn|is_leaf|requires_grad_?|_version|__hash__|\w*hooks?")
+
+
+class _Gathered(DTensor):
+    """The class of a sharded parameter while it stands for its whole copy."""
+
+    __slots__ = ()
+    whole: nn.Parameter
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = func.__name__
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+        if _OWN.fullmatch(name):
+            with _torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        first = args[0] if args else None
+        args, kwargs = _torch.tree_map_only(cls, lambda p: p.whole, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        # `module.weight += x` assigns the result.
+        return first if isinstance(first, cls) and result is first.whole else result
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        return self.whole
+
+    to_local = full_tensor
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(self.whole)
+
+
+class _Loan:
+    """One parameter while it is whole."""
+
+    def __init__(self, parameter: Any, slot: Slot, sharder: Sharder) -> None:
+        self.parameter, self.slot, self.sharder = parameter, slot, sharder
+        self.whole = parameter
+        if isinstance(parameter, DTensor):
+            self.whole = lend(sharder.whole(parameter, slot), parameter, slot.name, _BLOCK)
+            vars(parameter)["whole"], parameter.__class__ = self.whole, _Gathered
+        else:
+            # One that is whole already is edited in place. The view keeps Init from parking it.
+            self._data, self._before = parameter.data, parameter.detach().clone()
+        self.print = fingerprint(self.whole)
+
+    def close(self) -> tuple[Tensor, bool]:
+        """Make the parameter what it was. Return what this rank made of it, and if that differs."""
+        value, parameter = self.whole.detach(), self.parameter
+        edited = fingerprint(value) != self.print
+        if isinstance(parameter, _Gathered):
+            self.parameter.__class__ = DTensor
+            del vars(parameter)["whole"]
+            # Its rows may be offloaded, or have come back meanwhile.
+            _torch.replace_local(parameter, _torch.local_tensor(parameter))
+        elif edited or value.data_ptr() != self._data.data_ptr():
+            value = value.clone()
+            parameter.data = self._data.copy_(self._before)
+        return value, edited
+
+    def take_from(self, source: int, value: Tensor) -> None:
+        """Write the value that one rank of the group has."""
+        communicator, slot, parameter = self.sharder.communicator, self.slot, self.parameter
+        whole = torch.empty(slot.shape, dtype=parameter.dtype, device=communicator.device)
+        if communicator.rank == source:
+            whole.copy_(value)
+        communicator.broadcast(f"'{slot.name}'", whole, source)
+        # Other ranks may have another expert in this place.
+        if source in slot.spread.holders.members(communicator.rank):
+            sharded = isinstance(parameter, DTensor)
+            rows = slot.shard_of(whole, communicator.rank) if sharded else whole
+            _torch.local_tensor(parameter).copy_(rows)
+            torch.autograd.graph.increment_version(parameter)
+
+
+class GatheredParameters(contextlib.AbstractContextManager[None]):
+    """Makes parameters whole inside the block, as masters. All ranks enter and leave together.
+
+    Args:
+        params: A parameter, or any number of them. Those that nothing shards are left alone.
+        modifier_rank: The global rank whose edits are kept, as the block ends. Without one, an
+            edit raises.
+        fwd_module: Unused, as in DeepSpeed's signature.
+        enabled: If false, the block does nothing.
+    """
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        given: Any = [params] if params is None or isinstance(params, Tensor) else params
+        self._params = [p for p in given if p is not None] if enabled else []
+        if not all(isinstance(parameter, Tensor) for parameter in self._params):
+            raise UnsupportedError(f"{_BLOCK} takes parameters. Pass model.parameters().")
+        self._modifier = modifier_rank
+        self._loans: dict[Lockstep, list[_Loan]] = {}
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        wanted = self._find()
+        for lockstep, entries in wanted.items():
+            if lockstep.busy:
+                raise UnsupportedError(
+                    f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is "
+                    "read as its module's attribute is whole there already."
+                )
+            if self._modifier not in (None, *lockstep.roll.ranks):
+                expected = f"None or one of {list(lockstep.roll.ranks)}"
+                raise ConfigError(bad_value("modifier_rank", self._modifier, expected))
+            facts = {f"Parameter {i}": f"'{e[1].name}' {e[1].shape}" for i, e in enumerate(entries)}
+            facts["'modifier_rank'"] = str(self._modifier)
+            lockstep.together(_BLOCK, entries[0][2].communicator.timeout, facts)
+        try:
+            for lockstep, entries in wanted.items():
+                for parameter, slot, sharder, place in entries:
+                    with torch.inference_mode(False):
+                        loan = _Loan(parameter, slot, sharder)
+                    self._loans.setdefault(lockstep, []).append(loan)
+                    if place is not None:
+                        self._tell(loan, *place)
+        except BaseException:
+            self._close()
+            raise
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        closed = self._close()
+        if kind is None:
+            self._settle(closed, raised=False)
+        elif issubclass(kind, Exception):
+            # A second error would hide the first.
+            with contextlib.suppress(Exception):
+                self._settle(closed, raised=True)
+
+    def _find(self) -> dict[Lockstep, list[tuple[nn.Parameter, Slot, Sharder, Any]]]:
+        unwrapped = {id(p): o.sharded_params[n] for o in owners() for n, p in o.lent.items()}
+        wanted: dict[Lockstep, list[Any]] = {}
+        sharders: dict[Lockstep, Sharder] = {}
+        for parameter in {id(p): p for p in map(current, self._params)}.values():
+            sharded = lookup(parameter) or unwrapped.get(id(parameter))
+            place: Any = sharded and (sharded.owner, sharded.index)
+            if place is not None and place[1] in place[0].lent:
+                # An outer block has made it whole, and gets this one's edits.
+                parameter, (owner, param), place = place[0].lent[place[1]], place, None
+            elif place is not None:
+                owner, param = place
+            else:
+                owner, parameter = None, getattr(parameter, "whole", parameter)
+            if owner is not None:
+                owner.require_sound()
+                lockstep, sharder = owner.lockstep, owner.sharder
+                slot = owner.layout.slots[param]
+            elif (home := context.home_of(parameter)) is not None:
+                lockstep, sharder = home.lockstep, home.sharder
+                slot = sharder.slot_alone("a parameter", parameter)
+            elif isinstance(parameter, DTensor):
+                group, config = parameter.device_mesh.get_group(), Config()
+                lockstep = lockstep_of(group, config.timeout)
+                if lockstep not in sharders:
+                    device = pick_device(group, parameter.device)
+                    communicator = Communicator(group, device, config, lockstep.roll)
+                    sharders[lockstep] = Sharder(communicator, config)
+                sharder = sharders[lockstep]
+                slot = sharder.slot_alone("a parameter", parameter)
+            else:
+                continue
+            wanted.setdefault(lockstep, []).append((parameter, slot, sharder, place))
+        return wanted
+
+    def _tell(self, loan: _Loan, owner: Owner, param: int) -> None:
+        """A forward inside the block computes with the shards, so it must not follow an edit."""
+        alive = weakref.ref(loan)
+
+        def is_over() -> bool:
+            if (loan := alive()) is None or param not in owner.lent:
+                return True
+            if loan.whole is not loan.parameter and fingerprint(loan.whole) != loan.print:
+                raise UnsupportedError(
+                    f"'{loan.slot.name}' was edited inside {_BLOCK}, and a forward would miss "
+                    "that until the block ends. Run it afterwards, or use "
+                    "unwrap_model_for_generation."
+                )
+            return False
+
+        owner.lent[param] = loan.whole
+        owner.guards.append(is_over)
+        self._undo.callback(owner.lent.pop, param)
+        self._undo.callback(lambda: owner.guards.remove(is_over))
+
+    def _close(self) -> dict[Lockstep, list[tuple[_Loan, Tensor, bool]]]:
+        self._undo.close()
+        loans, self._loans = self._loans, {}
+        return {key: [(loan, *loan.close()) for loan in own] for key, own in loans.items()}
+
+    def _settle(
+        self, closed: dict[Lockstep, list[tuple[_Loan, Tensor, bool]]], raised: bool
+    ) -> None:
+        for lockstep, loans in closed.items():
+            roll = lockstep.roll
+            lockstep.together(f"the end of {_BLOCK}", loans[0][0].sharder.communicator.timeout)
+            # An exception leaves an edit half made.
+            own = {i: tuple(v.shape) for i, (_, v, edited) in enumerate(loans) if edited}
+            edits = dict(zip(roll.ranks, roll.share({} if raised else own), strict=True))
+            if self._modifier is None:
+                for rank, position in ((r, p) for r, made in edits.items() for p in made):
+                    raise UnsupportedError(
+                        f"rank {rank} has edited {_named(loans, position)} inside {_BLOCK} without "
+                        "a modifier_rank, so the edit is undone. Pass modifier_rank="
+                        f"{rank} to keep it."
+                    )
+                continue
+            for position, shape in edits[self._modifier].items():
+                if shape != loans[position][0].slot.shape:
+                    raise UnsupportedError(
+                        f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit of "
+                        "the block is kept. Give a parameter its shape before it is sharded."
+                    )
+            for position in edits[self._modifier]:
+                loan, value, _ = loans[position]
+                loan.take_from(roll.ranks.index(self._modifier), value)
+
+
+def _named(loans: list[tuple[_Loan, Tensor, bool]], position: int) -> str:
+    name = loans[position][0].slot.name
+    return f"parameter {position} of those given" if name == "a parameter" else f"'{name}'"
