@@ -18,7 +18,7 @@ SCHEDULERS = {
 }
 
 
-def program(deepspeed: Any, config: dict[str, Any]) -> dict[str, list[float]]:
+def executor(deepspeed: Any, config: dict[str, Any]) -> dict[str, list[float]]:
     """Train a small Llama to count, and return each step's figures."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -61,7 +61,7 @@ def compare(device: torch.device) -> dict[str, dict[str, Any]]:
             "scheduler": scheduler,
             "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 100},
         }
-        ours, theirs = (program(m, config) for m in (zerograph.deepspeed, real_deepspeed(device)))
+        ours, theirs = (executor(m, config) for m in (zerograph.deepspeed, real_deepspeed(device)))
         results[f"stage {stage}"] = {
             "scheduler": scheduler["type"],
             "clipped_steps": sum(norm > config["gradient_clipping"] for norm in ours["norm"]),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from zerograph import process_groups
-from zerograph.comm.transports import Pairwise, Parcel
+from zerograph.comm.transports import FlatBuffer, Pairwise
 
 # The tokens in a chunk of the loss. A GPU needs more of them to keep its products efficient.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
@@ -116,15 +116,15 @@ class _Messages(dist.Work):
 
 def _all_gather(transport: Pairwise, whole: Tensor, own: Tensor) -> dist.Work:
     # FSDP2's input is a slice of its output.
-    return _Messages(transport.all_gather([Parcel(whole, len(own), tag=0)]))
+    return _Messages(transport.all_gather([FlatBuffer(whole, len(own), tag=0)]))
 
 
 def _reduce_scatter(transport: Pairwise, mean: Tensor, whole: Tensor) -> None:
-    parcel = Parcel(whole, len(mean), tag=0)
+    flat = FlatBuffer(whole, len(mean), tag=0)
     # With one other rank, its term arrives in the result.
     inbox = mean[None] if transport.size == 2 else mean.new_empty(transport.size - 1, len(mean))
-    _Messages(transport.reduce_scatter([parcel], [inbox])).wait()
-    own, first, *others = transport.terms(parcel, inbox)
+    _Messages(transport.reduce_scatter([flat], [inbox])).wait()
+    own, first, *others = transport.terms(flat, inbox)
     torch.lerp(first, own, 0.5, out=mean)
     for count, term in enumerate(others, 3):
         mean.lerp_(term, 1 / count)

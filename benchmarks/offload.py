@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 import zerograph
 from benchmarks import measure
 from benchmarks.contenders import Setting, available
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.offload import copy_engine, files
 
 HOST, NVME = {"offload_optimizer": "cpu"}, {"offload_optimizer": "nvme"}
@@ -29,7 +29,7 @@ RESIDENT = {"no offload": {}, "NVMe": NVME, "NVMe, direct": {**NVME, "direct_io"
 THROTTLE = 100e6
 
 
-class Copying(copy_engine.Link):
+class Copying(copy_engine.CopyEngine):
     """Copies all that would cross a GPU's link."""
 
     separate = True
@@ -38,7 +38,9 @@ class Copying(copy_engine.Link):
 class Throttled(Copying):
     """And takes a slow link's time for it, in each direction."""
 
-    def cross(self, target: torch.Tensor, source: torch.Tensor, *, spent: bool) -> copy_engine.Job:
+    def cross(
+        self, target: torch.Tensor, source: torch.Tensor, *, spent: bool
+    ) -> copy_engine.WaitFunction:
         time.sleep(source.nbytes / THROTTLE)
         return super().cross(target, source, spent=spent)
 
@@ -57,7 +59,10 @@ def speed(model: str | None, setting: Setting, rounds: int, folder: str) -> dict
     results = measure.in_turn(runners, rounds)
     moments = 2 * runners["host"].model_bytes // dist.get_world_size()
     # Nothing but the update touches the disk, and a whole step's noise is larger than the growth.
-    own = (updates[site_of(runners[name].model).owner] for name in ("NVMe, direct", "no offload"))
+    own = (
+        updates[module_state_of(runners[name].model).zero_state]
+        for name in ("NVMe, direct", "no offload")
+    )
     growth = list(map(float.__sub__, *own))[measure.WARM_UP_STEPS :]
     figures = {
         "bytes read and written in a step": 2 * moments,
@@ -90,11 +95,11 @@ def zenflow(model: str | None, setting: Setting) -> dict[str, dict[str, float]]:
         runner = _runner(
             model, setting, options, Throttled if setting.device.type == "cpu" else None
         )
-        lanes, marks = site_of(runner.model).owner.runtime.link.lanes, []
+        streams, marks = module_state_of(runner.model).zero_state.runtime.copy_engine.streams, []
         for steps in (6, 8):
             for _ in range(steps):
                 runner.step()
-            marks.append([(lane.moved_bytes, lane.waited_seconds) for lane in lanes])
+            marks.append([(stream.moved_bytes, stream.waited_seconds) for stream in streams])
         moved, waited = (
             torch.tensor(marks, dtype=torch.float64).sum(1).diff(dim=0)[0] / 8
         ).tolist()
@@ -106,18 +111,20 @@ def zenflow(model: str | None, setting: Setting) -> dict[str, dict[str, float]]:
 def _runner(
     model: str | None, setting: Setting, options: Mapping[str, Any], kind: Any = None
 ) -> measure.Runner:
-    with mock.patch.object(copy_engine, "choose_link", kind or copy_engine.choose_link):
+    with mock.patch.object(
+        copy_engine, "choose_copy_engine", kind or copy_engine.choose_copy_engine
+    ):
         return measure.Runner("zerograph", model, replace(setting, options=options, wraps=True))
 
 
 def _timing_updates() -> dict[Any, list[float]]:
-    """From now on, the seconds of each optimizer step, by its model's owner."""
+    """From now on, the seconds of each optimizer step, by its model's state."""
     seconds: dict[Any, list[float]] = defaultdict(list)
 
     def mark(optimizer: Any, *_: Any, ends: bool) -> None:
         if isinstance(optimizer, zerograph.Optimizer):
             dist.barrier()
-            own = seconds[optimizer._owner]
+            own = seconds[optimizer._zero_state]
             own.append(time.perf_counter() - (own.pop() if ends else 0))
 
     register_optimizer_step_pre_hook(functools.partial(mark, ends=False))

@@ -1,4 +1,4 @@
-"""What the roll calls cost ranks that agree."""
+"""What negotiation costs ranks that agree."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks.contenders import Setting
 from benchmarks.measure import Runner
-from zerograph.coordination.group_state import lockstep_of
+from zerograph.coordination.group_state import group_state_of
 
 _TIMEOUT = 600
 
@@ -19,18 +19,18 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     """Step one model with and without them in turn, which is safe since its ranks do agree."""
     runner = Runner("zerograph", model, setting)
     runner.warm_up()
-    roll = lockstep_of(dist.group.WORLD, _TIMEOUT).roll
-    line, durations = roll.line, []
+    coordinator = group_state_of(dist.group.WORLD, _TIMEOUT).coordinator
+    line, durations = coordinator.channel, []
     line.share = _timed(line.share, durations)
     ratios, shares, waits, counts, gaps = [], [], [], [], []
     for number in range(rounds):
         seconds = {}
         for held in (True, False) if number % 2 else (False, True):
-            roll.line = line if held else None
+            coordinator.channel = line if held else None
             runner.step()
             seconds[held] = runner.seconds[-1]
         ratios.append(seconds[True] / seconds[False])
-        # The rank that comes last waits for nobody, so its time is the roll call's own.
+        # The rank that comes last waits for nobody, so its time is the negotiation's own.
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, durations)
         shares.append(sum(map(min, zip(*everyone, strict=True))) / seconds[True])
@@ -38,14 +38,14 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
         gaps.append([max(each) - min(each) for each in zip(*everyone, strict=True)])
         counts.append(len(durations))
         durations.clear()
-    roll.line = line
+    coordinator.channel = line
     # A normal distribution's median has this standard error, given its quartiles.
     low, _, high = statistics.quantiles(ratios * (2 if rounds == 1 else 1))
     return {
         "roll_calls": statistics.median(counts),
         "share_of_step": statistics.median(shares),
         "share_waiting": statistics.median(waits),
-        # For each roll call of a step, the seconds from the first rank's arrival to the last's.
+        # For each negotiation of a step, the seconds from the first rank's arrival to the last's.
         "arrival_gaps": [statistics.mean(each) for each in zip(*gaps, strict=False)],
         "slowdown": statistics.median(ratios) - 1,
         "slowdown_error": 0.93 * (high - low) / rounds**0.5,
@@ -53,10 +53,13 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
 
 
 def latency(repeats: int = 300) -> dict[str, float]:
-    """Median seconds of one roll call's exchange, and of an all-reduce of 16 bytes."""
-    roll = lockstep_of(dist.group.WORLD, _TIMEOUT).roll
+    """Median seconds of one negotiation's exchange, and of an all-reduce of 16 bytes."""
+    coordinator = group_state_of(dist.group.WORLD, _TIMEOUT).coordinator
     tensor = torch.zeros(2, dtype=torch.int64)
-    work = {"roll call": lambda: roll.share(0), "all-reduce": lambda: dist.all_reduce(tensor)}
+    work = {
+        "roll call": lambda: coordinator.all_gather_object(0),
+        "all-reduce": lambda: dist.all_reduce(tensor),
+    }
     durations: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(repeats // 10):
         for name, exchange in work.items():

@@ -13,7 +13,7 @@ from benchmarks.workloads import model_config
 from zerograph.analysis import model_sources
 from zerograph.capture.offline import capture
 from zerograph.planning.planner import Planner
-from zerograph.sharding.backend_traits import choose_wire
+from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
 _WORLD_SIZES = (2, 64, 512, 4096)
@@ -55,7 +55,7 @@ def planning(model_name: str | None, setting: Setting, rounds: int) -> Figures:
     config = zerograph.Config(precision="bf16" if setting.bf16 else None)
 
     def planner_for(layout: Any) -> Planner:
-        return Planner(config, layout, choose_wire("nccl", "cuda", layout.world_size), model)
+        return Planner(config, layout, choose_traits("nccl", "cuda", layout.world_size), model)
 
     cuts = capture(model, example, planner_for(build_layout(model, config, _WORLD_SIZES[0])))
 

@@ -7,9 +7,9 @@ from zerograph.schedule.nodes import AllGather, ReduceScatter
 
 
 def choose_collectives(graph: fx.Graph, context: ir.Context) -> fx.Graph:
-    """The way follows from the unit alone, since a rank that only serves has no node to ask."""
+    """Name each collective's algorithm, which follows from the unit alone."""
     for node in ir.calls(graph, AllGather, ReduceScatter):
-        spread = context.layout.units[ir.field(node, "unit")].spread
-        if via := spread.gather() if node.target is AllGather else spread.reduction:
+        sharding = context.layout.units[ir.field(node, "unit")].sharding
+        if via := sharding.gather() if node.target is AllGather else sharding.reduction:
             node.update_kwarg("via", via)
     return graph

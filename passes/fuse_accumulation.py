@@ -36,7 +36,7 @@ def _can_add(result: fx.Node, layout: Layout) -> bool:
         return False
     param: Any = next(iter(result.users)).args[1]
     value = result.meta["val"]
-    return can_add_to(layout.slots[param].grad_dtype, value.dtype, value.device)
+    return can_add_to(layout.specs[param].grad_dtype, value.dtype, value.device)
 
 
 def _product_under(node: fx.Node) -> tuple[fx.Node, bool] | None:

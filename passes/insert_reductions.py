@@ -16,7 +16,7 @@ def insert_reductions(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     markers = ir.calls(graph, ir.reduce)
     for marker in markers:
         param: Any = marker.args[1]
-        unit = context.layout.slots[param].unit
+        unit = context.layout.specs[param].unit
         buckets[unit][param] = marker.all_input_nodes[0]
         last[unit] = marker
 

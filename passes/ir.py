@@ -43,16 +43,19 @@ class Context:
 
     @property
     def route(self) -> tuple[int, ...]:
-        return route_of(self.layout, self.direction)
+        return execution_order_of(self.layout, self.direction)
 
     def units_of(self, params: tuple[int, ...]) -> list[int]:
         """The units that hold these parameters, in order of first appearance."""
-        return list(dict.fromkeys(self.layout.slots[param].unit for param in params))
+        return list(dict.fromkeys(self.layout.specs[param].unit for param in params))
 
 
-def route_of(layout: Layout, direction: Direction) -> tuple[int, ...]:
+def execution_order_of(layout: Layout, direction: Direction) -> tuple[int, ...]:
     """The order in which that direction is expected to need the units."""
-    return layout.forward_route if direction == "forward" else layout.backward_route
+    return layout.forward_order if direction == "forward" else layout.backward_order
+
+
+route_of = execution_order_of
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:

@@ -16,7 +16,7 @@ def offload(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     for node in ir.calls(graph, AllGather, Compute):
         early = previous or node
         if node.target is AllGather:
-            if context.layout.is_supplied(unit := ir.field(node, "unit")):
+            if context.layout.has_offloaded_shards(unit := ir.field(node, "unit")):
                 ir.insert_before(early, Reload, what="weights", unit=unit)
             continue
         previous = node

@@ -37,7 +37,7 @@ def _fence() -> None:
 
 
 def _units_ahead(graph: fx.Graph, context: ir.Context) -> list[int]:
-    """The units that follow this graph's on the route: after a graph break, they are next."""
+    """List the units that follow this graph's in execution order, for after a graph break."""
     gathered = {ir.field(node, "unit") for node in ir.calls(graph, AllGather)}
     touched = gathered | {ir.field(node, "unit") for node in ir.calls(graph, ReduceScatter)}
     # A tied unit stands in several places, so it does not say where this graph is.

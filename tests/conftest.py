@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run every case on every size")
+    parser.addoption("--quick", action="store_true", help="run the tests that need no process")
 
 
 def _has_twins(item):
@@ -34,12 +35,19 @@ def _is_traced_loop(item):
     return params.get("captured") and any(map(inspect.isfunction, params.values()))
 
 
+def _starts_processes(item):
+    return "ranks" in item.fixturenames or item.get_closest_marker("processes") is not None
+
+
 def pytest_collection_modifyitems(config, items):
     """Tracing takes most of the time, and each rank does its own.
 
     So by default a test's cases take turns at its numbers of ranks, every other loop runs
     untraced only, and the slowest variations of other tests are left out.
     """
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=list(filter(_starts_processes, items)))
+        items[:] = itertools.filterfalse(_starts_processes, items)
     if config.getoption("--exhaustive"):
         return
     tests = defaultdict(lambda: defaultdict(dict))

@@ -4,8 +4,8 @@ import gc
 
 import torch._dynamo  # noqa: F401
 
-import tests.test_transformers
+import tests.hf.test_transformers
 
-tests.test_transformers.build("llama")
+tests.hf.test_transformers.build("llama")
 # A full collection would go through all of this each time.
 gc.freeze()

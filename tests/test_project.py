@@ -1,17 +1,19 @@
 """The wheel, the example and the benchmark harness, run as users run them."""
 
+import ast
 import json
 import re
 import shutil
 import zipfile
 
+import pytest
 import torch
 from torch.nn import functional
 
 from benchmarks.expert import ChunkedLoss
 from benchmarks.report import compare
+from tests.hf.test_transformers import build
 from tests.launching import ROOT, python, torchrun
-from tests.test_transformers import build
 
 SCRIPT = """
 import torch, zerograph
@@ -27,6 +29,7 @@ print(f"{torch.distributed.get_world_size()} {loss.item() < 1e-6}")
 """
 
 
+@pytest.mark.processes
 def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_path):
     source, installed = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build"))
@@ -50,6 +53,7 @@ def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_pat
     assert len(losses) == 8 and losses[-1] < 0.1 * losses[0]
 
 
+@pytest.mark.processes
 def test_the_demo_trains_a_fresh_model_without_the_hub_and_resumes_on_one_rank(tmp_path):
     script = (
         "examples/finetune.py",
@@ -72,6 +76,7 @@ def test_the_demo_trains_a_fresh_model_without_the_hub_and_resumes_on_one_rank(t
     assert (tmp_path / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.processes
 def test_the_example_that_generates_and_trains_learns():
     arguments = "examples/generate_and_train.py", "--steps", "10", "--backend", "eager"
     output = torchrun(2, *arguments, CUDA_VISIBLE_DEVICES="", TORCH_COMPILE_DISABLE="1")
@@ -79,6 +84,7 @@ def test_the_example_that_generates_and_trains_learns():
     assert first < 0.6 and last > 0.8
 
 
+@pytest.mark.processes
 def test_the_benchmark_runs_on_a_users_model_and_ranks(tmp_path):
     build("llama").config.save_pretrained(tmp_path)
     torchrun(
@@ -109,8 +115,18 @@ print("counted", allocator.live_bytes(cpu) - before, allocator.peak_bytes(cpu) -
 """
 
 
+@pytest.mark.processes
 def test_the_benchmark_counts_tensors_and_bare_storages():
     assert "counted 30 1200" in python("-c", COUNTING)
+
+
+def test_only_capture_reaches_past_zero_state_into_the_runtime():
+    source, users = ROOT / "zerograph", set()
+    for path in source.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        if any(isinstance(node, ast.Attribute) and node.attr == "runtime" for node in nodes):
+            users.add(path.relative_to(source).parts[0])
+    assert users == {"capture", "runtime", "state.py"}
 
 
 def test_ratios_are_medians_of_rounds_and_losses_must_agree():

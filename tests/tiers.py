@@ -1,13 +1,13 @@
-"""A link to a host that is apart from the device, for machines where they are one."""
+"""A copy engine for a host that is apart from the device, for machines where they are one."""
 
 from collections import deque
 
 import torch
 
-from zerograph.offload.copy_engine import Link
+from zerograph.offload.copy_engine import CopyEngine
 
 
-class LateLink(Link):
+class LateCopyEngine(CopyEngine):
     """Does nothing before its wait, and turns what it has moved, and new buffers, to NaN.
 
     So a missing wait reads garbage, and so does a use of a source that was given up.
@@ -50,7 +50,7 @@ class LateLink(Link):
         return wait
 
 
-class ThreadedLink(Link):
+class ThreadedCopyEngine(CopyEngine):
     """Copies on real threads."""
 
     separate = True

@@ -16,8 +16,8 @@ import transformers
 import trl
 
 import zerograph
+from tests.hf.test_transformers import VOCABULARY, build, tokens
 from tests.launching import ROOT
-from tests.test_transformers import VOCABULARY, build, tokens
 
 FOLDER = Path(sys.argv[1])
 # Seven micro-batches on each rank, so an epoch ends in a window of one. Lengths differ.

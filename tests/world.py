@@ -9,11 +9,11 @@ import torch
 
 import zerograph
 from tests.models import Stack
-from tests.tiers import LateLink
+from tests.tiers import LateCopyEngine
 from zerograph import _torch
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.comm.transports import Pairwise
-from zerograph.offload import copy_engine as links
+from zerograph.offload import copy_engine as copy_engines
 
 # A rank's process sets this as it starts.
 DEVICE = torch.device("cpu")
@@ -22,7 +22,7 @@ PARTLY, REFUSED = "partly", "refused"
 
 
 def runtime_of(model):
-    return site_of(model).owner.runtime
+    return module_state_of(model).zero_state.runtime
 
 
 class Late(Pairwise):
@@ -56,9 +56,9 @@ def _poison(pool):
 def use_transport(model, kind):
     communicator = runtime_of(model).communicator
     communicator.transport = kind(communicator.group)
-    communicator.wire = dataclasses.replace(kind.wire, dtype=communicator.wire.dtype)
-    for span, (lease, _) in communicator._leased.items():
-        communicator._leased[span] = lease, kind(lease.group)
+    communicator.traits = dataclasses.replace(kind.traits, dtype=communicator.traits.dtype)
+    for mesh_dim, (lease, _) in communicator._leased.items():
+        communicator._leased[mesh_dim] = lease, kind(lease.group)
 
 
 def make_hostile(model):
@@ -93,12 +93,12 @@ class World:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.device = DEVICE
 
-    def compile(self, model, hostile=True, link=None, **settings):
+    def compile(self, model, hostile=True, copy_engine=None, **settings):
         # On cuda, the real transport and streams are the subject.
         hostile = hostile and self.device.type == "cpu"
         settings = {"backend": "eager", "persistence_threshold": 0, **settings}
-        chosen = link or (LateLink if hostile else links.choose_link)
-        with mock.patch.object(links, "choose_link", chosen):
+        chosen = copy_engine or (LateCopyEngine if hostile else copy_engines.choose_copy_engine)
+        with mock.patch.object(copy_engines, "choose_copy_engine", chosen):
             zerograph.compile(model, zerograph.Config(**settings), process_group=self.group)
         if hostile:
             make_hostile(model)
@@ -196,7 +196,7 @@ def plain_loop(loss=loss_of, steps=3, lr=0.1):
 
 def postponing(model, block):
     """`no_sync`, `coalesce` or `plain`. The oracle has nothing to postpone."""
-    if site_of(model) is None or block == "plain":
+    if module_state_of(model) is None or block == "plain":
         return contextlib.nullcontext()
     return model.no_sync() if block == "no_sync" else zerograph.coalesce_grad_reduction(model)
 

@@ -21,9 +21,9 @@ from zerograph.analysis.explain import (
 )
 from zerograph.analysis.explanation import Explanation
 from zerograph.coordination import desync
-from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.group_state import GroupState
 from zerograph.errors import ConfigError, RankMismatchError, UnsupportedError, bad_value
-from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS
 
@@ -35,13 +35,13 @@ def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManag
 
     With a `memory_budget`, as many wait as fit. All ranks enter and leave the block together.
     """
-    return owner_of_model(model).coalesce()
+    return zero_state_of(model).coalesce()
 
 
 def barrier(model: nn.Module) -> None:
-    """Wait for all ranks, and meanwhile serve those that still run forwards."""
-    owner = owner_of_model(model)
-    owner.together("zerograph.barrier")
+    """Wait for all ranks, and meanwhile join the collectives of those that still run forwards."""
+    zero_state = zero_state_of(model)
+    zero_state.assert_same_across_ranks("zerograph.barrier")
 
 
 def join(
@@ -59,8 +59,8 @@ def join(
     """
     if average not in ("active", "all"):
         raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
-    owner = owner_of_model(model)
-    return padded(owner.lockstep, iter(batches), average, owner.config.timeout)
+    zero_state = zero_state_of(model)
+    return padded(zero_state.group_state, iter(batches), average, zero_state.config.timeout)
 
 
 def explain(
@@ -84,68 +84,70 @@ def explain(
         host_bandwidth: Between the device and the host, in each direction.
         disk_bandwidth: A rank's share of the disk's.
     """
-    owner = owner_of_model(model)
+    zero_state = zero_state_of(model)
     return explain_pieces(
         unwrapped(model),
-        owner.planner,
-        owner.ran,
+        zero_state.planner,
+        zero_state.ran,
         read_assumptions(
             micro_steps, bandwidth, flops, device_memory, host_bandwidth, disk_bandwidth
         ),
-        optimizer_states=2 if owner.optimizer_states is None else owner.optimizer_states,
-        coalescing=owner.coalescing,
-        epoch=owner.epoch,
-        read_eagerly=tuple(sorted(owner.read_eagerly)),
-        traffic=dataclasses.asdict(owner.communicator.traffic)
-        | {"host_bytes": sum(lane.moved_bytes for lane in owner.link.lanes)},
+        optimizer_states=2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
+        coalescing=zero_state.coalescing,
+        epoch=zero_state.epoch,
+        read_eagerly=tuple(sorted(zero_state.read_eagerly)),
+        traffic=dataclasses.asdict(zero_state.communicator.traffic)
+        | {"host_bytes": sum(stream.moved_bytes for stream in zero_state.copy_engine.streams)},
     )
 
 
 def invalidate(model: nn.Module) -> None:
     """Drop the schedule. The next forward plans again, with the same kernels."""
-    owner_of_model(model).invalidate()
+    zero_state_of(model).invalidate()
 
 
 _NONE: Any = object()
 
 
 def padded(
-    lockstep: Lockstep, batches: Iterator[Batch], average: str, timeout: float
+    group_state: GroupState, batches: Iterator[Batch], average: str, timeout: float
 ) -> Iterator[Batch]:
     """The batches, and then the last one again with no weight, until all ranks are out.
 
     So every rank runs the whole body of the loop, whose clipping, scheduler and collectives
     nothing could imitate from outside.
     """
-    roll, last = lockstep.roll, _NONE
-    if any(model.splits_experts for model in roll.members.values()):
+    coordinator, last = group_state.coordinator, _NONE
+    if any(model.splits_experts for model in coordinator.models.values()):
         raise UnsupportedError(
             "zerograph.join cannot keep a repeated batch's tokens out of other ranks' experts. "
             "Give all ranks equally many batches, or set 'ep_size' to 1."
         )
     try:
         for batch in itertools.chain(batches, itertools.repeat(_NONE)):
-            lockstep.together("zerograph.join", timeout, {"'average'": repr(average)})
-            have = roll.share(batch is not _NONE)
+            group_state.assert_same_across_ranks(
+                "zerograph.join", timeout, {"'average'": repr(average)}
+            )
+            have = coordinator.all_gather_object(batch is not _NONE)
             if not any(have):
                 return
             if last is _NONE and not all(have):
-                empty = [rank for rank, has in zip(roll.ranks, have, strict=True) if not has]
+                empty = [rank for rank, has in zip(coordinator.ranks, have, strict=True) if not has]
                 raise RankMismatchError(desync.no_batches(empty))
             if batch is _NONE:
-                lockstep.weight = 0.0
+                group_state.weight = 0.0
             else:
-                lockstep.weight, last = 1.0 if average == "all" else len(have) / sum(have), batch
-            forwards = lockstep.forwards
+                group_state.weight, last = 1.0 if average == "all" else len(have) / sum(have), batch
+            forwards = group_state.forwards
             yield last
-            if not all(have) and forwards == lockstep.forwards:
+            if not all(have) and forwards == group_state.forwards:
                 raise UnsupportedError(
                     "A batch was taken from zerograph.join before the previous one had run, so a "
                     "repeated batch could count as a new one. Put prefetching and grouping "
                     "inside join's argument, and loop over its result directly."
                 )
     finally:
-        lockstep.weight = 1.0
+        group_state.weight = 1.0
 
 
 def offload_states(
@@ -163,7 +165,7 @@ def offload_states(
         device: `"cpu"` or `"nvme"`.
         nvme_path: The folder for the files. By default the config's.
     """
-    owner = owner_of_model(model)
+    zero_state = zero_state_of(model)
     tier = str(getattr(device, "value", device))
     given: Any = KINDS if include is None else include
     given = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -173,24 +175,24 @@ def offload_states(
             raise ConfigError(bad_value("include", kind, f"any of {', '.join(KINDS)}"))
     if tier not in ("cpu", "nvme"):
         raise ConfigError(bad_value("device", tier, "'cpu' or 'nvme'"))
-    if owner.lockstep.busy or owner.lent:
+    if zero_state.group_state.busy or zero_state.unsharded:
         raise UnsupportedError(
             "offload_states cannot run inside a forward, a backward, GatheredParameters or "
             "unwrap_model_for_generation. Call it before."
         )
-    folder = storage_tiers.folder_of(owner.config, masters=False)
+    folder = storage_tiers.folder_of(zero_state.config, masters=False)
     if nvme_path is not None:
         folder = files.Folder(Path(nvme_path).expanduser(), folder.direct)
     if tier == "nvme":
-        if not (nvme_path or owner.config.nvme_path or owner.config.param_nvme_path):
+        if not (nvme_path or zero_state.config.nvme_path or zero_state.config.param_nvme_path):
             raise ConfigError(bad_value("nvme_path", nvme_path, "a folder on the disk"))
         folder.prepare()
 
-    owner.offload_states(kinds, "nvme" if tier == "nvme" else "cpu", folder)
-    if owner.device.type == "cuda":
+    zero_state.offload_states(kinds, "nvme" if tier == "nvme" else "cpu", folder)
+    if zero_state.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def reload_states(model: nn.Module) -> None:
     """Bring back all that `offload_states` has moved. It does not communicate."""
-    owner_of_model(model).reload_states()
+    zero_state_of(model).reload_states()

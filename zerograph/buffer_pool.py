@@ -1,4 +1,17 @@
-"""Reusable buffers that cannot be reused too early."""
+"""A pool of buffers for all-gathers and reductions, which never reuses one too early.
+
+[Note: buffer lifetime]
+Nothing frees a buffer by hand. The pool keeps each storage, and reuses it only when no tensor
+points into it any more.
+
+- A `Release` node drops the runtime's own tensors. A view of the weight that the user's code has
+  kept stays valid: it costs that buffer, and the pool allocates another.
+- A `Transfer` holds its tensors until the compute stream has waited for it. Buffers are allocated
+  on that stream, and a side stream waits for it before it touches one. So there is no
+  `record_stream`, and the peak does not depend on how far the host runs ahead.
+- Without a budget, idle buffers are freed at the end of each forward and backward. With one, they
+  stay as long as the pool's share of the budget has room.
+"""
 
 import itertools
 import math
@@ -10,12 +23,8 @@ from zerograph import _torch
 from zerograph.sharding.layout import aligned
 
 
-class Pool:
-    """Hands out storages, each of which returns by itself when its last tensor dies.
-
-    So a view of a gathered weight that outlives its unit's release stays right. It costs the
-    memory of its buffer, and the pool uses another.
-    """
+class BufferPool:
+    """Hands out storages, each of which becomes idle when its last tensor is freed."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -38,7 +47,7 @@ class Pool:
         self.storages = [s for s in self.storages if not _torch.is_unreferenced(s)]
 
     def take(self, nbytes: int) -> torch.Tensor:
-        """A byte tensor of at least this size, with undefined contents."""
+        """Return an uninitialised byte tensor of at least this size."""
         storage = self._reuse(nbytes)
         if storage is None:
             storage = torch.UntypedStorage(nbytes, device=self.device)
@@ -47,11 +56,11 @@ class Pool:
         return view(storage, torch.uint8, 0, (storage.nbytes(),))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Like `torch.empty`."""
+        """Return an uninitialised tensor from the pool, as `torch.empty` would."""
         return view(self.take(math.prod(shape) * dtype.itemsize).untyped_storage(), dtype, 0, shape)
 
     def empty_many(self, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
-        """Aligned tensors of these shapes and dtypes, in one buffer."""
+        """Return aligned, uninitialised tensors of these shapes and dtypes, in one buffer."""
         if not kinds:
             return []
         sizes = [aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in kinds]

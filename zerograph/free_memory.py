@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from zerograph.coordination.coordinator import Roll
+from zerograph.coordination.coordinator import Coordinator
 
 # A container's folder, limit and usage, under cgroup v2 and v1.
 _CGROUPS = (
@@ -15,11 +15,11 @@ _CGROUPS = (
 )
 
 
-class Headroom:
+class FreeMemory:
     """Made before the first step, and asked after it."""
 
-    def __init__(self, device: torch.device, roll: Roll) -> None:
-        self._device, self._roll = device, roll
+    def __init__(self, device: torch.device, coordinator: Coordinator) -> None:
+        self._device, self._coordinator = device, coordinator
         self._before = in_use(device)
 
     def agree(self, promised: int) -> int:
@@ -33,7 +33,7 @@ class Headroom:
         rise = max(0, peak(device) - self._before)
         place = socket.gethostname(), _identity(device)
         report = place, free_bytes(device), _cached(device) - rise - promised
-        reports = self._roll.share(report)
+        reports = self._coordinator.all_gather_object(report)
         places = [place for place, _, _ in reports]
         sharers = {place: places.count(place) for place in set(places)}
         return int(min(free // sharers[place] + own for place, free, own in reports))

@@ -1,7 +1,8 @@
-"""Parameters from before `compile`, which optimizers and scripts may still hold.
+"""Finds the `ZeroState` or the `ShardedParam` behind what a user passes in.
 
-torch cannot turn a `Parameter` into a `DTensor` in place. So the old object gives up its
-memory and passes everything on to its successor.
+That may be a parameter from before `compile`, which optimizers and scripts can still hold. torch
+cannot turn a `Parameter` into a `DTensor` in place, so the old object frees its memory and passes
+every operation on to its successor.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 
 from zerograph import _torch
 from zerograph.capture.module_state import eager_view
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.errors import UnsupportedError
-from zerograph.state import Owner, ShardedParam, lookup
+from zerograph.state import ShardedParam, ZeroState, lookup
 
 
 class RetiredParameter(nn.Parameter):
@@ -39,7 +40,9 @@ class RetiredParameter(nn.Parameter):
 def _current(retired: RetiredParameter) -> Tensor:
     successor = current(retired)
     sharded = lookup(successor)
-    return successor if sharded is None else eager_view(sharded.owner, sharded.index, successor)
+    return (
+        successor if sharded is None else eager_view(sharded.zero_state, sharded.index, successor)
+    )
 
 
 def current(parameter: nn.Parameter) -> nn.Parameter:
@@ -79,13 +82,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, Wrapper) else model
 
 
-def owner_of_model(model: nn.Module) -> Owner:
-    site = site_of(unwrapped(model))
-    if site is None:
+def zero_state_of(model: nn.Module) -> ZeroState:
+    module_state = module_state_of(unwrapped(model))
+    if module_state is None:
         raise UnsupportedError(
             f"This {type(model).__name__} is not compiled. Call zerograph.compile on it first."
         )
-    return site.owner
+    return module_state.zero_state
 
 
 def require_sharded(parameter: Tensor) -> ShardedParam:

@@ -11,7 +11,7 @@ A parameter exists in up to four forms.
 - The *handle* is a one-element tensor that stands for the parameter in captured graphs and in
   autograd, so that neither holds on to the weight.
 - Inside `GatheredParameters` and `unwrap_model_for_generation`, the user has an unsharded copy of
-  their own, in `ZeroState.lent`. Edits to it are written back to the shards when the block ends.
+  their own, in `ZeroState.unsharded`. Its edits go back to the shards when the block ends.
 """
 
 import contextlib
@@ -29,23 +29,23 @@ from torch.optim import Optimizer
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.compile_log import CompileLog
-from zerograph.coordination.group_state import Lockstep
-from zerograph.coordination.requests import Errand
+from zerograph.coordination.group_state import GroupState
+from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import OffloadError, UnsupportedError
-from zerograph.free_memory import Headroom
+from zerograph.free_memory import FreeMemory
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
-from zerograph.planning.planner import Cut, Cuts, Planner
+from zerograph.planning.planner import Planner, SegmentedGraph, SegmentedGraphCache
 from zerograph.runtime.core import Runtime
-from zerograph.runtime.executor import Program
-from zerograph.runtime.grad_accumulation import WaitingGradient
-from zerograph.runtime.handles import TICKETS_PER_MODEL
-from zerograph.runtime.token_dispatch import Courier
+from zerograph.runtime.executor import Executor
+from zerograph.runtime.grad_accumulation import UnreducedGrad
+from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
+from zerograph.runtime.token_dispatch import TokenDispatcher
 from zerograph.schedule.nodes import Direction, Piece
 from zerograph.sharding.placement import Tier
 
 _numbers = itertools.count()
-_owners: weakref.WeakValueDictionary[int, "Owner"] = weakref.WeakValueDictionary()
+_zero_states: weakref.WeakValueDictionary[int, "ZeroState"] = weakref.WeakValueDictionary()
 
 
 # By the `id` of the master, which each value keeps alive.
@@ -58,59 +58,59 @@ class ShardedParam:
     Attributes:
         index: Its position in `model.parameters()`, by which layouts and schedules refer to it.
         master: The parameter that the optimizer updates.
-        slot: Its shape, dtypes, unit and sharding.
+        spec: Its shape, dtypes, unit and sharding.
         handle: The tensor that stands for it in graphs.
         description: The weight's device, dtype and shape, for the `read` marker.
     """
 
-    def __init__(self, owner: "Owner", index: int) -> None:
+    def __init__(self, zero_state: "ZeroState", index: int) -> None:
         self.index = index
-        self.master = owner.params[index]
-        self.slot = slot = owner.layout.slots[index]
-        self.handle = owner.runtime.handles.of(index)
-        self.description = slot.describe(owner.device)
-        self._owner = weakref.ref(owner)
+        self.master = zero_state.params[index]
+        self.spec = spec = zero_state.layout.specs[index]
+        self.handle = zero_state.runtime.handles.of(index)
+        self.description = spec.describe(zero_state.device)
+        self._zero_state = weakref.ref(zero_state)
         _sharded_params[id(self.master)] = self
 
     @property
     def is_alive(self) -> bool:
         """Whether its model still exists."""
-        return self._owner() is not None
+        return self._zero_state() is not None
 
     @property
-    def owner(self) -> "Owner":
+    def zero_state(self) -> "ZeroState":
         """The `ZeroState` of its model."""
-        owner = self._owner()
-        assert owner is not None
-        return owner
+        zero_state = self._zero_state()
+        assert zero_state is not None
+        return zero_state
 
     @property
-    def unreduced_grad(self) -> WaitingGradient | None:
+    def unreduced_grad(self) -> UnreducedGrad | None:
         """`master.grad`, if its reduction was postponed."""
         gradient = self.master.grad
-        return gradient if isinstance(gradient, WaitingGradient) else None
+        return gradient if isinstance(gradient, UnreducedGrad) else None
 
     def new_gradient(self) -> Tensor:
         """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
-        return self.owner.runtime.reducer.new_gradient(self.index)
+        return self.zero_state.runtime.reducer.new_gradient(self.index)
 
     def next_all_gather_input(self) -> Tensor | None:
         """Return the tensor into which the next all-gather would cast this rank's shard, if known.
 
         An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
         """
-        return self.owner.runtime.gatherer.landing(self.index)
+        return self.zero_state.runtime.gatherer.next_all_gather_input(self.index)
 
     def mark_prefilled(self) -> None:
         """Record that `next_all_gather_input` holds the master's current values."""
-        self.owner.runtime.gatherer.note_landed(self.index)
+        self.zero_state.runtime.gatherer.mark_prefilled(self.index)
 
-    def token_dispatcher(self, counts: Tensor) -> Courier:
+    def token_dispatcher(self, counts: Tensor) -> TokenDispatcher:
         """Start an exchange of tokens for the MoE layer whose expert has this parameter."""
-        return Courier(self.owner.runtime, self.index, counts)
+        return TokenDispatcher(self.zero_state.runtime, self.index, counts)
 
 
-class Owner:
+class ZeroState:
     """All that zerograph keeps for one model. It is freed with the model.
 
     Only `zerograph.capture`, which runs the forward and the backward, uses `runtime`. Optimizers,
@@ -122,11 +122,11 @@ class Owner:
         planner: Planner,
         params: Sequence[nn.Parameter],
         communicator: Communicator,
-        lockstep: Lockstep,
+        group_state: GroupState,
         sharder: Sharder,
     ) -> None:
         number = next(_numbers)
-        _owners[number] = self
+        _zero_states[number] = self
         self.config = planner.config
         self.planner = planner
         self.layout = planner.layout
@@ -134,40 +134,42 @@ class Owner:
         self.sharder = sharder
         self.communicator = communicator
         self.rank, self.device = communicator.rank, communicator.device
-        self.lockstep, self.roll = lockstep, lockstep.roll
+        self.group_state, self.coordinator = group_state, group_state.coordinator
         self.runtime = Runtime(
             number,
             planner.layout,
             params,
             communicator,
-            lockstep,
+            group_state,
             self.config,
             planner.fallback,
-            functools.partial(Owner._measure, weakref.proxy(self)),
+            functools.partial(ZeroState._measure, weakref.proxy(self)),
         )
-        self.link = self.runtime.link
+        self.copy_engine = self.runtime.copy_engine
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
         self.compile_log = CompileLog(communicator.rank)
         self.epoch = 0
         self.in_forward = False
-        # Where the units come from that follow a forward graph. A recomputed block's go backward.
-        self.heading: Direction = "forward"
-        # The whole copies that the user has at present, by parameter.
-        self.lent: dict[int, nn.Parameter] = {}
+        # Which way a forward graph prefetches. A recomputed block prefetches backward.
+        self.prefetch_direction: Direction = "forward"
+        # The unsharded copies that the user has at present, by parameter.
+        self.unsharded: dict[int, nn.Parameter] = {}
         # Each raises if a forward must not run now. One that returns true has done its job.
         self.guards: list[Callable[[], bool]] = []
         self.read_eagerly: set[int] = set()
         # How many tensors of a master's size the optimizer keeps, once it has stepped.
         self.optimizer_states: int | None = None
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # Those that keep some of an optimizer's state to themselves, until they `fold` it back.
+        # Updates, such as ZenFlow's, that hold optimizer state until they `fold` it back.
         self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Why the masters and the optimizer's state no longer belong together.
         self.damage: str | None = None
         measures = self.config.memory_budget == "auto"
-        self._headroom = Headroom(communicator.device, lockstep.roll) if measures else None
-        self.cuts = Cuts(planner.layout)
-        self._programs: dict[Cut, Program] = {}
+        self._headroom = (
+            FreeMemory(communicator.device, group_state.coordinator) if measures else None
+        )
+        self.segmented_graphs = SegmentedGraphCache(planner.layout)
+        self._executors: dict[SegmentedGraph, Executor] = {}
         self.refresh()
 
     @property
@@ -209,7 +211,7 @@ class Owner:
 
     def complete_gradients(self, doing: str) -> None:
         """Reload all offloaded state and finish the postponed reductions. This is collective."""
-        self.runtime.settle(doing, parked=KINDS)
+        self.runtime.flush(doing, offloaded=KINDS)
 
     def drop_gradients(self) -> None:
         """Set all gradients to `None`, and forget the reductions in flight."""
@@ -238,12 +240,12 @@ class Owner:
         """Move these kinds of state off the device, until `reload_states` or their next use."""
         runtime = self.runtime
         if not set(WEIGHTS).isdisjoint(kinds):
-            runtime.gatherer.make_room(stays_whole=self.config.stage < 3)
+            runtime.gatherer.release_for_offload(stays_whole=self.config.stage < 3)
             if self.config.stage == 0:
-                self.guards.append(functools.partial(Owner._renew_handles, weakref.proxy(self)))
+                self.guards.append(functools.partial(ZeroState._renew_handles, weakref.proxy(self)))
         with torch.inference_mode(False), torch.no_grad():
             for kind in kinds:
-                runtime.parking.park(kind, self._tensors_of(kind), tier, folder)
+                runtime.offloaded_states.offload(kind, self._tensors_of(kind), tier, folder)
         if "lp_params" in kinds:
             for pool in runtime.gatherer.pools:
                 pool.free_idle()
@@ -252,7 +254,7 @@ class Owner:
 
     def reload_states(self) -> None:
         """Bring back all that `offload_states` has moved."""
-        self.runtime.parking.fetch()
+        self.runtime.offloaded_states.fetch()
 
     def _renew_handles(self) -> bool:
         """Give each plain parameter a new handle, once it is back on the device."""
@@ -285,18 +287,20 @@ class Owner:
         trainable = frozenset(p for p, master in enumerate(self.params) if master.requires_grad)
         for param in trainable ^ runtime.trainable:
             if param in trainable:
-                master, slot = self.params[param], runtime.layout.slots[param]
-                self.sharder.widen(master, slot)
+                master, spec = self.params[param], runtime.layout.specs[param]
+                self.sharder.widen(master, spec)
                 storage_tiers.move(
-                    [master], slot.home.master, storage_tiers.folder_of(self.config, masters=True)
+                    [master],
+                    spec.placement.master,
+                    storage_tiers.folder_of(self.config, masters=True),
                 )
             self.sharded_params[param].handle = runtime.handles.of(param)
         if trainable != runtime.trainable:
             runtime.reducer.trainable = self.planner.trainable = trainable
 
-    def together(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
-        """Wait until all ranks are doing this. Raise on all if they differ in one of the facts."""
-        self.lockstep.together(doing, self.config.timeout, facts)
+    def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
+        """Wait until all ranks make this call, and raise on all if they differ in any fact."""
+        self.group_state.assert_same_across_ranks(doing, self.config.timeout, facts)
 
     def reshard(self, param: int, tensor: Any) -> Any:
         """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.
@@ -304,19 +308,24 @@ class Owner:
         That is collective for one that is sharded on another dimension, as in a state dict that
         each rank saved under another persistence threshold or an earlier release.
         """
-        slot = self.layout.slots[param]
-        if not isinstance(tensor, DTensor) or as_sharded(slot, tensor) is slot or not slot.sharded:
+        spec = self.layout.specs[param]
+        if not isinstance(tensor, DTensor) or as_sharded(spec, tensor) is spec or not spec.sharded:
             return tensor
-        if (tensor.shape, tensor.device_mesh.shape) != (slot.shape, (slot.spread.shards.size,)):
+        if (tensor.shape, tensor.device_mesh.shape) != (
+            spec.shape,
+            (spec.sharding.shard_group.size,),
+        ):
             return tensor
-        self.together("loading shards of another dimension", {"The parameter": f"'{slot.name}'"})
-        return self.sharder.distribute(self.sharder.whole(tensor, slot), slot)
+        self.assert_same_across_ranks(
+            "loading shards of another dimension", {"The parameter": f"'{spec.name}'"}
+        )
+        return self.sharder.distribute(self.sharder.whole(tensor, spec), spec)
 
     def run_guards(self) -> None:
         """Raise if the weights must not be used now."""
         self.guards = [guard for guard in self.guards if not guard()]
 
-    def require_sound(self) -> None:
+    def require_consistent(self) -> None:
         """Raise if an optimizer step has failed half-way."""
         if self.damage is not None:
             raise OffloadError(self.damage)
@@ -329,31 +338,31 @@ class Owner:
     def measure_budget(self) -> None:
         """Under `"auto"`, set the budget once an optimizer has stepped."""
         if self._headroom is not None and self.optimizer_states is not None:
-            self.roll.take(Errand("measure", self.communicator.model))
+            self.coordinator.take(CollectiveRequest("measure", self.communicator.model))
             self._measure()
 
     def _measure(self) -> None:
-        # This rank may have served another's measurement while it waited for its own.
+        # This rank may have shadowed another's measurement while it waited for its own.
         if self._headroom is None:
             return
         headroom, self._headroom = self._headroom, None
         # Other models' plans have claims on memory that they may not have allocated yet.
-        plans = [owner.planner.plan() for owner in owners()]
+        plans = [zero_state.planner.plan() for zero_state in zero_states()]
         promised = sum(sum(plan.shares) for plan in plans if plan.budget is not None)
         self.planner.spend_headroom(headroom.agree(promised))
 
-    def program(self, cut: Cut) -> Program:
-        """The program for one graph with one set of parameters, under the plan in force."""
-        schedule = self.planner.schedule(cut, self.runtime.coalescing)
-        if cut not in self._programs or self._programs[cut].schedule is not schedule:
-            self._programs[cut] = Program(schedule)
-        return self._programs[cut]
+    def executor(self, segmented: SegmentedGraph) -> Executor:
+        """Return the executor of one graph with one set of parameters, under the current plan."""
+        schedule = self.planner.schedule(segmented, self.runtime.coalescing)
+        if segmented not in self._executors or self._executors[segmented].schedule is not schedule:
+            self._executors[segmented] = Executor(schedule)
+        return self._executors[segmented]
 
     def invalidate(self) -> None:
         """Drop every schedule and every gathered weight."""
         self.epoch += 1
         self.planner.forget()
-        self._programs.clear()
+        self._executors.clear()
         self.read_eagerly.clear()
         self.runtime.reset()
         self.refresh()
@@ -371,16 +380,18 @@ def lookup(tensor: object) -> ShardedParam | None:
     return sharded if sharded is not None and sharded.is_alive else None
 
 
-def owners() -> list[Owner]:
-    """The owners of all living models."""
-    return list(_owners.values())
+def zero_states() -> list[ZeroState]:
+    """List the states of all living compiled models."""
+    return list(_zero_states.values())
 
 
-def owner_of(tickets: Iterable[int]) -> tuple[Owner, tuple[int, ...]]:
-    """The owner and the parameters that these tickets name."""
-    numbers, params = zip(*(divmod(ticket, TICKETS_PER_MODEL) for ticket in tickets), strict=True)
+def resolve_param_ids(param_ids: Iterable[int]) -> tuple[ZeroState, tuple[int, ...]]:
+    """Return the model's state and the parameters' indices that these parameter ids name."""
+    numbers, params = zip(
+        *(divmod(param_id, PARAM_IDS_PER_MODEL) for param_id in param_ids), strict=True
+    )
     if len(set(numbers)) > 1:
         raise UnsupportedError(
             "Two compiled models call into each other. Put both in one nn.Module and compile that."
         )
-    return _owners[numbers[0]], params
+    return _zero_states[numbers[0]], params

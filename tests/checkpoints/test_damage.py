@@ -158,6 +158,7 @@ def test_ranks_that_disagree_are_told(world, tmp_path):
         zerograph.save(Path("/dev/null/x"), model)
 
 
+@pytest.mark.processes
 def test_fifty_kills_at_drawn_points(tmp_path):
     outcomes = python("-m", "tests.checkpoints.kills", tmp_path, 50).split()
     assert len(outcomes) == 50 and min(map(outcomes.count, ("old", "new"))) >= 3

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 import zerograph
 from tests.checkpoints.jobs import Job
+from tests.deepspeed.test_engine import start
 from tests.gpu.test_optimizer import clipped_adamw
 from tests.gpu.watching import late_loss
+from tests.hf.test_transformers import build, loss_of, tokens
 from tests.models import Stack
 from tests.ranks import on_ranks
-from tests.test_engine import start
-from tests.test_transformers import build, loss_of, tokens
 from tests.world import capture, plain_loop
 from zerograph.checkpoint import writing
 

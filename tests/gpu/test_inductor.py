@@ -9,9 +9,9 @@ import transformers as hf
 from torch import nn
 
 from tests import hostcuda
+from tests.hf.test_transformers import DECODER, loss_of
 from tests.models import Checkpointed
 from tests.ranks import on_ranks
-from tests.test_transformers import DECODER, loss_of
 from tests.world import data, plain_loop, whole
 
 SIZES = {"vocab_size": 1000, "hidden_size": 32, "intermediate_size": 48}

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from tests.hf.test_transformers import build
 from tests.launching import torchrun
-from tests.test_transformers import build
 
 ON_CUDA = "-m", "tests.gpu.spawned"
 

@@ -150,8 +150,11 @@ def test_bf16_products_add_to_fp32_sums_that_wait(world):
     source = Stack(width=8, hidden=16)
     model = world.compile(copy.deepcopy(source), precision="bf16", stage=1)
     reference, added = source.to(world.device, torch.bfloat16), []
-    backlog = runtime_of(model).reducer.backlog
-    noting, backlog.added_already = backlog.added_already, lambda t: added.append(t) or noting(t)
+    accumulator = runtime_of(model).reducer.accumulator
+    noting, accumulator.added_already = (
+        accumulator.added_already,
+        lambda t: added.append(t) or noting(t),
+    )
     expected = [torch.zeros_like(p, dtype=torch.float32) for p in reference.parameters()]
     for micro in range(3):
         with model.no_sync():

@@ -16,7 +16,7 @@ from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.world import capture, loss_of
 from zerograph.comm import communicator
-from zerograph.offload.copy_engine import CudaLink
+from zerograph.offload.copy_engine import CudaCopyEngine
 
 ON = communicator.Communicator, "_on"
 WAIT_STREAM = "stream.wait_stream(torch.cuda.current_stream(self.device))"
@@ -29,17 +29,17 @@ WAITS = {
         f"stream is self._reduce_stream or {WAIT_STREAM}",
     ),
     "compute after a collective": (communicator, "_wait", "work.wait()", "pass"),
-    "copies after compute": (CudaLink, "_on", "stream.wait_event(ready)", "pass"),
-    "the host after a copy": (CudaLink, "cross", "done.synchronize", "lambda: None"),
+    "copies after compute": (CudaCopyEngine, "_on", "stream.wait_event(ready)", "pass"),
+    "the host after a copy": (CudaCopyEngine, "cross", "done.synchronize", "lambda: None"),
 }
 
 
-def without(owner, name, code, replacement):
-    function = inspect.unwrap(getattr(owner, name))
+def without(holder, name, code, replacement):
+    function = inspect.unwrap(getattr(holder, name))
     source, names = textwrap.dedent(inspect.getsource(function)), dict(function.__globals__)
     assert source.count(code) == 1
     exec(source.replace(code, replacement), names)
-    return mock.patch.object(owner, name, names[name])
+    return mock.patch.object(holder, name, names[name])
 
 
 @pytest.mark.hostcuda

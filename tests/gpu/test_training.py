@@ -17,11 +17,11 @@ from tests.models import (
     Stack,
     Uncaptured,
 )
+from tests.moe.test_moe import Mixture, training
 from tests.ranks import on_ranks
-from tests.test_moe import Mixture, training
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of, whole
 from zerograph.comm import subgroups
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.mesh import MeshDim
 
 LOOSE = {"tolerance": 1e-4}
 
@@ -117,7 +117,7 @@ def test_ranks_that_run_different_blocks(world, stage):
 def test_reductions_have_a_communicator_of_their_own(world):
     assert subgroups.keeps_order(world.group, world.device)
     communicator = runtime_of(world.compile(Stack())).communicator
-    assert communicator.reducing_over(Span(2)).group is not communicator.over(Span(2)).group
+    assert communicator.reducing_over(MeshDim(2)).group is not communicator.over(MeshDim(2)).group
 
 
 @on_ranks(2)

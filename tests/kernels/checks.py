@@ -27,7 +27,7 @@ from zerograph.kernels import (
     quantize,
     quantize_triton,
 )
-from zerograph.sharding.backend_traits import GRADIENT_CODE, WEIGHT_CODE
+from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT
 
 DEVICE = torch.device(sys.argv[1])
 NARROW = torch.bfloat16, torch.float16
@@ -151,7 +151,7 @@ def check_that_many_tensors_take_one_launch():
     st.integers(1, 70) | st.integers(1, 5000),
     st.integers(1, 3),
     dtypes,
-    st.sampled_from([WEIGHT_CODE, GRADIENT_CODE]),
+    st.sampled_from([WEIGHT_FORMAT, GRADIENT_FORMAT]),
     st.sampled_from([None, 0.0, 1e-40, math.inf, math.nan]),
 )
 def check_quantize(size, rows, dtype, code, special):

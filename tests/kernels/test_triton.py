@@ -7,9 +7,10 @@ import pytest
 from triton.language import bfloat16, float16, float32
 
 from tests.launching import python
-from zerograph.sharding.backend_traits import GRADIENT_CODE, WEIGHT_CODE
+from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT
 
 
+@pytest.mark.processes
 def test_each_kernel_equals_its_torch_version_in_the_interpreter():
     environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert "passed" in python("-m", "tests.kernels.checks", "cpu", **environment)
@@ -41,7 +42,7 @@ def test_each_kernel_compiles_to_wide_loads_with_64_bit_indices(
     assert set(offsets) == {"i64"}
 
 
-@pytest.mark.parametrize(("architecture", "code"), [(80, WEIGHT_CODE), (90, GRADIENT_CODE)])
+@pytest.mark.parametrize(("architecture", "code"), [(80, WEIGHT_FORMAT), (90, GRADIENT_FORMAT)])
 @pytest.mark.parametrize("name", ["encode", "decode"])
 def test_the_quantizing_kernels_compile_with_64_bit_indices(
     tmp_path, monkeypatch, architecture, code, name
@@ -55,8 +56,8 @@ def test_the_quantizing_kernels_compile_with_64_bit_indices(
     # What is added in 32 bits is a place within one block.
     programs = re.findall(r"(%\w+) = tt\.get_program_id", built["ttir"])
     assert len(programs) == 2
-    for program in programs:
-        (use,) = re.findall(rf"= (\S+) {program}\b", built["ttir"])
+    for executor in programs:
+        (use,) = re.findall(rf"= (\S+) {executor}\b", built["ttir"])
         assert use == "arith.extsi"
 
 

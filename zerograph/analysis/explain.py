@@ -11,7 +11,7 @@ from zerograph.analysis.prediction import Assumptions, names_in
 from zerograph.analysis.simulation import Job
 from zerograph.errors import ConfigError
 from zerograph.passes import ir
-from zerograph.planning.planner import Cut, Planner
+from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops
 from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece, Schedule
 from zerograph.sharding.layout import Layout
@@ -63,17 +63,17 @@ def explain_pieces(
     coalescing: bool = False,
     **facts: Any,
 ) -> Explanation:
-    """Explain a micro-step that runs these pieces. What has not run follows the route."""
+    """Explain a micro-step that runs these pieces. What has not run is predicted."""
     has_run = any(pieces.values())
-    pieces = {way: pieces[way] or guess for way, guess in _along_the_routes(planner).items()}
+    pieces = {way: pieces[way] or guess for way, guess in _in_execution_order(planner).items()}
     cuts = [p.source for ran in pieces.values() for p in ran if isinstance(p, Schedule)]
     # The plan may have changed since the graphs ran. First it must have seen them all.
-    for cut in cuts:
-        planner.schedule(cut, coalescing)
+    for segmented in cuts:
+        planner.schedule(segmented, coalescing)
     job = Job(
         planner.config,
         planner.layout,
-        planner.wire,
+        planner.traits,
         planner.trainable,
         {
             direction: [
@@ -90,12 +90,14 @@ def explain_pieces(
 
     def nodes_after(name: str) -> list[dict[str, Any]]:
         planner.require_pass(name)
-        numbered: list[tuple[int | None, Cut]] = list(enumerate(cuts))
+        numbered: list[tuple[int | None, SegmentedGraph]] = list(enumerate(cuts))
         return [
-            {**fields, "graph": number, "direction": cut.direction}
-            for number, cut in numbered or [(None, s.source) for s in job.fallbacks.values()]
+            {**fields, "graph": number, "direction": segmented.direction}
+            for number, segmented in numbered or [(None, s.source) for s in job.fallbacks.values()]
             for fields in _list_graph(
-                next(graph for stage, graph in planner.stages(cut, job.plan) if stage == name),
+                next(
+                    graph for stage, graph in planner.stages(segmented, job.plan) if stage == name
+                ),
                 job.layout,
             )
         ]
@@ -108,7 +110,7 @@ def _list_graph(graph: fx.Graph, layout: Layout) -> Iterator[dict[str, Any]]:
     node: Any
     for node in graph.nodes:
         if node.target is ir.reduce:
-            name = layout.slots[node.args[1]].name
+            name = layout.specs[node.args[1]].name
             yield {"op": "gradient", "units": [name], "params": [name]}
         elif node.target is HandOver:
             yield {"op": HandOver.op, "units": [layout.units[u].name for u in node.kwargs["units"]]}
@@ -118,13 +120,13 @@ def _list_graph(graph: fx.Graph, layout: Layout) -> Iterator[dict[str, Any]]:
             yield {"op": node.target.op, **names_in(layout, node.kwargs.get("unit"), params), **via}
 
 
-def _along_the_routes(planner: Planner) -> dict[Direction, list[Piece]]:
+def _in_execution_order(planner: Planner) -> dict[Direction, list[Piece]]:
     layout = planner.layout
     packed = [unit for unit, members in enumerate(layout.units) if members.packed]
-    forward: list[Piece] = [EagerRead(unit) for unit in (*packed, *layout.forward_route)]
+    forward: list[Piece] = [EagerRead(unit) for unit in (*packed, *layout.forward_order)]
     backward: list[Piece] = []
-    for unit in dict.fromkeys([*reversed(layout.forward_route), *packed]):
-        if unit in layout.backward_route:
+    for unit in dict.fromkeys([*reversed(layout.forward_order), *packed]):
+        if unit in layout.backward_order:
             backward.append(EagerRead(unit))
         if params := tuple(sorted(planner.trainable.intersection(layout.units[unit].params))):
             backward.append(EagerGradients(unit, params))

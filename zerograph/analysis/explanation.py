@@ -33,7 +33,7 @@ class Explanation:
     assumptions: Assumptions
     nodes_after: Callable[[str], list[dict[str, Any]]]
     epoch: int = 0
-    has_run: bool = True  # if not, the job follows the routes
+    has_run: bool = True  # if not, the job follows the expected execution order
     read_eagerly: Sequence[int] = ()
     traffic: Mapping[str, int] = field(default_factory=dict)
 
@@ -91,7 +91,7 @@ class Explanation:
         config, units, plan = self.config, self.layout.units, self.plan
         ranks = text.count(self.layout.world_size, "rank")
         precision = config.precision or "the model's dtypes"
-        parameters = sum(slot.numel for slot in self.layout.slots)
+        parameters = sum(spec.numel for spec in self.layout.specs)
         largest = max((unit.nbytes for unit in units), default=0)
         budget = "No budget"
         if plan.budget is not None:
@@ -99,7 +99,7 @@ class Explanation:
         lines = [
             f"Stage {config.stage} on {ranks}, {precision}, {config.backend}, epoch {self.epoch}",
             f"{parameters:,} parameters in {text.count(len(units), 'unit')}, "
-            f"the largest {format_bytes(largest)}, over {self.job.wire.name}",
+            f"the largest {format_bytes(largest)}, over {self.job.traits.name}",
             f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
             f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
         ]
@@ -117,7 +117,7 @@ class Explanation:
                     f"{text.count(ops['compute'], 'segment')}{distinct}, "
                     f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter"
                 )
-        outside = dict.fromkeys(units[self.layout.slots[p].unit].name for p in self.read_eagerly)
+        outside = dict.fromkeys(units[self.layout.specs[p].unit].name for p in self.read_eagerly)
         if not self.has_run:
             lines.append("Nothing is captured until the next forward")
         else:
@@ -129,7 +129,7 @@ class Explanation:
 
     @functools.cached_property
     def _data(self) -> dict[str, Any]:
-        slots, plan = self.layout.slots, self.plan
+        specs, plan = self.layout.specs, self.plan
         step = predict(self.job, self.assumptions)
         step["traffic"] |= self.traffic
         return {
@@ -147,7 +147,7 @@ class Explanation:
             "units": [
                 {
                     "name": members.name,
-                    "params": [slots[param].name for param in members.params],
+                    "params": [specs[param].name for param in members.params],
                     "bytes": members.nbytes,
                     "resident": unit in plan.resident,
                     "kept": unit in plan.kept,
@@ -155,6 +155,6 @@ class Explanation:
                 }
                 for unit, members in enumerate(self.layout.units)
             ],
-            "outside_graphs": [slots[param].name for param in self.read_eagerly],
+            "outside_graphs": [specs[param].name for param in self.read_eagerly],
             **step,
         }

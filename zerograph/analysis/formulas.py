@@ -11,9 +11,9 @@ import torch
 
 from zerograph.config import Config
 from zerograph.schedule.nodes import Formula
-from zerograph.sharding.backend_traits import GRADIENT_CODE, WEIGHT_CODE, Wire
-from zerograph.sharding.layout import Layout, Slot, picked_columns
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT, BackendTraits
+from zerograph.sharding.layout import Layout, ParamSpec, picked_columns
+from zerograph.sharding.mesh import MeshDim
 from zerograph.sharding.placement import Tier
 
 RANKS, BATCH, SEQUENCE = sympy.symbols("N B S", positive=True, integer=True)
@@ -58,84 +58,94 @@ class Sent(NamedTuple):
     far: Formula = 0
 
 
-def shard_elements(layout: Layout, slot: Slot) -> Formula:
+def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
     """Of rank 0, whose shard is the largest."""
-    if not slot.travels:
-        return slot.numel
-    rows = sympy.ceiling(sympy.Integer(slot.shape[slot.dim]) / _ranks(layout, slot.spread.shards))
-    return rows * slot.row_numel
+    if not spec.travels:
+        return spec.numel
+    rows = sympy.ceiling(
+        sympy.Integer(spec.shape[spec.dim]) / _ranks(layout, spec.sharding.shard_group)
+    )
+    return rows * spec.row_numel
 
 
 def gather_bytes(layout: Layout, unit: int, near: bool) -> Sent:
     """What a rank sends to gather a unit, or with `near` to gather it from hpZ's shards."""
     members = layout.units[unit]
-    slots = [slot for param in members.params if (slot := layout.slots[param]).travels]
-    span = members.spread.near if near else members.spread.shards
+    specs = [spec for param in members.params if (spec := layout.specs[param]).travels]
+    mesh_dim = members.sharding.secondary_group if near else members.sharding.shard_group
     if near:
-        piece = members.nbytes // span.size
-    elif members.spread.quantized_weights:
-        piece = WEIGHT_CODE.nbytes(slot.chunk for slot in slots)
+        piece = members.nbytes // mesh_dim.size
+    elif members.sharding.quantized_weights:
+        piece = WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs)
     else:
-        piece = total(shard_elements(layout, slot) * slot.dtype.itemsize for slot in slots)
-    return _sum_up(layout, [(span, (_ranks(layout, span) - 1) * piece)])
+        piece = total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in specs)
+    return _sum_up(layout, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
 
 
-def reduction_bytes(layout: Layout, wire: Wire, dtypes: Mapping[int, torch.dtype]) -> Sent:
+def reduction_bytes(
+    layout: Layout, traits: BackendTraits, dtypes: Mapping[int, torch.dtype]
+) -> Sent:
     """What a rank sends to reduce these gradients of one unit."""
 
-    def all_reduce(span: Span, elements: Formula, dtype: torch.dtype) -> tuple[Span, Formula]:
-        ranks = _ranks(layout, span)
-        return span, 2 * (ranks - 1) / ranks * elements * wire.dtype_summed(dtype).itemsize
+    def all_reduce(
+        mesh_dim: MeshDim, elements: Formula, dtype: torch.dtype
+    ) -> tuple[MeshDim, Formula]:
+        ranks = _ranks(layout, mesh_dim)
+        return mesh_dim, 2 * (ranks - 1) / ranks * elements * traits.dtype_summed(dtype).itemsize
 
-    legs = []
+    stages = []
     for param, dtype in dtypes.items():
-        slot = layout.slots[param]
-        spread, own = slot.spread, shard_elements(layout, slot)
-        if not slot.sharded:
-            legs.append(all_reduce(spread.holders, slot.numel, dtype))
-        if not slot.travels:
+        spec = layout.specs[param]
+        sharding, own = spec.sharding, shard_elements(layout, spec)
+        if not spec.sharded:
+            stages.append(all_reduce(sharding.data_parallel_group, spec.numel, dtype))
+        if not spec.travels:
             continue
-        if spread.quantized_gradients:
-            rows = spread.shards.size
-            for hop in spread.hops:
+        if sharding.quantized_gradients:
+            rows = sharding.shard_group.size
+            for hop in sharding.hops:
                 rows //= hop.size
-                legs.append((hop, (hop.size - 1) * rows * GRADIENT_CODE.nbytes([slot.chunk])))
+                stages.append((hop, (hop.size - 1) * rows * GRADIENT_FORMAT.nbytes([spec.chunk])))
         else:
-            padded = wire.padded or layout.units[slot.unit].packed
-            sent = (_ranks(layout, spread.shards) - 1) * own if padded else slot.numel - own
-            legs.append((spread.shards, sent * wire.dtype_sent(dtype).itemsize))
-        if spread.copies.size > 1:
-            legs.append(all_reduce(spread.copies, own, dtype))
-    return _sum_up(layout, legs)
+            padded = traits.padded or layout.units[spec.unit].packed
+            sent = (_ranks(layout, sharding.shard_group) - 1) * own if padded else spec.numel - own
+            stages.append((sharding.shard_group, sent * traits.dtype_sent(dtype).itemsize))
+        if sharding.replicate_group.size > 1:
+            stages.append(all_reduce(sharding.replicate_group, own, dtype))
+    return _sum_up(layout, stages)
 
 
 def secondary_bytes(layout: Layout) -> int:
     """What hpZ's shards take."""
-    return sum(u.nbytes // u.spread.near.size for u in layout.units if u.spread.near.size > 1)
+    return sum(
+        u.nbytes // u.sharding.secondary_group.size
+        for u in layout.units
+        if u.sharding.secondary_group.size > 1
+    )
 
 
-def _ranks(layout: Layout, span: Span) -> Formula:
-    return RANKS if span.size == layout.world_size else sympy.Integer(span.size)
+def _ranks(layout: Layout, mesh_dim: MeshDim) -> Formula:
+    return RANKS if mesh_dim.size == layout.world_size else sympy.Integer(mesh_dim.size)
 
 
-def _sum_up(layout: Layout, legs: Sequence[tuple[Span, Formula]]) -> Sent:
+def _sum_up(layout: Layout, stages: Sequence[tuple[MeshDim, Formula]]) -> Sent:
     """Each peer is taken to get an equal part."""
 
     @functools.cache
-    def share_far(span: Span) -> Formula:
-        nearby = min(span.size, -(-layout.node_size // span.stride))
-        return sympy.Rational(span.size - nearby, max(1, span.size - 1))
+    def share_far(mesh_dim: MeshDim) -> Formula:
+        nearby = min(mesh_dim.size, -(-layout.node_size // mesh_dim.stride))
+        return sympy.Rational(mesh_dim.size - nearby, max(1, mesh_dim.size - 1))
 
-    far = total(share_far(span) * sent for span, sent in legs if share_far(span))
-    return Sent(total(sent for _, sent in legs), far)
+    far = total(share_far(mesh_dim) * sent for mesh_dim, sent in stages if share_far(mesh_dim))
+    return Sent(total(sent for _, sent in stages), far)
 
 
-def postponed_bytes(config: Config, slot: Slot) -> int:
+def postponed_bytes(config: Config, spec: ParamSpec) -> int:
     """The bytes of the other columns in a full shard, if the picked ones spread evenly."""
-    if not config.zenflow or len(slot.shape) < 2 or not slot.numel:
+    if not config.zenflow or len(spec.shape) < 2 or not spec.numel:
         return 0
-    picked = slot.chunk * picked_columns(config, slot) // math.prod(slot.shape[1:])
-    return (slot.chunk - picked) * slot.master_dtype.itemsize
+    picked = spec.chunk * picked_columns(config, spec) // math.prod(spec.shape[1:])
+    return (spec.chunk - picked) * spec.master_dtype.itemsize
 
 
 def model_states(
@@ -153,31 +163,31 @@ def model_states(
     def add(kind: str, where: Tier, nbytes: Formula) -> None:
         kinds[kind] += [nbytes] if where == tier else []
 
-    for param, slot in enumerate(layout.slots):
-        home, elements = slot.home, shard_elements(layout, slot)
-        stored = slot.master_dtype if param in trainable else slot.dtype
+    for param, spec in enumerate(layout.specs):
+        placement, elements = spec.placement, shard_elements(layout, spec)
+        stored = spec.master_dtype if param in trainable else spec.dtype
         own = elements * stored.itemsize
-        add("parameters", home.master, own)
+        add("parameters", placement.master, own)
         if param in trainable:
-            postponed = postponed_bytes(config, slot)
-            add("optimizer", home.state, optimizer_states * own)
-            if config.zenflow and home.state != "device":
+            postponed = postponed_bytes(config, spec)
+            add("optimizer", placement.state, optimizer_states * own)
+            if config.zenflow and placement.state != "device":
                 # The picked columns' moments, and an update that waits to be installed.
                 waiting = postponed * config.overlap_step
                 add("optimizer", "device", optimizer_states * (own - postponed) + waiting)
                 add("gradients", "cpu", postponed + waiting)
             if config.stage < 2:
-                add("gradients", "device", slot.numel * slot.grad_dtype.itemsize)
-            if config.stage >= 2 or home.gradient != "device":
-                add("gradients", home.gradient, elements * slot.grad_dtype.itemsize)
+                add("gradients", "device", spec.numel * spec.grad_dtype.itemsize)
+            if config.stage >= 2 or placement.gradient != "device":
+                add("gradients", placement.gradient, elements * spec.grad_dtype.itemsize)
         # At stage 0 a master that needs no cast is its own weight.
-        if config.stage in (1, 2) or (config.stage == 0 and stored != slot.dtype):
-            add("weights", "device", slot.nbytes)
+        if config.stage in (1, 2) or (config.stage == 0 and stored != spec.dtype):
+            add("weights", "device", spec.nbytes)
     add("weights", "device", secondary_bytes(layout) + mirror_bytes(layout))
     return {kind: total(terms) for kind, terms in kinds.items()}
 
 
 def mirror_bytes(layout: Layout) -> Formula:
     """What the device keeps of the masters that went to the host with their optimizer."""
-    mirrored = (slot for slot in layout.slots if slot.home.mirrored)
-    return total(shard_elements(layout, slot) * slot.dtype.itemsize for slot in mirrored)
+    mirrored = (spec for spec in layout.specs if spec.placement.mirrored)
+    return total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in mirrored)

@@ -17,7 +17,7 @@ KINDS = {
 }
 
 
-class Ledger:
+class MemoryTracker:
     """Bytes as numbers and as formulas, with what they were at the peak."""
 
     def __init__(self, point: Point) -> None:
@@ -50,8 +50,8 @@ class Ledger:
 class PoolModel:
     """The sizes of a pool's buffers. Idle ones count, as they do in the runtime."""
 
-    def __init__(self, ledger: Ledger, kind: str, limit: int | None) -> None:
-        self._ledger, self._kind, self._limit = ledger, kind, limit
+    def __init__(self, tracker: MemoryTracker, kind: str, limit: int | None) -> None:
+        self._tracker, self._kind, self._limit = tracker, kind, limit
         self._idle: list[int] = []
         self._busy = 0
 
@@ -62,7 +62,7 @@ class PoolModel:
         chosen, freed = choose_buffer(self._idle, nbytes, room)
         size = nbytes if chosen is None else self._idle[chosen]
         change = (size if chosen is None else 0) - sum(self._idle[i] for i in freed)
-        self._ledger.add(self._kind, 1, times=change)
+        self._tracker.add(self._kind, 1, times=change)
         self._idle = [s for i, s in enumerate(self._idle) if i != chosen and i not in freed]
         self._busy += size
         return size
@@ -70,7 +70,7 @@ class PoolModel:
     def trim(self) -> None:
         """Free the idle buffers, unless a budget has set their memory aside."""
         if self._limit is None:
-            self._ledger.add(self._kind, 1, times=-sum(self._idle))
+            self._tracker.add(self._kind, 1, times=-sum(self._idle))
             self._idle.clear()
 
     def give_back(self, size: int) -> None:

@@ -15,7 +15,7 @@ from zerograph.config.reader import read_config
 from zerograph.init import preflight
 from zerograph.optim.from_config import states_kept
 from zerograph.planning.planner import Planner
-from zerograph.sharding.backend_traits import choose_wire
+from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
 
@@ -47,9 +47,9 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
         )
         preflight.check_model(model, config)
         device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        wire = choose_wire("nccl" if device == "cuda" else "gloo", device, arguments.world_size)
+        traits = choose_traits("nccl" if device == "cuda" else "gloo", device, arguments.world_size)
         layout = build_layout(model, config, arguments.world_size)
-        planner = Planner(config, layout, wire.configured(config), model)
+        planner = Planner(config, layout, traits.configured(config), model)
         if arguments.after_pass is not None:
             planner.require_pass(arguments.after_pass)
         cuts = capture(model, example, planner)

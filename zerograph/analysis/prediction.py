@@ -17,7 +17,7 @@ from zerograph.analysis.formulas import (
     total,
 )
 from zerograph.analysis.simulation import Event, Job, simulate
-from zerograph.analysis.timing import COPIES, Span, time_step
+from zerograph.analysis.timing import COPIES, MeshDim, time_step
 from zerograph.schedule.nodes import AllGather, Compute, Offload, ReduceScatter
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import Tier
@@ -44,7 +44,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     if config.offload_optimizer or config.offload_param or config.offload_activations:
         rates |= {HOST_BANDWIDTH: given.host_bandwidth, DISK_BANDWIDTH: given.disk_bandwidth}
     point = Point({RANKS: ranks, **given.sizes, **rates})
-    events, ledger = simulate(job, given.micro_steps, point)
+    events, tracker = simulate(job, given.micro_steps, point)
     timing = time_step(events, point)
 
     kinds, on_host, on_disk = (
@@ -57,7 +57,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
         if e.op == Offload.op and e.what == "activations" and not e.phase.micro_step
     )
     states = total(kinds.values())
-    peak, at_peak = ledger.peak_formula(), dict(ledger.peak)
+    peak, at_peak = tracker.peak_formula(), dict(tracker.peak)
     # Stage 1 has room for whole gradients by definition, even in a step that postpones none.
     if (unused := point(states) - point(peak)) > 0:
         peak = states
@@ -65,7 +65,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     sent = total(event.phase.repeats * event.sent for event in events)
     far = point(total(event.phase.repeats * event.far for event in events))
     flops = total(event.phase.repeats * event.flops for event in events)
-    model_share = sum(slot.nbytes for slot in layout.slots) * (ranks - 1) / ranks
+    model_share = sum(spec.nbytes for spec in layout.specs) * (ranks - 1) / ranks
 
     def how_many(op: str) -> int:
         return sum(event.phase.repeats for event in events if event.op == op)
@@ -78,7 +78,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
             "host_bandwidth": given.host_bandwidth,
             "disk_bandwidth": given.disk_bandwidth,
             "ranks_per_node": layout.node_size,
-            "transport": job.wire.name,
+            "transport": job.traits.name,
             "optimizer_states": job.optimizer_states,
         },
         "nodes": [_node(layout, point, *pair) for pair in zip(events, timing.spans, strict=True)],
@@ -125,16 +125,16 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
 
 def names_in(layout: Layout, unit: int | None, params: tuple[int, ...]) -> dict[str, Any]:
     """The fields of a node that name its unit, or its units, and its parameters."""
-    slots = [layout.slots[param] for param in params]
-    fields: dict[str, Any] = {"params": [slot.name for slot in slots]} if params else {}
+    specs = [layout.specs[param] for param in params]
+    fields: dict[str, Any] = {"params": [spec.name for spec in specs]} if params else {}
     if unit is not None:
         return {"unit": layout.units[unit].name, **fields}
     # The small parameters are read everywhere, and would only crowd the list.
-    units = [layout.units[unit] for unit in dict.fromkeys(slot.unit for slot in slots)]
+    units = [layout.units[unit] for unit in dict.fromkeys(spec.unit for spec in specs)]
     return {"units": [u.name for u in [u for u in units if not u.packed] or units], **fields}
 
 
-def _node(layout: Layout, point: Point, event: Event, span: Span) -> dict[str, Any]:
+def _node(layout: Layout, point: Point, event: Event, span: MeshDim) -> dict[str, Any]:
     amount: dict[str, Any] = {"flops": point(event.flops)} if event.op == Compute.op else {}
     if event.op in (AllGather.op, ReduceScatter.op):
         amount = {"sent_bytes": point(event.sent), "via": event.via}

@@ -13,7 +13,7 @@ import torch
 
 from zerograph.analysis import formulas
 from zerograph.analysis.formulas import Point
-from zerograph.analysis.memory_tracker import Ledger, PoolModel
+from zerograph.analysis.memory_tracker import MemoryTracker, PoolModel
 from zerograph.config import Config
 from zerograph.runtime.buckets import Buckets
 from zerograph.runtime.window import Window
@@ -38,7 +38,7 @@ from zerograph.schedule.nodes import (
     WaitReload,
 )
 from zerograph.schedule.plan import Plan
-from zerograph.sharding.backend_traits import Wire, gather_buffers
+from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import Tier
 from zerograph.sharding.portions import STAGED
@@ -50,7 +50,7 @@ class Job:
 
     config: Config
     layout: Layout
-    wire: Wire
+    traits: BackendTraits
     trainable: frozenset[int]
     pieces: Mapping[Direction, Sequence[Piece]]
     fallbacks: Mapping[Direction, Schedule]
@@ -64,7 +64,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Phase:
+class StepPart:
     """The forward or the backward of one micro-step or of several that are alike, or the update."""
 
     direction: str
@@ -77,7 +77,7 @@ class Event:
     """A node that does something. A gather of a unit that is held does not."""
 
     op: str
-    phase: Phase
+    phase: StepPart
     captured: bool = True
     unit: int | None = None
     params: tuple[int, ...] = ()
@@ -92,7 +92,7 @@ class Event:
     memory: Mapping[str, int] = field(default_factory=dict)
 
 
-def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], Ledger]:
+def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], MemoryTracker]:
     """A steady step, in which all micro-steps but the last run under `no_sync`."""
     rank = _Rank(job, point)
     # Middle micro-steps are all alike, so one stands for them.
@@ -102,9 +102,9 @@ def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], Led
         rank.begin_step()
         for start, end in zip(starts, [*starts[1:], micro_steps], strict=True):
             rank.micro_step(start, end - start, last=end == micro_steps)
-        rank.phase = Phase("update", micro_steps - 1, 1)
+        rank.phase = StepPart("update", micro_steps - 1, 1)
         rank.copies.update()
-    return rank.events, rank.ledger
+    return rank.events, rank.tracker
 
 
 class _Rank(Buckets[None]):
@@ -113,37 +113,37 @@ class _Rank(Buckets[None]):
     def __init__(self, job: Job, point: Point) -> None:
         super().__init__(job.layout, job.plan, job.trainable)
         self.job = job
-        self.ledger = ledger = Ledger(point)
+        self.tracker = tracker = MemoryTracker(point)
         self.events: list[Event] = []
-        self.phase = Phase("forward", 0, 1)
+        self.phase = StepPart("forward", 0, 1)
         self.captured = True
-        self.copies = Copies(job, ledger, self.note)
+        self.copies = Copies(job, tracker, self.note)
         self.weights = _Weights(self)
         limit = None if job.plan.budget is None else job.plan.shares.transfers
-        self._pool = PoolModel(ledger, "transfers", limit)
+        self._pool = PoolModel(tracker, "transfers", limit)
         self._postponing = False
         self._waiting: set[int] = set()
         self._reduced: set[int] = set()
         self._running: list[tuple[Mapping[int, torch.dtype], list[int] | None, Formula]] = []
         states = formulas.model_states(job.layout, job.config, job.trainable, job.optimizer_states)
-        ledger.add("parameters", states["parameters"] + job.buffer_bytes)
-        ledger.add("optimizer", states["optimizer"])
-        ledger.add(
+        tracker.add("parameters", states["parameters"] + job.buffer_bytes)
+        tracker.add("optimizer", states["optimizer"])
+        tracker.add(
             "weights", formulas.secondary_bytes(job.layout) + formulas.mirror_bytes(job.layout)
         )
         self._shard_bytes = functools.cache(
-            lambda slot: formulas.shard_elements(job.layout, slot) * slot.grad_dtype.itemsize
+            lambda spec: formulas.shard_elements(job.layout, spec) * spec.grad_dtype.itemsize
         )
 
     def note(self, op: str, **fields: Formula) -> None:
         self.events.append(
-            Event(op, self.phase, self.captured, memory=self.ledger.look(), **fields)
+            Event(op, self.phase, self.captured, memory=self.tracker.look(), **fields)
         )
 
     def begin_step(self) -> None:
-        self.ledger.clear("gradients")
+        self.tracker.clear("gradients")
         self._reduced.clear()
-        changed = {self._layout.slots[param].unit for param in self.trainable}
+        changed = {self._layout.specs[param].unit for param in self.trainable}
         self.weights.drop(changed)
         self.weights.secondary -= changed
         self.copies.begin_step()
@@ -153,7 +153,7 @@ class _Rank(Buckets[None]):
         self._postponing = not last
         self.weights.drop(self.weights.held.keys() - self.plan.kept)
         for direction, pieces in self.job.pieces.items():
-            self.phase = Phase(direction, number, repeats)
+            self.phase = StepPart(direction, number, repeats)
             window = Window(self._layout, self.weights, self.job.fallbacks[direction])
             for piece in pieces:
                 self.captured = isinstance(piece, Schedule)
@@ -165,7 +165,7 @@ class _Rank(Buckets[None]):
         self.weights.drop_staged()
         self.weights.pool.trim()
         self._pool.trim()
-        self.ledger.clear("activations")
+        self.tracker.clear("activations")
 
     def _run(self, piece: Piece, window: Window) -> None:
         if isinstance(piece, EagerRead):
@@ -196,11 +196,11 @@ class _Rank(Buckets[None]):
                     self.weights.release(node.unit)
                 case Compute():
                     cost = node.cost()
-                    peak = max(cost.peaks, key=self.ledger.point, default=0)
-                    self.ledger.add("activations", peak)
+                    peak = max(cost.peaks, key=self.tracker.point, default=0)
+                    self.tracker.add("activations", peak)
                     self.note(node.op, params=node.weights, flops=cost.flops)
-                    self.ledger.add("activations", peak, times=-1)
-                    self.ledger.add("activations", cost.growth)
+                    self.tracker.add("activations", peak, times=-1)
+                    self.tracker.add("activations", cost.growth)
                     finished = {param for param in node.gradients if last_maker[param] is node}
                     self._made(finished)
                     made |= finished
@@ -216,57 +216,59 @@ class _Rank(Buckets[None]):
                     self.copies.activations(node)
 
     def _made(self, params: Iterable[int]) -> None:
-        self.ledger.add("unreduced", 1, times=sum(self._layout.slots[p].nbytes for p in params))
+        self.tracker.add("unreduced", 1, times=sum(self._layout.specs[p].nbytes for p in params))
 
     def _add(self, param: int, earlier: None, later: None) -> None:
-        self.ledger.look()
-        self.ledger.add("unreduced", 1, times=-self._layout.slots[param].nbytes)
+        self.tracker.look()
+        self.tracker.add("unreduced", 1, times=-self._layout.specs[param].nbytes)
 
     def _send(self, unit: int, gradients: dict[int, None]) -> None:
-        slots, params = self._layout.slots, tuple(sorted(gradients))
-        fresh = sum(slots[param].nbytes for param in params)
-        dtypes = {p: slots[p].grad_dtype if p in self._waiting else slots[p].dtype for p in params}
+        specs, params = self._layout.specs, tuple(sorted(gradients))
+        fresh = sum(specs[param].nbytes for param in params)
+        dtypes = {p: specs[p].grad_dtype if p in self._waiting else specs[p].dtype for p in params}
         if self._postponing and unit in self.plan.postponed:
             self._running.append((dtypes, None, fresh))
             self.note("postpone", unit=unit, params=params)
             return
-        buffers = list(map(self._pool.take, self.job.wire.reduction_buffers(self._layout, dtypes)))
-        sent, far = formulas.reduction_bytes(self._layout, self.job.wire, dtypes)
-        spread = self._layout.units[unit].spread
-        via = spread.reduction
+        buffers = list(
+            map(self._pool.take, self.job.traits.reduction_buffers(self._layout, dtypes))
+        )
+        sent, far = formulas.reduction_bytes(self._layout, self.job.traits, dtypes)
+        sharding = self._layout.units[unit].sharding
+        via = sharding.reduction
         self.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
         # A gradient that was added to a waiting one, or copied into a buffer, is gone already.
-        packed = self._layout.units[unit].packed and not spread.quantized_gradients
+        packed = self._layout.units[unit].packed and not sharding.quantized_gradients
         held = 0
         for param, dtype in dtypes.items():
-            nbytes = slots[param].numel * dtype.itemsize
+            nbytes = specs[param].numel * dtype.itemsize
             fresh += nbytes if param in self._waiting else 0
-            read = slots[param].sharded and not (
-                packed or self.job.wire.stages(slots[param], dtype)
+            read = specs[param].sharded and not (
+                packed or self.job.traits.needs_staging(specs[param], dtype)
             )
             held += nbytes if param in self._waiting or read else 0
         self._waiting -= set(params)
-        self.ledger.add("unreduced", 1, times=held - fresh)
+        self.tracker.add("unreduced", 1, times=held - fresh)
         self._running.append((dtypes, buffers, held))
 
     def wait(self) -> None:
         while self._running:
             dtypes, buffers, held = self._running.pop(0)
-            slots = [(param, self._layout.slots[param]) for param in dtypes]
+            specs = [(param, self._layout.specs[param]) for param in dtypes]
             if buffers is None:
                 new = sum(
-                    s.numel * s.grad_dtype.itemsize for p, s in slots if p not in self._waiting
+                    s.numel * s.grad_dtype.itemsize for p, s in specs if p not in self._waiting
                 )
                 self._waiting.update(dtypes)
-                self.ledger.add("unreduced", 1, times=new - held)
+                self.tracker.add("unreduced", 1, times=new - held)
                 continue
-            for param, slot in slots:
-                if param not in self._reduced and slot.home.gradient == "device":
-                    self.ledger.add("gradients", self._shard_bytes(slot))
-            self.note(WaitReductions.op, unit=slots[0][1].unit)
+            for param, spec in specs:
+                if param not in self._reduced and spec.placement.gradient == "device":
+                    self.tracker.add("gradients", self._shard_bytes(spec))
+            self.note(WaitReductions.op, unit=specs[0][1].unit)
             self.copies.gradients(dtypes, self._reduced)
             self._reduced.update(dtypes)
-            self.ledger.add("unreduced", 1, times=-held)
+            self.tracker.add("unreduced", 1, times=-held)
             for size in buffers:
                 self._pool.give_back(size)
 
@@ -284,13 +286,13 @@ class _Weights:
         self._allocated: set[int] = set()
         shares = job.plan.shares
         limit = None if job.plan.budget is None else shares.window + shares.messages
-        self.pool = PoolModel(rank.ledger, "weights", limit)
+        self.pool = PoolModel(rank.tracker, "weights", limit)
         self._sent = functools.cache(functools.partial(formulas.gather_bytes, job.layout))
 
     def reload(self, unit: int) -> None:
         layout = self._job.layout
         needless = unit in self.held or unit in self.secondary or unit in self._staged
-        if not needless and layout.is_supplied(unit):
+        if not needless and layout.has_offloaded_shards(unit):
             size = layout.staged_bytes(unit)
             self._staged[unit] = size and self.pool.take(size), self._rank.copies.weights(unit)
 
@@ -312,15 +314,15 @@ class _Weights:
             self.held[unit] = self.pool.take(members.nbytes)
         elif unit not in self._allocated and self._needs_buffer(unit):
             self._allocated.add(unit)
-            self._rank.ledger.add("weights", members.nbytes)
-        if any(job.layout.slots[param].travels for param in members.params):
+            self._rank.tracker.add("weights", members.nbytes)
+        if any(job.layout.specs[param].travels for param in members.params):
             near = unit in self.secondary
             messages = [] if near else gather_buffers(job.layout, unit)
             self._arriving[unit] = [staged, *map(self.pool.take, messages)]
             sent, far = self._sent(unit, near)
-            via = members.spread.gather(first=not near)
+            via = members.sharding.gather(first=not near)
             self._rank.note(AllGather.op, unit=unit, sent=sent, far=far, via=via)
-            if members.spread.near.size > 1:
+            if members.sharding.secondary_group.size > 1:
                 self.secondary.add(unit)
 
     def wait(self, unit: int) -> None:
@@ -342,15 +344,15 @@ class _Weights:
     def _needs_buffer(self, unit: int) -> bool:
         job = self._job
         trained = job.trainable.intersection(job.layout.units[unit].params)
-        slots = [job.layout.slots[param] for param in trained]
-        return job.config.stage > 0 or any(slot.master_dtype != slot.dtype for slot in slots)
+        specs = [job.layout.specs[param] for param in trained]
+        return job.config.stage > 0 or any(spec.master_dtype != spec.dtype for spec in specs)
 
 
 class Copies:
     """Notes the events of one rank."""
 
-    def __init__(self, job: "Job", ledger: Ledger, note: Callable[..., None]) -> None:
-        self._job, self._slots, self._ledger, self._note = job, job.layout.slots, ledger, note
+    def __init__(self, job: "Job", tracker: MemoryTracker, note: Callable[..., None]) -> None:
+        self._job, self._specs, self._tracker, self._note = job, job.layout.specs, tracker, note
         self._leaving: deque[Formula] = deque()
         self._mirrored: set[int] = set()
 
@@ -360,38 +362,38 @@ class Copies:
     def weights(self, unit: int) -> bool:
         """Note the reload for a gather, and return whether there is anything to copy."""
         params = set(self._job.layout.units[unit].params) - self._mirrored
-        params = {param for param in params if self._slots[param].home.master != "device"}
-        self._mirrored |= {param for param in params if self._slots[param].home.mirrored}
-        moved = sum(self._slots[p].chunk * self._slots[p].dtype.itemsize for p in params)
-        in_files = (param for param in params if self._slots[param].home.master == "nvme")
-        disk = sum(self._slots[param].chunk * self._master_size(param) for param in in_files)
+        params = {param for param in params if self._specs[param].placement.master != "device"}
+        self._mirrored |= {param for param in params if self._specs[param].placement.mirrored}
+        moved = sum(self._specs[p].chunk * self._specs[p].dtype.itemsize for p in params)
+        in_files = (param for param in params if self._specs[param].placement.master == "nvme")
+        disk = sum(self._specs[param].chunk * self._master_size(param) for param in in_files)
         if params:
             self._note(Reload.op, what="weights", unit=unit, moved=moved, disk=disk)
         return bool(params)
 
     def gradients(self, params: Iterable[int], added_to: set[int]) -> None:
         """These have been reduced. A term that is added to earlier ones travels in fp32."""
-        slots = [(p in added_to, self._slots[p]) for p in params]
+        specs = [(p in added_to, self._specs[p]) for p in params]
         moved = sum(
-            slot.chunk * max(4 * adds, slot.grad_dtype.itemsize)
-            for adds, slot in slots
-            if slot.home.gradient != "device"
+            spec.chunk * max(4 * adds, spec.grad_dtype.itemsize)
+            for adds, spec in specs
+            if spec.placement.gradient != "device"
         )
         if moved:
-            self._note(Offload.op, what="gradients", unit=slots[0][1].unit, moved=moved)
+            self._note(Offload.op, what="gradients", unit=specs[0][1].unit, moved=moved)
 
     def activations(self, node: Offload | Reload | WaitReload) -> None:
         moved = 0 if isinstance(node, WaitReload) else node.nbytes
         if isinstance(node, Offload):
             self._leaving.append(node.nbytes)
             if len(self._leaving) > LEAVING:
-                self._ledger.add("activations", self._leaving.popleft(), times=-1)
+                self._tracker.add("activations", self._leaving.popleft(), times=-1)
         elif isinstance(node, Reload) and self._leaving:
             # They have not left yet.
-            self._ledger.add("activations", moved - self._leaving.pop())
+            self._tracker.add("activations", moved - self._leaving.pop())
             moved = 0
         elif isinstance(node, Reload):
-            self._ledger.add("activations", moved)
+            self._tracker.add("activations", moved)
         self._note(node.op, what=node.what, moved=moved)
 
     def update(self) -> None:
@@ -401,16 +403,16 @@ class Copies:
             self._zenflow()
             return
         sizes = []
-        for _, home, runs in job.update.portions:
+        for _, placement, runs in job.update.portions:
             trained = (run for run in runs if run.param in job.trainable)
             each = sum((run.stop - run.start) * self._master_size(run.param) for run in trained)
-            tiers: list[Tier] = [home.master, *[home.state] * job.optimizer_states]
-            away = sum(tier != home.gradient for tier in tiers)
+            tiers: list[Tier] = [placement.master, *[placement.state] * job.optimizer_states]
+            away = sum(tier != placement.gradient for tier in tiers)
             sizes.append(
-                (each, each * away * (home.gradient == "device"), each * tiers.count("nvme"))
+                (each, each * away * (placement.gradient == "device"), each * tiers.count("nvme"))
             )
         staging = STAGED * max((moved for _, moved, _ in sizes), default=0)
-        self._ledger.add("optimizer", staging)
+        self._tracker.add("optimizer", staging)
         for node in job.update.nodes:
             trains, moved, disk = sizes[node.portion]
             if isinstance(node, Update) and trains:
@@ -418,7 +420,7 @@ class Copies:
             elif not isinstance(node, Update) and (moved or disk):
                 amounts = {} if isinstance(node, WaitReload) else {"moved": moved, "disk": disk}
                 self._note(node.op, what=node.what, unit=node.unit, **amounts)
-        self._ledger.add("optimizer", staging, times=-1)
+        self._tracker.add("optimizer", staging, times=-1)
 
     def _zenflow(self) -> None:
         """A step's mean between selections. With `"auto"`, the host is taken to update in each."""
@@ -428,14 +430,14 @@ class Copies:
         )
         for unit, members in enumerate(layout.units):
             trained = (
-                self._slots[param] for param in members.params if param in self._job.trainable
+                self._specs[param] for param in members.params if param in self._job.trainable
             )
-            moved = sum(formulas.postponed_bytes(config, slot) for slot in trained)
+            moved = sum(formulas.postponed_bytes(config, spec) for spec in trained)
             fields = {"unit": unit, "hidden": config.overlap_step}
             if moved:
                 self._note(Offload.op, what="gradients", moved=moved, **fields)
                 self._note(Reload.op, what="updates", moved=share * moved, **fields)
 
     def _master_size(self, param: int) -> int:
-        slot = self._slots[param]
-        return (slot.master_dtype if param in self._job.trainable else slot.dtype).itemsize
+        spec = self._specs[param]
+        return (spec.master_dtype if param in self._job.trainable else spec.dtype).itemsize

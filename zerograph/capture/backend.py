@@ -1,4 +1,4 @@
-"""The Dynamo backend. A captured graph belongs to no model: its handles say whose turn it is."""
+"""The Dynamo backend. A captured graph belongs to no model: its handles name the parameters."""
 
 import functools
 import itertools
@@ -17,16 +17,16 @@ from zerograph.capture.markers import READ
 from zerograph.capture.partition import optimize, partition
 from zerograph.config import Backend
 from zerograph.passes import ir
-from zerograph.planning.planner import Cut
+from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.eager import refuse_double_backward
-from zerograph.runtime.executor import Program
-from zerograph.runtime.handles import is_handle, ticket_of
+from zerograph.runtime.executor import Executor
+from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.nodes import Direction, Kernel
-from zerograph.state import Owner, owner_of
+from zerograph.state import ZeroState, resolve_param_ids
 
 
-class _Half:
+class _CompiledGraph:
     """The forward or the backward of a captured graph."""
 
     def __init__(self, module: fx.GraphModule, backend: Backend, outputs: int | None) -> None:
@@ -45,26 +45,32 @@ class _Half:
         dead, self.dead = self.dead, frozenset()
         if not self.positions:
             return self.plain_kernel(dead)(inputs)
-        owner, params = owner_of(ticket_of(inputs[position]) for position in self.positions)
+        zero_state, params = resolve_param_ids(
+            param_id_of(inputs[position]) for position in self.positions
+        )
         if self.direction == "backward":
-            owner.runtime.enter_backward()
-        return self.program(owner, params, dead).run(inputs, owner.runtime)
+            zero_state.runtime.enter_backward()
+        return self.executor(zero_state, params, dead).run(inputs, zero_state.runtime)
 
-    def program(self, owner: Owner, params: tuple[int, ...], dead: frozenset[str]) -> Program:
+    def executor(
+        self, zero_state: ZeroState, params: tuple[int, ...], dead: frozenset[str]
+    ) -> Executor:
         is_backward = self.direction == "backward"
-        accumulates = is_backward and owner.planner.may_postpone(owner.runtime.coalescing)
+        accumulates = is_backward and zero_state.planner.may_postpone(zero_state.runtime.coalescing)
 
-        def cut() -> Cut:
+        def cut() -> SegmentedGraph:
             if is_backward:
-                owner.compile_log.backward(owner.layout.slots[params[0]].name)
-                owner.runtime.step_aside()
+                zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
+                zero_state.runtime.withdraw_before_compile()
             graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
-            segments = owner.planner.cut(graph, self.direction, self._kernels, accumulates)
-            owner.planner.measure(segments, self._outputs)
+            segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
+            zero_state.planner.measure(segments, self._outputs)
             return segments
 
-        recomputed = self.direction == "forward" and owner.heading == "backward"
-        return owner.program(owner.cuts.get((self, dead, accumulates), params, recomputed, cut))
+        recomputed = self.direction == "forward" and zero_state.prefetch_direction == "backward"
+        return zero_state.executor(
+            zero_state.segmented_graphs.get((self, dead, accumulates), params, recomputed, cut)
+        )
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
@@ -77,27 +83,27 @@ class _CapturedGraph:
     """What Dynamo calls in place of a frame's tensor code."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) -> None:
-        tickets = {position: ticket_of(v) for position, v in enumerate(inputs) if is_handle(v)}
-        _refuse_edits(module, tickets)
+        param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
+        _refuse_edits(module, param_ids)
         self._backend = backend
-        self._backward: _Half | None = None
+        self._backward: _CompiledGraph | None = None
         # Positions among the inputs: all handles, and those whose weights backward reads.
-        self._handles = list(tickets)
+        self._handles = list(param_ids)
         self._read_by_backward: list[int] = []
         self._tangents: dict[str, int] | None = None
         # A graph that needs no backward is not partitioned, and saves nothing.
         self._outputs = sys.maxsize
 
         def compile_forward(forward: fx.GraphModule, _: Any) -> Any:
-            half = _Half(forward, backend, self._outputs)
+            compiled = _CompiledGraph(forward, backend, self._outputs)
             # Kernels are built now, while Dynamo can still take the guards that they add.
-            if half.positions:
+            if compiled.positions:
                 placeholders = forward.graph.find_nodes(op="placeholder")
-                positions = (_torch.input_position(placeholders[p]) for p in half.positions)
-                half.program(*owner_of(tickets[p] for p in positions), frozenset())
+                positions = (_torch.input_position(placeholders[p]) for p in compiled.positions)
+                compiled.executor(*resolve_param_ids(param_ids[p] for p in positions), frozenset())
             else:
-                half.plain_kernel(frozenset())
-            return _torch.boxed(half)
+                compiled.plain_kernel(frozenset())
+            return _torch.boxed(compiled)
 
         self._run = _torch.aot_compile(
             module,
@@ -111,7 +117,7 @@ class _CapturedGraph:
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         forward, backward = partition(self._backend, *args, **options)
-        self._backward = _Half(backward, self._backend, outputs=None)
+        self._backward = _CompiledGraph(backward, self._backend, outputs=None)
         self._outputs = options["num_fwd_outputs"]
         read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}
         self._read_by_backward = [
@@ -130,24 +136,26 @@ class _CapturedGraph:
                 self._prepare_backward(self._backward, node, inputs)
         return outputs
 
-    def _prepare_backward(self, backward: _Half, node: Any, inputs: Sequence[Any]) -> None:
+    def _prepare_backward(self, backward: _CompiledGraph, node: Any, inputs: Sequence[Any]) -> None:
         if self._tangents is None:
             self._tangents = _torch.tangent_positions(backward.module.graph, node)
             _torch.allow_retain_graph(node)
         tangents, node_ref = self._tangents, weakref.ref(node)
         # The segments get only the inputs that they read, so the others may be None.
         takes_none = backward.positions and _torch.has_plain_tangents(node)
-        owner = versions = None
+        zero_state = versions = None
         if self._handles:
-            owner, params = owner_of(ticket_of(inputs[position]) for position in self._handles)
+            zero_state, params = resolve_param_ids(
+                param_id_of(inputs[position]) for position in self._handles
+            )
             param_at = dict(zip(self._handles, params, strict=True))
-            versions = owner.runtime.versions(param_at[p] for p in self._read_by_backward)
+            versions = zero_state.runtime.versions(param_at[p] for p in self._read_by_backward)
 
-        # The hook also keeps the owner alive for as long as a backward may come.
+        # The hook also keeps the model's state alive for as long as a backward may come.
         def before_backward(gradients: Sequence[torch.Tensor | None]) -> None:
             refuse_double_backward()
-            if owner is not None and versions is not None:
-                owner.runtime.require_unchanged(versions)
+            if zero_state is not None and versions is not None:
+                zero_state.runtime.require_unchanged(versions)
             backward.dead = frozenset(
                 n for n, place in tangents.items() if gradients[place] is None
             )
@@ -158,7 +166,7 @@ class _CapturedGraph:
         node.register_prehook(before_backward)
 
 
-def _refuse_edits(module: fx.GraphModule, tickets: dict[int, int]) -> None:
+def _refuse_edits(module: fx.GraphModule, param_ids: dict[int, int]) -> None:
     """Raise if the graph writes to a weight, which functionalization would silently drop."""
     placeholders = module.graph.find_nodes(op="placeholder")
     handles = {}
@@ -168,8 +176,10 @@ def _refuse_edits(module: fx.GraphModule, tickets: dict[int, int]) -> None:
             handles.update(dict.fromkeys(ir.storages(value), node.args[0]))
         if isinstance(value, torch.Tensor) and handles and _torch.version(value) > 0:
             for storage in ir.storages(value) & handles.keys():
-                owner, (param,) = owner_of([tickets[placeholders.index(handles[storage])]])
-                raise edit_error(owner.layout.slots[param].name)
+                zero_state, (param,) = resolve_param_ids(
+                    [param_ids[placeholders.index(handles[storage])]]
+                )
+                raise edit_error(zero_state.layout.specs[param].name)
 
 
 @functools.cache

@@ -75,7 +75,7 @@ class Fold:
 
         def block_of(compute: fx.Node) -> int | None:
             params = [p for name in ir.PARAMETER_FIELDS for p in ir.field(compute, name)]
-            large = (p for p in params if not self.layout.units[self.layout.slots[p].unit].packed)
+            large = (p for p in params if not self.layout.units[self.layout.specs[p].unit].packed)
             return next((place[p][0] for p in large if p in place), None)
 
         runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
@@ -125,11 +125,11 @@ def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
         return tuple(number[parameter] for parameter in block.parameters())
 
     def kind(block: nn.Module) -> Any:
-        slots = [layout.slots[param] for param in params_of(block)]
-        if any(len(s.names) > 1 for s in slots) or all(layout.units[s.unit].packed for s in slots):
+        specs = [layout.specs[param] for param in params_of(block)]
+        if any(len(s.names) > 1 for s in specs) or all(layout.units[s.unit].packed for s in specs):
             return block
         frozen = [not parameter.requires_grad for parameter in block.parameters()]
-        return type(block), [(slot.shape, slot.dtype) for slot in slots], frozen
+        return type(block), [(spec.shape, spec.dtype) for spec in specs], frozen
 
     folds: list[Fold] = []
     inside: set[nn.Module] = set()
@@ -138,7 +138,7 @@ def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
             for _, run in itertools.groupby(stack, kind):
                 blocks = list(run)
                 params = [params_of(block) for block in blocks]
-                units = [{layout.slots[param].unit for param in own} for own in params]
+                units = [{layout.specs[param].unit for param in own} for own in params]
                 shared = set.intersection(*units[:2])
                 if len(blocks) >= _FEWEST_BLOCKS and all(layout.units[u].packed for u in shared):
                     folds.append(Fold(layout, blocks, params))

@@ -1,4 +1,4 @@
-"""Notices parameters that were added, removed or replaced after `compile`."""
+"""A module's link to its compiled model, and what happens around an outermost forward."""
 
 import contextlib
 import weakref
@@ -14,11 +14,11 @@ from zerograph.capture.backend import Frames
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
-from zerograph.state import Owner, ShardedParam
+from zerograph.state import ShardedParam, ZeroState
 
 
-class Census:
-    """A model's parameters as `compile` left them."""
+class ParameterSetGuard:
+    """Detects parameters that were added, removed or replaced after `compile`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
@@ -57,42 +57,42 @@ class Census:
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Site:
-    """What each module of a compiled model knows of it."""
+class ModuleState:
+    """Connects one module to its model's `ZeroState`, and runs its forward in the module's role."""
 
     def __init__(
         self,
-        owner: Owner,
-        census: Census,
+        zero_state: ZeroState,
+        parameter_guard: ParameterSetGuard,
         frames: Frames,
-        taps: dict[str, ShardedParam],
+        sharded_params: dict[str, ShardedParam],
         role: Role,
         is_root: bool,
         label: str,
     ) -> None:
-        self.owner = owner
+        self.zero_state = zero_state
         self.label = label  # what the log calls the module
-        self.taps = taps
+        self.sharded_params = sharded_params
         self.role = role
         self.is_root = is_root
         self.is_unwrapped = False
-        self._census = census
+        self._parameter_guard = parameter_guard
         self._frames = frames
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of an unwrapped module is a plain one."""
-        return (type(None), ()) if self.is_unwrapped else self.owner.__reduce_ex__(protocol)
+        return (type(None), ()) if self.is_unwrapped else self.zero_state.__reduce_ex__(protocol)
 
     @torch.compiler.disable
     def read(self, name: str, sharded: Tensor) -> Tensor:
-        """What a parameter's attribute is, in code that Dynamo is not tracing."""
-        return eager_view(self.owner, self.taps[name].index, sharded)
+        """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
+        return eager_view(self.zero_state, self.sharded_params[name].index, sharded)
 
     @torch.compiler.disable
     def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run an outermost forward."""
-        owner, recomputing = self.owner, _torch.in_backward()
-        dtype = owner.config.compute_dtype
+        zero_state, recomputing = self.zero_state, _torch.in_backward()
+        dtype = zero_state.config.compute_dtype
         if dtype is not None and (self.is_root or not recomputing):
             args, kwargs = cast_inputs((args, kwargs), dtype)
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
@@ -104,9 +104,11 @@ class Site:
             self._recomputation() if recomputing else self._forward(module),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
-            owner.in_forward = True
-            owner.heading = "backward" if recomputing and self.role is Role.REGION else "forward"
-            owner.compile_log.running = self.label
+            zero_state.in_forward = True
+            zero_state.prefetch_direction = (
+                "backward" if recomputing and self.role is Role.REGION else "forward"
+            )
+            zero_state.compile_log.running = self.label
             try:
                 with (
                     _torch.tracing_settings(self._frames.most_graphs),
@@ -119,22 +121,22 @@ class Site:
                     raise cause from None
                 raise
             finally:
-                owner.in_forward = False
+                zero_state.in_forward = False
 
     @torch.compiler.disable
     def run_apart(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run the forward of a driver or of a region, whose own class is `base`."""
-        if self.role is Role.DRIVER:
+        """Run the forward of an eager parent or of a region, whose own class is `base`."""
+        if self.role is Role.EAGER_PARENT:
             return base.forward(module, *args, **kwargs)
         return self.run_region(_call_region, base, module, args, kwargs)
 
     @torch.compiler.disable
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
-        activations = self.owner.runtime.activations
+        activations = self.zero_state.runtime.activations
         offloads = activations.enabled
         activations.enabled = offloads and not user_hooks_saved_tensors()
-        log = self.owner.compile_log
+        log = self.zero_state.compile_log
         outer, log.running = log.running, self.label
         try:
             # A checkpoint's recomputation must get the graph that its forward got.
@@ -147,26 +149,26 @@ class Site:
             activations.enabled, log.running = offloads, outer
 
     def _before_tracing(self) -> None:
-        self.owner.compile_log.forward()
-        self.owner.runtime.step_aside()
+        self.zero_state.compile_log.forward()
+        self.zero_state.runtime.withdraw_before_compile()
 
     @contextlib.contextmanager
     def _forward(self, module: nn.Module) -> Iterator[None]:
-        owner, runtime = self.owner, self.owner.runtime
-        owner.refresh()
+        zero_state, runtime = self.zero_state, self.zero_state.runtime
+        zero_state.refresh()
         training = torch.is_grad_enabled() and bool(runtime.trainable)
         try:
             with runtime.forward(f"a forward of {type(module).__name__}", training=training):
-                self._census.check()
-                owner.require_sound()
-                owner.run_guards()
+                self._parameter_guard.check()
+                zero_state.require_consistent()
+                zero_state.run_guards()
                 if training:
-                    owner.measure_budget()
-                owner.read_eagerly.clear()
+                    zero_state.measure_budget()
+                zero_state.read_eagerly.clear()
                 runtime.begin_forward()
                 # Hooks of the user's would take the copies for the tensors themselves.
-                offloads = owner.config.offload_activations and not user_hooks_saved_tensors()
-                runtime.activations.enabled = offloads and runtime.link.separate
+                offloads = zero_state.config.offload_activations and not user_hooks_saved_tensors()
+                runtime.activations.enabled = offloads and runtime.copy_engine.separate
                 try:
                     yield
                 finally:
@@ -180,27 +182,27 @@ class Site:
 
     @contextlib.contextmanager
     def _recomputation(self) -> Iterator[None]:
-        self.owner.runtime.enter_backward()
+        self.zero_state.runtime.enter_backward()
         try:
             yield
         finally:
-            self.owner.runtime.gatherer.detach()
+            self.zero_state.runtime.gatherer.detach()
 
     def _saving_no_weights(self) -> contextlib.AbstractContextManager[Any]:
-        runtime, releases = self.owner.runtime, self.owner.config.stage == 3
+        runtime, releases = self.zero_state.runtime, self.zero_state.config.stage == 3
         if not (releases or runtime.activations.enabled) or not torch.is_grad_enabled():
             return contextlib.nullcontext()
         return SavedWeights(runtime, releases)
 
 
-def eager_view(owner: Owner, param: int, sharded: Tensor) -> Tensor:
+def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
     """The whole weight in a forward or a checkpoint's recomputation, else the sharded one."""
-    if not owner.in_forward:
+    if not zero_state.in_forward:
         if not (_torch.in_backward() and torch.is_grad_enabled()):
             return sharded
-        owner.runtime.enter_backward()
-    owner.read_eagerly.add(param)
-    return read_weight(owner.runtime, param)
+        zero_state.runtime.enter_backward()
+    zero_state.read_eagerly.add(param)
+    return read_weight(zero_state.runtime, param)
 
 
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

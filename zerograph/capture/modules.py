@@ -16,8 +16,8 @@ from zerograph import _torch
 from zerograph.capture.backend import Frames
 from zerograph.capture.markers import READ
 from zerograph.capture.module_state import (
-    Census,
-    Site,
+    ModuleState,
+    ParameterSetGuard,
     call_forward,
     call_instance_forward,
     call_module,
@@ -25,27 +25,34 @@ from zerograph.capture.module_state import (
 from zerograph.capture.regions import Role, choose_roles
 from zerograph.comm.sharder import Sharder
 from zerograph.errors import UnsupportedError
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 _IN_A_FORWARD = types.SimpleNamespace(
-    owner=types.SimpleNamespace(in_forward=True), taps={}, role=Role.INLINE
+    zero_state=types.SimpleNamespace(in_forward=True), sharded_params={}, role=Role.INLINE
 )
 
 
-def install(model: nn.Module, owner: Owner) -> None:
-    """Route the model's calls and parameter reads through its owner."""
-    taps = {tap.master: tap for tap in owner.sharded_params}
-    census, roles = Census(model), choose_roles(model, owner.config.capture)
-    frames = Frames(owner.config.backend, len(roles))
+def install(model: nn.Module, zero_state: ZeroState) -> None:
+    """Make the model's calls and parameter reads go through its `ZeroState`."""
+    sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
+    parameter_guard, roles = (
+        ParameterSetGuard(model),
+        choose_roles(model, zero_state.config.capture),
+    )
+    frames = Frames(zero_state.config.backend, len(roles))
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
-        own = {n: taps[p] for n, p in _torch.own_parameters(module).items() if p is not None}
+        own = {
+            n: sharded_params[p] for n, p in _torch.own_parameters(module).items() if p is not None
+        }
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
-        vars(module)["_zerograph"] = Site(owner, census, frames, own, role, module is model, label)
+        vars(module)["_zerograph"] = ModuleState(
+            zero_state, parameter_guard, frames, own, role, module is model, label
+        )
         module.__class__ = _subclass(type(module), tuple(own))  # type: ignore[arg-type]
 
 
@@ -64,8 +71,8 @@ def uninstalled(model: nn.Module) -> Iterator[None]:
             vars(module).get("_flat_weights", []).clear()
 
 
-def site_of(module: object) -> Site | None:
-    """The site of a module that is part of a compiled model."""
+def module_state_of(module: object) -> ModuleState | None:
+    """Return the module's state if it is part of a compiled model."""
     return getattr(module, "__dict__", {}).get("_zerograph")  # type: ignore[no-any-return]
 
 
@@ -73,30 +80,30 @@ class _Sharded:
     """The methods that all modules of a compiled model get, ahead of their own."""
 
     # Only a module that traced code makes, such as a slice of a Sequential, has none of its own.
-    _zerograph: Site = cast(Site, _IN_A_FORWARD)
+    _zerograph: ModuleState = cast(ModuleState, _IN_A_FORWARD)
 
     def __init_subclass__(cls) -> None:
         """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
 
     def _compiled_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site = self._zerograph
-        if not site.owner.in_forward:
-            return site.enter(call_module, self, args, kwargs)
+        module_state = self._zerograph
+        if not module_state.zero_state.in_forward:
+            return module_state.enter(call_module, self, args, kwargs)
         # A forward on the instance, such as a hub kernel's, bypasses the one that compiles.
         if (
-            site.role is Role.REGION
+            module_state.role is Role.REGION
             and not torch.compiler.is_compiling()
             and "forward" in vars(self)
         ):
-            return site.run_region(call_instance_forward, type(self), self, args, kwargs)
+            return module_state.run_region(call_instance_forward, type(self), self, args, kwargs)
         return self._call_impl(*args, **kwargs)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Say that more micro-steps follow. Reductions wait as far as stage and budget allow."""
-        return self._zerograph.owner.no_sync()
+        return self._zerograph.zero_state.no_sync()
 
     def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._zerograph.owner.in_forward:
+        if self._zerograph.zero_state.in_forward:
             return _named_weights(self, *args, **kwargs)
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
@@ -119,13 +126,15 @@ class _Sharded:
         self: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         """Takes whole tensors as well as DTensors."""
-        site = self._zerograph
+        module_state = self._zerograph
         for name, parameter in _torch.own_parameters(self).items():
             value = state.get(prefix + name)
             if not (_torch.is_dtensor(parameter) and isinstance(value, Tensor)):
                 continue
-            if isinstance(value, DTensor) and name in site.taps:
-                state[prefix + name] = site.owner.reshard(site.taps[name].index, value)
+            if isinstance(value, DTensor) and name in module_state.sharded_params:
+                state[prefix + name] = module_state.zero_state.reshard(
+                    module_state.sharded_params[name].index, value
+                )
             elif not isinstance(value, DTensor) and value.shape == parameter.shape:
                 state[prefix + name] = Sharder.shard_like(parameter, value)
         # The shards must stay the tensors that the runtime and the optimizer hold.
@@ -153,11 +162,11 @@ class _ShardedRecurrent(_Sharded):
 
 def _weight_property(name: str) -> property:
     def weight(module: Any) -> Any:
-        site = module._zerograph
-        if site.owner.in_forward and torch.compiler.is_compiling():
-            tap = site.taps[name]
-            return READ(tap.handle, tap.description)
-        return site.read(name, module._parameters.get(name))
+        module_state = module._zerograph
+        if module_state.zero_state.in_forward and torch.compiler.is_compiling():
+            sharded = module_state.sharded_params[name]
+            return READ(sharded.handle, sharded.description)
+        return module_state.read(name, module._parameters.get(name))
 
     _torch.skip_frame(weight.__code__)
     return property(weight)
@@ -169,12 +178,14 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site = self._zerograph
-        if not site.owner.in_forward:
-            return site.enter(call_forward, self, args, kwargs)
-        if site.role is Role.INLINE or (site.role is Role.REGION and torch.compiler.is_compiling()):
+        module_state = self._zerograph
+        if not module_state.zero_state.in_forward:
+            return module_state.enter(call_forward, self, args, kwargs)
+        if module_state.role is Role.INLINE or (
+            module_state.role is Role.REGION and torch.compiler.is_compiling()
+        ):
             return base.forward(self, *args, **kwargs)
-        return site.run_apart(base, self, args, kwargs)
+        return module_state.run_apart(base, self, args, kwargs)
 
     @functools.wraps(base.__init__)
     def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -215,10 +226,10 @@ def _named_weights(
     if recurse:
         members = module.named_modules(prefix=prefix, remove_duplicate=remove_duplicate)
     for path, member in members:
-        taps = member._zerograph.taps if hasattr(member, "_zerograph") else {}
-        for name, tap in taps.items():
-            if not (remove_duplicate and tap in seen):
-                seen.add(tap)
+        sharded_params = member._zerograph.sharded_params if hasattr(member, "_zerograph") else {}
+        for name, sharded in sharded_params.items():
+            if not (remove_duplicate and sharded in seen):
+                seen.add(sharded)
                 yield path + ("." if path else "") + name, getattr(member, name)
 
 
@@ -246,17 +257,17 @@ def restore_checkpointing(subclass: type) -> None:
 
 
 def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
-    """A rank whose sequences end early serves the others until theirs have ended."""
+    """Wrap `generate`, so that a rank that ends early shadows the others' collectives."""
 
-    def together(self: Any, *args: Any, **kwargs: Any) -> Any:
-        owner = self._zerograph.owner
-        if owner.in_forward:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        zero_state = self._zerograph.zero_state
+        if zero_state.in_forward:
             return generate(self, *args, **kwargs)
-        with owner.runtime.forward(f"{type(self).__name__}.generate", training=False):
+        with zero_state.runtime.forward(f"{type(self).__name__}.generate", training=False):
             return generate(self, *args, **kwargs)
 
-    _torch.skip_frame(together.__code__)
-    return functools.wraps(generate)(together)
+    _torch.skip_frame(wrapper.__code__)
+    return functools.wraps(generate)(wrapper)
 
 
 def _refusing_shards(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from zerograph.capture.module_state import cast_inputs
 from zerograph.capture.partition import partition
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.passes import ir
-from zerograph.planning.planner import Cut, Planner
+from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.schedule.nodes import Direction
 
 _CPU = torch.device("cpu")
@@ -40,7 +40,9 @@ class _Captured(BaseException):
     """Carries the graphs out of AOTAutograd, which would go on to compile and run them."""
 
 
-def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = True) -> list[Cut]:
+def capture(
+    model: nn.Module, example: Example, planner: Planner, fold: bool = True
+) -> list[SegmentedGraph]:
     """The forward and the backward in segments, with their costs."""
     folds = find_folds(model, planner.layout) if fold else []
     symbolic = bool(example.sizes)
@@ -66,7 +68,7 @@ def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = T
 
 def _capture(
     model: nn.Module, example: Example, planner: Planner, folds: list[Fold], symbolic: bool
-) -> list[Cut]:
+) -> list[SegmentedGraph]:
     config, layout, mode = planner.config, planner.layout, _torch.fake_mode()
     # A size of 1 is never symbolic.
     examples = {symbol: max(2, size) for symbol, size in example.sizes.items()}
@@ -74,7 +76,7 @@ def _capture(
     if symbolic:
         sizes = {s: _torch.symbolic_size(mode, str(s), size) for s, size in examples.items()}
     skipped = {param for fold in folds for param in fold.skipped_params}
-    params = [param for param in range(len(layout.slots)) if param not in skipped]
+    params = [param for param in range(len(layout.specs)) if param not in skipped]
     tables = [t for module in model.modules() for t in (_torch.own_buffers(module), vars(module))]
     places = [(t, name) for t in tables for name, v in t.items() if isinstance(v, Tensor)]
     with mode:
@@ -90,7 +92,7 @@ def _capture(
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> Tensor:
         weights = {
-            param: lambda h=handle, p=param: READ(h, layout.slots[p].describe(_CPU))
+            param: lambda h=handle, p=param: READ(h, layout.specs[p].describe(_CPU))
             for param, handle in zip(params, handles, strict=True)
         }
         remaining = iter(tensors)
@@ -126,7 +128,7 @@ def _capture(
     placeholders = forward.graph.find_nodes(op="placeholder")
     param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
 
-    def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> Cut:
+    def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> SegmentedGraph:
         inputs = module.graph.find_nodes(op="placeholder")
         bound = {i: param_named[inputs[i].name] for i in lowering.handle_positions(module.graph)}
         traced = planner.cut(lowering.bind(module, bound, frozenset()), direction)
@@ -134,7 +136,7 @@ def _capture(
         graph = traced.graph
         for fold in folds:
             graph = fold.unfold(graph, direction)
-        return Cut(graph, direction)
+        return SegmentedGraph(graph, direction)
 
     return [cut(forward, "forward", outputs), cut(backward, "backward", None)]
 

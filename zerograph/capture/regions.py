@@ -21,12 +21,12 @@ class Role(enum.Enum):
     """How a module's forward is captured."""
 
     INLINE = enum.auto()  # with its caller's
-    DRIVER = enum.auto()  # not at all: it is the loop over a long stack
+    EAGER_PARENT = enum.auto()  # not at all: its forward loops over a long stack in Python
     REGION = enum.auto()  # by itself, unless its caller is being traced
 
 
 def choose_roles(model: nn.Module, capture: Capture) -> dict[nn.Module, Role]:
-    """The drivers, and the regions: their blocks, and their other members that have parameters."""
+    """Find the eager parents, and the regions: their blocks and other children with parameters."""
     roles: dict[nn.Module, Role] = {}
 
     def visit(module: nn.Module) -> None:
@@ -35,7 +35,7 @@ def choose_roles(model: nn.Module, capture: Capture) -> dict[nn.Module, Role]:
         containers = list(_containers(module))
         blocks = {b for c in containers for b in _blocks_in(c, _FEWEST_BLOCKS[capture])}
         if blocks:
-            roles[module] = Role.DRIVER
+            roles[module] = Role.EAGER_PARENT
         for member in (child for container in containers for child in container.children()):
             if not isinstance(member, _WITHOUT_FORWARD) and _has_parameters(member):
                 if blocks:

@@ -13,12 +13,12 @@ from torch import nn
 
 from zerograph.checkpoint import codec, folders, model_state, optimizer_state, randomness, writing
 from zerograph.checkpoint.background import BackgroundSave
-from zerograph.checkpoint.collective import meet, settle_at_next_meeting, together
+from zerograph.checkpoint.collective import begin, failing_on_all_ranks, finish_at_next_call
 from zerograph.checkpoint.description import describe
 from zerograph.checkpoint.reading import Save
 from zerograph.errors import CheckpointError, ConfigError, bad_value
-from zerograph.lookup import owner_of_model, unwrapped
-from zerograph.state import Owner
+from zerograph.lookup import unwrapped, zero_state_of
+from zerograph.state import ZeroState
 
 _AS_BEFORE = "The path holds what it held before."
 _HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
@@ -51,31 +51,35 @@ def save(
     """
     if type(keep) is not int or keep < 1:
         raise ConfigError(bad_value("keep", keep, "an integer, 1 or more"))
-    owner, model, path = owner_of_model(model), unwrapped(model), Path(path).expanduser().absolute()
-    communicator, roll = owner.communicator, owner.roll
-    owner.require_sound()
-    meet(owner, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
+    zero_state, model, path = (
+        zero_state_of(model),
+        unwrapped(model),
+        Path(path).expanduser().absolute(),
+    )
+    communicator, coordinator = zero_state.communicator, zero_state.coordinator
+    zero_state.require_consistent()
+    begin(zero_state, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
     state = model.state_dict(keep_vars=True)
-    prints = roll.share(model_state.buffer_prints(state))
-    with together(owner, _AS_BEFORE):
+    prints = coordinator.all_gather_object(model_state.buffer_prints(state))
+    with failing_on_all_ranks(zero_state, _AS_BEFORE):
         part = writing.Part(communicator.rank)
-        model_state.collect(part, state, prints, owner, frozen)
-        _add_training(part, owner, model, optimizer, scheduler, extra)
+        model_state.collect(part, state, prints, zero_state, frozen)
+        _add_training(part, zero_state, model, optimizer, scheduler, extra)
         part = part.snapshot() if background else part
-    token = roll.share(uuid.uuid4().hex if communicator.rank == 0 else None)[0]
+    token = coordinator.all_gather_object(uuid.uuid4().hex if communicator.rank == 0 else None)[0]
     folder = folders.unfinished(path, token)
-    with together(owner, _AS_BEFORE):
+    with failing_on_all_ranks(zero_state, _AS_BEFORE):
         if communicator.rank == 0:
             folders.begin(path, token)
     if background:
-        running = BackgroundSave(folder, part, keep, communicator.group, owner.config.timeout)
-        settle_at_next_meeting(owner, running)
+        running = BackgroundSave(folder, part, keep, communicator.group, zero_state.config.timeout)
+        finish_at_next_call(zero_state, running)
         return running
     try:
-        with together(owner, _AS_BEFORE):
+        with failing_on_all_ranks(zero_state, _AS_BEFORE):
             own = writing.write_part(folder, part)
-        seals = roll.share({name: tuple(seal) for name, seal in own.items()})
-        with together(owner, _AS_BEFORE):
+        seals = coordinator.all_gather_object({name: tuple(seal) for name, seal in own.items()})
+        with failing_on_all_ranks(zero_state, _AS_BEFORE):
             if communicator.rank == 0:
                 writing.finish(folder, seals, keep)
     except CheckpointError:
@@ -105,22 +109,26 @@ def load(
         strict: Whether the model and the checkpoint must have the same names.
         random_state: Whether torch's, NumPy's and Python's generators are restored.
     """
-    owner, model, path = owner_of_model(model), unwrapped(model), Path(path).expanduser().absolute()
-    communicator, roll = owner.communicator, owner.roll
-    meet(owner, "zerograph.load", path, optimizer, scheduler, strict)
+    zero_state, model, path = (
+        zero_state_of(model),
+        unwrapped(model),
+        Path(path).expanduser().absolute(),
+    )
+    communicator, coordinator = zero_state.communicator, zero_state.coordinator
+    begin(zero_state, "zerograph.load", path, optimizer, scheduler, strict)
     unchanged = "Nothing was loaded."
-    with together(owner, unchanged):
+    with failing_on_all_ranks(zero_state, unchanged):
         name = folders.newest(path).relative_to(path) if communicator.rank == 0 else None
-    folder = path / roll.share(name and str(name))[0]
-    with together(owner, unchanged):
+    folder = path / coordinator.all_gather_object(name and str(name))[0]
+    with failing_on_all_ranks(zero_state, unchanged):
         stored = Save(folder)
         stored.verify(communicator.rank, communicator.size)
-    with together(owner, unchanged), torch.inference_mode(False), torch.no_grad():
-        owner.reload_states()
+    with failing_on_all_ranks(zero_state, unchanged), torch.inference_mode(False), torch.no_grad():
+        zero_state.reload_states()
         # After a failed step it would only raise again.
         with contextlib.suppress(Exception):
-            owner.fold_states()
-        pieces: list[Any] = [model_state.Weights(stored, model, owner, strict)]
+            zero_state.fold_states()
+        pieces: list[Any] = [model_state.Weights(stored, model, zero_state, strict)]
         if optimizer is not None:
             pieces.append(
                 optimizer_state.OptimizerState(stored, optimizer, model, communicator.rank)
@@ -129,28 +137,35 @@ def load(
         extra, generators = stored.decode(own["extra"]), stored.decode(own["random"])
     for piece in pieces[not strict :]:
         # A rank has only its own experts.
-        if spare := piece.saved_names.difference(*roll.share(sorted(piece.names))):
+        if spare := piece.saved_names.difference(
+            *coordinator.all_gather_object(sorted(piece.names))
+        ):
             raise model_state.misfit(stored, f"has '{min(spare)}', which is not here")
 
-    _load_scheduler(owner, stored, scheduler, unchanged)
-    owner.damage, earlier = _HALF_LOADED, owner.damage
-    with together(owner, _HALF_LOADED), torch.no_grad():
+    _load_scheduler(zero_state, stored, scheduler, unchanged)
+    zero_state.damage, earlier = _HALF_LOADED, zero_state.damage
+    with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
         for piece in pieces:
             piece.apply()
         if random_state:
             randomness.restore(generators, communicator.device)
     # Weights alone do not mend an optimizer that has taken half a step.
-    owner.damage = None if optimizer is not None or earlier == _HALF_LOADED else earlier
-    owner.gather_ahead("zerograph.load")
+    zero_state.damage = None if optimizer is not None or earlier == _HALF_LOADED else earlier
+    zero_state.gather_ahead("zerograph.load")
     return extra
 
 
 def _add_training(
-    part: writing.Part, owner: Owner, model: nn.Module, optimizer: Any, scheduler: Any, extra: Any
+    part: writing.Part,
+    zero_state: ZeroState,
+    model: nn.Module,
+    optimizer: Any,
+    scheduler: Any,
+    extra: Any,
 ) -> None:
-    communicator, keep = owner.communicator, part.keep
+    communicator, keep = zero_state.communicator, part.keep
     if optimizer is not None:
-        owner.fold_states()
+        zero_state.fold_states()
         optimizer_state.collect(part, optimizer, model)
     part.state["extra"] = codec.encode(extra, "'extra'", keep)
     part.state["random"] = codec.encode(randomness.capture(communicator.device), "random", keep)
@@ -165,11 +180,11 @@ def _add_training(
             part.state["export"] = {"error": f"{type(error).__name__}: {error}"}
 
 
-def _load_scheduler(owner: Owner, stored: Save, scheduler: Any, unchanged: str) -> None:
+def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any, unchanged: str) -> None:
     """Only trying shows whether it takes the state, so a failure on any rank is undone."""
     before = None if scheduler is None else copy.deepcopy(scheduler.state_dict())
     try:
-        with together(owner, unchanged):
+        with failing_on_all_ranks(zero_state, unchanged):
             if scheduler is not None:
                 saved = stored.parts[0].get("scheduler", {"class": "no scheduler"})
                 if saved["class"] != type(scheduler).__name__:

@@ -49,7 +49,7 @@ class BackgroundSave:
         if self._outcome:
             raise CheckpointError(self._failure(self._outcome))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """The same, unless `wait` has told of it."""
         if not self._is_reported:
             self.wait()

@@ -6,34 +6,38 @@ from pathlib import Path
 from typing import Any
 
 from zerograph.checkpoint.background import BackgroundSave
-from zerograph.coordination.coordinator import failing_together
-from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.coordinator import raise_on_all_ranks
+from zerograph.coordination.group_state import GroupState
 from zerograph.errors import CheckpointError, UnsupportedError
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
-_latest: weakref.WeakKeyDictionary[Lockstep, BackgroundSave] = weakref.WeakKeyDictionary()
+_latest: weakref.WeakKeyDictionary[GroupState, BackgroundSave] = weakref.WeakKeyDictionary()
 
 
-def meet(owner: Owner, doing: str, path: Path, *arguments: Any) -> None:
+def begin(zero_state: ZeroState, doing: str, path: Path, *arguments: Any) -> None:
     """Wait for all ranks, and for a save that is still running in the background."""
-    lockstep = owner.lockstep
-    if owner.lent or lockstep.busy:
+    group_state = zero_state.group_state
+    if zero_state.unsharded or group_state.busy:
         raise UnsupportedError(
             f"{doing} cannot run inside a forward, a backward, GatheredParameters or "
             "unwrap_model_for_generation. Call it outside."
         )
     plain = [each if isinstance(each, int | None) else type(each).__name__ for each in arguments]
-    facts = {"The model": f"number {owner.communicator.model}", "The path": str(path)}
-    lockstep.together(doing, owner.config.timeout, facts | {"The other arguments": str(plain)})
-    if (running := _latest.pop(lockstep, None)) is not None:
-        with together(owner, f"This {doing} has done nothing."):
-            running.settle()
+    facts = {"The model": f"number {zero_state.communicator.model}", "The path": str(path)}
+    group_state.assert_same_across_ranks(
+        doing, zero_state.config.timeout, facts | {"The other arguments": str(plain)}
+    )
+    if (running := _latest.pop(group_state, None)) is not None:
+        with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
+            running.flush()
 
 
-def settle_at_next_meeting(owner: Owner, running: BackgroundSave) -> None:
-    _latest[owner.lockstep] = running
+def finish_at_next_call(zero_state: ZeroState, running: BackgroundSave) -> None:
+    _latest[zero_state.group_state] = running
 
 
-def together(owner: Owner, consequence: str) -> contextlib.AbstractContextManager[None]:
+def failing_on_all_ranks(
+    zero_state: ZeroState, consequence: str
+) -> contextlib.AbstractContextManager[None]:
     """A block that raises `CheckpointError` on all ranks if it fails on one."""
-    return failing_together(owner.roll, consequence, CheckpointError)
+    return raise_on_all_ranks(zero_state.coordinator, consequence, CheckpointError)

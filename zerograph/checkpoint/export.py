@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint import folders
-from zerograph.checkpoint.collective import meet, together
+from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.description import Description, describe
-from zerograph.checkpoint.model_state import slots_of
+from zerograph.checkpoint.model_state import specs_of
 from zerograph.checkpoint.reading import Save
 from zerograph.checkpoint.tensor_files import Kind, TensorFiles
 from zerograph.errors import CheckpointError
-from zerograph.lookup import owner_of_model, unwrapped
-from zerograph.sharding.mesh import Span
-from zerograph.state import Owner
+from zerograph.lookup import unwrapped, zero_state_of
+from zerograph.sharding.mesh import MeshDim
+from zerograph.state import ZeroState
 
 _KEPT = "An earlier export in the folder is kept."
 
@@ -34,13 +34,13 @@ def export(
         folder: Where to.
         dtype: For the floating parameters. By default the masters'.
     """
-    owner, model, folder = owner_of_model(model), unwrapped(model), Path(folder).expanduser()
-    owner.require_sound()
-    meet(owner, "zerograph.export", folder)
-    roll, writes = owner.roll, owner.rank == 0
-    kinds = whole_kinds(owner, model, dtype)
+    zero_state, model, folder = zero_state_of(model), unwrapped(model), Path(folder).expanduser()
+    zero_state.require_consistent()
+    begin(zero_state, "zerograph.export", folder)
+    coordinator, writes = zero_state.coordinator, zero_state.rank == 0
+    kinds = whole_kinds(zero_state, model, dtype)
     names: dict[str, str] = {}
-    with together(owner, _KEPT):
+    with failing_on_all_ranks(zero_state, _KEPT):
         if writes:
             description = describe(model)
             names = description.names(kinds)
@@ -48,8 +48,13 @@ def export(
                 folder, description, {new: kinds[old] for old, new in names.items()}
             )
     try:
-        failure = stream(owner, model, roll.share(names)[0], lambda n, t: files.write(names[n], t))
-        with together(owner, _KEPT):
+        failure = stream(
+            zero_state,
+            model,
+            coordinator.all_gather_object(names)[0],
+            lambda n, t: files.write(names[n], t),
+        )
+        with failing_on_all_ranks(zero_state, _KEPT):
             if failure is not None:
                 raise failure
             if writes:
@@ -87,32 +92,34 @@ def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None
     return len(keys)
 
 
-def whole_kinds(owner: Owner, model: nn.Module, dtype: torch.dtype | None) -> dict[str, Kind]:
+def whole_kinds(
+    zero_state: ZeroState, model: nn.Module, dtype: torch.dtype | None
+) -> dict[str, Kind]:
     """Of the tensors in the state dict, with all ranks' experts. It is collective."""
     return {
         name: _cast((tuple(value.shape), value.dtype), isinstance(value, nn.Parameter) and dtype)
-        for names, value in _entries(owner, model)
+        for names, value in _entries(zero_state, model)
         for name in names
     }
 
 
 def stream(
-    owner: Owner, model: nn.Module, wanted: Any, take: Callable[[str, Tensor], None]
+    zero_state: ZeroState, model: nn.Module, wanted: Any, take: Callable[[str, Tensor], None]
 ) -> Exception | None:
     """Give the first rank each of the wanted tensors whole, and return what that raised.
 
     It is collective, so a failure must not end it early.
     """
-    slots, failure = slots_of(owner), None
-    for names, value in _entries(owner, model):
+    specs, failure = specs_of(zero_state), None
+    for names, value in _entries(zero_state, model):
         if not any(name in wanted for name in names):
             continue
-        slot = slots.get(id(value))
-        whole = value.detach() if slot is None else owner.sharder.whole(value, slot)
+        spec = specs.get(id(value))
+        whole = value.detach() if spec is None else zero_state.sharder.whole(value, spec)
         if len(names) > 1:
-            whole = owner.sharder.join(whole, whole.numel(), Span(len(names)), names[0])
+            whole = zero_state.sharder.join(whole, whole.numel(), MeshDim(len(names)), names[0])
         for name, own in zip(names, whole.reshape(len(names), *value.shape), strict=True):
-            if owner.rank == 0 and failure is None and name in wanted:
+            if zero_state.rank == 0 and failure is None and name in wanted:
                 try:
                     take(name, own)
                 except Exception as error:
@@ -120,10 +127,10 @@ def stream(
     return failure
 
 
-def _entries(owner: Owner, model: nn.Module) -> Iterator[tuple[list[str], Tensor]]:
+def _entries(zero_state: ZeroState, model: nn.Module) -> Iterator[tuple[list[str], Tensor]]:
     """Each tensor with its name, or with the names of the experts that ranks hold in its place."""
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
-    everyone = owner.roll.share(tuple(state))
+    everyone = zero_state.coordinator.all_gather_object(tuple(state))
     for names, value in zip(
         zip(*dict.fromkeys(everyone), strict=True), state.values(), strict=True
     ):

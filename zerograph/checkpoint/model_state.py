@@ -13,29 +13,31 @@ from zerograph.checkpoint.reading import Save
 from zerograph.checkpoint.writing import Part, Rows
 from zerograph.errors import CheckpointError
 from zerograph.offload import files
-from zerograph.sharding.layout import Slot
-from zerograph.state import Owner
+from zerograph.sharding.layout import ParamSpec
+from zerograph.state import ZeroState
 from zerograph.unshard.copies import fingerprint
 
 
-def slots_of(owner: Owner) -> dict[int, Slot]:
+def specs_of(zero_state: ZeroState) -> dict[int, ParamSpec]:
     """By the parameter's identity."""
-    return dict(zip(map(id, owner.params), owner.layout.slots, strict=True))
+    return dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
 
 
-def add_shard(part: Part, key: str, tensor: Tensor, slot: Slot) -> None:
+def add_shard(part: Part, key: str, tensor: Tensor, spec: ParamSpec) -> None:
     """Add a parameter, or a tensor sharded like it. Only the first of equal copies is written."""
-    local, spread, rank = _torch.local_tensor(tensor), slot.spread, part.rank
-    is_first = spread.holders.position(rank) == 0
-    if is_first or (slot.travels and local.numel() and spread.copies.position(rank) == 0):
-        shape, start = tuple(tensor.shape), slot.extent(rank)[0] if slot.sharded else 0
+    local, sharding, rank = _torch.local_tensor(tensor), spec.sharding, part.rank
+    is_first = sharding.data_parallel_group.position(rank) == 0
+    if is_first or (
+        spec.travels and local.numel() and sharding.replicate_group.position(rank) == 0
+    ):
+        shape, start = tuple(tensor.shape), spec.extent(rank)[0] if spec.sharded else 0
         values = local if tensor.numel() else local.new_empty(shape)
-        part.tensors[key] = Rows(values, shape, start, slot.dim)
+        part.tensors[key] = Rows(values, shape, start, spec.dim)
 
 
-def read_shard(save: Save, key: str, slot: Slot, rank: int) -> Tensor:
+def read_shard(save: Save, key: str, spec: ParamSpec, rank: int) -> Tensor:
     """Read this rank's shard, however the tensor was sharded in the save."""
-    return save.tensor(key, slot.dim, slot.extent(rank)) if slot.sharded else save.tensor(key)
+    return save.tensor(key, spec.dim, spec.extent(rank)) if spec.sharded else save.tensor(key)
 
 
 def write_into(target: Tensor, values: Tensor) -> None:
@@ -53,18 +55,18 @@ def buffer_prints(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def collect(
-    part: Part, state: Mapping[str, Any], prints: Sequence[Any], owner: Owner, frozen: bool
+    part: Part, state: Mapping[str, Any], prints: Sequence[Any], zero_state: ZeroState, frozen: bool
 ) -> None:
     """Add a model's `state_dict()`, given all ranks' `buffer_prints`."""
-    slots, rank, keep = slots_of(owner), part.rank, part.keep
+    specs, rank, keep = specs_of(zero_state), part.rank, part.keep
     entries: dict[str, Any] = {}
     first_names: dict[int, str] = {}
     for name, value in state.items():
-        if (slot := slots.get(id(value))) is not None:
+        if (spec := specs.get(id(value))) is not None:
             key = f"model.{first_names.setdefault(id(value), name)}"
             entries[name] = {"parameter": key if frozen or value.requires_grad else None}
             if entries[name]["parameter"]:
-                add_shard(part, key, value, slot)
+                add_shard(part, key, value, spec)
         elif name in prints[rank]:
             holders = [other for other, own in enumerate(prints) if name in own]
             writer = next(other for other in holders if prints[other][name] == prints[rank][name])
@@ -80,9 +82,9 @@ def collect(
 class Weights:
     """What a save has for one rank of a model. Making this checks that it fits."""
 
-    def __init__(self, save: Save, model: nn.Module, owner: Owner, strict: bool) -> None:
+    def __init__(self, save: Save, model: nn.Module, zero_state: ZeroState, strict: bool) -> None:
         self._save, self._model = save, model
-        self._slots, self._rank = slots_of(owner), owner.rank
+        self._specs, self._rank = specs_of(zero_state), zero_state.rank
         own = save.parts[self._rank % len(save.parts)]["model"]
         entries, state = save.united("model") | own, model.state_dict(keep_vars=True)
         self.names, self.saved_names = set(state), set(entries)
@@ -99,7 +101,7 @@ class Weights:
             key = entry["parameter"] if "parameter" in entry else _key_in(entry["value"])
             if isinstance(value, Tensor):
                 self._require_fit(name, value, key)
-            if id(value) not in self._slots:
+            if id(value) not in self._specs:
                 self._others[name] = save.tensor(key) if key else save.decode(entry["value"])
             elif self._parameters.setdefault(id(value), (value, key))[1] != key:
                 raise misfit(save, f"has a '{name}' of its own, which this model ties to another")
@@ -107,14 +109,14 @@ class Weights:
     def apply(self) -> None:
         for parameter, key in self._parameters.values():
             write_into(
-                parameter, read_shard(self._save, key, self._slots[id(parameter)], self._rank)
+                parameter, read_shard(self._save, key, self._specs[id(parameter)], self._rank)
             )
             torch.autograd.graph.increment_version(parameter)
         if self._others:
             self._model.load_state_dict(self._others, strict=False)
 
     def _require_fit(self, name: str, value: Tensor, key: str | None) -> None:
-        if key is None or (isinstance(value, DTensor) and id(value) not in self._slots):
+        if key is None or (isinstance(value, DTensor) and id(value) not in self._specs):
             raise misfit(self._save, f"has another kind of thing as '{name}'")
         shape, dtype = self._save.kind_of(key)
         castable = dtype == value.dtype or (dtype.is_floating_point and value.is_floating_point())

@@ -17,9 +17,9 @@ from zerograph.checkpoint.writing import Part
 from zerograph.errors import CheckpointError
 from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
 from zerograph.optim.optimizer import Optimizer
-from zerograph.sharding.layout import Slot
+from zerograph.sharding.layout import ParamSpec
 from zerograph.sharding.placement import ON_DEVICE
-from zerograph.state import Owner, ShardedParam, lookup
+from zerograph.state import ShardedParam, ZeroState, lookup
 
 # How an optimizer computes, which is up to the job that loads.
 _IMPLEMENTATION = "fused", "foreach", "capturable"
@@ -33,8 +33,8 @@ class _Member(NamedTuple):
     sharded: ShardedParam | None  # if it belongs to a compiled model
 
     @property
-    def slot(self) -> Slot | None:
-        return None if self.sharded is None else self.sharded.slot
+    def spec(self) -> ParamSpec | None:
+        return None if self.sharded is None else self.sharded.spec
 
 
 def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
@@ -43,19 +43,19 @@ def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
     inner, outer = _layers(optimizer)
     entries: dict[str, Any] = {}
     for member in _members(inner, model):
-        name, parameter, slot, state = member.name, member.parameter, member.slot, {}
+        name, parameter, spec, state = member.name, member.parameter, member.spec, {}
         for key, value in inner.state.get(parameter, {}).items():
             picked = (
                 inner.state[parameter].get("picked") if key in zenflow_columns.UNPICKED else None
             )
-            if picked is not None and slot is not None and slot.dim:
+            if picked is not None and spec is not None and spec.dim:
                 # Ranks hold unequal numbers of these columns, so they are saved in their places.
-                shard = zenflow_columns.OwnColumns(slot, part.rank).as_shard(value, picked)
+                shard = zenflow_columns.OwnColumns(spec, part.rank).as_shard(value, picked)
                 value = _torch.dtensor_like(cast(DTensor, parameter), shard)
             by_rows = isinstance(value, DTensor) or step_hooks.is_elementwise(key, value, parameter)
-            if slot is not None and by_rows:
+            if spec is not None and by_rows:
                 state[key] = {"rows": f"optimizer.{name}.{key}"}
-                add_shard(part, state[key]["rows"], value, slot)
+                add_shard(part, state[key]["rows"], value, spec)
             else:
                 state[key] = codec.encode(value, f"The optimizer's '{key}' of '{name}'", keep)
         entries[name] = {"group": member.group, "state": state}
@@ -111,8 +111,8 @@ class OptimizerState:
         self._prepare()
 
     def apply(self) -> None:
-        for room, read in self._reads:
-            write_into(room, read())
+        for buffer, read in self._reads:
+            write_into(buffer, read())
         inner = self._inner
         for group, saved in zip(inner.param_groups, self._settings["groups"], strict=True):
             for key, value in saved.items():
@@ -122,72 +122,74 @@ class OptimizerState:
                     group[key] = value
         inner.state.clear()
         inner.state.update({member.parameter: state for member, state in self._states if state})
-        for owner in step_hooks.owners_of(inner):
-            owner.optimizers.add(inner)
+        for zero_state in step_hooks.zero_states_of(inner):
+            zero_state.optimizers.add(inner)
         if self._outer is not None:
             self._outer.load_own_state(self._settings["own"])
 
     def _prepare(self) -> None:
         """Decode what is small, and find a tensor for each of the others."""
-        wanted: dict[Owner, list[tuple[offloaded_state.Wanted, dict[str, Any]]]] = {}
+        wanted: dict[ZeroState, list[tuple[offloaded_state.Wanted, dict[str, Any]]]] = {}
         rows = []
         for position, (member, saved) in enumerate(self._states):
             state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
             self._states[position] = member, state
             for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
-                (shape, dtype), slot = self._save.kind_of(key), member.slot
-                expected = slot and (
-                    slot.shape[:1] + shape[1:] if name in zenflow_columns.UNPICKED else slot.shape
+                (shape, dtype), spec = self._save.kind_of(key), member.spec
+                expected = spec and (
+                    spec.shape[:1] + shape[1:] if name in zenflow_columns.UNPICKED else spec.shape
                 )
-                if member.sharded is None or slot is None or shape != expected:
+                if member.sharded is None or spec is None or shape != expected:
                     raise misfit(self._save, f"has '{key}' in the shape {shape}")
-                owner, param = member.sharded.owner, member.sharded.index
+                zero_state, param = member.sharded.zero_state, member.sharded.index
                 if name in zenflow_columns.UNPICKED:
-                    state[name] = self._room_for_unpicked(owner, slot, name, dtype, state["picked"])
-                    read = functools.partial(self._read_unpicked, key, slot, state["picked"])
+                    state[name] = self._allocate_unpicked(
+                        zero_state, spec, name, dtype, state["picked"]
+                    )
+                    read = functools.partial(self._read_unpicked, key, spec, state["picked"])
                     rows.append((state, name, read))
                     continue
                 rows.append(
-                    (state, name, functools.partial(read_shard, self._save, key, slot, self._rank))
+                    (state, name, functools.partial(read_shard, self._save, key, spec, self._rank))
                 )
                 there = self._inner.state.get(member.parameter, {}).get(name)
                 if step_hooks.is_elementwise(name, there, member.parameter):
                     state[name] = there
                 else:
                     each = offloaded_state.Wanted(param, name, member.parameter.dtype)
-                    wanted.setdefault(owner, []).append((each, state))
-        for owner, own in wanted.items():
-            rooms = offloaded_state.zeros(owner, [each for each, _ in own])
+                    wanted.setdefault(zero_state, []).append((each, state))
+        for zero_state, own in wanted.items():
+            allocate = offloaded_state.zeros(zero_state, [each for each, _ in own])
             for each, state in own:
-                state[each.key] = rooms[each]
+                state[each.key] = allocate[each]
         self._reads = [(state[name], read) for state, name, read in rows]
 
     def _small(self, member: _Member, key: str, value: Any) -> Any:
-        value, slot = self._save.decode(value), member.slot
-        if not isinstance(value, Tensor) or (slot is not None and slot.home != ON_DEVICE):
+        value, spec = self._save.decode(value), member.spec
+        if not isinstance(value, Tensor) or (spec is not None and spec.placement != ON_DEVICE):
             return value
         group = self._inner.param_groups[member.group]
         stays = key == "step" and not (group.get("fused") or group.get("capturable"))
         return value if stays else value.to(member.parameter.device)
 
-    def _room_for_unpicked(
-        self, owner: Owner, slot: Slot, name: str, dtype: torch.dtype, picked: Tensor
+    def _allocate_unpicked(
+        self, zero_state: ZeroState, spec: ParamSpec, name: str, dtype: torch.dtype, picked: Tensor
     ) -> Tensor:
-        own = zenflow_columns.OwnColumns(slot, self._rank)
+        own = zenflow_columns.OwnColumns(spec, self._rank)
         shape = own.shard_shape[0], int((~own.of(picked)).sum())
-        device = owner.device if name == "pending" else "cpu"
+        device = zero_state.device if name == "pending" else "cpu"
         return zenflow_columns.wrap_unpicked(
-            owner, slot, torch.empty(shape, dtype=dtype, device=device)
+            zero_state, spec, torch.empty(shape, dtype=dtype, device=device)
         )
 
-    def _read_unpicked(self, key: str, slot: Slot, picked: Tensor) -> Tensor:
+    def _read_unpicked(self, key: str, spec: ParamSpec, picked: Tensor) -> Tensor:
         """A save has ZenFlow's unpicked columns by themselves, or in the parameter's shape."""
-        save, own = self._save, zenflow_columns.OwnColumns(slot, self._rank)
-        if save.kind_of(key)[0] == slot.shape:
-            return read_shard(save, key, slot, self._rank).flatten(1)[:, ~own.of(picked)]
-        if slot.dim:
+        save, own = self._save, zenflow_columns.OwnColumns(spec, self._rank)
+        if save.kind_of(key)[0] == spec.shape:
+            return read_shard(save, key, spec, self._rank).flatten(1)[:, ~own.of(picked)]
+        if spec.dim:
             return own.unpicked_in(save.tensor(key), picked)
-        return read_shard(save, key, slot, self._rank)
+        return read_shard(save, key, spec, self._rank)
 
 
 def _key_of(value: Any) -> Any:

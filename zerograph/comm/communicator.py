@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool
+from zerograph.buffer_pool import BufferPool
 from zerograph.comm import subgroups
-from zerograph.comm.reduction_stages import Leg, Scatter
+from zerograph.comm.reduction_stages import ReductionStage, Scatter
 from zerograph.comm.subgroups import Lease, lease_group
-from zerograph.comm.transports import Parcel, Transport, choose_transport
+from zerograph.comm.transports import FlatBuffer, Transport, choose_transport
 from zerograph.config import Config
-from zerograph.coordination.coordinator import Roll
+from zerograph.coordination.coordinator import Coordinator
 from zerograph.process_groups import backend_of
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.mesh import MeshDim
 
 
 @dataclass
@@ -35,11 +35,7 @@ class Traffic:
 
 @dataclass(eq=False)
 class Transfer:
-    """Collectives under way.
-
-    It holds their tensors until the compute stream has waited for them. All of them were
-    allocated on that stream, so the allocator needs no `record_stream`.
-    """
+    """Collectives in flight, with their tensors. See [Note: buffer lifetime] in buffer_pool.py."""
 
     what: str
     works: list[Any] = field(default_factory=list)
@@ -48,135 +44,150 @@ class Transfer:
 
 
 class Communicator:
-    """Starts collectives, on their own streams on a GPU, and waits for them.
+    """Launches collectives, on their own streams on a GPU, and waits for them.
 
-    Its callers have agreed on each with the other ranks, through `roll`, where the model goes
-    by the number `model`.
+    Callers must have agreed on each collective with the other ranks, through `coordinator`, which
+    knows this model by the number `model`.
     """
 
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, config: Config, roll: Roll
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        config: Config,
+        coordinator: Coordinator,
     ) -> None:
-        self.roll = roll
-        self.model = next(roll.numbers)
+        self.coordinator = coordinator
+        self.model = next(coordinator.model_ids)
         self.timeout = timeout = config.timeout
         self.group = group
         self.device = device
         self.rank = group.rank()
         self.size = group.size()
         self.transport = choose_transport(group, device)
-        self.wire = self.transport.wire.configured(config)
-        self._leased: dict[Span, tuple[Lease, Transport]] = {}
-        self._for_reductions: dict[Span, Lease] = {}
-        self._meshes: dict[Span, DeviceMesh] = {}
+        self.traits = self.transport.traits.configured(config)
+        self._leased: dict[MeshDim, tuple[Lease, Transport]] = {}
+        self._for_reductions: dict[MeshDim, Lease] = {}
+        self._meshes: dict[MeshDim, DeviceMesh] = {}
         self.traffic = Traffic()
         # NCCL's wait orders streams; with a timeout it would also block the host.
         self.waits_on_host = on_host = backend_of(group, device.type) == "gloo"
         self._patience = timedelta(seconds=timeout) if on_host else None
-        self._under_way: set[Transfer] = set()
+        self._in_flight: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
-        weakref.finalize(self, _see_through, self._under_way, at_death)
+        weakref.finalize(self, _finish_in_flight, self._in_flight, at_death)
         self._gather_stream, self._reduce_stream = (
             torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
             for _ in range(2)
         )
 
-    def open(self, spans: Iterable[Span], contended: Iterable[Span] = ()) -> None:
-        """Get the process groups of these spans. All ranks call this together.
+    def open(self, mesh_dims: Iterable[MeshDim], contended: Iterable[MeshDim] = ()) -> None:
+        """Create the process groups of these mesh dimensions. All ranks call this together.
 
-        The `contended` ones get a second for their reductions, if that is safe on all ranks.
+        The `contended` ones get a second group for their reductions, if that is safe on all ranks.
         """
-        wanted = {span for span in spans if span.size < self.size}
+        wanted = {mesh_dim for mesh_dim in mesh_dims if mesh_dim.size < self.size}
         if self.waits_on_host and self.device.type == "cpu" and self.size > 1:
             # Here transfers take cores from the compute, and our groups' threads take fewer.
-            wanted.add(Span(self.size))
-        for span in sorted(wanted - self._leased.keys()):
-            lease = lease_group(self.group, span, self.roll, self.timeout)
-            self._leased[span] = lease, type(self.transport)(lease.group)
+            wanted.add(MeshDim(self.size))
+        for mesh_dim in sorted(wanted - self._leased.keys()):
+            lease = lease_group(self.group, mesh_dim, self.coordinator, self.timeout)
+            self._leased[mesh_dim] = lease, type(self.transport)(lease.group)
         twice = sorted(set(contended) - self._for_reductions.keys())
-        if twice and all(self.roll.share(subgroups.keeps_order(self.group, self.device))):
-            for span in twice:
-                lease = lease_group(self.group, span, self.roll, self.timeout, "reductions")
-                self._for_reductions[span] = lease
-                self._warm_up(self.reducing_over(span))
+        if twice and all(
+            self.coordinator.all_gather_object(subgroups.keeps_order(self.group, self.device))
+        ):
+            for mesh_dim in twice:
+                lease = lease_group(
+                    self.group, mesh_dim, self.coordinator, self.timeout, "reductions"
+                )
+                self._for_reductions[mesh_dim] = lease
+                self._warm_up(self.reducing_over(mesh_dim))
 
-    def over(self, span: Span) -> Transport:
-        """The transport among this rank's fellows in a span."""
-        if span.size == self.size:
-            return self._leased.get(Span(self.size), (None, self.transport))[1]
-        return self._leased[span][1]
+    def over(self, mesh_dim: MeshDim) -> Transport:
+        """Return the transport for this rank's group along a mesh dimension."""
+        if mesh_dim.size == self.size:
+            return self._leased.get(MeshDim(self.size), (None, self.transport))[1]
+        return self._leased[mesh_dim][1]
 
-    def reducing_over(self, span: Span) -> Transport:
-        """The same for gradients, which has its own group where it can."""
-        lease = self._for_reductions.get(span)
-        return self.over(span) if lease is None else type(self.transport)(lease.group)
+    def reducing_over(self, mesh_dim: MeshDim) -> Transport:
+        """Return the transport for reductions, which has a group of its own where it can."""
+        lease = self._for_reductions.get(mesh_dim)
+        return self.over(mesh_dim) if lease is None else type(self.transport)(lease.group)
 
-    def mesh(self, span: Span) -> DeviceMesh:
-        """For DTensors that are sharded over the span."""
-        if span not in self._meshes:
-            lease = None if span.size == self.size else self._leased[span][0]
+    def mesh(self, mesh_dim: MeshDim) -> DeviceMesh:
+        """Return the `DeviceMesh` for DTensors that are sharded along the mesh dimension."""
+        if mesh_dim not in self._meshes:
+            lease = None if mesh_dim.size == self.size else self._leased[mesh_dim][0]
             group = self.group if lease is None else lease.group
-            mesh = self._meshes[span] = DeviceMesh.from_group(group, self.device.type)
+            mesh = self._meshes[mesh_dim] = DeviceMesh.from_group(group, self.device.type)
             # DTensors, and torch's caches of their layouts, may outlive the model.
             if lease is not None:
                 lease.keep_for(mesh)
-        return self._meshes[span]
+        return self._meshes[mesh_dim]
 
     def all_gather(
         self,
         what: str,
-        parcels: Sequence[Parcel],
+        flats: Sequence[FlatBuffer],
         own: Sequence[tuple[Tensor, Tensor]],
-        span: Span,
+        mesh_dim: MeshDim,
     ) -> Transfer:
-        """Copy each `(destination, shard)` of `own`, then fill in the rest of the parcels."""
-        transfer, transport = Transfer(f"gathering {what}", tensors=[parcels, own]), self.over(span)
-        with self._on(self._gather_stream), self.roll.waiting(transfer.what):
+        """Copy each `(destination, shard)` of `own`, then all-gather the rest of the buffers."""
+        transfer, transport = (
+            Transfer(f"gathering {what}", tensors=[flats, own]),
+            self.over(mesh_dim),
+        )
+        with self._on(self._gather_stream), self.coordinator.waiting(transfer.what):
             _torch.copy_many(own)
-            transfer.works += transport.all_gather(parcels)
-        self._under_way.add(transfer)
+            transfer.works += transport.all_gather(flats)
+        self._in_flight.add(transfer)
         self.traffic.all_gathers += 1
-        sent = sum(parcel.piece(transport.rank).nbytes for parcel in parcels)
-        self.traffic.sent_bytes += (span.size - 1) * sent
+        sent = sum(flat.piece(transport.rank).nbytes for flat in flats)
+        self.traffic.sent_bytes += (mesh_dim.size - 1) * sent
         return transfer
 
-    def reduce(self, what: str, legs: Sequence[Leg], beside: Sequence[Leg]) -> Transfer:
-        """Run legs of which each needs the one before, and start others beside the last.
+    def reduce(
+        self, what: str, stages: Sequence[ReductionStage], beside: Sequence[ReductionStage]
+    ) -> Transfer:
+        """Run `stages` one after the other, and start those in `beside` with the last.
 
-        Only the last is left running. Ranks reach their waits in different orders, so a leg that
-        started at a wait could find the others at a roll call.
+        Only the last stage is left running. Ranks reach their waits in different orders, so a stage
+        that started at a wait could find the other ranks in a negotiation.
         """
-        transfer = Transfer(f"reducing the gradients of {what}", tensors=[legs, beside])
-        with self._on(self._reduce_stream), self.roll.waiting(transfer.what):
-            for leg in legs:
+        transfer = Transfer(f"reducing the gradients of {what}", tensors=[stages, beside])
+        with self._on(self._reduce_stream), self.coordinator.waiting(transfer.what):
+            for stage in stages:
                 self._complete(transfer)
-                transfer.works, transfer.then = leg.start(), [leg.finish]
-            for leg in beside:
-                transfer.works += leg.start()
-        self._under_way.add(transfer)
+                transfer.works, transfer.then = stage.start(), [stage.finish]
+            for stage in beside:
+                transfer.works += stage.start()
+        self._in_flight.add(transfer)
         self.traffic.reductions += 1
-        self.traffic.sent_bytes += sum(leg.sent_bytes for leg in (*legs, *beside))
+        self.traffic.sent_bytes += sum(stage.sent_bytes for stage in (*stages, *beside))
         return transfer
 
     def wait(self, transfer: Transfer) -> None:
         """Make the results visible to compute. Under NCCL this does not block the host."""
-        self._under_way.discard(transfer)
-        with self.roll.waiting(transfer.what):
+        self._in_flight.discard(transfer)
+        with self.coordinator.waiting(transfer.what):
             self._complete(transfer)
         transfer.tensors.clear()
 
-    def exchange(self, span: Span, out: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Send each rank of the span its number of rows, and return the rows that they send."""
-        into, group = out.new_empty(sum(received), *out.shape[1:]), self.over(span).group
+    def exchange(
+        self, mesh_dim: MeshDim, out: Tensor, sent: list[int], received: list[int]
+    ) -> Tensor:
+        """Run an all-to-all with these numbers of rows, and return the rows that arrive."""
+        into, group = out.new_empty(sum(received), *out.shape[1:]), self.over(mesh_dim).group
         work = dist.all_to_all_single(into, out.contiguous(), received, sent, group, async_op=True)
         self.wait(Transfer("exchanging tokens", [work], [out]))
-        rows_away = len(out) - sent[span.position(self.rank)]
+        rows_away = len(out) - sent[mesh_dim.position(self.rank)]
         self.traffic.sent_bytes += rows_away * out[:1].nbytes
         return into
 
-    def add_up(self, what: str, tensor: Tensor, span: Span | None = None) -> None:
-        """Overwrite a small tensor with its sum over the span, by default over all ranks."""
-        if (transport := self.over(span or Span(self.size))).size > 1:
+    def add_up(self, what: str, tensor: Tensor, mesh_dim: MeshDim | None = None) -> None:
+        """All-reduce a small tensor in place, along a mesh dimension or over all ranks."""
+        if (transport := self.over(mesh_dim or MeshDim(self.size))).size > 1:
             work = dist.all_reduce(tensor, group=transport.group, async_op=True)
             self.wait(Transfer(f"adding up {what}", [work]))
 
@@ -189,9 +200,11 @@ class Communicator:
 
     def _warm_up(self, transport: Transport) -> None:
         """NCCL connects and allocates at its first use, which would be at a backward's peak."""
-        parcel = Parcel(torch.zeros(transport.size, dtype=torch.float32, device=self.device), 1, 0)
-        leg = Scatter(transport, [parcel], Pool(self.device))
-        self.wait(Transfer("connecting the group for reductions", leg.start(), [leg]))
+        flat = FlatBuffer(
+            torch.zeros(transport.size, dtype=torch.float32, device=self.device), 1, 0
+        )
+        stage = Scatter(transport, [flat], BufferPool(self.device))
+        self.wait(Transfer("connecting the group for reductions", stage.start(), [stage]))
 
     def _complete(self, transfer: Transfer) -> None:
         works, then, transfer.works, transfer.then = transfer.works, transfer.then, [], []
@@ -210,10 +223,10 @@ class Communicator:
             yield
 
 
-def _see_through(under_way: set[Transfer], timeout: timedelta | None) -> None:
-    """Finish what a dying model has started, since the other ranks may be waiting for it."""
+def _finish_in_flight(in_flight: set[Transfer], timeout: timedelta | None) -> None:
+    """Finish the collectives of a model that is freed, since other ranks may wait for them."""
     with contextlib.suppress(RuntimeError):
-        for transfer in under_way:
+        for transfer in in_flight:
             _wait(transfer.works, timeout)
 
 

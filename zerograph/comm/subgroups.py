@@ -1,4 +1,9 @@
-"""The one place where process groups are made inside a model's group."""
+"""Creates the process groups inside a model's group, and decides which get a second communicator.
+
+On one NCCL communicator an all-gather waits for the reduction before it. Two communicators can
+deadlock, unless all GPUs launch their kernels in one order. Negotiation gives the hosts that order,
+and NCCL passes it on to the GPU if it is asked to.
+"""
 
 import contextlib
 import os
@@ -11,11 +16,11 @@ import torch
 import torch.distributed as dist
 
 from zerograph import _torch, process_groups
-from zerograph.coordination.coordinator import Roll
-from zerograph.coordination.watchdog import Lookout
+from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.watchdog import Watchdog
 from zerograph.process_groups import backend_of
 from zerograph.sharding.layout import Layout
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.mesh import MeshDim
 
 Purpose = Literal["general", "reductions"]
 # The backend, the members and the purpose.
@@ -27,14 +32,14 @@ class Lease:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        self.lookouts: set[Lookout] = set()
+        self.watchdogs: set[Watchdog] = set()
 
     def is_sound(self) -> bool:
-        """A failed wait leaves gloo's connections closed, or with messages in them."""
-        return _is_alive(self.group) and all(each.verdict is None for each in self.lookouts)
+        """Whether the group is usable. A failed wait leaves gloo's connections closed or dirty."""
+        return _is_alive(self.group) and all(each.failure is None for each in self.watchdogs)
 
     def keep_for(self, user: object) -> None:
-        """Stay for as long as this object lives."""
+        """Keep the group for as long as this object lives."""
         weakref.finalize(user, lambda _: None, self).atexit = False
 
 
@@ -44,17 +49,23 @@ _permanent: dict[_Key, Lease] = {}
 
 
 def lease_group(
-    parent: dist.ProcessGroup, span: Span, roll: Roll, timeout: float, purpose: Purpose = "general"
+    parent: dist.ProcessGroup,
+    mesh_dim: MeshDim,
+    coordinator: Coordinator,
+    timeout: float,
+    purpose: Purpose = "general",
 ) -> Lease:
-    """The group of this rank's fellows in the span. All ranks of the parent call this together."""
-    members = tuple(roll.ranks[rank] for rank in span.members(parent.rank()))
+    """Return this rank's group along a mesh dimension. All ranks of `parent` call this together."""
+    members = tuple(coordinator.ranks[rank] for rank in mesh_dim.members(parent.rank()))
     key = dist.get_backend_config(parent), members, purpose
     lease = leases.get(key)
     # The garbage collector may have come by on some ranks only.
-    names = roll.share(lease.group.group_name if lease and lease.is_sound() else None)
-    pairs = ({names[rank] for rank in span.members(own)} for own in range(len(names)))
+    names = coordinator.all_gather_object(
+        lease.group.group_name if lease and lease.is_sound() else None
+    )
+    pairs = ({names[rank] for rank in mesh_dim.members(own)} for own in range(len(names)))
     if lease is None or None in names or any(len(found) > 1 for found in pairs):
-        token = roll.share(uuid.uuid4().hex if parent.rank() == 0 else None)[0]
+        token = coordinator.all_gather_object(uuid.uuid4().hex if parent.rank() == 0 else None)[0]
         name, patience = f"zerograph-{token}-{members[0]}", timedelta(seconds=max(timeout, 30))
         on_nccl = backend_of(parent, "cuda") == "nccl"
         options = _torch.urgent_nccl_options(patience) if on_nccl else None
@@ -65,8 +76,8 @@ def lease_group(
             _permanent[key] = lease
         else:
             weakref.finalize(lease, _destroy, lease.group).atexit = False
-    if roll.line is not None:
-        lease.lookouts.add(roll.line.lookout)
+    if coordinator.channel is not None:
+        lease.watchdogs.add(coordinator.channel.watchdog)
     return lease
 
 
@@ -90,7 +101,7 @@ _FIRST_NCCL = 2, 26
 
 
 def ask_for_order() -> None:
-    """NCCL reads the variable once, so with a process group there it may be too late."""
+    """Ask NCCL to keep the launch order, unless it may have read its variables already."""
     if dist.is_nccl_available() and not dist.is_initialized():
         os.environ.setdefault(VARIABLE, "1")
 
@@ -102,15 +113,15 @@ def keeps_order(group: dist.ProcessGroup, device: torch.device) -> bool:
     return bool(torch.cuda.nccl.version() >= _FIRST_NCCL)  # type: ignore[attr-defined]
 
 
-def contended(layout: Layout) -> set[Span]:
-    """The spans over which both gathers and reductions travel."""
-    gathers: set[Span] = set()
-    reductions: set[Span] = set()
-    for spread in {slot.spread for slot in layout.slots if slot.travels}:
-        gathers |= {spread.shards, spread.near}
-        reductions |= {spread.holders, spread.copies}
-        reductions.update(spread.hops if spread.quantized_gradients else [spread.shards])
-    return {span for span in gathers & reductions if span.size > 1}
+def contended(layout: Layout) -> set[MeshDim]:
+    """Return the mesh dimensions that carry both all-gathers and reductions."""
+    gathers: set[MeshDim] = set()
+    reductions: set[MeshDim] = set()
+    for sharding in {spec.sharding for spec in layout.specs if spec.travels}:
+        gathers |= {sharding.shard_group, sharding.secondary_group}
+        reductions |= {sharding.data_parallel_group, sharding.replicate_group}
+        reductions.update(sharding.hops if sharding.quantized_gradients else [sharding.shard_group])
+    return {mesh_dim for mesh_dim in gathers & reductions if mesh_dim.size > 1}
 
 
 # Scripts, and accelerate, start their process group long before `compile`.

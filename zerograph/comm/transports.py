@@ -8,16 +8,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool
+from zerograph.buffer_pool import BufferPool
 from zerograph.kernels.quantize import Packets
 from zerograph.process_groups import backend_of
-from zerograph.sharding.backend_traits import ALL_TO_ALL, NCCL, PAIRWISE, Code, choose_wire
+from zerograph.sharding.backend_traits import (
+    ALL_TO_ALL,
+    NCCL,
+    PAIRWISE,
+    QuantizationFormat,
+    choose_traits,
+)
 
 # Keeps our messages apart from those that the user's script sends in the same group.
 _FIRST_TAG = 0x5A << 20
 
 
-class Parcel(NamedTuple):
+class FlatBuffer(NamedTuple):
     """A flat tensor of which each rank owns `chunk` elements, in rank order."""
 
     data: Tensor
@@ -29,44 +35,44 @@ class Parcel(NamedTuple):
 
 
 class Transport:
-    """One all-gather or all-to-all for each parcel, which any backend has.
+    """Runs one all-gather or all-to-all for each buffer, which any backend can do.
 
     gloo's own reduce-scatter is an all-reduce inside, and sends twice the bytes needed.
     """
 
-    wire = ALL_TO_ALL
+    traits = ALL_TO_ALL
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
 
-    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
+    def all_gather(self, flats: Sequence[FlatBuffer]) -> list[Any]:
         """Fill in the other ranks' pieces, and return the works to wait for."""
         return [
             _torch.all_gather_single(
-                parcel.data.view(torch.uint8),
-                parcel.piece(self.rank).view(torch.uint8),
+                flat.data.view(torch.uint8),
+                flat.piece(self.rank).view(torch.uint8),
                 self.group,
                 async_op=True,
             )
-            for parcel in parcels
+            for flat in flats
         ]
 
-    def inboxes(self, parcels: Sequence[Parcel], pool: Pool) -> list[Tensor]:
-        """For each parcel, the rows that its reduction receives."""
-        rows = self.wire.inbox_rows(self.size)
-        return pool.empty_many([((rows, parcel.chunk), parcel.data.dtype) for parcel in parcels])
+    def inboxes(self, flats: Sequence[FlatBuffer], pool: BufferPool) -> list[Tensor]:
+        """Allocate, for each buffer, the rows that its reduction receives."""
+        rows = self.traits.inbox_rows(self.size)
+        return pool.empty_many([((rows, flat.chunk), flat.data.dtype) for flat in flats])
 
-    def reduce_scatter(self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]) -> list[Any]:
+    def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
         """Fill the inboxes, and return the works to wait for."""
         return [
-            dist.all_to_all_single(inbox.view(-1), parcel.data, group=self.group, async_op=True)
-            for parcel, inbox in zip(parcels, inboxes, strict=True)
+            dist.all_to_all_single(inbox.view(-1), flat.data, group=self.group, async_op=True)
+            for flat, inbox in zip(flats, inboxes, strict=True)
         ]
 
-    def terms(self, parcel: Parcel, inbox: Tensor) -> list[Tensor]:
-        """The tensors that then add up to this rank's piece."""
+    def terms(self, flat: FlatBuffer, inbox: Tensor) -> list[Tensor]:
+        """Return the tensors that add up to this rank's piece once the reduction has ended."""
         return list(inbox)
 
     def all_to_all(self, out: Tensor, into: Tensor, tag: int) -> list[Any]:
@@ -75,32 +81,32 @@ class Transport:
 
 
 class Pairwise(Transport):
-    """Point-to-point messages, straight between the tensors: gloo's collectives copy twice."""
+    """Sends point to point, straight between the tensors, where gloo's collectives copy twice."""
 
-    wire = PAIRWISE
+    traits = PAIRWISE
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
         # Each rank starts with its neighbour, so that no one rank is everybody's first.
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
-    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
+    def all_gather(self, flats: Sequence[FlatBuffer]) -> list[Any]:
         works: list[Any] = []
-        for parcel in parcels:
-            own = parcel.piece(self.rank)
+        for flat in flats:
+            own = flat.piece(self.rank)
             for peer in self.peers:
-                self._exchange(works, own, parcel.piece(peer), peer, 2 * parcel.tag)
+                self._exchange(works, own, flat.piece(peer), peer, 2 * flat.tag)
         return works
 
-    def reduce_scatter(self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]) -> list[Any]:
+    def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
         works: list[Any] = []
-        for parcel, inbox in zip(parcels, inboxes, strict=True):
-            for peer, row in zip(self.peers, self.terms(parcel, inbox)[1:], strict=True):
-                self._exchange(works, parcel.piece(peer), row, peer, 2 * parcel.tag + 1)
+        for flat, inbox in zip(flats, inboxes, strict=True):
+            for peer, row in zip(self.peers, self.terms(flat, inbox)[1:], strict=True):
+                self._exchange(works, flat.piece(peer), row, peer, 2 * flat.tag + 1)
         return works
 
-    def terms(self, parcel: Parcel, inbox: Tensor) -> list[Tensor]:
-        own = parcel.piece(self.rank)
+    def terms(self, flat: FlatBuffer, inbox: Tensor) -> list[Tensor]:
+        own = flat.piece(self.rank)
         return [own, *inbox[:, : own.numel()]]
 
     def all_to_all(self, out: Tensor, into: Tensor, tag: int) -> list[Any]:
@@ -119,41 +125,45 @@ class Pairwise(Transport):
 
 
 class Coalesced(Transport):
-    """NCCL's own collectives, as one call a unit."""
+    """Uses NCCL's own collectives, coalesced into one call a unit."""
 
-    wire = NCCL
+    traits = NCCL
 
-    def all_gather(self, parcels: Sequence[Parcel]) -> list[Any]:
-        wholes = [parcel.data.view(torch.uint8) for parcel in parcels]
-        pieces = [parcel.piece(self.rank).view(torch.uint8) for parcel in parcels]
+    def all_gather(self, flats: Sequence[FlatBuffer]) -> list[Any]:
+        wholes = [flat.data.view(torch.uint8) for flat in flats]
+        pieces = [flat.piece(self.rank).view(torch.uint8) for flat in flats]
         return [_torch.all_gather_coalesced(self.group, wholes, pieces)]
 
-    def reduce_scatter(self, parcels: Sequence[Parcel], inboxes: Sequence[Tensor]) -> list[Any]:
+    def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
         works = []
-        for dtype in dict.fromkeys(parcel.data.dtype for parcel in parcels):
+        for dtype in dict.fromkeys(flat.data.dtype for flat in flats):
             pieces = [inbox[0].view(dtype.to_real()) for inbox in inboxes if inbox.dtype == dtype]
-            wholes = [p.data.view(dtype.to_real()) for p in parcels if p.data.dtype == dtype]
+            wholes = [p.data.view(dtype.to_real()) for p in flats if p.data.dtype == dtype]
             works.append(_torch.reduce_scatter_coalesced(self.group, pieces, wholes))
         return works
 
 
 def choose_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     """The fastest transport that the group's backend has for the device."""
-    wire = choose_wire(backend_of(group, device.type), device.type, group.size())
-    return next(kind for kind in (Transport, Pairwise, Coalesced) if kind.wire == wire)(group)
+    traits = choose_traits(backend_of(group, device.type), device.type, group.size())
+    return next(kind for kind in (Transport, Pairwise, Coalesced) if kind.traits == traits)(group)
 
 
-def packets_in(message: Tensor, code: Code) -> Packets:
-    """Views of a byte tensor whose last dimension is one row."""
-    width = code.block * code.bits // 8
+def packets_in(message: Tensor, quantization: QuantizationFormat) -> Packets:
+    """View a quantized message. Each row has the codes of all its blocks, and then their scales."""
+    width = quantization.block * quantization.bits // 8
     blocks = message.shape[-1] // (width + 4)
     codes, scales = message.split([blocks * width, blocks * 4], dim=-1)
-    return Packets(codes.unflatten(-1, (blocks, width)), scales.view(torch.float32), code.bits)
+    return Packets(
+        codes.unflatten(-1, (blocks, width)), scales.view(torch.float32), quantization.bits
+    )
 
 
-def packets_by_parameter(message: Tensor, code: Code, chunks: Sequence[int]) -> list[Packets]:
-    """The same, cut up for shards of these sizes."""
-    codes, scales, bits = packets_in(message, code)
-    counts = [code.blocks(chunk) for chunk in chunks]
+def packets_by_parameter(
+    message: Tensor, quantization: QuantizationFormat, chunks: Sequence[int]
+) -> list[Packets]:
+    """View a quantized message as one packet for each shard of these sizes."""
+    codes, scales, bits = packets_in(message, quantization)
+    counts = [quantization.blocks(chunk) for chunk in chunks]
     pairs = zip(codes.split(counts, dim=-2), scales.split(counts, dim=-1), strict=True)
     return [Packets(*pair, bits) for pair in pairs]

@@ -188,13 +188,13 @@ class _Reader:
 
     def _unknown(self, key: str, prefix: str, table: Table) -> None:
         path = prefix + key
-        homes = [
+        placements = [
             f"the '{name}' block" if name else "the top level"
             for name in ("", "zero_optimization", "fp16", "data_types", _OWN_BLOCK)
             if not isinstance(_table(name).get(key, Hint()), Hint) and key != "enabled"
         ]
-        if homes:
-            self.problems.append(f"'{path}' is in the wrong place. Move it into {homes[0]}.")
+        if placements:
+            self.problems.append(f"'{path}' is in the wrong place. Move it into {placements[0]}.")
         elif prefix or values.closest(key, table):
             self.problems.append(values.unknown_key(path, table))
         else:

@@ -1,8 +1,8 @@
-"""The line: a gloo group of our own, on which ranks say a few bytes about what they will do.
+"""A gloo group of zerograph's own, on which ranks exchange a few bytes about their next steps.
 
-It carries host tensors only, so agreeing never waits for a GPU. And it can be cut, to end a
-wait, without harm to the user's group. A rank connects only to its neighbours in a tree, so it
-has about log2(N) sockets.
+It carries host tensors only, so a negotiation never waits for a GPU. It can be closed to end a
+wait, without harm to the user's group. A rank connects only to its neighbours in a tree, so it has
+about log2(N) sockets.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ import torch.distributed as dist
 from zerograph import _torch, process_groups
 from zerograph.coordination import desync
 from zerograph.coordination.tree import Tree
-from zerograph.coordination.watchdog import Lookout
+from zerograph.coordination.watchdog import Watchdog
 from zerograph.errors import RankMismatchError
 from zerograph.process_groups import backend_of
 
@@ -33,8 +33,8 @@ _UNUSED_TAG = 720720
 _NAMING_SECONDS = 2
 
 
-class Line:
-    """Exchanges among all ranks of a group."""
+class ControlChannel:
+    """Exchanges small Python values among all ranks of a process group."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         ranks = dist.get_process_group_ranks(group)
@@ -50,24 +50,24 @@ class Line:
         except RuntimeError as error:
             raise RankMismatchError(desync.no_connection(dist.get_rank())) from error
         hang_up = functools.partial(_hang_up, self._gloo, self._tree.peers)
-        self.lookout = Lookout(store, self._rank, ranks, timeout, hang_up)
-        weakref.finalize(self, self.lookout.stop)
+        self.watchdog = Watchdog(store, self._rank, ranks, timeout, hang_up)
+        weakref.finalize(self, self.watchdog.stop)
 
-    def share(self, what: str, value: Any) -> list[Any]:
-        """Every rank's value, which is plain data. Where all are equal, only a digest travels."""
+    def all_gather_object(self, what: str, value: Any) -> list[Any]:
+        """Return every rank's plain-data value. If all are equal, only a digest travels."""
         with self.waiting(what):
             values = [value] * self._size if self._all_equal(value) else self._all_values(value)
-        self.lookout.exchanges += 1
+        self.watchdog.exchanges += 1
         return values
 
     @contextlib.contextmanager
     def waiting(self, what: str) -> Iterator[None]:
-        """Around a wait for other ranks: turn a timeout or a lost connection into its cause."""
-        lookout = self.lookout
-        if lookout.verdict is not None:
-            raise RankMismatchError(lookout.verdict)
+        """Wrap a wait for other ranks, and turn a timeout or a lost connection into its cause."""
+        watchdog = self.watchdog
+        if watchdog.failure is not None:
+            raise RankMismatchError(watchdog.failure)
         start = time.monotonic()
-        lookout.wait = what, start
+        watchdog.wait = what, start
         try:
             yield
         except RuntimeError as error:
@@ -76,7 +76,7 @@ class Line:
                 raise
             raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
         finally:
-            lookout.wait = None
+            watchdog.wait = None
 
     def _all_equal(self, value: Any) -> bool:
         digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
@@ -90,17 +90,17 @@ class Line:
         return [next(v for v, bits in distinct if bits >> rank & 1) for rank in range(self._size)]
 
     def _cause(self, what: str, error: RuntimeError, seconds: float) -> str:
-        lookout, departed = self.lookout, []
-        if not lookout.is_cut():
+        watchdog, departed = self.watchdog, []
+        if not watchdog.is_closed():
             departed = self._departed()
-            if not departed and seconds < lookout.timeout:
+            if not departed and seconds < watchdog.timeout:
                 if len(self._tree.peers) < self._size - 1:
                     time.sleep(_NAMING_SECONDS)
-                lookout.cut(desync.connection_lost(dist.get_rank(), what, error))
-        verdict = lookout.give_up(what, departed)
-        # This process may host the store, from which the others are about to read the verdict.
+                watchdog.close(desync.connection_lost(dist.get_rank(), what, error))
+        failure = watchdog.give_up(what, departed)
+        # This process may host the store, from which the others are about to read the failure.
         time.sleep(0.3)
-        return verdict
+        return failure
 
     def _departed(self) -> list[int]:
         """The neighbours whose connections are closed."""
@@ -156,7 +156,7 @@ _NCCL_DEFAULTS = "ib", "^docker,lo,virbr", "docker", "lo"
 
 
 def choose_interface(on_nccl: bool) -> str | None:
-    """gloo's variable wins. Otherwise an NCCL job uses NCCL's interface, which is known to work.
+    """Choose the network interface: the one in gloo's variable, or in an NCCL job NCCL's.
 
     `None` leaves the choice to gloo, which binds to the address of the host's name.
     """

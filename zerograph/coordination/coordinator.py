@@ -1,4 +1,21 @@
-"""The roll call. No collective of a model starts before all ranks have agreed on it."""
+"""The `Coordinator`, through which all ranks agree on each collective before it starts.
+
+[Note: negotiation between ranks]
+Ranks may run different modules, and then need different collectives. NCCL would hang on that, or
+mix up the buffers. So the ranks negotiate, on the hosts, over the `ControlChannel`.
+
+- Before a graph runs, each rank `announce`s the collectives that it expects to need. They become
+  its pending requests.
+- To launch one, a rank calls `take`. If no order is agreed yet, all ranks exchange their
+  `RankStatus`. Where those are equal, which is the usual case, only a digest travels.
+- Each rank passes the same statuses to the pure function `decide`, and so derives the same order.
+- A rank *shadows* the collectives in that order that it does not need: it joins an all-gather and
+  drops the result, or adds zeros to a reduction.
+- Each forward and backward ends in `barrier`, where a rank shadows until all have finished.
+
+If `decide` finds no order, every rank raises `RankMismatchError`. If a rank does not come at all,
+the `Watchdog` ends the wait and names it.
+"""
 
 import contextlib
 import itertools
@@ -9,197 +26,221 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from zerograph.coordination import desync, watchdog
-from zerograph.coordination.control_channel import Line
+from zerograph.coordination.control_channel import ControlChannel
 from zerograph.coordination.habits import Habits
-from zerograph.coordination.requests import Call, Errand, Phase, Stamp, decide, edited_early
+from zerograph.coordination.requests import (
+    CollectiveRequest,
+    DirtyState,
+    Phase,
+    RankStatus,
+    decide,
+    edited_early,
+)
 from zerograph.errors import OffloadError, RankMismatchError, ZerographError
 
 
-class Member(Protocol):
-    """A model, as far as other ranks need it."""
+class Participant(Protocol):
+    """What the coordinator needs of each model in the process group."""
 
-    def serve(self, errand: Errand) -> None:
-        """Take part in another rank's errand."""
+    def shadow(self, request: CollectiveRequest) -> None:
+        """Take part in a collective that only other ranks need."""
 
-    def describe(self, errand: Errand) -> str:
-        """The errand in words that follow 'to'."""
+    def describe(self, request: CollectiveRequest) -> str:
+        """Describe the request for an error message, in words that can follow 'to'."""
 
-    def stamp(self) -> Stamp:
-        """What has happened to the shards since the ranks last met."""
+    def dirty_state(self) -> DirtyState:
+        """Report the edits to this rank's shards since the last barrier."""
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""
 
 
-class Roll:
-    """One rank's side of the roll calls of a process group, for all models in it.
+class Coordinator:
+    """This rank's side of the negotiations in one process group, for all models in that group.
 
     Attributes:
         ranks: The group's members, by their global ranks.
-        line: `None` where there are no other ranks.
-        edits: Those in the stamp of the model that this rank is evaluating.
-        served: How many errands this rank has done without needing them.
+        channel: The connection to the other ranks, or `None` if there are none.
+        edits: The count of edits to the model that this rank is evaluating.
+        shadowed: How many collectives this rank has joined without needing them.
         withdrawn: How many of those it had announced itself.
-        disagreed: Whether the latest roll call raised. It does so on all ranks.
+        disagreed: Whether the latest negotiation raised, which it does on all ranks.
     """
 
-    def __init__(self, ranks: Sequence[int], line: Line | None) -> None:
+    def __init__(self, ranks: Sequence[int], channel: ControlChannel | None) -> None:
         self.ranks = ranks
-        self.line = line
-        self.numbers = itertools.count()
-        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.channel = channel
+        self.model_ids = itertools.count()
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.phase: Phase | None = None
         self.doing = ""
         self.edits = 0
-        self.served = self.withdrawn = 0
+        self.shadowed = self.withdrawn = 0
         self.habits = Habits()
         self.disagreed = False
-        self._wishes: deque[Errand] = deque()
-        self._agenda: deque[Errand] = deque()
-        self._pinned: dict[int, Member] = {}
+        self._pending: deque[CollectiveRequest] = deque()
+        self._agreed_order: deque[CollectiveRequest] = deque()
+        self._pinned: dict[int, Participant] = {}
 
     @property
     def has_failed(self) -> bool:
         """Whether the other ranks are known to have got an error."""
-        return self.disagreed or (self.line is not None and self.line.lookout.verdict is not None)
+        return self.disagreed or (
+            self.channel is not None and self.channel.watchdog.failure is not None
+        )
 
     def begin(self, phase: Phase, doing: str, timeout: float) -> None:
-        """Note what this rank does from now on."""
+        """Record the phase that this rank enters, and what error messages should call it."""
         self.phase, self.doing, self.disagreed = phase, doing, False
         self.habits.end()
-        if self.line is not None:
-            self.line.lookout.latest, self.line.lookout.timeout = doing, timeout
+        if self.channel is not None:
+            self.channel.watchdog.latest, self.channel.watchdog.timeout = doing, timeout
 
     @contextlib.contextmanager
     def at(self, phase: Phase) -> Iterator[None]:
-        """Be in another phase of the same activity for a while."""
+        """Switch to another phase of the same forward or backward, for the length of the block."""
         before, self.phase = self.phase, phase
         try:
             yield
         finally:
             self.phase = before
 
-    def announce(self, errands: Iterable[Errand]) -> None:
-        """Foretell the next errands, so that one roll call does for all.
+    def announce(self, requests: Iterable[CollectiveRequest]) -> None:
+        """Announce the next requests, so that one negotiation covers them all.
 
-        A wrong forecast costs time and changes no result. It is not made without other ranks.
+        A wrong forecast costs time and changes no result. Without other ranks, `requests` is not
+        evaluated.
         """
-        if self.line is not None:
-            errands = list(errands)
-            if errands != list(itertools.islice(self._wishes, len(errands))):
+        if self.channel is not None:
+            requests = list(requests)
+            if requests != list(itertools.islice(self._pending, len(requests))):
                 self.withdraw()
-                self._wishes.extend(self.habits.extend(errands))
+                self._pending.extend(self.habits.extend(requests))
 
-    def take(self, errand: Errand) -> Errand:
-        """Serve the others until the errand's turn. Return it as merged with theirs, to do now."""
-        if self.line is None:
-            return errand
-        if not self._wishes or self._wishes[0] != errand:
-            self.announce([errand])
-        self.habits.note(errand)
+    def take(self, request: CollectiveRequest) -> CollectiveRequest:
+        """Shadow other ranks' collectives until this request is next in the agreed order.
+
+        The result is the request merged with the other ranks', which the caller must launch now.
+        """
+        if self.channel is None:
+            return request
+        if not self._pending or self._pending[0] != request:
+            self.announce([request])
+        self.habits.note(request)
         while True:
-            while self._agenda:
-                first = self._agenda.popleft()
-                if first.key == errand.key:
-                    self._wishes.popleft()
+            while self._agreed_order:
+                first = self._agreed_order.popleft()
+                if first.key == request.key:
+                    self._pending.popleft()
                     return first
-                self._serve(first)
-            self._call()
+                self._shadow(first)
+            self._negotiate()
 
     def withdraw(self) -> None:
-        """Give up what was announced. What has been agreed on still happens, for the others."""
-        own = {wish.key for wish in self._wishes}
-        self._wishes.clear()
-        while self._agenda:
-            self.withdrawn += self._agenda[0].key in own
-            self._serve(self._agenda.popleft())
+        """Cancel the pending requests. This rank still shadows those that are agreed."""
+        own = {request.key for request in self._pending}
+        self._pending.clear()
+        while self._agreed_order:
+            self.withdrawn += self._agreed_order[0].key in own
+            self._shadow(self._agreed_order.popleft())
 
-    def meet(self, facts: Any = None, raised: str | None = None) -> None:
-        """Serve the others until they have come as far as this rank."""
-        released = self.line is None
+    def barrier(self, facts: Any = None, raised: str | None = None) -> None:
+        """Shadow other ranks' collectives until they have come as far as this rank."""
+        released = self.channel is None
         self.habits.end()
         try:
             while not released:
                 self.withdraw()
-                released = self._call(facts, raised)
+                released = self._negotiate(facts, raised)
         finally:
             self._pinned = {}
 
-    def share(self, value: Any) -> list[Any]:
-        """Every rank's value. All ranks must be known to be here."""
-        return [value] if self.line is None else self.line.share(self.doing, value)
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's value. All ranks must be known to make this call."""
+        return (
+            [value] if self.channel is None else self.channel.all_gather_object(self.doing, value)
+        )
 
     def waiting(self, what: str) -> contextlib.AbstractContextManager[None]:
-        """Around a wait for a transfer."""
-        if self.line is None:
+        """Wrap a wait for a collective, so that a timeout or a dead rank gets a clear error."""
+        if self.channel is None:
             return contextlib.nullcontext()
-        return self.line.waiting(f"{self.doing}, {what}")
+        return self.channel.waiting(f"{self.doing}, {what}")
 
-    def _call(self, facts: Any = None, raised: str | None = None) -> bool:
-        """Hold one roll call, and return whether it ends this rank's phase."""
-        assert self.line is not None
-        # The models must outlive the errands that this call may bring.
-        self._pinned = dict(self.members)
-        phase, wishes = self.phase or Phase.SETTLE, tuple(self._wishes)
-        if wishes and phase == Phase.EVALUATION:
+    def _negotiate(self, facts: Any = None, raised: str | None = None) -> bool:
+        """Exchange statuses once, and return whether that ends this rank's phase."""
+        assert self.channel is not None
+        # The models must outlive the requests that this negotiation may bring.
+        self._pinned = dict(self.models)
+        phase, pending = self.phase or Phase.FLUSH, tuple(self._pending)
+        if pending and phase == Phase.EVALUATION:
             facts = self.edits
-        call = Call(phase, self.doing, wishes, facts, raised, tuple(self._pinned))
-        what = call.doing
-        if wishes:
-            what += f", to {self._pinned[wishes[0].model].describe(wishes[0])}"
-        calls = self.line.share(what, call)
-        # Equal calls are one object, so agreement costs the same at any number of ranks.
-        distinct = list({id(each): each for each in calls}.values())
-        ruling = decide(distinct)
+        status = RankStatus(phase, self.doing, pending, facts, raised, tuple(self._pinned))
+        what = status.doing
+        if pending:
+            what += f", to {self._pinned[pending[0].model].describe(pending[0])}"
+        statuses = self.channel.all_gather_object(what, status)
+        # Equal statuses are one object, so agreement costs the same at any number of ranks.
+        distinct = list({id(each): each for each in statuses}.values())
+        decision = decide(distinct)
         self.disagreed = False
-        if ruling is None:
-            raise self._mismatch(calls)
-        if ruling.phase == Phase.EVALUATION and any(each != call for each in distinct):
-            self._refuse_mixing(ruling.agenda, calls)
-        if ruling.phase != call.phase:
-            for errand in ruling.agenda:
-                self._serve(errand)
+        if decision is None:
+            raise self._mismatch(statuses)
+        if decision.phase == Phase.EVALUATION and any(each != status for each in distinct):
+            self._refuse_mixing(decision.agreed_order, statuses)
+        if decision.phase != status.phase:
+            for request in decision.agreed_order:
+                self._shadow(request)
             return False
-        self._agenda.extend(ruling.agenda)
-        return not ruling.agenda
+        self._agreed_order.extend(decision.agreed_order)
+        return not decision.agreed_order
 
-    def _serve(self, errand: Errand) -> None:
-        self.served += 1
-        self._pinned[errand.model].serve(errand)
+    def _shadow(self, request: CollectiveRequest) -> None:
+        self.shadowed += 1
+        self._pinned[request.model].shadow(request)
 
-    def _refuse_mixing(self, agenda: Sequence[Errand], calls: Sequence[Call]) -> None:
-        """A rank that ends its evaluation early may edit its shards while others still read."""
-        for model in sorted({errand.model for errand in agenda if errand.kind == "gather"}):
-            early = edited_early(calls, self.share(self._pinned[model].stamp()))
+    def _refuse_mixing(
+        self, agreed_order: Sequence[CollectiveRequest], statuses: Sequence[RankStatus]
+    ) -> None:
+        """Raise if a rank that ended its evaluation has edited shards that others still gather."""
+        for model in sorted(
+            {request.model for request in agreed_order if request.kind == "gather"}
+        ):
+            early = edited_early(
+                statuses, self.all_gather_object(self._pinned[model].dirty_state())
+            )
             if any(early):
                 self._break_off()
-                raise RankMismatchError(desync.would_mix(self.ranks, calls, early))
+                raise RankMismatchError(desync.would_mix(self.ranks, statuses, early))
 
     def _break_off(self) -> None:
         self.disagreed, self._pinned = True, {}
-        self._wishes.clear()
+        self._pending.clear()
 
-    def _mismatch(self, calls: Sequence[Call]) -> RankMismatchError:
+    def _mismatch(self, statuses: Sequence[RankStatus]) -> RankMismatchError:
         self._break_off()
-        places = self.share(watchdog.of(threading.main_thread()))
-        dropped = any(call.phase.in_backward for call in calls)
+        places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
+        dropped = any(status.phase.in_backward for status in statuses)
         if dropped:
-            for member in list(self.members.values()):
+            for member in list(self.models.values()):
                 member.drop_gradients()
-        return RankMismatchError(desync.out_of_step(self.ranks, calls, places, dropped))
+        return RankMismatchError(desync.out_of_step(self.ranks, statuses, places, dropped))
 
 
 @contextlib.contextmanager
-def failing_together(
-    roll: Roll, consequence: str, kind: type[ZerographError] = OffloadError
+def raise_on_all_ranks(
+    coordinator: Coordinator, consequence: str, kind: type[ZerographError] = OffloadError
 ) -> Iterator[None]:
-    """Around work without collectives, which all ranks are known to begin."""
+    """Turn one rank's exception in the block into an error on every rank.
+
+    All ranks must enter the block, and it must run no collective.
+    """
     error, report = None, None
     try:
         yield
     except Exception as raised:
         ours = isinstance(raised, ZerographError)
         error, report = raised, str(raised) if ours else f"{type(raised).__name__}: {raised}"
-    for rank, first in zip(roll.ranks, roll.share(report), strict=True):
+    for rank, first in zip(coordinator.ranks, coordinator.all_gather_object(report), strict=True):
         if first is not None:
             raise kind(f"On rank {rank}: {first.rstrip('.')}. {consequence}") from error

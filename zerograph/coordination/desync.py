@@ -1,18 +1,18 @@
-"""The messages for ranks that cannot go on together."""
+"""The error messages for ranks that cannot go on together."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from zerograph.coordination.requests import Call, Phase
+from zerograph.coordination.requests import Phase, RankStatus
 
 _MOST_NAMED = 8
 
 _JOIN = "If a rank has fewer batches, loop over zerograph.join(model, batches)."
 
 
-class Notice(NamedTuple):
-    """What a rank says of itself when it has not met the others for a while."""
+class Heartbeat(NamedTuple):
+    """What a rank posts about itself when it has completed no exchange for a while."""
 
     exchanges: int
     state: Literal["waiting", "elsewhere", "exited"]
@@ -20,18 +20,20 @@ class Notice(NamedTuple):
 
 
 def summary(error: BaseException) -> str:
-    """An exception in one short line."""
+    """Summarise an exception in one short line."""
     line = str(error).strip().partition("\n")[0][:200]
     return f"{type(error).__name__}({line!r})" if line else type(error).__name__
 
 
 def out_of_step(
-    ranks: Sequence[int], calls: Sequence[Call], places: Sequence[str], dropped: bool
+    ranks: Sequence[int], statuses: Sequence[RankStatus], places: Sequence[str], dropped: bool
 ) -> str:
-    """For calls that cannot be reconciled."""
-    (first_rank, first), *others = zip(ranks, calls, strict=True)
-    if all((call.phase, call.doing) == (Phase.TOGETHER, first.doing) for call in calls):
-        rank, other = next((rank, call) for rank, call in others if call != first)
+    """Build the message for ranks whose statuses cannot be reconciled."""
+    (first_rank, first), *others = zip(ranks, statuses, strict=True)
+    if all(
+        (status.phase, status.doing) == (Phase.COLLECTIVE_CALL, first.doing) for status in statuses
+    ):
+        rank, other = next((rank, status) for rank, status in others if status != first)
         facts, differing = first.facts or {}, other.facts or {}
         key = next(key for key in facts | differing if facts.get(key) != differing.get(key))
         return (
@@ -40,38 +42,40 @@ def out_of_step(
             "Make it the same on every rank."
         )
     wanted = {
-        wish.model: rank for rank, call in zip(ranks, calls, strict=True) for wish in call.wishes
+        request.model: rank
+        for rank, status in zip(ranks, statuses, strict=True)
+        for request in status.pending
     }
-    for rank, call in zip(ranks, calls, strict=True):
-        for model in wanted.keys() - call.models:
+    for rank, status in zip(ranks, statuses, strict=True):
+        for model in wanted.keys() - status.models:
             return (
                 f"The model that rank {wanted[model]} runs is one that rank {rank} has dropped, "
                 "with its shards. Keep it alive on every rank."
             )
     sides = {
-        rank: f"raised {call.raised} in {call.doing}"
-        if call.raised
-        else f"is in {call.doing}, {place}"
-        for rank, call, place in zip(ranks, calls, places, strict=True)
+        rank: f"raised {status.raised} in {status.doing}"
+        if status.raised
+        else f"is in {status.doing}, {place}"
+        for rank, status, place in zip(ranks, statuses, places, strict=True)
     }
     remedy = f"Every rank must make these calls in the same order. {_JOIN}"
-    if any(wish.kind == "exchange" for call in calls for wish in call.wishes):
+    if any(request.kind == "exchange" for status in statuses for request in status.pending):
         remedy = (
             "With 'ep_size' above 1, all ranks must run the same MoE layers equally often. "
             "For generate, use unwrap_model_for_generation."
         )
-    if any(call.raised for call in calls):
+    if any(status.raised for status in statuses):
         remedy = "Mend that, or catch both errors and skip the batch on every rank."
     if dropped:
         remedy += " The gradients are dropped, since they lack some ranks' parts."
     return f"The ranks are out of step: {_sides(sides)}. {remedy}"
 
 
-def would_mix(ranks: Sequence[int], calls: Sequence[Call], early: Sequence[bool]) -> str:
-    """For shards that would be gathered from before and after an edit."""
+def would_mix(ranks: Sequence[int], statuses: Sequence[RankStatus], early: Sequence[bool]) -> str:
+    """Build the message for an all-gather that would mix shards from before and after an edit."""
     sides = {
-        rank: f"is in {call.doing}" + (" and has edited its shards" if edited else "")
-        for rank, call, edited in zip(ranks, calls, early, strict=True)
+        rank: f"is in {status.doing}" + (" and has edited its shards" if edited else "")
+        for rank, status, edited in zip(ranks, statuses, early, strict=True)
     }
     return (
         f"An evaluation would mix old and new weights: {_sides(sides)}. Edit on every rank, and "
@@ -79,16 +83,16 @@ def would_mix(ranks: Sequence[int], calls: Sequence[Call], early: Sequence[bool]
     )
 
 
-def timed_out(notices: Mapping[int, Notice | None], timeout: float) -> str:
-    """For a wait that has lasted too long, given what each rank has said."""
+def timed_out(heartbeats: Mapping[int, Heartbeat | None], timeout: float) -> str:
+    """Build the message for a timeout, from each rank's latest heartbeat."""
     absent, waiting = {}, {}
-    for rank, notice in notices.items():
-        if notice is None:
+    for rank, heartbeat in heartbeats.items():
+        if heartbeat is None:
             absent[rank] = "did not come, and gives no sign of life"
-        elif notice.state == "waiting":
-            waiting[rank] = f"waited in {notice.text}"
+        elif heartbeat.state == "waiting":
+            waiting[rank] = f"waited in {heartbeat.text}"
         else:
-            absent[rank] = f"did not come: it {_fate(notice)}"
+            absent[rank] = f"did not come: it {_fate(heartbeat)}"
     if not absent:
         return (
             f"No message arrived in {timeout:g} s, though all ranks are there: {_sides(waiting)}. "
@@ -100,11 +104,15 @@ def timed_out(notices: Mapping[int, Notice | None], timeout: float) -> str:
     )
 
 
-def departed(rank: int, what: str, gone: Mapping[int, Notice | None], store_is_gone: bool) -> str:
-    """For ranks that have closed their connections."""
+def departed(
+    rank: int, what: str, gone: Mapping[int, Heartbeat | None], store_is_gone: bool
+) -> str:
+    """Build the message for ranks that have closed their connections."""
     fates = {
-        other: _fate(notice) if notice and notice.state == "exited" else "has exited or died"
-        for other, notice in gone.items()
+        other: _fate(heartbeat)
+        if heartbeat and heartbeat.state == "exited"
+        else "has exited or died"
+        for other, heartbeat in gone.items()
     }
     hint = ""
     if store_is_gone:
@@ -113,7 +121,7 @@ def departed(rank: int, what: str, gone: Mapping[int, Notice | None], store_is_g
 
 
 def absent_at_compile(rank: int, absent: Sequence[int], timeout: float) -> str:
-    """For ranks that never reached the first `compile` of a group."""
+    """Build the message for ranks that never reached the group's first `compile`."""
     return (
         f"After {timeout:g} s, {_names(absent)} did not come, while rank {rank} waited in "
         "zerograph.compile. Call it on every rank, or raise 'timeout' if one is only slow."
@@ -121,7 +129,7 @@ def absent_at_compile(rank: int, absent: Sequence[int], timeout: float) -> str:
 
 
 def no_connection(rank: int) -> str:
-    """For ranks that have all come, and cannot reach each other."""
+    """Build the message for ranks that have all arrived, and cannot connect to each other."""
     return (
         f"All ranks have called zerograph.compile, but rank {rank} cannot reach the others over "
         "gloo. Set GLOO_SOCKET_IFNAME to the network interface that the nodes share."
@@ -129,15 +137,15 @@ def no_connection(rank: int) -> str:
 
 
 def connection_lost(rank: int, what: str, error: BaseException) -> str:
-    """For a transfer that failed early, between ranks that all live."""
+    """Build the message for a collective that failed early although all ranks are alive."""
     return (
         f"While rank {rank} waited in {what}, its process group failed with {summary(error)}. "
         "Check the network, and the other ranks' logs for an earlier timeout."
     )
 
 
-def unanswered(name: str, rank: int) -> str:
-    """For a gradient that autograd has no way to return on a rank."""
+def unreachable(name: str, rank: int) -> str:
+    """Build the message for a gradient that autograd has no way to return on this rank."""
     return (
         f"On another rank, autograd.grad asks for the gradient of '{name}', which the loss of "
         f"rank {rank} does not reach, so its shard would be lost. Use backward(inputs=...)."
@@ -145,7 +153,7 @@ def unanswered(name: str, rank: int) -> str:
 
 
 def missed_edit(name: str) -> str:
-    """For an edit that a rank learns of after a forward that asked nobody."""
+    """Build the warning for an edit that a rank learns of after it has evaluated alone."""
     return (
         f"Only other ranks' rows of '{name}' were edited, so the latest forward without gradients "
         "on this rank may have used the old values. After such an edit, call "
@@ -154,15 +162,19 @@ def missed_edit(name: str) -> str:
 
 
 def no_batches(ranks: Sequence[int]) -> str:
-    """For ranks that `join` has nothing to repeat on."""
+    """Build the message for ranks on which `join` has no batch to repeat."""
     return (
         f"zerograph.join got no batch at all on {_names(ranks)}, so it has none to repeat there. "
         "Give every rank at least one."
     )
 
 
-def _fate(notice: Notice) -> str:
-    return f"has exited with {notice.text}" if notice.state == "exited" else f"is {notice.text}"
+def _fate(heartbeat: Heartbeat) -> str:
+    return (
+        f"has exited with {heartbeat.text}"
+        if heartbeat.state == "exited"
+        else f"is {heartbeat.text}"
+    )
 
 
 def _sides(texts: Mapping[int, str]) -> str:

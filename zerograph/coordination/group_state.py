@@ -1,4 +1,4 @@
-"""The points of a step at which the ranks of a group meet."""
+"""The state that all models of one process group share, and the points at which ranks meet."""
 
 import contextlib
 import warnings
@@ -10,26 +10,30 @@ import torch.distributed as dist
 
 from zerograph import _torch
 from zerograph.coordination import desync
-from zerograph.coordination.control_channel import Line
-from zerograph.coordination.coordinator import Member, Roll
+from zerograph.coordination.control_channel import ControlChannel
+from zerograph.coordination.coordinator import Coordinator, Participant
 from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
 from zerograph.process_groups import backend_of
 
-_of_group: weakref.WeakKeyDictionary[dist.ProcessGroup, "Lockstep"] = weakref.WeakKeyDictionary()
+_of_group: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupState"] = weakref.WeakKeyDictionary()
 
 
-def lockstep_of(group: dist.ProcessGroup, timeout: float) -> "Lockstep":
-    """The group's lockstep. All ranks call this together, and get a new one after a failure."""
+def group_state_of(group: dist.ProcessGroup, timeout: float) -> "GroupState":
+    """Return the group's state, or a new one after a failure. All ranks call this together."""
     known = _of_group.get(group)
-    if known is None or (known.roll.line is not None and known.roll.line.lookout.is_cut()):
+    if known is None or (
+        known.coordinator.channel is not None and known.coordinator.channel.watchdog.is_closed()
+    ):
         alone = group.size() == 1 or backend_of(group, "cpu") == "fake"
-        roll = Roll(dist.get_process_group_ranks(group), None if alone else Line(group, timeout))
-        known = _of_group[group] = Lockstep(roll)
+        coordinator = Coordinator(
+            dist.get_process_group_ranks(group), None if alone else ControlChannel(group, timeout)
+        )
+        known = _of_group[group] = GroupState(coordinator)
     return known
 
 
-class Model(Member, Protocol):
+class Model(Participant, Protocol):
     """What the end of a backward needs of each model's runtime."""
 
     @property
@@ -48,33 +52,33 @@ class Model(Member, Protocol):
     def deliver_leftovers(self) -> None:
         """Run the gradient hooks of parameters that only other ranks' backwards reached."""
 
-    def note_meeting(self) -> None:
+    def record_barrier(self) -> None:
         """Record that all ranks are at the same point of the script."""
 
 
 class _Backward:
     """One run of autograd, through any number of models."""
 
-    def __init__(self, finish: Callable[[], None], nested: bool, roll: Roll) -> None:
+    def __init__(self, finish: Callable[[], None], nested: bool, coordinator: Coordinator) -> None:
         # The engine holds the callback while a backward lives, so this dies if one fails.
         self.finish: Callable[[], object] = weakref.ref(finish)
         self.nested = nested
-        self.served, self.withdrawn = roll.served, roll.withdrawn
+        self.shadowed, self.withdrawn = coordinator.shadowed, coordinator.withdrawn
         self.entered: list[int] = []
 
 
-class Lockstep:
+class GroupState:
     """What the models of one process group share.
 
-    A rank may run one model while another rank runs another, so they have one roll call.
+    One rank may run one model while another rank runs another, so all models have one coordinator.
 
     Attributes:
-        weight: The factor on this rank's gradients, which `join` sets.
-        forwards: How many have begun, in any of the models.
+        weight: The factor on this rank's gradients, which `zerograph.join` sets.
+        forwards: How many forwards have begun, in any of the models.
     """
 
-    def __init__(self, roll: Roll) -> None:
-        self.roll = roll
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator = coordinator
         self.weight = 1.0
         self.forwards = 0
         self._backward: _Backward | None = None
@@ -83,138 +87,143 @@ class Lockstep:
     def busy(self) -> bool:
         """Whether a forward or a backward is running."""
         self._recover()
-        return self.roll.phase is not None
+        return self.coordinator.phase is not None
 
     @contextlib.contextmanager
     def activity(self, phase: Phase, doing: str, timeout: float) -> Iterator[None]:
-        """Around work that ranks may do differently. At its end, each serves the others.
+        """Wrap work that ranks may do differently, and end it with a barrier that shadows.
 
-        So no rank is left needing one that has gone on into a collective of the user's. And if
-        the work raises on some ranks, it raises on all.
+        So no rank is left needing one that has gone on into a collective of the user's. If the work
+        raises on some ranks, it raises on all.
         """
-        roll = self.roll
+        coordinator = self.coordinator
         if self.busy:
             yield
             return
-        roll.begin(phase, doing, timeout)
+        coordinator.begin(phase, doing, timeout)
         try:
             yield
         except Exception as error:
-            if not roll.has_failed:
+            if not coordinator.has_failed:
                 # A second error would hide the first.
                 with contextlib.suppress(Exception):
-                    roll.meet(raised=desync.summary(error))
+                    coordinator.barrier(raised=desync.summary(error))
             raise
         else:
-            roll.meet()
+            coordinator.barrier()
             self._deliver_leftovers()
         finally:
-            roll.phase = None
+            coordinator.phase = None
 
-    def together(self, doing: str, timeout: float, facts: Mapping[str, str] | None = None) -> None:
-        """Wait until all ranks are doing this. Raise on all if they differ in one of the facts."""
+    def assert_same_across_ranks(
+        self, doing: str, timeout: float, facts: Mapping[str, str] | None = None
+    ) -> None:
+        """Wait until all ranks make this call, and raise on all if they differ in any fact."""
         self._recover()
-        roll = self.roll
-        before = roll.phase, roll.doing
-        roll.begin(Phase.TOGETHER, doing, timeout)
+        coordinator = self.coordinator
+        before = coordinator.phase, coordinator.doing
+        coordinator.begin(Phase.COLLECTIVE_CALL, doing, timeout)
         try:
-            roll.meet(facts)
-            self._note_meeting()
+            coordinator.barrier(facts)
+            self._record_barrier()
         finally:
-            roll.phase = before[0]
-            if roll.phase is not None:
-                roll.doing = before[1]
+            coordinator.phase = before[0]
+            if coordinator.phase is not None:
+                coordinator.doing = before[1]
 
     def enter_backward(self, model_id: int, timeout: float) -> bool:
-        """Note that a backward has reached a model, and return whether that is news."""
+        """Record that a backward has reached a model, and return whether this is the first time."""
         nested = self.busy
         if self._backward is None:
 
             def finish() -> None:
                 self._end_backward()
 
-            self._backward = _Backward(finish, nested, self.roll)
+            self._backward = _Backward(finish, nested, self.coordinator)
             _torch.after_backward(finish)
             if not nested:
-                self.roll.begin(Phase.BACKWARD, "a backward", timeout)
+                self.coordinator.begin(Phase.BACKWARD, "a backward", timeout)
         if model_id in self._backward.entered:
             return False
         self._backward.entered.append(model_id)
         return True
 
     def _end_backward(self) -> None:
-        roll, backward = self.roll, self._backward
+        coordinator, backward = self.coordinator, self._backward
         assert backward is not None
         # The traceback of an error in here would keep the callback alive.
         backward.finish = lambda: None
         entered = self._models(sorted(backward.entered))
         if not backward.nested:
             more_follow = all(model.is_postponing for model in entered)
-            roll.phase = Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END
+            coordinator.phase = Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END
         for model in entered:
             model.end_backward()
-        self._retract(backward)
+        self._drop_zero_filled(backward)
         if not backward.nested:
-            roll.meet()
-            if roll.phase == Phase.BACKWARD_END:
-                self._note_meeting()
-            roll.phase = None
+            coordinator.barrier()
+            if coordinator.phase == Phase.BACKWARD_END:
+                self._record_barrier()
+            coordinator.phase = None
         self._backward = None
         self._deliver_leftovers()
 
-    def _retract(self, backward: _Backward) -> None:
+    def _drop_zero_filled(self, backward: _Backward) -> None:
         """A reduction that all ranks announced and none needed must leave no gradient behind."""
-        roll = self.roll
-        roll.withdraw()
-        if roll.withdrawn > backward.withdrawn:
-            for model in self._models(list(roll.members)):
+        coordinator = self.coordinator
+        coordinator.withdraw()
+        if coordinator.withdrawn > backward.withdrawn:
+            for model in self._models(list(coordinator.models)):
                 model.drop_zero_filled()
 
-    def _note_meeting(self) -> None:
-        for model in self._models(list(self.roll.members)):
-            model.note_meeting()
+    def _record_barrier(self) -> None:
+        for model in self._models(list(self.coordinator.models)):
+            model.record_barrier()
 
     def _deliver_leftovers(self) -> None:
-        for model in self._models(list(self.roll.members)):
+        for model in self._models(list(self.coordinator.models)):
             model.deliver_leftovers()
 
     def _recover(self) -> None:
         """Tidy up after a backward that raised, and find out whether it did so on all ranks."""
-        roll, backward = self.roll, self._backward
+        coordinator, backward = self.coordinator, self._backward
         if backward is None or backward.finish() is not None:
             return
         self._backward = None
-        for model in self._models(list(roll.members)):
+        for model in self._models(list(coordinator.models)):
             model.abandon_backward()
         if backward.nested:
             return
         try:
-            if not roll.has_failed:
-                self._own_up(backward)
+            if not coordinator.has_failed:
+                self._report_failure(backward)
         finally:
-            roll.phase = None
+            coordinator.phase = None
 
-    def _own_up(self, backward: _Backward) -> None:
-        roll = self.roll
-        roll.phase = Phase.MICRO_STEP_END
+    def _report_failure(self, backward: _Backward) -> None:
+        """Tell the others that this rank's backward raised, and drop incomplete gradients."""
+        coordinator = self.coordinator
+        coordinator.phase = Phase.MICRO_STEP_END
         try:
-            self._retract(backward)
-            roll.meet(raised="an exception")
+            self._drop_zero_filled(backward)
+            coordinator.barrier(raised="an exception")
         except RankMismatchError:
             # This rank has had its error, and the others are getting theirs.
-            if roll.disagreed:
+            if coordinator.disagreed:
                 return
             raise
-        withdrawn = roll.withdrawn - backward.withdrawn
-        counts = roll.share((roll.served - backward.served, withdrawn))
+        withdrawn = coordinator.withdrawn - backward.withdrawn
+        counts = coordinator.all_gather_object(
+            (coordinator.shadowed - backward.shadowed, withdrawn)
+        )
         if any(each != (withdrawn, withdrawn) for each in counts):
             warnings.warn(
                 "A backward raised at different points on different ranks, so the gradients "
                 "of this step are dropped.",
                 stacklevel=1,
             )
-            for model in self._models(list(roll.members)):
+            for model in self._models(list(coordinator.models)):
                 model.drop_gradients()
 
     def _models(self, numbers: list[int]) -> list[Model]:
-        return [m for number in numbers if (m := self.roll.members.get(number)) is not None]
+        return [m for number in numbers if (m := self.coordinator.models.get(number)) is not None]

@@ -1,7 +1,7 @@
-"""Turns what each rank is about to do into one order of collectives.
+"""Merges the collectives that each rank requests into one order.
 
-Every rank decides from the same calls, so all arrive at the same order. Nothing here
-communicates or holds a tensor.
+Every rank decides from the same statuses, so all arrive at the same order. Nothing here
+communicates or holds a tensor. See [Note: negotiation between ranks] in coordinator.py.
 """
 
 import enum
@@ -14,33 +14,33 @@ from typing import Any, Literal, NamedTuple
 Kind = Literal[
     "gather",
     "reduce",  # into `p.grad`
-    "answer",  # reduce for `autograd.grad`
-    "expect",  # these parameters have gradients that wait on some rank
-    "retract",  # these parameters got only zeros from some rank, and perhaps from all
-    "outdate",  # these parameters were edited on some rank
-    "correct",  # the same, found by a forward that other ranks may have run by themselves
+    "reduce_for_autograd",  # into the result of `autograd.grad`
+    "announce_unreduced",  # some rank has postponed these parameters' reductions
+    "drop_zero_filled",  # some rank, and perhaps every rank, gave these only zeros
+    "mark_stale",  # these parameters were edited on some rank
+    "mark_stale_late",  # the same, found by a forward that other ranks may have run alone
     "measure",  # the free memory
-    "exchange",  # tokens between experts, which no rank can serve
+    "exchange",  # tokens between experts, which no rank can shadow
 ]
 
 
-class Errand(NamedTuple):
-    """Something that one rank needs, and that all ranks must take part in."""
+class CollectiveRequest(NamedTuple):
+    """A collective that one rank needs, and in which all ranks must take part."""
 
     kind: Kind
     model: int
     unit: int = 0
     params: tuple[int, ...] = ()
-    waited: tuple[int, ...] = ()  # those of `params` whose postponed gradients go along
+    postponed: tuple[int, ...] = ()  # those of `params` whose postponed gradients go along
 
     @property
     def key(self) -> tuple[Kind, int, int]:
-        """Errands with one key can be done as one."""
+        """Requests with the same key can be merged into one collective."""
         return self.kind, self.model, self.unit
 
 
 class Phase(enum.IntEnum):
-    """How far a rank has come in a step. Those furthest behind go first, and the others serve."""
+    """How far a rank is in a step. The ranks furthest behind go first, and the others shadow."""
 
     EVALUATION_START = enum.auto()
     EVALUATION = enum.auto()
@@ -50,8 +50,8 @@ class Phase(enum.IntEnum):
     DELIVERY = enum.auto()  # of gradients to hooks or to `autograd.grad`
     MICRO_STEP_END = enum.auto()  # of a backward that more may follow
     BACKWARD_END = enum.auto()  # of one after which `p.grad` is complete
-    SETTLE = enum.auto()
-    TOGETHER = enum.auto()  # something that all ranks must do alike
+    FLUSH = enum.auto()
+    COLLECTIVE_CALL = enum.auto()  # something that all ranks must do alike
 
     @property
     def in_backward(self) -> bool:
@@ -59,94 +59,103 @@ class Phase(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Call:
-    """What a rank says at a roll call. Without wishes, it has ended its phase and asks to go on."""
+class RankStatus:
+    """What a rank reports in a negotiation. Without pending requests, it has ended its phase."""
 
     phase: Phase
     doing: str
-    wishes: tuple[Errand, ...] = ()
+    pending: tuple[CollectiveRequest, ...] = ()
     facts: Any = None
     raised: str | None = None
     # Those that the rank still has. Garbage collection differs, so they decide no agreement.
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)
 
 
-class Ruling(NamedTuple):
-    """The errands to do for the ranks in a phase. With none, those ranks go on."""
+class Decision(NamedTuple):
+    """The collectives to run for the ranks in a phase. If there are none, those ranks go on."""
 
     phase: Phase
-    agenda: tuple[Errand, ...] = ()
+    agreed_order: tuple[CollectiveRequest, ...] = ()
 
 
-class Stamp(NamedTuple):
-    """What has happened to a rank's shards of one model since the ranks last met."""
+class DirtyState(NamedTuple):
+    """The edits to a rank's shards of one model since the last barrier."""
 
     edits: int  # that version counters saw
     touched: bool  # after an evaluation, in a way that may be an edit or a read
 
 
-def edited_early(calls: Sequence[Call], stamps: Sequence[Stamp]) -> list[bool]:
+def edited_early(statuses: Sequence[RankStatus], dirty_states: Sequence[DirtyState]) -> list[bool]:
     """For each rank, whether it has made an edit that others, which still evaluate, have not."""
-    evaluating = [call.phase <= Phase.EVALUATION for call in calls]
-    fewest = min(stamp.edits for stamp in stamps)
+    evaluating = [status.phase <= Phase.EVALUATION for status in statuses]
+    fewest = min(dirty_state.edits for dirty_state in dirty_states)
     untouched = any(
-        now and not stamp.touched for now, stamp in zip(evaluating, stamps, strict=True)
+        now and not dirty_state.touched
+        for now, dirty_state in zip(evaluating, dirty_states, strict=True)
     )
     return [
-        stamp.edits > fewest or (stamp.touched and untouched and not now)
-        for now, stamp in zip(evaluating, stamps, strict=True)
+        dirty_state.edits > fewest or (dirty_state.touched and untouched and not now)
+        for now, dirty_state in zip(evaluating, dirty_states, strict=True)
     ]
 
 
-def decide(calls: Collection[Call]) -> Ruling | None:
-    """What happens next, or `None` if these calls cannot be reconciled."""
-    phase = min(call.phase for call in calls)
-    due = [call for call in calls if call.phase == phase]
-    everyone = len(due) == len(calls)
+def decide(statuses: Collection[RankStatus]) -> Decision | None:
+    """Decide what happens next, or return `None` if these statuses cannot be reconciled."""
+    phase = min(status.phase for status in statuses)
+    due = [status for status in statuses if status.phase == phase]
+    everyone = len(due) == len(statuses)
     if phase == Phase.BACKWARD_END and not everyone:
         return None
-    if routes := frozenset(call.wishes for call in due if call.wishes):
-        if servable := frozenset(route for route in routes if route[0].kind != "exchange"):
-            routes = servable
-        elif not everyone or len({call.wishes for call in due}) > 1:
+    if sequences := frozenset(status.pending for status in due if status.pending):
+        if shadowable := frozenset(
+            sequence for sequence in sequences if sequence[0].kind != "exchange"
+        ):
+            sequences = shadowable
+        elif not everyone or len({status.pending for status in due}) > 1:
             return None
-        agenda = merge(routes, descending=phase == Phase.BACKWARD)
-        needed = {errand.model for errand in agenda}
-        return Ruling(phase, agenda) if all(needed <= {*call.models} for call in calls) else None
-    raised = [call.raised is not None for call in due]
+        agreed_order = merge(sequences, descending=phase == Phase.BACKWARD)
+        needed = {request.model for request in agreed_order}
+        return (
+            Decision(phase, agreed_order)
+            if all(needed <= {*status.models} for status in statuses)
+            else None
+        )
+    raised = [status.raised is not None for status in due]
     if any(raised) and not (everyone and all(raised)):
         return None
-    if phase == Phase.TOGETHER and any(call != due[0] for call in due):
+    if phase == Phase.COLLECTIVE_CALL and any(status != due[0] for status in due):
         return None
-    return Ruling(phase)
+    return Decision(phase)
 
 
 @functools.lru_cache(maxsize=256)
-def merge(routes: frozenset[tuple[Errand, ...]], descending: bool) -> tuple[Errand, ...]:
-    """One order that keeps the order of each route, up to the end of the first that ends.
+def merge(
+    sequences: frozenset[tuple[CollectiveRequest, ...]], descending: bool
+) -> tuple[CollectiveRequest, ...]:
+    """Merge the ranks' sequences into one that keeps each one's order, until the shortest ends.
 
-    That rank may go on to what the others wish next, and then one collective does for all.
-    For the same reason, an errand that is still to come on another route yields, and among
-    equals the one goes first that is earliest in a forward, or with `descending` in a backward.
+    The rank whose sequence ends may next request what the others do, and then one collective covers
+    all. For the same reason, a request waits if it is still to come in another sequence. Ties go to
+    the unit that comes first in a forward, or with `descending` in a backward.
     """
-    if len(routes) == 1:
-        return next(iter(routes))
-    queues = [deque(route) for route in routes]
-    to_come = Counter(errand.key for route in routes for errand in route[1:])
+    if len(sequences) == 1:
+        return next(iter(sequences))
+    queues = [deque(sequence) for sequence in sequences]
+    to_come = Counter(request.key for sequence in sequences for request in sequence[1:])
 
-    def precedence(errand: Errand) -> tuple[Any, ...]:
-        order = (-errand.model, -errand.unit) if descending else (errand.model, errand.unit)
-        return to_come[errand.key] > 0, order, errand.kind != "gather", errand.key
+    def precedence(request: CollectiveRequest) -> tuple[Any, ...]:
+        order = (-request.model, -request.unit) if descending else (request.model, request.unit)
+        return to_come[request.key] > 0, order, request.kind != "gather", request.key
 
-    agenda = []
+    agreed_order = []
     while all(queues):
         first = min((queue[0] for queue in queues), key=precedence)
-        served = [queue for queue in queues if queue[0].key == first.key]
-        alike = [queue.popleft() for queue in served]
-        to_come.subtract(queue[0].key for queue in served if queue)
-        params, waited = _union(e.params for e in alike), _union(e.waited for e in alike)
-        agenda.append(first._replace(params=params, waited=waited))
-    return tuple(agenda)
+        matching = [queue for queue in queues if queue[0].key == first.key]
+        alike = [queue.popleft() for queue in matching]
+        to_come.subtract(queue[0].key for queue in matching if queue)
+        params, postponed = _union(e.params for e in alike), _union(e.postponed for e in alike)
+        agreed_order.append(first._replace(params=params, postponed=postponed))
+    return tuple(agreed_order)
 
 
 def _union(groups: Iterable[tuple[int, ...]]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The lookout keeps the time, since it can tell a rank that is absent from one that compiles.
+# The watchdog keeps the timeout, since it can tell a rank that is absent from one that compiles.
 _FOREVER = timedelta(days=365)
 _HEADER = 4
 

@@ -1,7 +1,7 @@
-"""A thread that keeps the timeout, and tells the others what this rank is doing meanwhile.
+"""A thread that enforces the timeout, and tells the other ranks what this rank is doing.
 
-It speaks through the process group's store, which works when collectives do not. While the ranks
-keep meeting, it says nothing.
+It writes to the process group's store, which works when collectives do not. As long as negotiations
+keep completing, it writes nothing.
 """
 
 import gc
@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from zerograph import _torch
 from zerograph.coordination import desync
-from zerograph.coordination.desync import Notice
+from zerograph.coordination.desync import Heartbeat
 
 T = TypeVar("T")
 
@@ -29,14 +29,14 @@ T = TypeVar("T")
 _LONGEST_COMPILE = 3600
 
 
-class Lookout:
-    """Watches one line.
+class Watchdog:
+    """Watches the waits on one control channel.
 
     Attributes:
-        exchanges: How many this rank has completed. A notice from before the last is outdated.
-        wait: What this rank is waiting in, and since when.
-        latest: What it last did with a model.
-        verdict: Why the line is cut, once it is.
+        exchanges: How many exchanges this rank has completed. An older heartbeat is out of date.
+        wait: What this rank is waiting for, and since when.
+        latest: What this rank last began to do with a model.
+        failure: The error message, once the channel is closed.
     """
 
     def __init__(
@@ -51,48 +51,48 @@ class Lookout:
         self.exchanges = 0
         self.wait: tuple[str, float] | None = None
         self.latest = "zerograph.compile"
-        self.verdict: str | None = None
+        self.failure: str | None = None
         self._store: dist.Store | None = store
         self._rank, self._ranks = rank, ranks
         self._hang_up = hang_up
-        self._cutting = threading.Lock()
+        self._closing = threading.Lock()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="zerograph lookout", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="zerograph watchdog", daemon=True)
         self._thread.start()
 
-    def is_cut(self) -> bool:
-        """Whether any rank has given up. If so, this one does too."""
-        if self.verdict is None and (verdict := self._read("verdict")) is not None:
-            self.cut(verdict)
-        return self.verdict is not None
+    def is_closed(self) -> bool:
+        """Whether any rank has given up. If so, this rank closes its connections too."""
+        if self.failure is None and (failure := self._read("failure")) is not None:
+            self.close(failure)
+        return self.failure is not None
 
     def give_up(self, what: str, departed: Sequence[int] = ()) -> str:
-        """Find out why the wait is in vain, and cut the line."""
-        return self.cut(self.verdict or self._read("verdict") or self._judge(what, departed))
+        """Find out why the wait cannot end, close the channel, and return the error message."""
+        return self.close(self.failure or self._read("failure") or self._judge(what, departed))
 
-    def cut(self, verdict: str) -> str:
-        """End all waits on the line. Return the reason that the first rank to do so gave."""
-        with self._cutting:
-            if self.verdict is None:
-                first = self._ask(lambda store: store.compare_set("verdict", "", verdict))
-                self.verdict = first.decode() if first else verdict
+    def close(self, failure: str) -> str:
+        """End all waits on the channel, and return the message of the first rank that did so."""
+        with self._closing:
+            if self.failure is None:
+                first = self._ask(lambda store: store.compare_set("failure", "", failure))
+                self.failure = first.decode() if first else failure
                 self._hang_up()
-        return self.verdict
+        return self.failure
 
     def stop(self) -> None:
-        """End the thread. If an exception is ending the process, leave word of it."""
+        """End the thread. If an exception is ending the process, post that for the other ranks."""
         self._stopped.set()
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=5)
         error = getattr(sys, "last_value", None)
-        if error is not None and self.verdict is None and not threading.main_thread().is_alive():
-            self._post(Notice(self.exchanges, "exited", desync.summary(error)))
+        if error is not None and self.failure is None and not threading.main_thread().is_alive():
+            self._post(Heartbeat(self.exchanges, "exited", desync.summary(error)))
 
     def _watch(self) -> None:
         exchanges, posted, pause = -1, 0.0, 0.0
         # A count that ranks raise while they compile, and when it was last seen to change.
         compiles, excused = None, 0.0
-        while not self._stopped.wait(pause) and self.verdict is None:
+        while not self._stopped.wait(pause) and self.failure is None:
             now, wait = time.monotonic(), self.wait
             pause = min(self.timeout / 8, 1)
             if exchanges != self.exchanges:
@@ -103,7 +103,7 @@ class Lookout:
                 if wait and (count := self._read(f"compiles/{exchanges}")) != compiles:
                     compiles, excused = count, now
                 # An absent rank in the middle of the tree passes no hang-up on.
-                if wait and self.is_cut():
+                if wait and self.is_closed():
                     return
             if wait is not None:
                 what, since = wait
@@ -114,32 +114,36 @@ class Lookout:
 
     def _report(self, wait: tuple[str, float] | None) -> None:
         if wait is not None:
-            self._post(Notice(self.exchanges, "waiting", wait[0]))
+            self._post(Heartbeat(self.exchanges, "waiting", wait[0]))
             return
-        place = of(threading.main_thread())
+        place = stack_summary(threading.main_thread())
         if is_compiling():
             place = "compiling"
             self._ask(lambda store: store.add(f"compiles/{self.exchanges}", 1))
-        self._post(Notice(self.exchanges, "elsewhere", f"{place}, and last began {self.latest}"))
+        self._post(Heartbeat(self.exchanges, "elsewhere", f"{place}, and last began {self.latest}"))
 
     def _judge(self, what: str, departed: Sequence[int]) -> str:
-        notices: dict[int, Notice | None] = {}
+        heartbeats: dict[int, Heartbeat | None] = {}
         for position, rank in enumerate(self._ranks):
             text = self._read(f"notice/{position}")
-            notice = None if text is None else Notice(*json.loads(text))
-            current = notice and (notice.exchanges >= self.exchanges or notice.state == "exited")
-            notices[rank] = notice if current else None
+            heartbeat = None if text is None else Heartbeat(*json.loads(text))
+            current = heartbeat and (
+                heartbeat.exchanges >= self.exchanges or heartbeat.state == "exited"
+            )
+            heartbeats[rank] = heartbeat if current else None
         own = self._ranks[self._rank]
-        notices[own] = Notice(self.exchanges, "waiting", what)
+        heartbeats[own] = Heartbeat(self.exchanges, "waiting", what)
         if departed:
-            gone = {self._ranks[position]: notices[self._ranks[position]] for position in departed}
+            gone = {
+                self._ranks[position]: heartbeats[self._ranks[position]] for position in departed
+            }
             return desync.departed(
                 own, what, gone, store_is_gone=self._store is None and departed != [0]
             )
-        return desync.timed_out(notices, self.timeout)
+        return desync.timed_out(heartbeats, self.timeout)
 
-    def _post(self, notice: Notice) -> None:
-        self._ask(lambda store: store.set(f"notice/{self._rank}", json.dumps(notice)))
+    def _post(self, heartbeat: Heartbeat) -> None:
+        self._ask(lambda store: store.set(f"notice/{self._rank}", json.dumps(heartbeat)))
 
     def _read(self, key: str) -> str | None:
         return self._ask(lambda store: store.get(key).decode() if store.check([key]) else None)
@@ -157,8 +161,8 @@ _TORCH, _ZEROGRAPH = Path(torch.__file__).parent, Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
-def of(thread: threading.Thread) -> str:
-    """The thread's innermost line outside torch and zerograph, and what that line calls."""
+def stack_summary(thread: threading.Thread) -> str:
+    """Name the thread's innermost line outside torch and zerograph, and what that line calls."""
     called = ""
     for code, line in _stacks().get(thread.ident, ()):
         path, name = Path(code.co_filename), code.co_name

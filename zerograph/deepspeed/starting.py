@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zerograph
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
 from zerograph.deepspeed import comm
@@ -82,8 +82,8 @@ def initialize(
     if trains and settings.gradient_clipping is None:
         warnings.warn(from_config.NO_CLIPPING, stacklevel=2)
 
-    site = site_of(model)
-    if site is None or site.owner.config != settings:
+    module_state = module_state_of(model)
+    if module_state is None or module_state.zero_state.config != settings:
         zerograph.compile(model, settings, process_group=group)
     engine = DeepSpeedEngine(model, reading.content, collate_fn)
     if hasattr(args, "local_rank"):

@@ -14,7 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
@@ -41,13 +41,17 @@ class TrainerMixin:
                 "The training arguments ask for DeepSpeed or FSDP. Leave out 'deepspeed' and "
                 "'fsdp', and pass the config as zerograph_config."
             )
-        site = site_of(self.model)
-        if zerograph_config is None and site is not None:
-            self.zerograph_config = site.owner.config
+        module_state = module_state_of(self.model)
+        if zerograph_config is None and module_state is not None:
+            self.zerograph_config = module_state.zero_state.config
         self._zerograph = resolve(self.zerograph_config, self.args)
         if self.args.fp16:
             self._zerograph = dataclasses.replace(self._zerograph, precision="fp16")
-        if self.args.fp16 and site is not None and site.owner.config.precision != "fp16":
+        if (
+            self.args.fp16
+            and module_state is not None
+            and module_state.zero_state.config.precision != "fp16"
+        ):
             raise ConfigError("The training arguments ask for fp16. Compile the model with that.")
         self._steps_per_epoch = None
         # The optimizer scales the loss and clips.
@@ -60,7 +64,7 @@ class TrainerMixin:
         """Compiling moves the shards alone."""
 
     def _compiled_model(self: Any) -> Any:
-        if site_of(self.model) is None:
+        if module_state_of(self.model) is None:
             zerograph.compile(self.model, self._zerograph)
             _load_hub_kernels(self.model)
         # Or else accelerate would wrap it in DDP.
@@ -72,7 +76,7 @@ class TrainerMixin:
 
     def autocast_smart_context_manager(self: Any, cache_enabled: bool | None = True) -> Any:
         """As under DDP, unless the config has a precision."""
-        config = site_of(self._compiled_model()).owner.config  # type: ignore[union-attr]
+        config = module_state_of(self._compiled_model()).zero_state.config  # type: ignore[union-attr]
         if config.precision is None and self.args.bf16:
             return torch.autocast(self.args.device.type, torch.bfloat16)
         return contextlib.nullcontext()

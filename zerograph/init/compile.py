@@ -13,7 +13,7 @@ from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.comm.subgroups import contended
 from zerograph.config.reader import ConfigLike, read_config
-from zerograph.coordination.group_state import lockstep_of
+from zerograph.coordination.group_state import group_state_of
 from zerograph.init import context, meta, preflight
 from zerograph.lookup import replace_retired, retire
 from zerograph.moe import experts
@@ -21,8 +21,8 @@ from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
 from zerograph.planning.planner import Planner
 from zerograph.process_groups import join_group, node_size_in, pick_device, use_share_of_cores
-from zerograph.sharding.layout import Layout, Slot, build_layout
-from zerograph.state import Owner
+from zerograph.sharding.layout import Layout, ParamSpec, build_layout
+from zerograph.state import ZeroState
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,31 +53,35 @@ def compile(
     group = join_group(process_group, device, config.timeout)
     if device.type == "cuda" and (config.offload_optimizer or config.offload_param):
         use_share_of_cores()
-    lockstep = lockstep_of(group, config.timeout)
+    group_state = group_state_of(group, config.timeout)
     context.finish_early(model)
     replace_retired(model.modules())
 
     own_experts = experts.assign(model, config, group)
     with experts.only(own_experts):
         layout = build_layout(model, config, group.size(), node_size_in(group))
-        lockstep.together(_COMPILE, config.timeout, preflight.facts_of(model, config, layout))
-        communicator = Communicator(group, device, config, lockstep.roll)
-        planner = Planner(config, layout, communicator.wire, model)
-        rooms = storage_tiers.reserve_masters(
-            model.parameters(), layout, config, group.rank(), lockstep.roll
+        group_state.assert_same_across_ranks(
+            _COMPILE, config.timeout, preflight.facts_of(model, config, layout)
         )
-    spans = (span for unit in layout.units for span in unit.spread.spans)
-    communicator.open(spans, contended(layout))
+        communicator = Communicator(group, device, config, group_state.coordinator)
+        planner = Planner(config, layout, communicator.traits, model)
+        reserved = storage_tiers.reserve_masters(
+            model.parameters(), layout, config, group.rank(), group_state.coordinator
+        )
+    mesh_dims = (mesh_dim for unit in layout.units for mesh_dim in unit.sharding.mesh_dims)
+    communicator.open(mesh_dims, contended(layout))
     sharder = Sharder(communicator, config)
     unset = meta.materialize(model, config, group)
     with context.suspended():
-        _shard(model, layout, sharder, own_experts, rooms)
-        owner = Owner(planner, list(model.parameters()), communicator, lockstep, sharder)
+        _shard(model, layout, sharder, own_experts, reserved)
+        zero_state = ZeroState(
+            planner, list(model.parameters()), communicator, group_state, sharder
+        )
         if unset:
-            owner.guards.append(meta.guard(model, unset))
-        install(model, owner)
+            zero_state.guards.append(meta.guard(model, unset))
+        install(model, zero_state)
         watch_optimizers()
-        owner.gather_ahead(_COMPILE, wait=True)
+        zero_state.gather_ahead(_COMPILE, wait=True)
     return model
 
 
@@ -86,19 +90,19 @@ def _shard(
     layout: Layout,
     sharder: Sharder,
     own_experts: experts.Assignment,
-    rooms: dict[Slot, Tensor],
+    reserved: dict[ParamSpec, Tensor],
 ) -> None:
     """Go through all tensors, other ranks' experts too, since rank 0's values win for those."""
     with experts.only(own_experts):
-        slots = dict(zip(map(id, model.parameters()), layout.slots, strict=True))
+        specs = dict(zip(map(id, model.parameters()), layout.specs, strict=True))
     for name, old in list(model.named_parameters()):
-        if id(old) not in slots:
+        if id(old) not in specs:
             sharder.from_first(name, old)
             continue
-        slot = slots[id(old)]
-        if (new := sharder.shard(old, slot)) is not old:
+        spec = specs[id(old)]
+        if (new := sharder.shard(old, spec)) is not old:
             retire(old, new)
-        storage_tiers.house_master(new, slot, rooms)
+        storage_tiers.place_master(new, spec, reserved)
     replace_retired(model.modules())
     for name, buffer in model.named_buffers():
         buffer.data = sharder.from_first(name, buffer)

@@ -18,12 +18,12 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.config.reader import ConfigLike, read_config
-from zerograph.coordination.group_state import lockstep_of
+from zerograph.coordination.group_state import group_state_of
 from zerograph.errors import ConfigError
-from zerograph.init.pager import Home, Pager
+from zerograph.init.pager import InitGroup, Pager
 from zerograph.lookup import current, replace_retired
 from zerograph.process_groups import join_group, pick_device
-from zerograph.sharding.mesh import Span, hpz_span
+from zerograph.sharding.mesh import MeshDim, hpz_mesh_dim
 from zerograph.state import lookup
 
 # Like torch's own modes, a block covers the thread that entered it.
@@ -49,21 +49,23 @@ class Init(contextlib.ContextDecorator):
 
     def __enter__(self) -> "Init":
         work = _work() or _Work()
-        home, config = work.homes[-1] if work.homes else None, self.config
+        init_group, config = work.init_groups[-1] if work.init_groups else None, self.config
         with suspended():
-            group = self._group or (home.sharder.communicator.group if home else None)
+            group = self._group or (init_group.sharder.communicator.group if init_group else None)
             device = pick_device(group, torch.device("cpu"))
             group = join_group(group, device, config.timeout)
             hpz = _hpz_groups(self, group, work)
-            lockstep = lockstep_of(group, config.timeout)
-            if home is None or home.lockstep is not lockstep:
-                communicator = Communicator(group, device, config, lockstep.roll)
-                home = Home(Sharder(communicator, config), lockstep)
-            home.meet({"hpZ's groups": str(hpz), "The stage": "above 0" if config.stage else "0"})
+            group_state = group_state_of(group, config.timeout)
+            if init_group is None or init_group.group_state is not group_state:
+                communicator = Communicator(group, device, config, group_state.coordinator)
+                init_group = InitGroup(Sharder(communicator, config), group_state)
+            init_group.assert_same_across_ranks(
+                {"hpZ's groups": str(hpz), "The stage": "above 0" if config.stage else "0"}
+            )
             if hpz and not any(work.hpz):
-                home.sharder.communicator.open([Span(len(hpz[0]))])
-                work.keepers.append(home.sharder.communicator)
-        work.enter(home, config.stage > 0, hpz)
+                init_group.sharder.communicator.open([MeshDim(len(hpz[0]))])
+                work.keepers.append(init_group.sharder.communicator)
+        work.enter(init_group, config.stage > 0, hpz)
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
@@ -78,10 +80,10 @@ def finish_early(model: nn.Module) -> None:
         work.pager.finish(model.parameters())
 
 
-def home_of(parameter: nn.Parameter) -> Home | None:
+def init_group_of(parameter: nn.Parameter) -> InitGroup | None:
     """Where an open block shards this parameter, if it does."""
     page = (work := _work()) and work.pager.pages.get(id(parameter))
-    return page.home if page else None
+    return page.init_group if page else None
 
 
 @contextlib.contextmanager
@@ -104,7 +106,7 @@ class _Work:
     def __init__(self) -> None:
         self.pager = Pager()
         # One entry in each for each open block.
-        self.homes: list[Home] = []
+        self.init_groups: list[InitGroup] = []
         self.shards: list[bool] = []
         self.hpz: list[list[list[int]]] = []
         # They hold hpZ's groups for `compile`.
@@ -112,20 +114,20 @@ class _Work:
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._undo = contextlib.ExitStack()
 
-    def enter(self, home: Home, shards: bool, hpz: list[list[int]]) -> None:
-        if not self.homes:
+    def enter(self, init_group: InitGroup, shards: bool, hpz: list[list[int]]) -> None:
+        if not self.init_groups:
             _thread.work = self
             self._undo.enter_context(register_module_parameter_registration_hook(self._parameter))
             self._undo.enter_context(register_module_module_registration_hook(self._module))
             self._undo.enter_context(self.pager)
-        self.homes.append(home)
+        self.init_groups.append(init_group)
         self.shards.append(shards)
         self.hpz.append(hpz)
 
     def leave(self, failed: bool) -> None:
-        for stack in (self.homes, self.shards, self.hpz):
+        for stack in (self.init_groups, self.shards, self.hpz):
             stack.pop()
-        if self.homes:
+        if self.init_groups:
             # An outer constructor may yet initialise what was built here.
             return
         _thread.work = None
@@ -148,7 +150,7 @@ class _Work:
         parameter = current(parameter)
         is_ours = type(parameter) is nn.Parameter and parameter.layout == torch.strided
         if self.shards[-1] and is_ours and not parameter.is_meta and lookup(parameter) is None:
-            self.pager.follow(parameter, f"{type(module).__name__}.{name}", self.homes[-1])
+            self.pager.follow(parameter, f"{type(module).__name__}.{name}", self.init_groups[-1])
         return parameter
 
     def _module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -159,7 +161,7 @@ class _Work:
 def _hpz_groups(block: Init, group: dist.ProcessGroup, work: _Work) -> list[list[int]]:
     """The block's, by global ranks. An outer block's must be the same, as far as they reach."""
     ranks = dist.get_process_group_ranks(group)
-    size = hpz_span(block.config, min(len(ranks), block.config.shard_size or len(ranks))).size
+    size = hpz_mesh_dim(block.config, min(len(ranks), block.config.shard_size or len(ranks))).size
     own = [ranks[first : first + size] for first in range(0, len(ranks), size)] if size > 1 else []
     outer = next(filter(None, work.hpz), None)
     if own and outer and not all(members in outer for members in own):

@@ -1,6 +1,6 @@
 """Keeps all but the latest parameters as shards, while constructors go on using any of them.
 
-A parameter that is parked keeps its shape and dtype over a stub of one element. The first torch
+A parameter that is sharded keeps its shape and dtype over a stub of one element. The first torch
 function that wants its values gathers it again. So any constructor runs as it is, and draws the
 random numbers that it would draw in one process.
 """
@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder
-from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.group_state import GroupState
 from zerograph.lookup import retire
-from zerograph.sharding.layout import Slot
+from zerograph.sharding.layout import ParamSpec
 
 _DOING = "zerograph.Init"
 # A layer's constructor tends to make its matrices first, and to fill them afterwards.
@@ -35,25 +35,25 @@ _METADATA = re.compile(
 
 
 @dataclass(eq=False)
-class Home:
+class InitGroup:
     """The ranks over which one `Init` shards."""
 
     sharder: Sharder
-    lockstep: Lockstep
+    group_state: GroupState
 
-    def meet(self, facts: dict[str, str] | None = None) -> None:
-        self.lockstep.together(_DOING, self.sharder.communicator.timeout, facts)
+    def assert_same_across_ranks(self, facts: dict[str, str] | None = None) -> None:
+        self.group_state.assert_same_across_ranks(_DOING, self.sharder.communicator.timeout, facts)
 
 
 @dataclass(eq=False)
 class _Page:
     parameter: weakref.ref[nn.Parameter]
-    home: Home
-    number: int  # among its home's, and so the same on all its ranks
+    init_group: InitGroup
+    number: int  # among its group's, and so the same on all its ranks
     name: str
     used: int = 0
-    parked: tuple[Slot, Tensor] | None = None
-    stub: int = 0  # the identity of its storage while it is parked
+    sharded: tuple[ParamSpec, Tensor] | None = None
+    stub: int = 0  # the identity of its storage while it is sharded
 
 
 class Pager(TorchFunctionMode):
@@ -65,7 +65,7 @@ class Pager(TorchFunctionMode):
         self._whole: set[_Page] = set()
         self._by_stub: dict[int, _Page] = {}
         self._clock = itertools.count(1)
-        self._numbers: weakref.WeakKeyDictionary[Home, int] = weakref.WeakKeyDictionary()
+        self._numbers: weakref.WeakKeyDictionary[InitGroup, int] = weakref.WeakKeyDictionary()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -81,7 +81,7 @@ class Pager(TorchFunctionMode):
                 self._use([self.pages[id(leaf)] for leaf in leaves if id(leaf) in self.pages])
         return func(*args, **(kwargs or {}))
 
-    def follow(self, parameter: nn.Parameter, name: str, home: Home) -> None:
+    def follow(self, parameter: nn.Parameter, name: str, init_group: InitGroup) -> None:
         """Take on a new parameter, and make room."""
         if id(parameter) in self.pages:
             return
@@ -90,9 +90,11 @@ class Pager(TorchFunctionMode):
             if original := self._by_stub.get(_torch.storage_id(parameter.untyped_storage())):
                 self._use([original])
                 parameter.data = original.parameter().data  # type: ignore[union-attr]
-            number = self._numbers[home] = self._numbers.get(home, 0) + 1
+            number = self._numbers[init_group] = self._numbers.get(init_group, 0) + 1
             forget = functools.partial(self._forget, id(parameter))
-            page = _Page(weakref.ref(parameter, forget), home, number, name, next(self._clock))
+            page = _Page(
+                weakref.ref(parameter, forget), init_group, number, name, next(self._clock)
+            )
             self.pages[id(parameter)] = page
             # A copy is registered nowhere, and a list of them may be the whole model.
             vars(parameter)["__deepcopy__"] = functools.partial(self._copy, page)
@@ -104,18 +106,20 @@ class Pager(TorchFunctionMode):
         with _torch.without_any_torch_function():
             keys = self.pages if parameters is None else set(map(id, parameters))
             pages = [page for key, page in self.pages.items() if key in keys]
-            for home in () if alone else dict.fromkeys(page.home for page in pages):
-                self._park_where_all_agree(home, [p for p in pages if p.home is home], all_of=True)
+            for init_group in () if alone else dict.fromkeys(page.init_group for page in pages):
+                self._shard_where_all_agree(
+                    init_group, [p for p in pages if p.init_group is init_group], all_of=True
+                )
             for page in pages:
                 if (old := page.parameter()) is None:
                     continue
                 vars(old).pop("__deepcopy__", None)
                 self._forget(id(old))
-                if page.parked is not None:
-                    slot, local = page.parked
-                    sharder = page.home.sharder
+                if page.sharded is not None:
+                    spec, local = page.sharded
+                    sharder = page.init_group.sharder
                     stub = _torch.stand_in(local, sharder.communicator.device)
-                    new = nn.Parameter(sharder.wrap(stub, slot), old.requires_grad)
+                    new = nn.Parameter(sharder.wrap(stub, spec), old.requires_grad)
                     _torch.replace_local(new, local)
                     retire(old, new)
 
@@ -123,7 +127,7 @@ class Pager(TorchFunctionMode):
         original = page.parameter()
         assert original is not None
         if id(original) not in memo:
-            self.follow(nn.Parameter.__deepcopy__(original, memo), page.name, page.home)
+            self.follow(nn.Parameter.__deepcopy__(original, memo), page.name, page.init_group)
         return memo[id(original)]  # type: ignore[no-any-return]
 
     def _forget(self, key: int, _: object = None) -> None:
@@ -135,27 +139,35 @@ class Pager(TorchFunctionMode):
         for page in pages:
             page.used = next(self._clock)
         for page in pages:
-            if page.parked is None or (parameter := page.parameter()) is None:
+            if page.sharded is None or (parameter := page.parameter()) is None:
                 continue
             with _torch.without_any_torch_function():
                 self._make_room(pages)
-                slot, local = page.parked
-                page.home.meet({"What is read": f"parameter {page.number}, '{page.name}'"})
-                whole = page.home.sharder.whole(local, slot)
+                spec, local = page.sharded
+                page.init_group.assert_same_across_ranks(
+                    {"What is read": f"parameter {page.number}, '{page.name}'"}
+                )
+                whole = page.init_group.sharder.whole(local, spec)
                 del self._by_stub[page.stub]
-                parameter.data, page.parked, page.stub = whole.to(parameter.device), None, 0
+                parameter.data, page.sharded, page.stub = whole.to(parameter.device), None, 0
                 self._whole.add(page)
 
     def _make_room(self, needed: list[_Page]) -> None:
-        """All ranks of the home are here, since they run the same constructors."""
+        """All ranks of the group are here, since they run the same constructors."""
         if not any(map(_is_large, needed)):
             return
-        home = needed[0].home
-        others = (p for p in self._whole if p.home is home and p not in needed and _is_large(p))
+        init_group = needed[0].init_group
+        others = (
+            p
+            for p in self._whole
+            if p.init_group is init_group and p not in needed and _is_large(p)
+        )
         by_use = sorted(others, key=lambda page: -page.used)
-        self._park_where_all_agree(home, by_use[_STAY_WHOLE - 1 :], all_of=False)
+        self._shard_where_all_agree(init_group, by_use[_STAY_WHOLE - 1 :], all_of=False)
 
-    def _park_where_all_agree(self, home: Home, pages: list[_Page], *, all_of: bool) -> None:
+    def _shard_where_all_agree(
+        self, init_group: InitGroup, pages: list[_Page], *, all_of: bool
+    ) -> None:
         """A view, or a garbage collector that has not come yet, may differ between the ranks."""
         offers = {
             (page.number, page.name, tuple(parameter.shape), str(parameter.dtype)): (
@@ -163,27 +175,29 @@ class Pager(TorchFunctionMode):
                 parameter,
             )
             for page in sorted(pages, key=lambda page: page.number)
-            if page.parked is None
+            if page.sharded is None
             and (parameter := page.parameter()) is not None
             and (all_of or _torch.is_unshared(parameter))
         }
-        home.meet()
-        agreed = set(offers).intersection(*home.lockstep.roll.share(tuple(offers)))
+        init_group.assert_same_across_ranks()
+        agreed = set(offers).intersection(
+            *init_group.group_state.coordinator.all_gather_object(tuple(offers))
+        )
         for key in sorted(agreed):
-            self._park(*offers[key])
+            self._shard(*offers[key])
 
-    def _park(self, page: _Page, parameter: nn.Parameter) -> None:
-        sharder = page.home.sharder
-        slot = sharder.slot_alone(page.name, parameter)
+    def _shard(self, page: _Page, parameter: nn.Parameter) -> None:
+        sharder = page.init_group.sharder
+        spec = sharder.standalone_spec(page.name, parameter)
         whole = parameter.detach().to(sharder.communicator.device).contiguous()
         if sharder.communicator.rank and not whole.untyped_storage().resizable():
             # It may be a file's pages.
             whole = torch.empty_like(whole)
         sharder.communicator.broadcast(f"'{page.name}'", whole)
-        page.parked = slot, sharder.rows(whole, slot)
+        page.sharded = spec, sharder.rows(whole, spec)
         stub = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
         parameter.data, page.stub = (
-            stub.expand(slot.shape),
+            stub.expand(spec.shape),
             _torch.storage_id(stub.untyped_storage()),
         )
         self._by_stub[page.stub] = page

@@ -12,13 +12,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from zerograph import _torch
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
 from zerograph.lookup import current
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
-from zerograph.state import owners
+from zerograph.state import zero_states
 
 
 def check_model(model: nn.Module, config: Config) -> None:
@@ -27,7 +27,7 @@ def check_model(model: nn.Module, config: Config) -> None:
         raise UnsupportedError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     for path, module in model.named_modules():
         what = f"'{path}'" if path else "The model"
-        if site_of(module) is not None:
+        if module_state_of(module) is not None:
             raise UnsupportedError(f"{what} is compiled already. Call zerograph.compile once.")
         if "FSDPModule" in {kind.__name__ for kind in type(module).__mro__}:
             raise UnsupportedError(f"{what} is sharded by FSDP. Pass the plain module.")
@@ -49,7 +49,7 @@ def check_model(model: nn.Module, config: Config) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
-    taken = {id(parameter) for owner in owners() for parameter in owner.params}
+    taken = {id(parameter) for zero_state in zero_states() for parameter in zero_state.params}
     for name, parameter in model.named_parameters():
         parameter = current(parameter)
         if isinstance(parameter, DTensor) and config.stage == 0 and id(parameter) not in taken:
@@ -114,19 +114,19 @@ def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]
     # Two spellings of one amount agree.
     facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
     facts["The config's 'timeout'"] = f"{config.timeout:g}"
-    for slot, parameter in zip(layout.slots, model.parameters(), strict=True):
+    for spec, parameter in zip(layout.specs, model.parameters(), strict=True):
         state = "" if parameter.requires_grad else ", frozen"
-        state += "".join(f", tied to '{name}'" for name in slot.names[1:])
-        facts[f"'{slot.name}'"] = f"{slot.shape} {parameter.dtype}{state}"
+        state += "".join(f", tied to '{name}'" for name in spec.names[1:])
+        facts[f"'{spec.name}'"] = f"{spec.shape} {parameter.dtype}{state}"
     if config.quantized_gradients:
         facts["The number of ranks on a node"] = str(layout.node_size)
     rename = common_names(model)
     buffers = {rename(name): buffer for name, buffer in model.named_buffers()}
     for name, buffer in buffers.items():
         facts[f"'{name}'"] = f"a {tuple(buffer.shape)} {buffer.dtype} buffer"
-    for position, slot in enumerate(layout.slots):
-        facts[f"Parameter number {position}"] = f"'{slot.name}'"
-        facts[f"The unit of '{slot.name}'"] = f"'{layout.units[slot.unit].name}'"
+    for position, spec in enumerate(layout.specs):
+        facts[f"Parameter number {position}"] = f"'{spec.name}'"
+        facts[f"The unit of '{spec.name}'"] = f"'{layout.units[spec.unit].name}'"
     for position, name in enumerate(buffers):
         facts[f"Buffer number {position}"] = f"'{name}'"
     return facts

@@ -18,7 +18,7 @@ from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.moe.layer import MoE
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.mesh import MeshDim
 from zerograph.sharding.units import EXPERTS_MARK, find_experts
 
 # For each list of experts that is split, the numbers of this rank's.
@@ -50,7 +50,7 @@ def assign(model: nn.Module, config: Config, group: dist.ProcessGroup) -> Assign
                 "in which are frozen. Make them alike, or set 'ep_size' to 1."
             )
         each = layer.num_experts // size
-        first = Span(size).position(group.rank()) * each
+        first = MeshDim(size).position(group.rank()) * each
         assignment[layer.experts] = range(first, first + each)
     return assignment
 
@@ -70,9 +70,9 @@ def only(assignment: Assignment) -> Iterator[None]:
 def drop_others(assignment: Assignment) -> None:
     """Take the other ranks' experts out for good."""
     for experts, own in assignment.items():
-        aside = vars(experts)[_ASIDE] = _take_out(experts, own)
+        background = vars(experts)[_ASIDE] = _take_out(experts, own)
         empty: dict[int, nn.Parameter] = {}
-        for module in itertools.chain.from_iterable(e.modules() for e in aside.values()):
+        for module in itertools.chain.from_iterable(e.modules() for e in background.values()):
             table = _torch.own_parameters(module)
             for name, old in table.items():
                 if old is not None:
@@ -94,23 +94,23 @@ def all_present(
     """
     lists = [(experts, size, vars(experts)[_ASIDE]) for _, experts, size in find_experts(model)]
     try:
-        for experts, size, aside in lists:
-            table, span = _torch.own_modules(experts), Span(size)
-            table.update(aside)
+        for experts, size, background in lists:
+            table, mesh_dim = _torch.own_modules(experts), MeshDim(size)
+            table.update(background)
             modules, each = list(table.values()), len(table) // size
-            own = span.position(sharder.communicator.rank)
+            own = mesh_dim.position(sharder.communicator.rank)
             for alike in (modules[first::each] for first in range(each)):
                 for tensors in zip(*map(_tensors, alike), strict=True):
                     value = whole(tensors[own])
-                    values = sharder.join(value, value.numel(), span, "an expert")
+                    values = sharder.join(value, value.numel(), mesh_dim, "an expert")
                     for position, other in enumerate(values.view(size, *value.shape)):
                         if position != own:
                             tensors[position].data = keep(other)
         yield
     finally:
-        for experts, _, aside in lists:
-            _torch.own_modules(experts).update(dict.fromkeys(aside))
-            for tensor in itertools.chain.from_iterable(map(_tensors, aside.values())):
+        for experts, _, background in lists:
+            _torch.own_modules(experts).update(dict.fromkeys(background))
+            for tensor in itertools.chain.from_iterable(map(_tensors, background.values())):
                 tensor.data = tensor.new_empty(0)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.errors import ConfigError, bad_value
 from zerograph.state import ShardedParam
 
@@ -105,18 +105,24 @@ class MoE(nn.Module):
         if len(here) == self.num_experts:
             sizes = counts.tolist()
             return sum(sizes), lambda tokens: _each_its_own(here, tokens, sizes)
-        courier = self._first_param(here[0]).token_dispatcher(counts)
+        dispatcher = self._first_param(here[0]).token_dispatcher(counts)
 
         def run(tokens: Tensor) -> Tensor:
-            return courier.back(_each_its_own(here, courier.there(tokens), courier.arrivals))
+            return dispatcher.combine(
+                _each_its_own(here, dispatcher.dispatch(tokens), dispatcher.arrivals)
+            )
 
-        return courier.departures, run
+        return dispatcher.departures, run
 
     @staticmethod
     def _first_param(expert: nn.Module) -> ShardedParam:
         """Return one of its parameters, whose index is the same for this expert on all ranks."""
-        sites = filter(None, map(site_of, expert.modules()))
-        return next(tap for site in sites for tap in site.taps.values())
+        module_states = filter(None, map(module_state_of, expert.modules()))
+        return next(
+            sharded
+            for module_state in module_states
+            for sharded in module_state.sharded_params.values()
+        )
 
 
 def _each_its_own(experts: list[nn.Module], tokens: Tensor, counts: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.buffer_pool import view
-from zerograph.offload.copy_engine import Job, Link
+from zerograph.offload.copy_engine import CopyEngine, WaitFunction
 from zerograph.schedule.nodes import LEAVING
 
 _TRIP = "_zerograph_trip"
@@ -21,7 +21,7 @@ _TRIP = "_zerograph_trip"
 class _Trip:
     """One storage's. The copy on the host refers to it, and so it dies with that."""
 
-    job: Job
+    job: WaitFunction
     on_device: Tensor | None = None  # its bytes
     views: int = 0
     taken: int = 0
@@ -52,9 +52,9 @@ class Activations:
         is_used: Whether any has.
     """
 
-    def __init__(self, link: Link, threshold: int) -> None:
+    def __init__(self, copy_engine: CopyEngine, threshold: int) -> None:
         self.enabled = self.is_used = False
-        self._link, self._threshold = link, max(1, threshold)
+        self._copy_engine, self._threshold = copy_engine, max(1, threshold)
         self._leaving: deque[dict[int, _Departure]] = deque()
         self._latest: Any = lambda: None
 
@@ -64,14 +64,14 @@ class Activations:
         results = [self._leave(t, group) if self._is_large(t) else t for t in tensors]
         if group:
             self.is_used = True
-            lane = self._link.outward
+            stream = self._copy_engine.d2h
             copies = [(each.on_host, _bytes_of(each.source)) for each in group.values()]
 
             def copy() -> None:
                 for target, source in copies:
-                    lane.to_host(target, source, spent=False)
+                    stream.to_host(target, source, spent=False)
 
-            job = lane.start(copy)
+            job = stream.start(copy)
             for departure in group.values():
                 departure.trip.job = job
             self._leaving.append(group)
@@ -88,9 +88,9 @@ class Activations:
                 trip.on_device = _bytes_of(_arrived(group.pop(key)))
                 return
         trip.job()
-        lane, on_host = self._link.inward, _bytes_of(tensor)
-        trip.on_device = target = torch.empty_like(on_host, device=self._link.device)
-        trip.job = lane.start(lambda: lane.to_device(target, on_host))
+        stream, on_host = self._copy_engine.h2d, _bytes_of(tensor)
+        trip.on_device = target = torch.empty_like(on_host, device=self._copy_engine.device)
+        trip.job = stream.start(lambda: stream.to_device(target, on_host))
 
     def wait(self, tensor: Tensor) -> Tensor:
         """The tensor on the device."""
@@ -135,7 +135,7 @@ class Activations:
         return (
             self.enabled
             and _is_plain(tensor)
-            and tensor.device == self._link.device
+            and tensor.device == self._copy_engine.device
             and tensor.untyped_storage().nbytes() >= self._threshold
             and _trip_of(tensor) is None
         )
@@ -146,7 +146,7 @@ class Activations:
         known = (each[key] for each in (group, *self._leaving) if key in each)
         departure = next((d for d in known if d.version == version), None)
         if departure is None:
-            on_host = self._link.pinned(storage.nbytes())
+            on_host = self._copy_engine.pinned(storage.nbytes())
             departure = group[key] = _Departure(
                 _Trip(lambda: None), tensor.detach(), version, on_host
             )

@@ -1,4 +1,4 @@
-"""The link between the device and the host, and the threads that keep it and the disk busy."""
+"""Copies tensors between the device, the host and files, on background threads."""
 
 import contextlib
 import functools
@@ -14,20 +14,20 @@ from torch import Tensor
 
 from zerograph.offload import files
 
-# A job is the function that waits for its work, and raises what that raised.
-Job = Callable[[], Any]
+# Waits for background work, and raises what that raised.
+WaitFunction = Callable[[], Any]
 
 _STAGE_BYTES = 2**24
 _THREADS = "zerograph offload"
 
 
-class Link:
-    """A rank whose device is the host. There is nothing to cross, and only files take time.
+class CopyEngine:
+    """The copy engine of a rank whose device is the host, where only files take time.
 
     Attributes:
-        inward: The lane for what goes toward the device.
-        outward: The lane for what leaves it.
-        aside: The lane for long work on the host.
+        h2d: The stream of copies toward the device.
+        d2h: The stream of copies away from it.
+        background: The stream for long work on the host.
     """
 
     # Whether the device's memory is apart from the host's.
@@ -35,67 +35,70 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.inward, self.outward, self.aside = Lane(self), Lane(self), Lane(self)
+        self.h2d, self.d2h, self.background = CopyStream(self), CopyStream(self), CopyStream(self)
 
     @property
-    def lanes(self) -> tuple["Lane", ...]:
-        return self.inward, self.outward, self.aside
+    def streams(self) -> tuple["CopyStream", ...]:
+        return self.h2d, self.d2h, self.background
 
     def fetch(self, source: Tensor) -> Tensor:
-        """A copy on the device of a tensor on the host or in a file, at once."""
-        target, lane = (
+        """Copy a tensor from the host or a file to the device, and wait for it."""
+        target, stream = (
             torch.empty(source.shape, dtype=source.dtype, device=self.device),
-            self.inward,
+            self.h2d,
         )
-        lane.start(lambda: lane.to_device(target.view(-1), source.reshape(-1)))()
+        stream.start(lambda: stream.to_device(target.view(-1), source.reshape(-1)))()
         return target
 
     def put(self, target: Tensor, source: Tensor) -> None:
-        """The way back, at once."""
-        lane, flat = self.outward, source.reshape(-1)
-        lane.start(lambda: lane.to_host(target.view(-1), flat, spent=False))()
+        """Copy a tensor from the device to the host or a file, and wait for it."""
+        stream, flat = self.d2h, source.reshape(-1)
+        stream.start(lambda: stream.to_host(target.view(-1), flat, spent=False))()
 
     def pinned(self, nbytes: int) -> Tensor:
-        """Host bytes that the link reaches without staging."""
+        """Allocate host bytes that the device can copy without staging."""
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
-    def new_worker(self) -> Callable[[Callable[[], Any]], Job]:
+    def new_worker(self) -> Callable[[Callable[[], Any]], WaitFunction]:
         """A function that starts work in the background, after all that it started before."""
         thread = ThreadPoolExecutor(1, _THREADS)
         return lambda work: thread.submit(work).result
 
-    def cross(self, target: Tensor, source: Tensor, *, spent: bool) -> Job:
-        """Start a copy over the link. A `spent` source is not read again."""
+    def cross(self, target: Tensor, source: Tensor, *, spent: bool) -> WaitFunction:
+        """Start a copy between the device and the host. A `spent` source is not read again."""
         target.copy_(source)
         return lambda: None
 
-    def behind_compute(self, lane: "Lane") -> contextlib.AbstractContextManager[None]:
-        """Made on the training thread, and entered around a job of the lane."""
+    def behind_compute(self, stream: "CopyStream") -> contextlib.AbstractContextManager[None]:
+        """Return a context that orders a job after the compute issued so far.
+
+        It is made on the training thread, and entered on the copy stream's thread.
+        """
         return contextlib.nullcontext()
 
 
-class CudaLink(Link):
-    """Each lane has a stream. A job ends when that is done, so compute needs no further wait."""
+class CudaCopyEngine(CopyEngine):
+    """A GPU's copy engine. A job ends when its CUDA stream is idle, so compute need not wait."""
 
     separate = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._streams = [torch.cuda.Stream(device) for _ in self.lanes]
+        self._cuda_streams = [torch.cuda.Stream(device) for _ in self.streams]
 
     def pinned(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def cross(self, target: Tensor, source: Tensor, *, spent: bool) -> Job:
+    def cross(self, target: Tensor, source: Tensor, *, spent: bool) -> WaitFunction:
         target.copy_(source, non_blocking=True)
         done = torch.cuda.Event(blocking=True)
         done.record()
         return done.synchronize
 
-    def behind_compute(self, lane: "Lane") -> contextlib.AbstractContextManager[None]:
+    def behind_compute(self, stream: "CopyStream") -> contextlib.AbstractContextManager[None]:
         # This covers both the job's inputs and the last use of a reused buffer.
         ready = torch.cuda.current_stream(self.device).record_event()
-        return self._on(self._streams[self.lanes.index(lane)], ready)
+        return self._on(self._cuda_streams[self.streams.index(stream)], ready)
 
     @contextlib.contextmanager
     def _on(self, stream: torch.cuda.Stream, ready: Any) -> Iterator[None]:
@@ -107,26 +110,26 @@ class CudaLink(Link):
                 stream.synchronize()
 
 
-class Lane:
+class CopyStream:
     """One thread with two staging buffers. Only its jobs call `to_device` and `to_host`.
 
     Both take flat tensors. The side that is not the device's may lie in a file.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, copy_engine: CopyEngine) -> None:
         self.moved_bytes = 0
         self.waited_seconds = 0.0
-        self._link = link
+        self._copy_engine = copy_engine
         self._stages: list[Tensor] = []
 
     @functools.cached_property
-    def _worker(self) -> Callable[[Callable[[], Any]], Job]:
-        return self._link.new_worker()
+    def _worker(self) -> Callable[[Callable[[], Any]], WaitFunction]:
+        return self._copy_engine.new_worker()
 
-    def start(self, work: Callable[[], Any]) -> Job:
-        """Run it in the background, after the compute that has been issued so far."""
+    def start(self, work: Callable[[], Any]) -> WaitFunction:
+        """Run the work in the background, after the compute that has been issued so far."""
         # The list lets go of the work's tensors before anyone hears that it is done.
-        pending = [(self._link.behind_compute(self), work)]
+        pending = [(self._copy_engine.behind_compute(self), work)]
 
         def run() -> None:
             order, work = pending.pop()
@@ -144,13 +147,13 @@ class Lane:
         return wait
 
     def to_device(self, target: Tensor, source: Tensor) -> None:
-        """A cast happens on the host."""
-        if not self._link.separate:
+        """Copy to the device. Any cast happens on the host."""
+        if not self._copy_engine.separate:
             files.load(target, source)
         elif source.dtype == target.dtype and source.is_pinned():
             self._cross(target, source, spent=False)()
         else:
-            crossing: list[Job] = []
+            crossing: list[WaitFunction] = []
             for stage, part, run in self._runs(target, source):
                 if len(crossing) > 1:
                     crossing.pop(0)()
@@ -162,14 +165,14 @@ class Lane:
     def to_host(
         self, target: Tensor, source: Tensor, *, add: bool = False, spent: bool = True
     ) -> None:
-        """With `add`, the target is in memory and gets the sum."""
+        """Copy to the host or a file. With `add`, the target is in memory and gets the sum."""
         deliver: Any = Tensor.add_ if add else files.store
-        if not self._link.separate:
+        if not self._copy_engine.separate:
             deliver(target, source)
         elif source.dtype == target.dtype and not add and target.is_pinned():
             self._cross(target, source, spent=spent)()
         else:
-            crossing: list[tuple[Job, Tensor, Tensor]] = []
+            crossing: list[tuple[WaitFunction, Tensor, Tensor]] = []
 
             def finish() -> None:
                 done, run, stage = crossing.pop(0)
@@ -183,51 +186,51 @@ class Lane:
             while crossing:
                 finish()
 
-    def _cross(self, target: Tensor, source: Tensor, *, spent: bool) -> Job:
+    def _cross(self, target: Tensor, source: Tensor, *, spent: bool) -> WaitFunction:
         self.moved_bytes += source.nbytes
-        return self._link.cross(target, source, spent=spent)
+        return self._copy_engine.cross(target, source, spent=spent)
 
     def _runs(self, on_device: Tensor, on_host: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The two in parts, each with the staging buffer whose turn it is."""
-        self._stages = self._stages or [self._link.pinned(_STAGE_BYTES) for _ in range(2)]
+        """Yield a staging buffer with the matching parts of the two tensors, part by part."""
+        self._stages = self._stages or [self._copy_engine.pinned(_STAGE_BYTES) for _ in range(2)]
         length = _STAGE_BYTES // on_device.element_size()
         for number, start in enumerate(range(0, len(on_device), length)):
             part, run = on_device[start : start + length], on_host[start : start + length]
             yield self._stages[number % 2][: part.nbytes].view(part.dtype), part, run
 
 
-def choose_link(device: torch.device) -> Link:
-    return CudaLink(device) if device.type == "cuda" else Link(device)
+def choose_copy_engine(device: torch.device) -> CopyEngine:
+    return CudaCopyEngine(device) if device.type == "cuda" else CopyEngine(device)
 
 
-class Consignment(NamedTuple):
-    """Contiguous tensors of one size."""
+class CopyRequest(NamedTuple):
+    """A gradient on the device, to be added or written to a host tensor of the same size."""
 
     total: Tensor  # on the host
     term: Tensor  # on the device, and given up
     overwrite: bool
 
 
-class Outbox:
-    """Gradients on their way."""
+class DeviceToHostQueue:
+    """Moves gradients to the host, for plain offload and for ZenFlow."""
 
-    def __init__(self, link: Link) -> None:
-        self._lane = link.outward
-        self._jobs: deque[Job] = deque()
+    def __init__(self, copy_engine: CopyEngine) -> None:
+        self._stream = copy_engine.d2h
+        self._jobs: deque[WaitFunction] = deque()
 
-    def send(self, consignments: Sequence[Consignment]) -> None:
+    def send(self, copies: Sequence[CopyRequest]) -> None:
         """Start adding each term to its total. A term is freed as soon as it has arrived."""
-        lane, queue = self._lane, deque(consignments)
+        stream, queue = self._stream, deque(copies)
 
         def deliver() -> None:
             while queue:
                 total, term, overwrite = queue.popleft()
-                lane.to_host(total.view(-1), term.view(-1), add=not overwrite)
+                stream.to_host(total.view(-1), term.view(-1), add=not overwrite)
 
-        self._jobs.append(lane.start(deliver))
+        self._jobs.append(stream.start(deliver))
 
-    def hand_over(self) -> list[Job]:
-        """The sends under way, for another lane to wait for."""
+    def hand_over(self) -> list[WaitFunction]:
+        """Remove the copies in flight and return them, for another stream to wait for."""
         jobs, self._jobs = self._jobs, deque()
         return list(jobs)
 

@@ -5,44 +5,44 @@ from collections.abc import Sequence
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.coordination.coordinator import failing_together
+from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import UnsupportedError
 from zerograph.optim import updates
 from zerograph.optim.offloaded_state import changing
 from zerograph.optim.streamed_update import Streaming
 from zerograph.optim.zenflow import ZenFlow
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 
 def update(
     optimizer: Optimizer,
-    owners: Sequence[Owner],
+    zero_states: Sequence[ZeroState],
     divisor: float,
     zenflow: ZenFlow | None,
     steps_per_epoch: int | None,
 ) -> None:
     """Take one step on the gradients divided by `divisor`. All ranks call this together."""
-    offloading = [owner for owner in owners if owner.planner.update.portions]
+    offloading = [zero_state for zero_state in zero_states if zero_state.planner.update.portions]
     if offloading and _torch.has_step_hooks(optimizer):
         raise UnsupportedError(
             "The inner optimizer's step hooks would not see the offloaded parameters. Register "
             "them on the zerograph.Optimizer."
         )
     streams = {}
-    for owner in offloading:
-        with failing_together(owner.roll, "The step has changed nothing."):
-            streams[owner] = Streaming(optimizer, owner)
+    for zero_state in offloading:
+        with raise_on_all_ranks(zero_state.coordinator, "The step has changed nothing."):
+            streams[zero_state] = Streaming(optimizer, zero_state)
     if zenflow is not None:
         zenflow.step(divisor, steps_per_epoch)
     done = []
-    for owner, stream in streams.items():
-        with changing(owner):
+    for zero_state, stream in streams.items():
+        with changing(zero_state):
             done += stream.run(divisor)
     gradients = [parameter.grad for parameter in done]
     try:
         for parameter in done:
             parameter.grad = None
-        updates.update(optimizer, owners, divisor)
+        updates.update(optimizer, zero_states, divisor)
     finally:
         for parameter, gradient in zip(done, gradients, strict=True):
             parameter.grad = gradient

@@ -11,22 +11,22 @@ from zerograph import _torch
 from zerograph.kernels.adamw import GradScale
 from zerograph.kernels.dispatch import upload
 from zerograph.kernels.norm import squared_norms
-from zerograph.sharding.layout import Slot
-from zerograph.state import Owner
+from zerograph.sharding.layout import ParamSpec
+from zerograph.state import ZeroState
 
 # As in torch's `clip_grad_norm_`.
 _CLIPPING_EPS = 1e-6
 
 
-def global_squares(owners: Sequence[Owner], parameters: Sequence[Tensor]) -> Tensor:
+def global_squares(zero_states: Sequence[ZeroState], parameters: Sequence[Tensor]) -> Tensor:
     """Each whole gradient's squared norm, on the device. This is the step's one collective."""
-    communicator = owners[0].communicator
+    communicator = zero_states[0].communicator
     gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
     squares = squared_norms(gradients, communicator.device)
     communicator.add_up("the gradients' norm", squares)
     # Every copy has sent its square, so that one rank's infinity reaches all.
-    slots = {id(p): s for o in owners for p, s in zip(o.params, o.layout.slots, strict=True)}
-    copies = [communicator.size // _distinct_parts(p, slots.get(id(p))) for p in parameters]
+    specs = {id(p): s for o in zero_states for p, s in zip(o.params, o.layout.specs, strict=True)}
+    copies = [communicator.size // _distinct_parts(p, specs.get(id(p))) for p in parameters]
     return squares.div_(upload(copies, torch.float64, communicator.device))
 
 
@@ -66,9 +66,9 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else _torch.local_tensor(gradient)
 
 
-def _distinct_parts(parameter: Tensor, slot: Slot | None) -> int:
+def _distinct_parts(parameter: Tensor, spec: ParamSpec | None) -> int:
     """How many different things the ranks hold in this parameter's place."""
-    experts = 1 if slot is None else slot.spread.experts.size
+    experts = 1 if spec is None else spec.sharding.expert_group.size
     if isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements):
         return experts * int(parameter.device_mesh.size())
     return experts

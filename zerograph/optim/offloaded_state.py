@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.coordination.coordinator import failing_together
+from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import OffloadError
 from zerograph.offload import files, storage_tiers
 from zerograph.optim import step_hooks, zenflow_columns
 from zerograph.sharding.placement import ON_DEVICE
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 
 class Wanted(NamedTuple):
@@ -28,58 +28,70 @@ class Wanted(NamedTuple):
     dtype: torch.dtype
 
 
-def offloaded(optimizer: Optimizer, owner: Owner) -> Iterator[tuple[int, dict[str, Any]]]:
+def offloaded(optimizer: Optimizer, zero_state: ZeroState) -> Iterator[tuple[int, dict[str, Any]]]:
     """The optimizer's parameters that are not wholly on the device, each with its group."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-    for param, slot in enumerate(owner.layout.slots):
-        if slot.home != ON_DEVICE and (group := groups.get(id(owner.params[param]))) is not None:
+    for param, spec in enumerate(zero_state.layout.specs):
+        if (
+            spec.placement != ON_DEVICE
+            and (group := groups.get(id(zero_state.params[param]))) is not None
+        ):
             yield param, group
 
 
-def zeros(owner: Owner, wanted: Sequence[Wanted]) -> dict[Wanted, Tensor]:
-    """New state at its home."""
-    slots, folder = owner.layout.slots, storage_tiers.folder_of(owner.config, masters=False)
+def zeros(zero_state: ZeroState, wanted: Sequence[Wanted]) -> dict[Wanted, Tensor]:
+    """Create new optimizer state on its storage tier."""
+    specs, folder = (
+        zero_state.layout.specs,
+        storage_tiers.folder_of(zero_state.config, masters=False),
+    )
     made: dict[Wanted, Tensor] = {}
-    for tier in {slots[each.param].home.state for each in wanted}:
-        here = [each for each in wanted if slots[each.param].home.state == tier]
-        kinds = [(_torch.local_tensor(owner.params[w.param]).shape, w.dtype) for w in here]
+    for tier in {specs[each.param].placement.state for each in wanted}:
+        here = [each for each in wanted if specs[each.param].placement.state == tier]
+        kinds = [(_torch.local_tensor(zero_state.params[w.param]).shape, w.dtype) for w in here]
         if tier == "device":
-            device = owner.device
-            rooms = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in kinds]
+            device = zero_state.device
+            allocate = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in kinds]
         else:
-            rooms = storage_tiers.rooms(kinds, tier, folder)
-        for each, room in zip(here, rooms, strict=True):
-            master = owner.params[each.param]
-            made[each] = _torch.dtensor_like(master, room) if isinstance(master, DTensor) else room
+            allocate = storage_tiers.allocate(kinds, tier, folder)
+        for each, buffer in zip(here, allocate, strict=True):
+            master = zero_state.params[each.param]
+            made[each] = (
+                _torch.dtensor_like(master, buffer) if isinstance(master, DTensor) else buffer
+            )
     return made
 
 
-def send_home(optimizer: Optimizer, owner: Owner) -> None:
+def move_to_tiers(optimizer: Optimizer, zero_state: ZeroState) -> None:
     """Move the state that the optimizer has made itself, or had before `compile`."""
     tensors = [
         value
-        for param, _ in offloaded(optimizer, owner)
-        if owner.layout.slots[param].home.state != "device"
-        for key, value in optimizer.state.get(owner.params[param], {}).items()
-        if step_hooks.is_elementwise(key, value, owner.params[param])
+        for param, _ in offloaded(optimizer, zero_state)
+        if zero_state.layout.specs[param].placement.state != "device"
+        for key, value in optimizer.state.get(zero_state.params[param], {}).items()
+        if step_hooks.is_elementwise(key, value, zero_state.params[param])
     ]
-    tier = owner.config.offload_optimizer or "device"
-    storage_tiers.move(tensors, tier, storage_tiers.folder_of(owner.config, masters=False))
+    tier = zero_state.config.offload_optimizer or "device"
+    storage_tiers.move(tensors, tier, storage_tiers.folder_of(zero_state.config, masters=False))
 
 
-def load(optimizer: Optimizer, owners: Sequence[Owner], state_dict: Mapping[str, Any]) -> None:
+def load(
+    optimizer: Optimizer, zero_states: Sequence[ZeroState], state_dict: Mapping[str, Any]
+) -> None:
     """As `load_state_dict`, which would bring all to the device, and cast ZenFlow's indices."""
     numbers = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
     number_of = dict(zip(map(id, step_hooks.parameters_of(optimizer)), numbers, strict=False))
     others = dict(state_dict["state"])
     ours: dict[Tensor, dict[str, Any]] = {}
-    for owner in owners:
+    for zero_state in zero_states:
         given = {
-            param: others.pop(number_of[id(owner.params[param])])
-            for param, _ in offloaded(optimizer, owner)
-            if number_of.get(id(owner.params[param])) in others
+            param: others.pop(number_of[id(zero_state.params[param])])
+            for param, _ in offloaded(optimizer, zero_state)
+            if number_of.get(id(zero_state.params[param])) in others
         }
-        ours |= {owner.params[param]: state for param, state in _copies(owner, given).items()}
+        ours |= {
+            zero_state.params[param]: state for param, state in _copies(zero_state, given).items()
+        }
     optimizer.load_state_dict({**state_dict, "state": others})
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, DTensor):
@@ -88,8 +100,10 @@ def load(optimizer: Optimizer, owners: Sequence[Owner], state_dict: Mapping[str,
     optimizer.state.update(ours)
 
 
-def _copies(owner: Owner, given: Mapping[int, Mapping[str, Any]]) -> dict[int, dict[str, Any]]:
-    params, slots = owner.params, owner.layout.slots
+def _copies(
+    zero_state: ZeroState, given: Mapping[int, Mapping[str, Any]]
+) -> dict[int, dict[str, Any]]:
+    params, specs = zero_state.params, zero_state.layout.specs
     wanted = [
         Wanted(param, key, params[param].dtype)
         for param, state in given.items()
@@ -97,14 +111,14 @@ def _copies(owner: Owner, given: Mapping[int, Mapping[str, Any]]) -> dict[int, d
         if step_hooks.is_elementwise(key, value, params[param])
     ]
     copies: dict[int, dict[str, Any]] = {param: {} for param in given}
-    for (param, key, _), room in zeros(owner, wanted).items():
-        rows = _torch.local_tensor(owner.reshard(param, given[param][key]))
+    for (param, key, _), buffer in zeros(zero_state, wanted).items():
+        rows = _torch.local_tensor(zero_state.reshard(param, given[param][key]))
         if not isinstance(given[param][key], DTensor):
-            rows = slots[param].shard_of(rows, owner.rank)
-        files.store(_torch.local_tensor(room).view(-1), files.resident(rows).reshape(-1))
-        copies[param][key] = room
+            rows = specs[param].shard_of(rows, zero_state.rank)
+        files.store(_torch.local_tensor(buffer).view(-1), files.resident(rows).reshape(-1))
+        copies[param][key] = buffer
     for param, state in given.items():
-        made = copies[param] | zenflow_columns.reshard(owner, param, state)
+        made = copies[param] | zenflow_columns.reshard(zero_state, param, state)
         copies[param] = {k: made[k] if k in made else copy.deepcopy(v) for k, v in state.items()}
     return copies
 
@@ -116,13 +130,13 @@ _HALF_APPLIED = (
 
 
 @contextlib.contextmanager
-def changing(owner: Owner) -> Iterator[None]:
+def changing(zero_state: ZeroState) -> Iterator[None]:
     """Around a part of a step. If it fails on any rank, the model refuses further use on all."""
-    owner.damage = _HALF_APPLIED
+    zero_state.damage = _HALF_APPLIED
     try:
-        with failing_together(owner.roll, _HALF_APPLIED):
+        with raise_on_all_ranks(zero_state.coordinator, _HALF_APPLIED):
             yield
     except OffloadError as error:
-        owner.damage = str(error)
+        zero_state.damage = str(error)
         raise
-    owner.damage = None
+    zero_state.damage = None

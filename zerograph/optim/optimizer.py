@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph import _torch
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.lookup import owner_of_model
+from zerograph.lookup import zero_state_of
 from zerograph.optim import dispatch, offloaded_state, step_hooks, updates
 from zerograph.optim.from_config import build_optimizer, build_scheduler
 from zerograph.optim.grad_norm import (
@@ -23,7 +23,7 @@ from zerograph.optim.grad_norm import (
 )
 from zerograph.optim.loss_scale import LossScale
 from zerograph.optim.zenflow import ZenFlow, require_adam
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 
 def _inner(name: str) -> Any:
@@ -76,32 +76,32 @@ class Optimizer(torch.optim.Optimizer):
     skipped_steps = _outcome("_skipped_steps")
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
-        self._owner = owner = owner_of_model(model)
+        self._zero_state = zero_state = zero_state_of(model)
         if optimizer is None:
-            optimizer = build_optimizer(owner.config.optimizer, model.parameters())
+            optimizer = build_optimizer(zero_state.config.optimizer, model.parameters())
         if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Optimizer):
             raise UnsupportedError(
                 f"'optimizer' is a {type(optimizer).__module__}.{type(optimizer).__name__}. "
                 "Pass a plain torch.optim.Optimizer, or none."
             )
-        if owner.config.zenflow:
+        if zero_state.config.zenflow:
             require_adam(optimizer)
         self.optimizer = optimizer
-        self.gradient_clipping = owner.config.gradient_clipping
-        self.uses_zenflow = owner.config.zenflow
+        self.gradient_clipping = zero_state.config.gradient_clipping
+        self.uses_zenflow = zero_state.config.zenflow
         self.steps_per_epoch: int | None = None
-        self._zenflow = ZenFlow(optimizer, owner) if owner.config.zenflow else None
+        self._zenflow = ZenFlow(optimizer, zero_state) if zero_state.config.zenflow else None
         self._grad_norm: float | None = None
         self._step_was_skipped = False
         self._skipped_steps = 0
         self._unread: deque[PendingSquares] = deque()
-        self._scale = LossScale(owner.config)
+        self._scale = LossScale(zero_state.config)
         self._scale_was_used = False
         # This sets up the step hooks, without the parameters that `__init__` would want.
         self.__setstate__({})
         step_hooks.exempt.add(self)
         self._adopt()
-        owner.optimizers.add(optimizer)
+        zero_state.optimizers.add(optimizer)
 
     @property
     def loss_scale(self) -> float:
@@ -121,9 +121,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def build_scheduler(self) -> LRScheduler:
         """The scheduler that the config describes. Step it unless `step_was_skipped`."""
-        if self._owner.config.scheduler is None:
+        if self._zero_state.config.scheduler is None:
             raise ConfigError("The config has no 'scheduler'. Add one, or build your own.")
-        return build_scheduler(self._owner.config.scheduler, self)
+        return build_scheduler(self._zero_state.config.scheduler, self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Unscale, clip and update, or skip on all ranks. All ranks call this together."""
@@ -135,22 +135,22 @@ class Optimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._adopt()
-        owners = self._owners()
-        parameters = self._named_parameters(owners)
+        zero_states = self._zero_states()
+        parameters = self._named_parameters(zero_states)
         facts = {
             "The loss scale": repr(self._scale.value),
             "The clipping": repr(self.gradient_clipping or 0),
             "The steps in an epoch": str(self._zenflow and self.steps_per_epoch),
             "The number of the optimizer's parameters": str(len(parameters)),
         }
-        for owner in owners:
-            step_hooks.agree(self.optimizer, owner, facts)
+        for zero_state in zero_states:
+            step_hooks.agree(self.optimizer, zero_state, facts)
         _torch.mark_stepped(self.optimizer)
 
         names = [name for name, _ in parameters]
         with torch.no_grad():
-            squares = global_squares(owners, [parameter for _, parameter in parameters])
-            if (work := self._work_without_waiting(owners)) is not None:
+            squares = global_squares(zero_states, [parameter for _, parameter in parameters])
+            if (work := self._work_without_waiting(zero_states)) is not None:
                 self._read_norms(wait=False)
                 self._unread.append(PendingSquares.start(names, squares))
                 scale = clip_on_device(squares, self.gradient_clipping)
@@ -163,11 +163,11 @@ class Optimizer(torch.optim.Optimizer):
                 self._check_scaled()
                 divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
                 dispatch.update(
-                    self.optimizer, owners, divisor, self._zenflow, self.steps_per_epoch
+                    self.optimizer, zero_states, divisor, self._zenflow, self.steps_per_epoch
                 )
                 self._scale.after_clean_step()
-        for owner in owners:
-            step_hooks.conclude(self.optimizer, owner)
+        for zero_state in zero_states:
+            step_hooks.conclude(self.optimizer, zero_state)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -179,16 +179,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with this rank's shards, and `"loss_scale"` and `"zenflow"`."""
-        self._owner.require_sound()
-        self._owner.fold_states()
+        self._zero_state.require_consistent()
+        self._zero_state.fold_states()
         own = {key: value for key, value in self.own_state().items() if key != "skipped_steps"}
         return {**self.optimizer.state_dict(), **own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a plain optimizer's as well, with whole tensors."""
-        self._owner.fold_states()
+        self._zero_state.fold_states()
         inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
-        offloaded_state.load(self.optimizer, self._owners(), inner)
+        offloaded_state.load(self.optimizer, self._zero_states(), inner)
         self.load_own_state(state_dict)
 
     def own_state(self) -> dict[str, Any]:
@@ -219,16 +219,20 @@ class Optimizer(torch.optim.Optimizer):
         step_hooks.adopt(self.optimizer)
         step_hooks.require_elementwise(self.optimizer)
 
-    def _owners(self) -> list[Owner]:
-        owners = list(dict.fromkeys([self._owner, *step_hooks.owners_of(self.optimizer)]))
-        if any(owner.lockstep is not self._owner.lockstep for owner in owners):
+    def _zero_states(self) -> list[ZeroState]:
+        zero_states = list(
+            dict.fromkeys([self._zero_state, *step_hooks.zero_states_of(self.optimizer)])
+        )
+        if any(
+            zero_state.group_state is not self._zero_state.group_state for zero_state in zero_states
+        ):
             raise UnsupportedError(
                 "The optimizer has parameters of models in different process groups, which have "
                 "no common norm. Give each model an optimizer of its own."
             )
-        return owners
+        return zero_states
 
-    def _named_parameters(self, owners: Sequence[Owner]) -> list[tuple[str, Tensor]]:
+    def _named_parameters(self, zero_states: Sequence[ZeroState]) -> list[tuple[str, Tensor]]:
         """In the models' order, which unlike that of the groups is the same on all ranks."""
         others = {
             id(parameter): (f"parameter {position} of group {number}", parameter)
@@ -236,20 +240,20 @@ class Optimizer(torch.optim.Optimizer):
             for position, parameter in enumerate(group["params"])
         }
         ours = [
-            (f"'{slot.name}'", parameter)
-            for owner in owners
-            for slot, parameter in zip(owner.layout.slots, owner.params, strict=True)
+            (f"'{spec.name}'", parameter)
+            for zero_state in zero_states
+            for spec, parameter in zip(zero_state.layout.specs, zero_state.params, strict=True)
             if others.pop(id(parameter), None) is not None
         ]
         return [*ours, *others.values()]
 
-    def _work_without_waiting(self, owners: Sequence[Owner]) -> list[updates.Work] | None:
+    def _work_without_waiting(self, zero_states: Sequence[ZeroState]) -> list[updates.Work] | None:
         """The input of our AdamW kernel, if the GPU can clip and skip this step by itself.
 
         fp16's next loss scale and an offloaded update need the norm on the host.
         """
-        offloads = self._zenflow is not None or any(o.planner.update.portions for o in owners)
-        if self._scale.enabled or offloads or owners[0].device.type == "cpu":
+        offloads = self._zenflow is not None or any(o.planner.update.portions for o in zero_states)
+        if self._scale.enabled or offloads or zero_states[0].device.type == "cpu":
             return None
         return updates.adam_work(self.optimizer)
 

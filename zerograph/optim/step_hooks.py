@@ -19,7 +19,7 @@ from zerograph import _torch
 from zerograph.comm.sharder import Sharder
 from zerograph.errors import UnsupportedError
 from zerograph.lookup import RetiredParameter, current
-from zerograph.state import Owner, lookup, owners
+from zerograph.state import ZeroState, lookup, zero_states
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
 _STEP = "an optimizer step"
@@ -29,9 +29,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def owners_of(optimizer: Optimizer) -> list[Owner]:
+def zero_states_of(optimizer: Optimizer) -> list[ZeroState]:
     stepped = set(map(id, parameters_of(optimizer)))
-    return [owner for owner in owners() if not stepped.isdisjoint(map(id, owner.params))]
+    return [
+        zero_state
+        for zero_state in zero_states()
+        if not stepped.isdisjoint(map(id, zero_state.params))
+    ]
 
 
 def adopt(optimizer: Optimizer) -> None:
@@ -43,10 +47,10 @@ def adopt(optimizer: Optimizer) -> None:
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
                     shard_state(optimizer.state[new], new)
-    for owner in owners():
-        for param in owner.layout.uneven_params:
-            state = optimizer.state.get(owner.params[param], {})
-            state.update({key: owner.reshard(param, value) for key, value in state.items()})
+    for zero_state in zero_states():
+        for param in zero_state.layout.uneven_params:
+            state = optimizer.state.get(zero_state.params[param], {})
+            state.update({key: zero_state.reshard(param, value) for key, value in state.items()})
 
 
 def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
@@ -76,24 +80,26 @@ def require_elementwise(optimizer: Optimizer) -> None:
         raise UnsupportedError(problem)
 
 
-def agree(optimizer: Optimizer, owner: Owner, facts: Mapping[str, str] | None = None) -> None:
+def agree(
+    optimizer: Optimizer, zero_state: ZeroState, facts: Mapping[str, str] | None = None
+) -> None:
     """Complete the gradients, and raise on all ranks unless they are about to take one step."""
-    if owner.coalescing:
+    if zero_state.coalescing:
         raise UnsupportedError(
             "An optimizer step cannot run inside coalesce_grad_reduction, where the gradients "
             "are not reduced yet. Step after the block."
         )
-    if owner.lent:
+    if zero_state.unsharded:
         raise UnsupportedError(
             "An optimizer step cannot run inside unwrap_model_for_generation or "
             "GatheredParameters, whose whole weights would miss it. Step after the block."
         )
-    owner.require_sound()
-    owner.complete_gradients(_STEP)
+    zero_state.require_consistent()
+    zero_state.complete_gradients(_STEP)
     # A gradient hook may step one parameter, and the ranks' backwards reach different ones.
     if not _torch.in_backward():
-        facts = {**_facts(optimizer, owner), **(facts or {})}
-        owner.together(_STEP, facts)
+        facts = {**_facts(optimizer, zero_state), **(facts or {})}
+        zero_state.assert_same_across_ranks(_STEP, facts)
 
 
 def count_edits(optimizer: Optimizer) -> None:
@@ -101,18 +107,18 @@ def count_edits(optimizer: Optimizer) -> None:
     torch.autograd.graph.increment_version([p for p in _ours(optimizer) if p.grad is not None])
 
 
-def conclude(optimizer: Optimizer, owner: Owner) -> None:
+def conclude(optimizer: Optimizer, zero_state: ZeroState) -> None:
     """Note the size of the optimizer's state, and start gathering the new weights."""
-    owner.optimizers.add(optimizer)
-    if owner.optimizer_states is None:
-        largest = max(owner.params, key=lambda p: (p in optimizer.state, p.numel()))
+    zero_state.optimizers.add(optimizer)
+    if zero_state.optimizer_states is None:
+        largest = max(zero_state.params, key=lambda p: (p in optimizer.state, p.numel()))
         state = optimizer.state.get(largest, {}).items()
-        owner.optimizer_states = sum(is_elementwise(k, v, largest) for k, v in state)
+        zero_state.optimizer_states = sum(is_elementwise(k, v, largest) for k, v in state)
     if not _torch.in_backward():
-        owner.gather_ahead(_STEP)
+        zero_state.gather_ahead(_STEP)
 
 
-def _facts(optimizer: Optimizer, owner: Owner) -> dict[str, str]:
+def _facts(optimizer: Optimizer, zero_state: ZeroState) -> dict[str, str]:
     """What the step does to each parameter. Its shards would drift apart if ranks differed."""
     treatment = {}
     for group in optimizer.param_groups:
@@ -120,10 +126,10 @@ def _facts(optimizer: Optimizer, owner: Owner) -> dict[str, str]:
         rate = group.get("lr")
         text = f"stepped with lr {rate:.9g}" if isinstance(rate, int | float) else "stepped"
         treatment.update(dict.fromkeys(map(id, group["params"]), text))
-    facts = {"The model": f"number {owner.communicator.model}"}
-    for slot, parameter in zip(owner.layout.slots, owner.params, strict=True):
+    facts = {"The model": f"number {zero_state.communicator.model}"}
+    for spec, parameter in zip(zero_state.layout.specs, zero_state.params, strict=True):
         state = "without a gradient" if parameter.grad is None else treatment.get(id(parameter))
-        facts[f"'{slot.name}'"] = state if state and id(parameter) in treatment else "not stepped"
+        facts[f"'{spec.name}'"] = state if state and id(parameter) in treatment else "not stepped"
     return facts
 
 
@@ -150,9 +156,9 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in exempt:
         return
     adopt(optimizer)
-    for owner in owners_of(optimizer):
-        _review_config(optimizer, owner)
-        agree(optimizer, owner)
+    for zero_state in zero_states_of(optimizer):
+        _review_config(optimizer, zero_state)
+        agree(optimizer, zero_state)
     require_elementwise(optimizer)
 
 
@@ -160,26 +166,28 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in exempt:
         return
     count_edits(optimizer)
-    for owner in owners_of(optimizer):
-        conclude(optimizer, owner)
+    for zero_state in zero_states_of(optimizer):
+        conclude(optimizer, zero_state)
 
 
-def _review_config(optimizer: Optimizer, owner: Owner) -> None:
+def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
     """Speak up if the config asks for what a plain optimizer does not do."""
-    config, name = owner.config, type(optimizer).__name__
+    config, name = zero_state.config, type(optimizer).__name__
     remedy = "Step through zerograph.Optimizer(model, optimizer)"
-    if any(slot.grad_dtype != slot.master_dtype for slot in owner.layout.slots):
+    if any(spec.grad_dtype != spec.master_dtype for spec in zero_state.layout.specs):
         raise UnsupportedError(
             f"'grad_accum_dtype' is '{config.grad_accum_dtype}', and a plain {name} cannot widen "
             f"such gradients. {remedy}."
         )
-    homes = {slot.home for slot in owner.layout.slots}
-    if owner.link.separate and any(home.master != "device" for home in homes):
+    placements = {spec.placement for spec in zero_state.layout.specs}
+    if zero_state.copy_engine.separate and any(
+        placement.master != "device" for placement in placements
+    ):
         raise UnsupportedError(f"A plain {name} cannot step offloaded masters. {remedy}.")
     left_out = ["'gradient_clipping'"] * bool(config.gradient_clipping)
     left_out += ["fp16's loss scale"] * (config.precision == "fp16")
-    if any(home.state != home.gradient for home in homes):
+    if any(placement.state != placement.gradient for placement in placements):
         left_out.append("'zenflow'" if config.zenflow else "'offload_optimizer'")
-    if left_out and owner.optimizer_states is None:
+    if left_out and zero_state.optimizer_states is None:
         message = f"A plain {name} does not apply {' or '.join(left_out)}. {remedy}."
         warnings.warn(message, stacklevel=4)

@@ -10,45 +10,52 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool
+from zerograph.buffer_pool import BufferPool
 from zerograph.offload import files
-from zerograph.offload.copy_engine import Job
+from zerograph.offload.copy_engine import WaitFunction
 from zerograph.optim import elementwise, offloaded_state, updates
 from zerograph.optim.elementwise import Task, Work
 from zerograph.optim.step_hooks import is_elementwise
 from zerograph.schedule.nodes import Offload, Reload, Update, WaitReload
 from zerograph.sharding.portions import Portion
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 
 class _Staged(NamedTuple):
     works: list[Work]
-    copies: list[tuple[Tensor, Tensor]]  # each buffer, with the run at home that it stands for
-    job: Job
+    copies: list[tuple[Tensor, Tensor]]  # each buffer, with the offloaded run that it stands for
+    job: WaitFunction
 
 
 class Streaming:
     """One step of one model's offloaded parameters."""
 
-    def __init__(self, optimizer: Optimizer, owner: Owner) -> None:
+    def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
         """Take the room for new state and check the files, so that most faults change nothing."""
-        self._optimizer, self._owner, self._link = optimizer, owner, owner.link
+        self._optimizer, self._zero_state, self._copy_engine = (
+            optimizer,
+            zero_state,
+            zero_state.copy_engine,
+        )
         self._is_adam = updates.is_plain_adam(optimizer)
-        self._pools = {"device": Pool(self._link.device), "cpu": Pool(torch.device("cpu"))}
+        self._pools = {
+            "device": BufferPool(self._copy_engine.device),
+            "cpu": BufferPool(torch.device("cpu")),
+        }
         groups = {
             param: group
-            for param, group in offloaded_state.offloaded(optimizer, owner)
-            if owner.params[param].grad is not None
+            for param, group in offloaded_state.offloaded(optimizer, zero_state)
+            if zero_state.params[param].grad is not None
         }
-        offloaded_state.send_home(optimizer, owner)
+        offloaded_state.move_to_tiers(optimizer, zero_state)
         new: dict[int, dict[str, Tensor]] = {param: {} for param in groups}
         for (param, key, _), room in offloaded_state.zeros(
-            owner, list(self._lacking(groups))
+            zero_state, list(self._lacking(groups))
         ).items():
             new[param][key] = room
         self._tasks = {}
         for param, group in groups.items():
-            parameter = owner.params[param]
+            parameter = zero_state.params[param]
             state = optimizer.state[parameter]
             if self._is_adam and not state:
                 state.update(step=torch.zeros((), device="cpu"), **new.pop(param))
@@ -62,9 +69,9 @@ class Streaming:
     def run(self, divisor: float) -> list[Tensor]:
         """Update those that still have their gradients, and return them."""
         self._tasks = {p: t for p, t in self._tasks.items() if t.parameter.grad is not None}
-        schedule = self._owner.planner.update
+        schedule = self._zero_state.planner.update
         staged: dict[int, _Staged] = {}
-        writes: deque[Job] = deque()
+        writes: deque[WaitFunction] = deque()
         try:
             for node in schedule.nodes if self._tasks else ():
                 portion = schedule.portions[node.portion]
@@ -97,7 +104,7 @@ class Streaming:
     def _lacking(self, groups: dict[int, dict[str, object]]) -> Iterator[offloaded_state.Wanted]:
         known: dict[object, dict[str, torch.dtype]] = {}
         for param, group in groups.items():
-            parameter = self._owner.params[param]
+            parameter = self._zero_state.params[param]
             state = self._optimizer.state[parameter]
             kind = id(group), parameter.dtype, *((k, v is None) for k, v in state.items())
             if self._is_adam:
@@ -107,7 +114,7 @@ class Streaming:
             yield from (offloaded_state.Wanted(param, *pair) for pair in known[kind].items())
 
     def _read(self, portion: Portion) -> _Staged:
-        on_device = portion.home.gradient == "device"
+        on_device = portion.placement.gradient == "device"
         works, reads, copies = [], [], []
         # Each entry is a table of one run's tensors, and the key of one that must be staged.
         away: list[tuple[dict[str, Tensor], str, bool]] = []
@@ -118,8 +125,8 @@ class Streaming:
             tensors = {"": task.parameter, **task.moments}
             table = {k: _flat(tensor)[start:stop] for k, tensor in tensors.items()}
             for key, run in table.items():
-                tier = portion.home.state if key else portion.home.master
-                crosses = on_device and tier != "device" and self._link.separate
+                tier = portion.placement.state if key else portion.placement.master
+                crosses = on_device and tier != "device" and self._copy_engine.separate
                 if run.numel() and (crosses or files.is_in_file(run)):
                     away.append((table, key, key not in task.fresh))
             assert task.parameter.grad is not None
@@ -132,23 +139,25 @@ class Streaming:
             reads += copies[-1:] if exists else []
             table[key] = buffer
         works = [Work(task, table.pop(""), gradient, table) for task, table, gradient in tables]
-        lane = self._link.inward
-        copy = lane.to_device if on_device else files.load
-        job = lane.start(lambda: [copy(*pair) for pair in reads]) if reads else lambda: None
+        stream = self._copy_engine.h2d
+        copy = stream.to_device if on_device else files.load
+        job = stream.start(lambda: [copy(*pair) for pair in reads]) if reads else lambda: None
         return _Staged(works, copies, job)
 
-    def _write(self, portion: Portion, copies: list[tuple[Tensor, Tensor]]) -> Job:
-        lane = self._link.outward
-        copy = lane.to_host if portion.home.gradient == "device" else files.store
+    def _write(self, portion: Portion, copies: list[tuple[Tensor, Tensor]]) -> WaitFunction:
+        stream = self._copy_engine.d2h
+        copy = stream.to_host if portion.placement.gradient == "device" else files.store
         if not copies:
             return lambda: None
-        return lane.start(lambda: [copy(home, buffer) for buffer, home in copies])
+        return stream.start(lambda: [copy(placement, buffer) for buffer, placement in copies])
 
     def _buffers(self, portion: Portion, runs: Sequence[Tensor]) -> list[Tensor]:
         if not runs:
             return []
         sizes = [files.paged(run.nbytes) for run in runs]
-        whole = files.page_aligned(self._pools[portion.home.gradient].take(sum(sizes) + files.PAGE))
+        whole = files.page_aligned(
+            self._pools[portion.placement.gradient].take(sum(sizes) + files.PAGE)
+        )
         parts = whole[: sum(sizes)].split(sizes)
         return [part[: run.nbytes].view(run.dtype) for part, run in zip(parts, runs, strict=True)]
 

@@ -13,7 +13,7 @@ from torch.optim import Adam, Optimizer
 from zerograph import _torch
 from zerograph.kernels import adamw
 from zerograph.optim import step_hooks
-from zerograph.state import Owner, lookup
+from zerograph.state import ZeroState, lookup
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 _UNUSUAL = "amsgrad", "maximize", "differentiable"
@@ -28,10 +28,10 @@ class Work(NamedTuple):
     shard: adamw.Shard
 
 
-def update(optimizer: Optimizer, owners: Sequence[Owner], divisor: float) -> None:
+def update(optimizer: Optimizer, zero_states: Sequence[ZeroState], divisor: float) -> None:
     """Take one step on the gradients divided by `divisor`."""
     if (work := adam_work(optimizer)) is not None:
-        device = owners[0].device
+        device = zero_states[0].device
         run_adam(optimizer, work, adamw.GradScale.known(divisor, device))
         return
     step_hooks.exempt.add(optimizer)

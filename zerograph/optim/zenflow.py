@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerograph.errors import ConfigError
-from zerograph.offload.copy_engine import Job, Outbox
+from zerograph.offload.copy_engine import DeviceToHostQueue, WaitFunction
 from zerograph.optim import offloaded_state, updates
 from zerograph.optim.offloaded_state import changing
 from zerograph.optim.zenflow_columns import Columns
-from zerograph.state import Owner
+from zerograph.state import ZeroState
 
 _STEPS_WITHOUT_AN_EPOCH = 100
 
@@ -40,13 +40,13 @@ class _Clock:
 class ZenFlow:
     """For one model's matrices in one optimizer. Its other parameters get ordinary updates."""
 
-    def __init__(self, optimizer: Optimizer, owner: Owner) -> None:
-        self._optimizer, self._owner, self._config = optimizer, owner, owner.config
+    def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
+        self._optimizer, self._zero_state, self._config = optimizer, zero_state, zero_state.config
         self._clock = _Clock()
         self._matrices: dict[int, Columns] = {}
-        self._outbox = Outbox(owner.link)
-        self._update: Job = lambda: None
-        owner.keepers.add(self)
+        self._to_host_queue = DeviceToHostQueue(zero_state.copy_engine)
+        self._update: WaitFunction = lambda: None
+        zero_state.keepers.add(self)
 
     def step(self, divisor: float, steps_per_epoch: int | None) -> None:
         """Take the matrices' gradients, except during the warm-up. All ranks call this together."""
@@ -56,7 +56,7 @@ class ZenFlow:
             return
         groups = self._groups()
         if not clock.selections or clock.since_selection >= self._period(steps_per_epoch):
-            with changing(self._owner):
+            with changing(self._zero_state):
                 self._boundary(groups, overlap=False)
                 self.fold()
             clock.selections, clock.since_selection = clock.selections + 1, 0
@@ -75,17 +75,19 @@ class ZenFlow:
         else:
             is_due = clock.since_update >= config.update_interval
 
-        with changing(self._owner):
-            self._outbox.wait()
+        with changing(self._zero_state):
+            self._to_host_queue.wait()
             # The next backward needs the room of the last ones first.
             for matrix in reversed(present):
-                self._outbox.send([matrix.step(updates.settings_of(groups[matrix]), divisor)])
+                self._to_host_queue.send(
+                    [matrix.step(updates.settings_of(groups[matrix]), divisor)]
+                )
             if is_due:
                 self._boundary(groups, overlap=config.overlap_step)
 
     def fold(self) -> None:
         """Make the optimizer's state whole. What is pending stays so."""
-        self._outbox.wait()
+        self._to_host_queue.wait()
         self._update()
         for matrix in self._matrices.values():
             matrix.fold()
@@ -96,16 +98,16 @@ class ZenFlow:
     def load_state_dict(self, state: dict[str, int] | None) -> None:
         """Call this after the optimizer's own. A plain optimizer's state has no such part."""
         self._clock, self._matrices = _Clock(**state or {}), {}
-        self._outbox.hand_over()
+        self._to_host_queue.hand_over()
         self._update = lambda: None
 
     def _groups(self) -> dict[Columns, dict[str, Any]]:
         groups = {}
-        for param, group in offloaded_state.offloaded(self._optimizer, self._owner):
-            state = self._optimizer.state.get(self._owner.params[param])
-            if state and self._owner.layout.slots[param].home.state != "device":
+        for param, group in offloaded_state.offloaded(self._optimizer, self._zero_state):
+            state = self._optimizer.state.get(self._zero_state.params[param])
+            if state and self._zero_state.layout.specs[param].placement.state != "device":
                 if param not in self._matrices or self._matrices[param].state is not state:
-                    self._matrices[param] = Columns(self._owner, param, state)
+                    self._matrices[param] = Columns(self._zero_state, param, state)
                 groups[self._matrices[param]] = group
         return groups
 
@@ -118,14 +120,14 @@ class ZenFlow:
 
     def _sizes(self, matrices: Sequence[Columns]) -> dict[Columns, Tensor]:
         """Over all ranks' shards, and on the host."""
-        by_span = defaultdict(list)
+        by_mesh_dim = defaultdict(list)
         for matrix in matrices:
-            by_span[matrix.slot.spread.shards].append(matrix)
+            by_mesh_dim[matrix.spec.sharding.shard_group].append(matrix)
         sizes: dict[Columns, Tensor] = {}
-        for span, own in by_span.items():
+        for mesh_dim, own in by_mesh_dim.items():
             parts = [matrix.sizes() for matrix in own]
             whole = torch.cat(parts)
-            self._owner.communicator.add_up("the columns' gradients", whole, span)
+            self._zero_state.communicator.add_up("the columns' gradients", whole, mesh_dim)
             sizes.update(zip(own, whole.cpu().split(list(map(len, parts))), strict=True))
         return sizes
 
@@ -133,10 +135,13 @@ class ZenFlow:
         due = everyone = 0
         for matrix, own in sizes.items():
             # An expert is on fewer ranks, and counts as much as another matrix.
-            votes = matrix.slot.spread.experts.size
+            votes = matrix.spec.sharding.expert_group.size
             due, everyone = due + votes * matrix.is_due(own), everyone + votes
-        if self._owner.splits_experts:
-            due, everyone = map(sum, zip(*self._owner.roll.share((due, everyone)), strict=True))
+        if self._zero_state.splits_experts:
+            due, everyone = map(
+                sum,
+                zip(*self._zero_state.coordinator.all_gather_object((due, everyone)), strict=True),
+            )
         return due >= self._config.auto_ratio * everyone
 
     def _boundary(self, groups: dict[Columns, dict[str, Any]], *, overlap: bool) -> None:
@@ -148,7 +153,7 @@ class ZenFlow:
             for matrix, group in groups.items()
             if "postponed" in matrix.state
         ]
-        arrivals = self._outbox.hand_over()
+        arrivals = self._to_host_queue.hand_over()
 
         def update() -> None:
             for job in arrivals:
@@ -156,7 +161,7 @@ class ZenFlow:
             while works:
                 works.pop()()
 
-        self._update = self._owner.link.aside.start(update)
+        self._update = self._zero_state.copy_engine.background.start(update)
         if not overlap:
             self._install(groups)
 

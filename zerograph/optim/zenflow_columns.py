@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.kernels.adamw import Settings
 from zerograph.offload import files
-from zerograph.offload.copy_engine import Consignment
+from zerograph.offload.copy_engine import CopyRequest
 from zerograph.optim.updates import MOMENTS
-from zerograph.sharding.layout import Slot, picked_columns
-from zerograph.state import Owner
+from zerograph.sharding.layout import ParamSpec, picked_columns
+from zerograph.state import ZeroState
 
 KEYS = (
     *("picked", "selection", "column_steps"),
@@ -34,9 +34,9 @@ UNPICKED = "postponed", "pending"
 class OwnColumns:
     """The columns in one rank's shard of a matrix: all, if that is sharded on dimension 0."""
 
-    def __init__(self, slot: Slot, rank: int) -> None:
-        self._slot, self._rank = slot, rank
-        self.shard_shape = slot.shard_of(torch.empty(slot.shape, device="meta"), rank).shape
+    def __init__(self, spec: ParamSpec, rank: int) -> None:
+        self._spec, self._rank = spec, rank
+        self.shard_shape = spec.shard_of(torch.empty(spec.shape, device="meta"), rank).shape
 
     def of(self, row: Tensor) -> Tensor:
         """This rank's entries of a vector that has one for each column."""
@@ -44,7 +44,7 @@ class OwnColumns:
 
     def padded(self, entries: Tensor) -> Tensor:
         """The way back, with zeros for the other ranks' columns."""
-        row = entries.new_zeros(math.prod(self._slot.shape[1:]))
+        row = entries.new_zeros(math.prod(self._spec.shape[1:]))
         own = self._view(row)
         own.copy_(entries.view(own.shape))
         return row
@@ -60,26 +60,30 @@ class OwnColumns:
         return shard
 
     def _view(self, row: Tensor) -> Tensor:
-        row = row.view(1, *self._slot.shape[1:])
-        return self._slot.shard_of(row, self._rank) if self._slot.dim else row
+        row = row.view(1, *self._spec.shape[1:])
+        return self._spec.shard_of(row, self._rank) if self._spec.dim else row
 
 
-def wrap_unpicked(owner: Owner, slot: Slot, local: Tensor) -> Tensor:
+def wrap_unpicked(zero_state: ZeroState, spec: ParamSpec, local: Tensor) -> Tensor:
     """Wrap this rank's rows in a DTensor. Its columns stay plain, since their numbers differ."""
-    if slot.dim:
+    if spec.dim:
         return local
-    shape = slot.shape[0], local.shape[1]
-    return owner.sharder.wrap(local, dataclasses.replace(slot, shape=shape))
+    shape = spec.shape[0], local.shape[1]
+    return zero_state.sharder.wrap(local, dataclasses.replace(spec, shape=shape))
 
 
-def reshard(owner: Owner, param: int, state: Mapping[str, Any]) -> dict[str, Tensor]:
+def reshard(zero_state: ZeroState, param: int, state: Mapping[str, Any]) -> dict[str, Tensor]:
     """Convert the unpicked columns of a state that was saved by rows, if the matrix is not."""
-    slot, converted = owner.layout.slots[param], {}
+    spec, converted = zero_state.layout.specs[param], {}
     for key in UNPICKED:
-        if slot.dim and isinstance(rows := state.get(key), DTensor):
-            owner.together("loading shards of another dimension", {"The state": f"'{slot.name}'"})
-            whole = owner.sharder.whole(rows, dataclasses.replace(slot, shape=tuple(rows.shape)))
-            own = OwnColumns(slot, owner.rank)
+        if spec.dim and isinstance(rows := state.get(key), DTensor):
+            zero_state.assert_same_across_ranks(
+                "loading shards of another dimension", {"The state": f"'{spec.name}'"}
+            )
+            whole = zero_state.sharder.whole(
+                rows, dataclasses.replace(spec, shape=tuple(rows.shape))
+            )
+            own = OwnColumns(spec, zero_state.rank)
             converted[key] = own.unpicked_in(whole.to(rows.to_local().device), state["picked"])
     return converted
 
@@ -98,13 +102,13 @@ class Columns:
     Between two calls of `fold`, the picked columns' moments are here, and outdated there.
     """
 
-    def __init__(self, owner: Owner, param: int, state: dict[str, Any]) -> None:
+    def __init__(self, zero_state: ZeroState, param: int, state: dict[str, Any]) -> None:
         self.state = state
-        self.parameter, self.slot = owner.params[param], owner.layout.slots[param]
-        self._wrap = functools.partial(wrap_unpicked, owner, self.slot)
-        self._link = owner.link
-        self._count = picked_columns(owner.config, self.slot)
-        self._own = OwnColumns(self.slot, owner.rank)
+        self.parameter, self.spec = zero_state.params[param], zero_state.layout.specs[param]
+        self._wrap = functools.partial(wrap_unpicked, zero_state, self.spec)
+        self._copy_engine = zero_state.copy_engine
+        self._count = picked_columns(zero_state.config, self.spec)
+        self._own = OwnColumns(self.spec, zero_state.rank)
         self._shape = self._own.shard_shape[0], math.prod(self._own.shard_shape[1:])
         self._wide = torch.promote_types(self.parameter.dtype, torch.float32)
         self._moments: list[Tensor] = []
@@ -113,7 +117,7 @@ class Columns:
     def sizes(self) -> Tensor:
         """Each column's sum of absolute gradients, over this rank's shard."""
         sizes = self._gradient().abs().sum(dim=0, dtype=torch.float64)
-        return self._own.padded(sizes) if self.slot.dim else sizes
+        return self._own.padded(sizes) if self.spec.dim else sizes
 
     def select(self, sizes: Tensor, number: int) -> None:
         """Nothing may be postponed or pending. Among equal columns the first wins."""
@@ -130,12 +134,12 @@ class Columns:
         self.state["postponed_size"] = postponed
         return not postponed < float(sizes[picked].mean())
 
-    def step(self, settings: Settings, divisor: float) -> Consignment:
+    def step(self, settings: Settings, divisor: float) -> CopyRequest:
         """Update the picked columns, and give up the gradient for the others' part of it."""
         state, mask, (picked, others) = self.state, self._picked(), self._split()
         if not self._moments:
             rows = (files.resident(self._matrix(state[key]))[:, mask] for key in MOMENTS)
-            self._moments = [self._link.fetch(each) for each in rows]
+            self._moments = [self._copy_engine.fetch(each) for each in rows]
         gradient, self.parameter.grad = self._gradient(), None
         state["step"] = state["step"] + 1
         state["column_steps"] = state["column_steps"] + state["picked"]
@@ -153,7 +157,7 @@ class Columns:
         if overwrite:
             state["postponed"] = self._wrap(torch.empty_like(rest, device="cpu"))
         state["postponed_steps"] = state.get("postponed_steps", 0) + 1
-        return Consignment(_torch.local_tensor(state["postponed"]), rest, overwrite)
+        return CopyRequest(_torch.local_tensor(state["postponed"]), rest, overwrite)
 
     def catch_up(self, settings: Settings) -> Callable[[], None]:
         """Take what is postponed, and return the work that makes a pending update of it."""
@@ -161,15 +165,15 @@ class Columns:
         total, count = _torch.local_tensor(state.pop("postponed")), state.pop("postponed_steps")
         state.pop("postponed_size", None)
         state["column_steps"] = state["column_steps"] + ~state["picked"]
-        pending = torch.empty_like(total, device=self._link.device)
+        pending = torch.empty_like(total, device=self._copy_engine.device)
         state.update(pending=self._wrap(pending), pending_shrink=_shrink(settings))
-        homes = [self._matrix(state[key]) for key in MOMENTS]
+        placements = [self._matrix(state[key]) for key in MOMENTS]
         steps = self._own.of(state["column_steps"])[others]
 
         def work() -> None:
-            with _changing(homes, others.nonzero()[:, 0]) as (mean, variance):
+            with _changing(placements, others.nonzero()[:, 0]) as (mean, variance):
                 change = _adam(total.div_(count), mean, variance, steps, settings)
-            self._link.aside.to_device(pending.view(-1), change.view(-1))
+            self._copy_engine.background.to_device(pending.view(-1), change.view(-1))
 
         return work
 
@@ -184,10 +188,10 @@ class Columns:
     def fold(self) -> None:
         """Put the picked columns' moments back among the others."""
         if self._moments:
-            homes = [self._matrix(self.state[key]) for key in MOMENTS]
-            with _changing(homes, self._picked().nonzero()[:, 0]) as parts:
+            placements = [self._matrix(self.state[key]) for key in MOMENTS]
+            with _changing(placements, self._picked().nonzero()[:, 0]) as parts:
                 for part, moment in zip(parts, self._moments, strict=True):
-                    self._link.put(part, moment)
+                    self._copy_engine.put(part, moment)
             self._moments = []
 
     def _picked(self) -> Tensor:
@@ -197,7 +201,7 @@ class Columns:
         if self._indices is None:
             # On a GPU, `nonzero` waits for the size of its result.
             picked, others = (
-                mask.nonzero()[:, 0].to(self._link.device, non_blocking=True)
+                mask.nonzero()[:, 0].to(self._copy_engine.device, non_blocking=True)
                 for mask in (self._picked(), ~self._picked())
             )
             self._indices = picked, others
@@ -212,24 +216,28 @@ class Columns:
 
     @contextlib.contextmanager
     def _master(self) -> Iterator[Tensor]:
-        home = self._matrix(self.parameter)
-        master = home if self.slot.home.master == "device" else self._link.fetch(home)
+        placement = self._matrix(self.parameter)
+        master = (
+            placement
+            if self.spec.placement.master == "device"
+            else self._copy_engine.fetch(placement)
+        )
         yield master
-        if master is not home:
-            self._link.put(home, master)
+        if master is not placement:
+            self._copy_engine.put(placement, master)
         torch.autograd.graph.increment_version(self.parameter)
 
 
 @contextlib.contextmanager
-def _changing(homes: list[Tensor], columns: Tensor) -> Iterator[list[Tensor]]:
+def _changing(placements: list[Tensor], columns: Tensor) -> Iterator[list[Tensor]]:
     """Copies of some columns of matrices on the host or in files, which are written back."""
-    wholes = [files.resident(home) for home in homes]
+    wholes = [files.resident(placement) for placement in placements]
     parts = [whole.index_select(1, columns) for whole in wholes]
     yield parts
-    for home, whole, part in zip(homes, wholes, parts, strict=True):
+    for placement, whole, part in zip(placements, wholes, parts, strict=True):
         whole.index_copy_(1, columns, part)
-        if whole is not home:
-            files.store(home.view(-1), whole.view(-1))
+        if whole is not placement:
+            files.store(placement.view(-1), whole.view(-1))
 
 
 def _adam(
@@ -239,10 +247,10 @@ def _adam(
     first, second = settings.betas
     mean.lerp_(gradient.to(mean), 1 - first)
     variance.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    rates, spreads = settings.lr / (1 - first**steps), (1 - second**steps).sqrt()
+    rates, shardings = settings.lr / (1 - first**steps), (1 - second**steps).sqrt()
     # The counts are on the host, and a blocking copy would wait for the GPU.
-    rates, spreads = (each.to(gradient, non_blocking=True) for each in (rates, spreads))
-    deviation = gradient.copy_(variance).sqrt_().div_(spreads).add_(settings.eps)
+    rates, shardings = (each.to(gradient, non_blocking=True) for each in (rates, shardings))
+    deviation = gradient.copy_(variance).sqrt_().div_(shardings).add_(settings.eps)
     return torch.div(mean, deviation, out=deviation).mul_(rates)
 
 

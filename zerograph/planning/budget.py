@@ -13,31 +13,36 @@ from dataclasses import replace
 from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.quantities import format_bytes
-from zerograph.schedule.plan import Demand, Plan, Shares
-from zerograph.sharding.backend_traits import Wire, gather_buffers
+from zerograph.schedule.plan import BudgetBreakdown, GraphRequirements, Plan
+from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
 from zerograph.sharding.layout import Layout, aligned
 
 # By this depth the link is always busy, and further gathers only queue.
 _DEEPEST_PREFETCH = 4
 
 
-class Prices:
+class MemoryModel:
     """What plans cost, for one model with one set of trainable parameters."""
 
     def __init__(
-        self, config: Config, layout: Layout, wire: Wire, trainable: frozenset[int], demand: Demand
+        self,
+        config: Config,
+        layout: Layout,
+        traits: BackendTraits,
+        trainable: frozenset[int],
+        requirements: GraphRequirements,
     ) -> None:
         self.config, self.layout = config, layout
-        units, slots = layout.units, layout.slots
+        units, specs = layout.units, layout.specs
         trained = [[p for p in unit.params if p in trainable] for unit in units]
         self.packed = frozenset(u for u, unit in enumerate(units) if unit.packed)
         self.trained = frozenset(u for u, params in enumerate(trained) if params)
-        self._stops = {frozenset([u]) for u in range(len(units))} | demand.stops
+        self._stops = {frozenset([u]) for u in range(len(units))} | requirements.stops
         self._waiting = [
-            sum(slots[p].numel * slots[p].grad_dtype.itemsize for p in params) for params in trained
+            sum(specs[p].numel * specs[p].grad_dtype.itemsize for p in params) for params in trained
         ]
-        gradients = [sum(slots[p].nbytes for p in params) for params in trained]
-        self._open = max([demand.gradients, *gradients])
+        gradients = [sum(specs[p].nbytes for p in params) for params in trained]
+        self._open = max([requirements.gradients, *gradients])
         self._lingering = sum(size for size, u in zip(gradients, units, strict=True) if u.scattered)
         messages = [sum(gather_buffers(layout, unit)) for unit in range(len(units))]
         self._messages = sum(messages[unit] for unit in self.packed)
@@ -47,9 +52,9 @@ class Prices:
         self._outgoing = 2 * max(
             (
                 sum(
-                    aligned(slots[p].chunk * max(4, slots[p].grad_dtype.itemsize))
+                    aligned(specs[p].chunk * max(4, specs[p].grad_dtype.itemsize))
                     for p in params
-                    if slots[p].home.gradient != "device"
+                    if specs[p].placement.gradient != "device"
                 )
                 for params in trained
             ),
@@ -57,12 +62,12 @@ class Prices:
         )
         self._transfers = max(
             (
-                sum(wire.reduction_buffers(layout, dtypes))
+                sum(traits.reduction_buffers(layout, dtypes))
                 for params in trained
                 # Fresh gradients may need a cast, and those that waited are wider.
                 for dtypes in (
-                    {p: slots[p].dtype for p in params},
-                    {p: slots[p].grad_dtype for p in params},
+                    {p: specs[p].dtype for p in params},
+                    {p: specs[p].grad_dtype for p in params},
                 )
             ),
             default=0,
@@ -80,7 +85,7 @@ class Prices:
         staged = sum(
             heapq.nlargest(3 if stage < 3 else arriving + 1 + len(self.packed), self._staged)
         )
-        shares = Shares(
+        shares = BudgetBreakdown(
             resident=sum(units[u].nbytes for u in resident) if stage == 3 else 0,
             window=sum(heapq.nlargest(plan.prefetch + 1, stops)),
             messages=self._messages + sum(heapq.nlargest(arriving, self._arrivals)) + staged,
@@ -96,20 +101,26 @@ class Prices:
         stage, nothing = self.config.stage, frozenset[int]()
         kept = frozenset(range(len(self.layout.units))) if stage < 3 else nothing
         postponed = self.trained if stage < 2 else nothing
-        return self.priced(Plan(None, 0, False, kept, nothing, postponed, Shares(*[0] * 7)))
+        return self.priced(
+            Plan(None, 0, False, kept, nothing, postponed, BudgetBreakdown(*[0] * 7))
+        )
 
     def default(self) -> Plan:
         """The plan without a budget."""
         return self.priced(replace(self.smallest(), prefetch=self.config.prefetch, overlap=True))
 
 
-def spend_budget(prices: Prices, budget: int | None, coalescing: bool) -> Plan:
+def spend_budget(memory_model: MemoryModel, budget: int | None, coalescing: bool) -> Plan:
     """The best plan within the budget. In a coalescing block, postponing comes before keeping."""
     if budget is None:
-        plan = prices.default()
-        return prices.priced(replace(plan, postponed=prices.trained)) if coalescing else plan
+        plan = memory_model.default()
+        return (
+            memory_model.priced(replace(plan, postponed=memory_model.trained))
+            if coalescing
+            else plan
+        )
 
-    plan = prices.smallest()
+    plan = memory_model.smallest()
     least = sum(plan.shares)
     if least > budget:
         raise ConfigError(
@@ -118,40 +129,40 @@ def spend_budget(prices: Prices, budget: int | None, coalescing: bool) -> Plan:
             "Raise it, or set it to None."
         )
     # Small parameters are resident in any case, so keeping them is free.
-    plan = replace(plan, budget=budget, kept=plan.kept | prices.packed)
+    plan = replace(plan, budget=budget, kept=plan.kept | memory_model.packed)
 
-    def buy(wish: Plan) -> bool:
+    def buy(wanted: Plan) -> bool:
         nonlocal plan
-        wish = prices.priced(wish)
-        if sum(wish.shares) <= budget:
-            plan = wish
-        return plan is wish
+        wanted = memory_model.priced(wanted)
+        if sum(wanted.shares) <= budget:
+            plan = wanted
+        return plan is wanted
 
     def deepen(depths: Iterable[int]) -> bool:
         return all(buy(replace(plan, prefetch=depth)) for depth in depths)
 
     def keep() -> None:
-        for unit in _by_gathers_saved(prices, plan):
+        for unit in _by_gathers_saved(memory_model, plan):
             buy(replace(plan, kept=plan.kept | {unit}))
 
     def postpone() -> None:
-        for unit in sorted(prices.trained - plan.postponed):
+        for unit in sorted(memory_model.trained - plan.postponed):
             buy(replace(plan, postponed=plan.postponed | {unit}))
 
     # Spending what overlap cannot use would make a larger budget send more than a smaller one.
-    if deepen(range(1, prices.config.prefetch + 1)) and buy(replace(plan, overlap=True)):
+    if deepen(range(1, memory_model.config.prefetch + 1)) and buy(replace(plan, overlap=True)):
         for spend in (postpone, keep) if coalescing else (keep, postpone):
             spend()
         deepen(range(plan.prefetch + 1, _DEEPEST_PREFETCH + 1))
     return plan
 
 
-def _by_gathers_saved(prices: Prices, plan: Plan) -> list[int]:
+def _by_gathers_saved(memory_model: MemoryModel, plan: Plan) -> list[int]:
     """The units that are not kept, with those first that a micro-step gathers most often."""
-    layout = prices.layout
-    gathers = Counter(layout.forward_route + layout.backward_route)
+    layout = memory_model.layout
+    gathers = Counter(layout.forward_order + layout.backward_order)
     turn = plan.prefetch + 1
-    gathers.subtract(set(layout.forward_route[-turn:]) & set(layout.backward_route[:turn]))
+    gathers.subtract(set(layout.forward_order[-turn:]) & set(layout.backward_order[:turn]))
     units = set(range(len(layout.units))) - plan.kept
     # A frozen unit that is kept is never gathered again.
-    return sorted(units, key=lambda unit: (-gathers[unit], unit in prices.trained, unit))
+    return sorted(units, key=lambda unit: (-gathers[unit], unit in memory_model.trained, unit))

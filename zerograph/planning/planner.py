@@ -17,7 +17,7 @@ from zerograph.passes.fuse_accumulation import fuse_accumulation
 from zerograph.passes.measure_costs import measure_costs
 from zerograph.passes.pipeline import PIPELINE, Pass, to_schedule
 from zerograph.passes.plan_update import plan_update
-from zerograph.planning.budget import Prices, spend_budget
+from zerograph.planning.budget import MemoryModel, spend_budget
 from zerograph.schedule.nodes import (
     Compute,
     Direction,
@@ -26,9 +26,9 @@ from zerograph.schedule.nodes import (
     Schedule,
     UpdateSchedule,
 )
-from zerograph.schedule.plan import Demand, GradientTally, Plan
+from zerograph.schedule.plan import GradientTally, GraphRequirements, Plan
 from zerograph.schedule.verify import verify, verify_update
-from zerograph.sharding.backend_traits import Wire
+from zerograph.sharding.backend_traits import BackendTraits
 from zerograph.sharding.layout import Layout
 
 # The rest of the headroom is for fragmentation, longer sequences, and other processes.
@@ -36,14 +36,14 @@ _SHARE_SPENT = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
-    """A graph in segments: all of a schedule that no plan changes."""
+class SegmentedGraph:
+    """A graph that is cut into segments, which is the part of a schedule that no plan changes."""
 
     graph: fx.Graph
     direction: Direction
 
-    def renamed(self, params: Mapping[int, int]) -> "Cut":
-        """The same segments for other parameters, which lie alike in their units."""
+    def renamed(self, params: Mapping[int, int]) -> "SegmentedGraph":
+        """Return the same segments for other parameters, which lie alike in their units."""
         graph = ir.copy_of(self.graph)
         node: Any
         for node in ir.calls(graph, Compute):
@@ -51,30 +51,32 @@ class Cut:
                 node.update_kwarg(name, tuple(params[param] for param in ir.field(node, name)))
         for node in ir.calls(graph, ir.reduce):
             node.update_arg(1, params[node.args[1]])
-        return Cut(graph, self.direction)
+        return SegmentedGraph(graph, self.direction)
 
-    def recomputed(self) -> "Cut":
-        """This forward as a backward repeats it: it prefetches that way, and offloads nothing."""
+    def recomputed(self) -> "SegmentedGraph":
+        """Return this forward as a checkpoint repeats it: prefetching backward, no offload."""
         graph = ir.copy_of(self.graph)
         for compute in ir.calls(graph, Compute):
             compute.meta.pop("activations", None)
-        return Cut(graph, "backward")
+        return SegmentedGraph(graph, "backward")
 
 
 class Planner:
     """Holds a model's plan and its schedules. It never communicates."""
 
-    def __init__(self, config: Config, layout: Layout, wire: Wire, model: nn.Module) -> None:
+    def __init__(
+        self, config: Config, layout: Layout, traits: BackendTraits, model: nn.Module
+    ) -> None:
         self.config = config
         self.layout = layout
-        self.wire = wire
+        self.traits = traits
         self.trainable = frozenset(i for i, p in enumerate(model.parameters()) if p.requires_grad)
         self.budget = config.budget_bytes
         self._own_passes = [(name_of_pass(own), _resolve(own)) for own in config.passes]
-        self._demand = Demand()
+        self._requirements = GraphRequirements()
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._schedules: dict[tuple[Any, ...], Schedule] = {}
-        self._routes: dict[tuple[Direction, frozenset[int]], Cut] = {}
+        self._fallback_graphs: dict[tuple[Direction, frozenset[int]], SegmentedGraph] = {}
         # A budget that is too small, or a faulty pass, shows before the model is changed.
         self.fallback("forward")
         self.fallback("backward")
@@ -83,13 +85,15 @@ class Planner:
         """The plan for the budget, the trainable parameters, and the graphs seen so far."""
         budget = self.budget
         # Without a budget, what the graphs need changes nothing.
-        demand = Demand() if budget is None else self._demand
-        key = budget, coalescing, self.trainable, demand
+        requirements = GraphRequirements() if budget is None else self._requirements
+        key = budget, coalescing, self.trainable, requirements
         if key not in self._plans:
-            prices = Prices(self.config, self.layout, self.wire, self.trainable, demand)
+            memory_model = MemoryModel(
+                self.config, self.layout, self.traits, self.trainable, requirements
+            )
             if budget is not None and self.config.memory_budget == "auto":
-                budget = max(budget, sum(prices.default().shares))
-            self._plans[key] = spend_budget(prices, budget, coalescing)
+                budget = max(budget, sum(memory_model.default().shares))
+            self._plans[key] = spend_budget(memory_model, budget, coalescing)
         return self._plans[key]
 
     @functools.cached_property
@@ -113,7 +117,7 @@ class Planner:
         direction: Direction,
         build_kernel: Callable[[fx.GraphModule], Kernel] | None = None,
         accumulates: bool = False,
-    ) -> Cut:
+    ) -> SegmentedGraph:
         """Cut a graph with markers. Without `build_kernel`, its schedules cannot run.
 
         With `accumulates`, its matrix products can add gradients to their postponed sums.
@@ -124,46 +128,48 @@ class Planner:
         if build_kernel is not None:
             for compute in ir.calls(graph, Compute):
                 compute.meta["kernel"] = build_kernel(compute.meta["segment"])
-        return Cut(graph, direction)
+        return SegmentedGraph(graph, direction)
 
     def measure(
-        self, cut: Cut, outputs: int | None, names: Mapping[Any, Any] | None = None
+        self, segmented: SegmentedGraph, outputs: int | None, names: Mapping[Any, Any] | None = None
     ) -> None:
         """Note the segments' costs and large activations. Arguments as `measure_costs`."""
-        measure_costs(cut.graph, outputs, self.config.backend == "inductor", names)
+        measure_costs(segmented.graph, outputs, self.config.backend == "inductor", names)
         if self.config.offload_activations:
-            find_activations(cut.graph, outputs, self.config.activation_threshold, names)
+            find_activations(segmented.graph, outputs, self.config.activation_threshold, names)
 
-    def schedule(self, cut: Cut, coalescing: bool = False) -> Schedule:
+    def schedule(self, segmented: SegmentedGraph, coalescing: bool = False) -> Schedule:
         """The verified schedule. A graph that needs more than the plan foresaw changes the plan."""
-        key = cut, self.plan(coalescing), self.trainable
+        key = segmented, self.plan(coalescing), self.trainable
         if key not in self._schedules:
-            context = ir.Context(self.layout, cut.direction, key[1], self.trainable)
-            stages = self.stages(cut, context.plan)
+            context = ir.Context(self.layout, segmented.direction, key[1], self.trainable)
+            stages = self.stages(segmented, context.plan)
             graph = next(graph for name, graph in stages if name == PIPELINE[-1].__name__)
-            markers = ir.calls(cut.graph, ir.reduce)
+            markers = ir.calls(segmented.graph, ir.reduce)
             gradients: frozenset[Any] = frozenset(marker.args[1] for marker in markers)
             schedule = to_schedule(graph, context, gradients)
-            self._demand |= _demand_of(schedule, self.layout)
+            self._requirements |= _requirements_of(schedule, self.layout)
             if self.plan(coalescing) != context.plan:
-                return self.schedule(cut, coalescing)
+                return self.schedule(segmented, coalescing)
             verify(schedule, self.layout)
             for name, graph in stages:
                 schedule = _check_own(name, graph, context, schedule)
-            self._schedules[key] = replace(schedule, source=cut)
+            self._schedules[key] = replace(schedule, source=segmented)
         return self._schedules[key]
 
     def fallback(self, direction: Direction, coalescing: bool = False) -> Schedule:
         """The schedule for the code that Dynamo cannot capture."""
         key = direction, self.trainable
-        if key not in self._routes:
-            self._routes[key] = self.cut(self._along_the_route(direction), direction)
-        return self.schedule(self._routes[key], coalescing)
+        if key not in self._fallback_graphs:
+            self._fallback_graphs[key] = self.cut(
+                self._graph_in_execution_order(direction), direction
+            )
+        return self.schedule(self._fallback_graphs[key], coalescing)
 
-    def stages(self, cut: Cut, plan: Plan) -> Iterator[tuple[str, fx.Graph]]:
+    def stages(self, segmented: SegmentedGraph, plan: Plan) -> Iterator[tuple[str, fx.Graph]]:
         """The graph after each pass, which the next pass changes in place."""
-        context = ir.Context(self.layout, cut.direction, plan, self.trainable)
-        graph = ir.copy_of(cut.graph)
+        context = ir.Context(self.layout, segmented.direction, plan, self.trainable)
+        graph = ir.copy_of(segmented.graph)
         yield PIPELINE[0].__name__, graph
         for name, run in [(run.__name__, run) for run in PIPELINE[1:]] + self._own_passes:
             graph = run(graph, context)
@@ -180,13 +186,13 @@ class Planner:
         self._plans.clear()
         self._schedules.clear()
 
-    def _along_the_route(self, direction: Direction) -> fx.Graph:
-        """One opaque op for each stop on the route."""
-        route = ir.route_of(self.layout, direction)
+    def _graph_in_execution_order(self, direction: Direction) -> fx.Graph:
+        """Build a graph with one opaque op for each unit, in the expected order of execution."""
+        order = ir.execution_order_of(self.layout, direction)
         graph = fx.Graph()
         value = graph.placeholder("value")
-        last_stop = {unit: stop for stop, unit in enumerate(route)}
-        for stop, unit in enumerate(route):
+        last_stop = {unit: stop for stop, unit in enumerate(order)}
+        for stop, unit in enumerate(order):
             params = self.layout.units[unit].params
             weights = [graph.call_function(ir.read, (param,)) for param in params]
             value = graph.call_function(torch.stack, ([value, *weights],))
@@ -197,19 +203,19 @@ class Planner:
         return graph
 
 
-def _demand_of(schedule: Schedule, layout: Layout) -> Demand:
+def _requirements_of(schedule: Schedule, layout: Layout) -> GraphRequirements:
     stops, most = set(), 0
     tally = GradientTally(layout)
     for node in schedule.nodes:
         if isinstance(node, ReduceScatter):
             tally.remove(node.params)
         elif isinstance(node, Compute):
-            units = {layout.slots[param].unit for param in node.weights}
+            units = {layout.specs[param].unit for param in node.weights}
             stops.add(frozenset(unit for unit in units if not layout.units[unit].packed))
             tally.add(node.gradients)
             most = max(most, tally.nbytes)
             tally.remove(node.absorbs)
-    return Demand(frozenset(stop for stop in stops if len(stop) > 1), most)
+    return GraphRequirements(frozenset(stop for stop in stops if len(stop) > 1), most)
 
 
 def _check_own(name: str, graph: Any, context: ir.Context, before: Schedule) -> Schedule:
@@ -243,31 +249,35 @@ def _resolve(own: Pass | str) -> Pass:
     return found  # type: ignore[no-any-return]
 
 
-class Cuts:
-    """They depend on no plan, so they outlast an invalidation."""
+class SegmentedGraphCache:
+    """One model's segmented graphs. Equal blocks share one cut, and invalidation keeps them."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._cuts: dict[Hashable, Cut] = {}
-        self._templates: dict[Hashable, tuple[Sequence[int], Cut]] = {}
+        self._graphs: dict[Hashable, SegmentedGraph] = {}
+        self._templates: dict[Hashable, tuple[Sequence[int], SegmentedGraph]] = {}
 
     def get(
-        self, graph: Hashable, params: tuple[int, ...], recomputed: bool, cut: Callable[[], Cut]
-    ) -> Cut:
-        """The graph's segments for these parameters, which `cut` would make."""
+        self,
+        graph: Hashable,
+        params: tuple[int, ...],
+        recomputed: bool,
+        segmented: Callable[[], SegmentedGraph],
+    ) -> SegmentedGraph:
+        """Return the graph's segments for these parameters, and call `cut` if they are new."""
         key = graph, params, recomputed
-        if key not in self._cuts:
+        if key not in self._graphs:
             kind = graph, self._pattern(params)
             if kind not in self._templates:
-                self._templates[kind] = params, cut()
+                self._templates[kind] = params, segmented()
             first, template = self._templates[kind]
             own = template.renamed(dict(zip(first, params, strict=True)))
-            self._cuts[key] = own.recomputed() if recomputed else own
-        return self._cuts[key]
+            self._graphs[key] = own.recomputed() if recomputed else own
+        return self._graphs[key]
 
     def _pattern(self, params: Sequence[int]) -> Hashable:
         """All that cutting looks at: which are the same, share a unit, or are packed."""
-        units = [self._layout.slots[param].unit for param in params]
+        units = [self._layout.specs[param].unit for param in params]
         packed = tuple(self._layout.units[unit].packed for unit in units)
         return _by_first_appearance(params), _by_first_appearance(units), packed
 

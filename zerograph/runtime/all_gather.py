@@ -1,4 +1,4 @@
-"""Gathers units into buffers, and lets go of them."""
+"""All-gathers the weights of a unit into a buffer, and releases them again."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool, view
+from zerograph.buffer_pool import BufferPool, view
 from zerograph.comm.communicator import Communicator, Transfer
-from zerograph.comm.transports import Parcel, packets_by_parameter
-from zerograph.coordination.requests import Errand
+from zerograph.comm.transports import FlatBuffer, packets_by_parameter
+from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import UnsupportedError
 from zerograph.kernels.dispatch import suits_triton
 from zerograph.kernels.quantize import dequantize, quantize
-from zerograph.offload.copy_engine import Link
-from zerograph.runtime.dirty_tracking import EditWatch
-from zerograph.runtime.shard_prefetch import Supply
+from zerograph.offload.copy_engine import CopyEngine
+from zerograph.runtime.dirty_tracking import DirtyTracker
+from zerograph.runtime.shard_prefetch import ShardPrefetcher
 from zerograph.schedule.plan import Plan
-from zerograph.sharding.backend_traits import WEIGHT_CODE
+from zerograph.sharding.backend_traits import WEIGHT_FORMAT
 from zerograph.sharding.layout import Layout, Unit
 from zerograph.sharding.placement import ON_DEVICE
 
 
 @dataclass
-class Held:
-    """A unit that is gathered, or on its way."""
+class GatheredUnit:
+    """The unsharded weights of a unit, whose all-gather may still be in flight."""
 
     weights: dict[int, Tensor] = field(default_factory=dict)
     transfer: Transfer | None = None
@@ -37,7 +37,7 @@ class Held:
 
 
 def edit_error(name: str) -> UnsupportedError:
-    """The error for a forward that writes to a weight."""
+    """Build the error for a forward that writes to a weight."""
     return UnsupportedError(
         f"The forward changes '{name}' in place, but it sees a copy, so the change would be "
         "lost. Edit the parameter between steps, or make it a buffer."
@@ -45,7 +45,7 @@ def edit_error(name: str) -> UnsupportedError:
 
 
 class Gatherer:
-    """Holds the whole weights of the units in the window."""
+    """Starts, waits for and releases the all-gathers of one model's units."""
 
     def __init__(
         self,
@@ -53,80 +53,85 @@ class Gatherer:
         plan: Plan,
         params: Sequence[Tensor],
         communicator: Communicator,
-        link: Link,
+        copy_engine: CopyEngine,
     ) -> None:
-        self.held: dict[int, Held] = {}
-        self.pool = Pool(communicator.device)
-        self.filler = Filler(layout, communicator, self.pool)
-        # Those whose gathering takes the other ranks.
-        self.sharded_units = frozenset(slot.unit for slot in layout.slots if slot.travels)
+        self.held: dict[int, GatheredUnit] = {}
+        self.pool = BufferPool(communicator.device)
+        self.launcher = AllGatherLauncher(layout, communicator, self.pool)
+        # The units whose all-gather needs the other ranks.
+        self.sharded_units = frozenset(spec.unit for spec in layout.specs if spec.travels)
         self._layout = layout
         self._params = params
         self._communicator = communicator
         self._plan = plan
-        self._resident_pools: dict[int, Pool] = {}
+        self._resident_pools: dict[int, BufferPool] = {}
         self._unit_in: dict[int, int] = {}
-        self._outdated: set[int] = set()
-        # Buffers for the next gather of kept units, and the parameters whose rows are in them.
-        self._landings: dict[int, Tensor] = {}
-        self._landed: set[int] = set()
-        self.edits = EditWatch(params)
-        self.supply = Supply(layout, params, link, self.pool, self.edits)
+        self._stale_units: set[int] = set()
+        # Buffers for the next gather of kept units, and the parameters prefilled in them.
+        self._next_buffers: dict[int, Tensor] = {}
+        self._prefilled: set[int] = set()
+        self.dirty_tracker = DirtyTracker(params)
+        self.prefetcher = ShardPrefetcher(
+            layout, params, copy_engine, self.pool, self.dirty_tracker
+        )
         self._in_sharded_units = [
-            p for p, s in enumerate(layout.slots) if s.unit in self.sharded_units
+            p for p, s in enumerate(layout.specs) if s.unit in self.sharded_units
         ]
         self.adopt(plan)
 
     @property
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[BufferPool]:
         return [self.pool, *self._resident_pools.values()]
 
     def adopt(self, plan: Plan) -> None:
-        """Change to another plan, and let go of the units that it holds in another way."""
+        """Switch to another plan, and release the units that it holds in another way."""
         narrower = plan.shares.window < self._plan.shares.window
         for unit in list(self.held):
             if unit in plan.kept ^ self._plan.kept or (narrower and unit not in plan.resident):
                 self.release(unit)
         self._plan = plan
-        self.drop_landings()
+        self.drop_next_buffers()
         self._resident_pools = {
-            unit: self._resident_pools.get(unit) or Pool(self.pool.device) for unit in plan.resident
+            unit: self._resident_pools.get(unit) or BufferPool(self.pool.device)
+            for unit in plan.resident
         }
         share = plan.shares.window + plan.shares.messages
         self.pool.set_limit(None if plan.budget is None else share)
 
     def start(self, unit: int) -> None:
-        """Start gathering, unless the unit is held."""
+        """Start the unit's all-gather, unless it is gathered or in flight."""
         if unit not in self.held:
-            for errand in self.errands_for([unit]):
-                self._communicator.roll.take(errand)
+            for request in self.requests_for([unit]):
+                self._communicator.coordinator.take(request)
             # A buffer outlives the mode of the forward that happened to fill it.
             with torch.inference_mode(False), torch.no_grad():
                 pool = self._resident_pools.get(unit, self.pool)
-                self.held[unit] = self._gather(unit, pool, self._landings.pop(unit, None))
-            self.supply.check()
+                self.held[unit] = self._gather(unit, pool, self._next_buffers.pop(unit, None))
+            self.prefetcher.check()
 
     def start_all(self, units: Sequence[int]) -> None:
-        """Start gathering these. Offloaded rows pass through the device a few units at a time."""
+        """Start these all-gathers. Offloaded shards cross to the device a few units at a time."""
         for position, unit in enumerate(units):
             for due in units[position : position + 2]:
                 self.reload(due)
             self.start(unit)
-            if position and units[position - 1] in self.supply.units:
+            if position and units[position - 1] in self.prefetcher.units:
                 self.wait(units[position - 1])
 
     def reload(self, unit: int) -> None:
-        """Start bringing its offloaded rows to the device, if its next gather takes them."""
-        if unit not in self.held and unit not in self.filler.secondaries:
-            self.supply.start(unit)
+        """Start prefetching the unit's offloaded shards, if its next all-gather needs them."""
+        if unit not in self.held and unit not in self.launcher.secondaries:
+            self.prefetcher.start(unit)
 
-    def errands_for(self, units: Iterable[int]) -> list[Errand]:
-        """What gathering these units takes of the other ranks."""
+    def requests_for(self, units: Iterable[int]) -> list[CollectiveRequest]:
+        """List the collectives that gathering these units takes."""
         model = self._communicator.model
-        return [Errand("gather", model, unit) for unit in units if unit in self.sharded_units]
+        return [
+            CollectiveRequest("gather", model, unit) for unit in units if unit in self.sharded_units
+        ]
 
-    def serve(self, unit: int) -> None:
-        """Take part in a gather that only other ranks need."""
+    def shadow(self, unit: int) -> None:
+        """Take part in an all-gather that only other ranks need."""
         if unit in self.held:
             # hpZ's shard comes from that gather.
             self.wait(unit)
@@ -134,8 +139,8 @@ class Gatherer:
         assert transfer is not None
         self._communicator.wait(transfer)
 
-    def wait(self, unit: int) -> Held:
-        """Wait until the unit is whole."""
+    def wait(self, unit: int) -> GatheredUnit:
+        """Wait for the unit's all-gather."""
         held = self.held[unit]
         if held.transfer is not None:
             transfer, held.transfer = held.transfer, None
@@ -143,28 +148,28 @@ class Gatherer:
         return held
 
     def wait_for_all(self) -> None:
-        """Wait until all held units are whole."""
+        """Wait for all all-gathers in flight."""
         for unit in self.held:
             self.wait(unit)
 
     def release(self, unit: int) -> None:
-        """Let go of the unit's buffer."""
+        """Drop the unit's weights, so that its buffer returns to the pool."""
         self.wait(unit)
         self._check_unedited(self.held.pop(unit))
 
     def detach(self) -> None:
-        """End a forward, so that the next ties the weights into autograd anew."""
+        """Detach the weights from this forward's autograd graph, so that the next attaches them."""
         for unit, held in list(self.held.items()):
             held.attached = None
             if any(_torch.version(held.weights[p]) != v for p, v in held.versions.items()):
                 self.release(unit)
 
     def weight(self, param: int) -> Tensor:
-        """The whole weight, as a new tensor object, which a graph may return as its own."""
-        return self.held[self._layout.slots[param].unit].weights[param].detach()
+        """Return the unsharded weight as a new tensor object, which a graph may return."""
+        return self.held[self._layout.specs[param].unit].weights[param].detach()
 
     def unit_under(self, tensor: Tensor) -> int | None:
-        """The unit whose reusable buffer the tensor points into."""
+        """Return the unit whose pooled buffer the tensor points into, if any."""
         storage = tensor.untyped_storage()
         unit = self._unit_in.get(_torch.storage_id(storage))
         if unit is None:
@@ -174,99 +179,104 @@ class Gatherer:
         return unit if any(storage is own for own in pool.storages) else None
 
     def edited(self) -> tuple[int, ...]:
-        """The parameters of sharded units that may have changed on this rank since `outdate`."""
-        return tuple(self.edits.suspects(self._in_sharded_units))
+        """List the sharded parameters that may have changed on this rank since `mark_stale`."""
+        return tuple(self.dirty_tracker.maybe_dirty(self._in_sharded_units))
 
-    def outdate(self, params: Iterable[int]) -> None:
-        """Note that all ranks know of edits of these parameters, and watch for the next."""
+    def mark_stale(self, params: Iterable[int]) -> None:
+        """Record that all ranks know of edits to these parameters, and reset their dirty flags."""
         for param in params:
-            self._outdated.add(self._layout.slots[param].unit)
-            self.edits.restart(param)
-            self._landed.discard(param)
-            self.filler.secondaries.pop(self._layout.slots[param].unit, None)
+            self._stale_units.add(self._layout.specs[param].unit)
+            self.dirty_tracker.mark_clean(param)
+            self._prefilled.discard(param)
+            self.launcher.secondaries.pop(self._layout.specs[param].unit, None)
 
-    def landing(self, param: int) -> Tensor | None:
-        """Where the next gather would cast this rank's rows to, if that is known by now.
+    def next_all_gather_input(self, param: int) -> Tensor | None:
+        """Return the tensor into which the next all-gather would cast this rank's shard, if known.
 
-        An update that writes them there, and then calls `note_landed`, saves the gather a pass.
+        An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
         """
-        slot, local = self._layout.slots[param], _torch.local_tensor(self._params[param])
-        unit, members = slot.unit, self._layout.units[slot.unit]
-        staged = members.packed or slot.is_strided or members.spread.gather()
-        indirect = staged or slot.home != ON_DEVICE
-        if unit not in self._plan.kept or indirect or slot.dtype == local.dtype:
+        spec, local = self._layout.specs[param], _torch.local_tensor(self._params[param])
+        unit, members = spec.unit, self._layout.units[spec.unit]
+        staged = members.packed or spec.is_strided or members.sharding.gather()
+        indirect = staged or spec.placement != ON_DEVICE
+        if unit not in self._plan.kept or indirect or spec.dtype == local.dtype:
             return None
-        if unit not in self._landings:
+        if unit not in self._next_buffers:
             if unit in self.held:
                 self.release(unit)
             with torch.inference_mode(False):
-                self._landings[unit] = self._resident_pools[unit].take(members.nbytes)
-        position = slot.spread.shards.position(self._communicator.rank)
-        before = position * slot.chunk if slot.travels and local.numel() else 0
-        offset = slot.offset + before * slot.dtype.itemsize
-        return view(self._landings[unit].untyped_storage(), slot.dtype, offset, local.shape)
+                self._next_buffers[unit] = self._resident_pools[unit].take(members.nbytes)
+        position = spec.sharding.shard_group.position(self._communicator.rank)
+        before = position * spec.chunk if spec.travels and local.numel() else 0
+        offset = spec.offset + before * spec.dtype.itemsize
+        return view(self._next_buffers[unit].untyped_storage(), spec.dtype, offset, local.shape)
 
-    def note_landed(self, param: int) -> None:
+    def mark_prefilled(self, param: int) -> None:
         """Record that the optimizer has written this shard into the buffer, and mark it clean."""
-        self.edits.restart(param)
-        self._landed.add(param)
+        self.dirty_tracker.mark_clean(param)
+        self._prefilled.add(param)
 
-    def drop_landings(self) -> None:
-        """Make the next gathers cast their rows themselves."""
-        self._landings.clear()
-        self._landed.clear()
+    def drop_next_buffers(self) -> None:
+        """Drop the prefilled buffers, so that the next all-gathers cast their shards themselves."""
+        self._next_buffers.clear()
+        self._prefilled.clear()
 
-    def make_room(self, *, stays_whole: bool) -> None:
-        """Let go of all but the weights that stages 1 and 2 need to evaluate without the others.
+    def release_for_offload(self, *, stays_whole: bool) -> None:
+        """Release all but the weights that stages 1 and 2 need to evaluate without other ranks.
 
-        Those of stage 3 cannot move: eager code has noted their places in their unit's buffer.
+        Stage 3's cannot be offloaded, since eager code has saved their offsets in the unit's
+        buffer.
         """
-        self.drop_landings()
-        self.supply.drop()
-        self.supply.mirrors.clear()
+        self.drop_next_buffers()
+        self.prefetcher.drop()
+        self.prefetcher.mirrors.clear()
         for unit in self.held.keys() - (self.sharded_units if stays_whole else set()):
             self.release(unit)
 
     def weights_kept(self) -> Iterator[Tensor]:
-        """The gathered weights that are held, and hpZ's shards."""
+        """Yield the gathered weights, and hpZ's secondary shards."""
         self.wait_for_all()
         for held in self.held.values():
             yield from held.weights.values()
-        yield from self.filler.secondaries.values()
+        yield from self.launcher.secondaries.values()
 
     def is_current(self) -> bool:
-        """Whether all sharded units are here, and equal their masters as far as this rank knows."""
+        """Whether all sharded units are gathered and, as far as this rank knows, up to date."""
 
         def is_unchanged(param: int, shard: Tensor) -> bool:
-            slot = self._layout.slots[param]
-            own = slot.shard_of(self.wait(slot.unit).weights[param], self._communicator.rank)
+            spec = self._layout.specs[param]
+            own = spec.shard_of(self.wait(spec.unit).weights[param], self._communicator.rank)
             return torch.equal(own, shard.to(own))
 
-        if self._outdated or self.sharded_units - self.held.keys():
+        if self._stale_units or self.sharded_units - self.held.keys():
             return False
-        return self.edits.acquits(self._in_sharded_units, is_unchanged)
+        return self.dirty_tracker.verify_clean(self._in_sharded_units, is_unchanged)
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters."""
         for unit in list(self.held):
             params = () if unit in self.sharded_units else self._layout.units[unit].params
-            if unit in self._outdated or unit not in self._plan.kept or self.edits.suspects(params):
+            if (
+                unit in self._stale_units
+                or unit not in self._plan.kept
+                or self.dirty_tracker.maybe_dirty(params)
+            ):
                 self.release(unit)
-        self._outdated.clear()
+        self._stale_units.clear()
 
-    def _gather(self, unit: int, pool: Pool, buffer: Tensor | None = None) -> Held:
+    def _gather(self, unit: int, pool: BufferPool, buffer: Tensor | None = None) -> GatheredUnit:
         layout, members = self._layout, self._layout.units[unit]
-        held = Held()
-        landed = set() if buffer is None else self._landed.intersection(members.params)
-        self._landed -= landed
-        landed.difference_update(self.edits.suspects(landed))
+        held = GatheredUnit()
+        prefilled = set() if buffer is None else self._prefilled.intersection(members.params)
+        self._prefilled -= prefilled
+        prefilled.difference_update(self.dirty_tracker.maybe_dirty(prefilled))
         shards: dict[int, Tensor] = {}
         casts: list[tuple[Tensor, Tensor]] = []
-        supplied = {} if unit in self.filler.secondaries else self.supply.take(unit)
+        prefetched = {} if unit in self.launcher.secondaries else self.prefetcher.take(unit)
         for param in members.params:
-            slot, master = layout.slots[param], self._params[param]
+            spec, master = layout.specs[param], self._params[param]
             local = _torch.local_tensor(master)
-            if type(master) is torch.nn.Parameter and local.dtype == slot.dtype:
+            if type(master) is torch.nn.Parameter and local.dtype == spec.dtype:
                 held.weights[param] = local.contiguous()
                 continue
             if buffer is None:
@@ -274,76 +284,77 @@ class Gatherer:
             storage = buffer.untyped_storage()
             if not members.packed:
                 self._unit_in[_torch.storage_id(storage)] = unit
-            weight = held.weights[param] = view(storage, slot.dtype, slot.offset, slot.shape)
-            if slot.travels:
-                shards[param] = supplied.get(param, local).view(-1)[
-                    : 0 if param in landed else None
+            weight = held.weights[param] = view(storage, spec.dtype, spec.offset, spec.shape)
+            if spec.travels:
+                shards[param] = prefetched.get(param, local).view(-1)[
+                    : 0 if param in prefilled else None
                 ]
-            elif param not in landed:
-                casts.append((weight, local.view(slot.shape)))
+            elif param not in prefilled:
+                casts.append((weight, local.view(spec.shape)))
             held.versions[param] = 0
             if unit not in self.sharded_units:
-                self.edits.restart(param)
+                self.dirty_tracker.mark_clean(param)
         _torch.copy_many(casts)
         held.versions = {param: _torch.version(held.weights[param]) for param in held.versions}
         if buffer is not None and shards:
-            held.transfer = self.filler.start(unit, buffer[: members.nbytes], shards)
+            held.transfer = self.launcher.start(unit, buffer[: members.nbytes], shards)
         return held
 
-    def _check_unedited(self, held: Held) -> None:
+    def _check_unedited(self, held: GatheredUnit) -> None:
         for param, version in held.versions.items():
             if _torch.version(held.weights[param]) != version:
-                raise edit_error(self._layout.slots[param].name)
+                raise edit_error(self._layout.specs[param].name)
 
 
-class Filler:
-    """Starts one model's gathers.
+class AllGatherLauncher:
+    """Fills a unit's buffer from the ranks' shards: directly, packed, quantized, or through hpZ.
 
     Attributes:
-        secondaries: hpZ's shards, by unit. All ranks add and drop the same at the same errands.
+        secondaries: hpZ's secondary shards, by unit. All ranks add and drop them at the same
+            points.
     """
 
-    def __init__(self, layout: Layout, communicator: Communicator, messages: Pool) -> None:
+    def __init__(self, layout: Layout, communicator: Communicator, messages: BufferPool) -> None:
         self.secondaries: dict[int, Tensor] = {}
-        self.has_hpz = any(unit.spread.near.size > 1 for unit in layout.units)
+        self.has_hpz = any(unit.sharding.secondary_group.size > 1 for unit in layout.units)
         self._layout = layout
         self._communicator = communicator
         self._messages = messages
-        self._secondary_pool = Pool(communicator.device)
+        self._secondary_pool = BufferPool(communicator.device)
 
     def start(self, unit: int, buffer: Tensor, shards: Mapping[int, Tensor]) -> Transfer:
-        """`shards` has this rank's flat rows of each parameter, or none if they are in place."""
+        """Launch the all-gather. Each of `shards` is flat, and empty if it was prefilled."""
         members = self._layout.units[unit]
-        near = members.spread.near
-        pieces = Parcel(buffer, len(buffer) // near.size, members.params[0])
+        near = members.sharding.secondary_group
+        pieces = FlatBuffer(buffer, len(buffer) // near.size, members.params[0])
         own = pieces.piece(near.position(self._communicator.rank))
         if unit in self.secondaries:
             copy = own, self.secondaries[unit]
             return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], near)
 
-        slots, size, storage = (
-            self._layout.slots,
-            members.spread.shards.size,
+        specs, size, storage = (
+            self._layout.specs,
+            members.sharding.shard_group.size,
             buffer.untyped_storage(),
         )
         # Strided shards arrive in rank order in a buffer of their own, and are copied out of it.
-        strided = [slots[param] for param in shards if slots[param].is_strided]
+        strided = [specs[param] for param in shards if specs[param].is_strided]
         arrivals = iter(self._messages.empty_many([((size * s.chunk,), s.dtype) for s in strided]))
-        parcels, copies = [], []
+        flats, copies = [], []
         for param in shards:
-            slot = slots[param]
-            if slot.is_strided:
+            spec = specs[param]
+            if spec.is_strided:
                 padded = next(arrivals)
-                copies += slot.matching_views(
-                    view(storage, slot.dtype, slot.offset, slot.shape), padded
+                copies += spec.matching_views(
+                    view(storage, spec.dtype, spec.offset, spec.shape), padded
                 )
             else:
-                padded = view(storage, slot.dtype, slot.offset, (size * slot.chunk,))
-            parcels.append(Parcel(padded, slot.chunk, param))
-        if members.spread.quantized_weights:
-            transfer = self._quantized(members, parcels, list(shards.values()))
+                padded = view(storage, spec.dtype, spec.offset, (size * spec.chunk,))
+            flats.append(FlatBuffer(padded, spec.chunk, param))
+        if members.sharding.quantized_weights:
+            transfer = self._quantized(members, flats, list(shards.values()))
         else:
-            transfer = self._exact(members, parcels, list(shards.values()))
+            transfer = self._exact(members, flats, list(shards.values()))
         if copies:
             transfer.then.append(functools.partial(_torch.copy_many, copies))
         if near.size > 1:
@@ -351,41 +362,41 @@ class Filler:
             transfer.then.append(functools.partial(secondary.copy_, own))
         return transfer
 
-    def _exact(self, unit: Unit, parcels: list[Parcel], shards: list[Tensor]) -> Transfer:
-        span, unpack = unit.spread.shards, None
-        position = span.position(self._communicator.rank)
-        pieces = [parcel.piece(position) for parcel in parcels]
+    def _exact(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:
+        mesh_dim, unpack = unit.sharding.shard_group, None
+        position = mesh_dim.position(self._communicator.rank)
+        pieces = [flat.piece(position) for flat in flats]
         if unit.packed:
-            chunks = [parcel.chunk for parcel in parcels]
-            message = self._messages.empty((span.size, sum(chunks)), parcels[0].data.dtype)
+            chunks = [flat.chunk for flat in flats]
+            message = self._messages.empty((mesh_dim.size, sum(chunks)), flats[0].data.dtype)
             columns = message.split(chunks, dim=1)
-            wholes = [parcel.data.view(span.size, -1) for parcel in parcels]
+            wholes = [flat.data.view(mesh_dim.size, -1) for flat in flats]
             unpack = functools.partial(torch.split_with_sizes_copy, message, chunks, 1, out=wholes)
             pieces = [column[position] for column in columns]
-            parcels = [Parcel(message.view(-1), sum(chunks), parcels[0].tag)]
-        elif not self._communicator.wire.padded:
-            parcels = [p._replace(data=p.data[: self._layout.slots[p.tag].numel]) for p in parcels]
+            flats = [FlatBuffer(message.view(-1), sum(chunks), flats[0].tag)]
+        elif not self._communicator.traits.padded:
+            flats = [p._replace(data=p.data[: self._layout.specs[p.tag].numel]) for p in flats]
         own = [(piece[: len(shard)], shard) for piece, shard in zip(pieces, shards, strict=True)]
-        transfer = self._communicator.all_gather(f"'{unit.name}'", parcels, own, span)
+        transfer = self._communicator.all_gather(f"'{unit.name}'", flats, own, mesh_dim)
         transfer.then += filter(None, [unpack])
         return transfer
 
-    def _quantized(self, unit: Unit, parcels: list[Parcel], shards: list[Tensor]) -> Transfer:
-        """A rank's own rows go through the code too, so that all compute with the same weights."""
-        span, chunks = unit.spread.shards, [parcel.chunk for parcel in parcels]
-        nbytes = WEIGHT_CODE.nbytes(chunks)
-        message = self._messages.empty((span.size, nbytes), torch.uint8)
+    def _quantized(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:
+        """Gather int8. A rank's own shard is quantized too, so that all get the same weights."""
+        mesh_dim, chunks = unit.sharding.shard_group, [flat.chunk for flat in flats]
+        nbytes = WEIGHT_FORMAT.nbytes(chunks)
+        message = self._messages.empty((mesh_dim.size, nbytes), torch.uint8)
         own = packets_by_parameter(
-            message[span.position(self._communicator.rank), None], WEIGHT_CODE, chunks
+            message[mesh_dim.position(self._communicator.rank), None], WEIGHT_FORMAT, chunks
         )
-        for shard, parcel, packets in zip(shards, parcels, own, strict=True):
+        for shard, flat, packets in zip(shards, flats, own, strict=True):
             # Offloaded rows come in the compute dtype, and must give the same codes.
             # Triton takes a writable pointer, which on a master itself would count as an edit.
-            rows = shard.to(parcel.data.dtype, copy=suits_triton(shard))
-            quantize(rows, parcel.chunk, packets)
-        whole = Parcel(message.view(-1), nbytes, parcels[0].tag)
-        transfer = self._communicator.all_gather(f"'{unit.name}'", [whole], [], span)
-        everyone = packets_by_parameter(message[None], WEIGHT_CODE, chunks)
-        for parcel, packets in zip(parcels, everyone, strict=True):
-            transfer.then.append(functools.partial(dequantize, parcel.data, parcel.chunk, packets))
+            rows = shard.to(flat.data.dtype, copy=suits_triton(shard))
+            quantize(rows, flat.chunk, packets)
+        whole = FlatBuffer(message.view(-1), nbytes, flats[0].tag)
+        transfer = self._communicator.all_gather(f"'{unit.name}'", [whole], [], mesh_dim)
+        everyone = packets_by_parameter(message[None], WEIGHT_FORMAT, chunks)
+        for flat, packets in zip(flats, everyone, strict=True):
+            transfer.then.append(functools.partial(dequantize, flat.data, flat.chunk, packets))
         return transfer

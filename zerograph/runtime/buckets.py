@@ -1,4 +1,4 @@
-"""Decides when a unit's gradients leave. The runtime and the cost model share it."""
+"""Decides when a unit's gradients are reduced. The runtime and the cost model share it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
@@ -37,7 +37,7 @@ class Buckets(ABC, Generic[Gradient]):
         self._launch(unit, alone=self.plan.budget is not None)
 
     def offer(self, unit: int, gradients: Mapping[int, Gradient]) -> None:
-        """Take some of a unit's gradients. They leave once all are there, or backward moves on."""
+        """Add gradients to a unit's bucket. It is reduced once it is full, or backward moves on."""
         self._fill(unit, gradients)
         members, bucket = self._layout.units[unit], self._buckets[unit]
         complete = all(param in bucket or param not in self.trainable for param in members.params)

@@ -1,4 +1,4 @@
-"""One model's runtime, and the beginnings and ends of its forwards and backwards."""
+"""One model's `Runtime`, with what happens at the start and the end of a forward or a backward."""
 
 import contextlib
 import warnings
@@ -11,13 +11,13 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.config import Config
 from zerograph.coordination import desync
-from zerograph.coordination.group_state import Lockstep
-from zerograph.coordination.requests import Errand, Phase, Stamp
+from zerograph.coordination.group_state import GroupState
+from zerograph.coordination.requests import CollectiveRequest, DirtyState, Phase
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.offload import copy_engine
 from zerograph.offload.activations import Activations
-from zerograph.offload.storage_tiers import WEIGHTS, Parking
-from zerograph.runtime.all_gather import Gatherer, Held
+from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
+from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.handles import Handles
 from zerograph.runtime.profiling import unit_range
@@ -35,20 +35,20 @@ from zerograph.sharding.layout import Layout
 
 _END_OF_BLOCK = "the end of coalesce_grad_reduction"
 _PURPOSES = {
-    "expect": "say which gradients wait",
-    "retract": "say which gradients are empty",
-    "outdate": "say which weights have changed",
-    "correct": "say which weights have changed",
+    "announce_unreduced": "say which gradients wait",
+    "drop_zero_filled": "say which gradients are empty",
+    "mark_stale": "say which weights have changed",
+    "mark_stale_late": "say which weights have changed",
     "measure": "measure the free memory",
     "exchange": "exchange tokens between experts",
 }
 
 
 class Runtime:
-    """The state that a model's graphs and eager code share.
+    """The gathered weights, gradients and plan that a model's graphs and eager code share.
 
-    `fallback` gives the schedule for eager code in a direction, inside or outside a coalescing
-    block. Its plan is the one in force.
+    `fallback` returns the schedule for eager code in a direction, inside or outside a coalescing
+    block. That schedule's plan is the current one.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Runtime:
         layout: Layout,
         params: Sequence[Tensor],
         communicator: Communicator,
-        lockstep: Lockstep,
+        group_state: GroupState,
         config: Config,
         fallback: Callable[[Direction, bool], Schedule],
         measure_budget: Callable[[], None],
@@ -65,27 +65,29 @@ class Runtime:
         self.layout = layout
         self.params = params
         self.communicator = communicator
-        self.lockstep = lockstep
+        self.group_state = group_state
         self._measure_budget = measure_budget
         self._stays_whole = config.stage < 3
-        self.splits_experts = any(unit.spread.experts.size > 1 for unit in layout.units)
+        self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
         self._ran_alone = False
         self._fallback = fallback
         first = fallback("forward", False)
         self.plan = first.plan
-        self.link = copy_engine.choose_link(communicator.device)
-        self.activations = Activations(self.link, config.activation_threshold)
-        self.parking = Parking(self.link)
-        self.gatherer = Gatherer(layout, self.plan, params, communicator, self.link)
-        self.reducer = Reducer(layout, self.plan, params, communicator, self.link, self.settle)
+        self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
+        self.activations = Activations(self.copy_engine, config.activation_threshold)
+        self.offloaded_states = OffloadedStates(self.copy_engine)
+        self.gatherer = Gatherer(layout, self.plan, params, communicator, self.copy_engine)
+        self.reducer = Reducer(
+            layout, self.plan, params, communicator, self.copy_engine, self.flush
+        )
         self.window = Window(layout, self.gatherer, first)
-        self.handles = Handles(number, layout, params, self.reducer, lockstep)
+        self.handles = Handles(number, layout, params, self.reducer, group_state)
         self.coalescing = False
         self.backwards = self.unwraps = 0
         self._no_sync_depth = 0
         # What the latest forward and backward ran. Only `explain` reads it.
         self.ran: dict[Direction, list[Piece]] = {"forward": [], "backward": []}
-        lockstep.roll.members[communicator.model] = self
+        group_state.coordinator.models[communicator.model] = self
 
     @property
     def trainable(self) -> frozenset[int]:
@@ -100,8 +102,8 @@ class Runtime:
         return self.reducer.postponing
 
     def forward(self, doing: str, *, training: bool) -> contextlib.AbstractContextManager[None]:
-        """Around an outermost forward, or several that belong together."""
-        self.parking.fetch(WEIGHTS)
+        """Wrap an outermost forward, or several that belong together, as in `generate`."""
+        self.offloaded_states.fetch(WEIGHTS)
         if (
             self._stays_whole
             and not (training or self.splits_experts)
@@ -110,73 +112,73 @@ class Runtime:
             # This takes no other rank, so one may evaluate by itself.
             return contextlib.nullcontext()
         phase = Phase.FORWARD if training else Phase.EVALUATION
-        return self.lockstep.activity(phase, doing, self.communicator.timeout)
+        return self.group_state.activity(phase, doing, self.communicator.timeout)
 
     def begin_forward(self) -> None:
         """Start an outermost forward."""
-        self.lockstep.forwards += 1
+        self.group_state.forwards += 1
         self.ran["forward"] = []
         self.activations.let_go()
         self.gatherer.detach()
         self._follow("forward")
-        if self.lockstep.roll.phase == Phase.EVALUATION:
-            self.lockstep.roll.edits = self.stamp().edits
+        if self.group_state.coordinator.phase == Phase.EVALUATION:
+            self.group_state.coordinator.edits = self.dirty_state().edits
         self._catch_up()
-        self._follow_habit(self.lockstep.roll.doing)
+        self._follow_habit(self.group_state.coordinator.doing)
 
     def end_forward(self, *, backward_follows: bool) -> None:
-        """End it. The last units stay for the turn into backward."""
+        """End an outermost forward. The last units stay gathered if a backward follows."""
         self.gatherer.detach()
-        self.gatherer.supply.drop()
+        self.gatherer.prefetcher.drop()
         if not backward_follows:
             self.window.keep_only(())
-        if self.lockstep.roll.phase == Phase.EVALUATION and self.gatherer.sharded_units:
-            self.gatherer.edits.note_evaluation()
+        if self.group_state.coordinator.phase == Phase.EVALUATION and self.gatherer.sharded_units:
+            self.gatherer.dirty_tracker.note_evaluation()
         self.trim_pools()
         self._return_to_user()
 
     def gather_ahead(self, doing: str) -> None:
         """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
-        if self._stays_whole and self.gatherer.sharded_units and not self.lockstep.busy:
+        if self._stays_whole and self.gatherer.sharded_units and not self.group_state.busy:
             with self.forward(doing, training=True):
                 self._catch_up()
             self._return_to_user()
 
     def enter_backward(self) -> None:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
-        if self.lockstep.enter_backward(self.communicator.model, self.communicator.timeout):
-            self.parking.fetch((*WEIGHTS, "lp_grads"))
+        if self.group_state.enter_backward(self.communicator.model, self.communicator.timeout):
+            self.offloaded_states.fetch((*WEIGHTS, "lp_grads"))
             self.backwards += 1
             self.ran["backward"] = []
             self.reducer.postponing = self.coalescing or self.in_no_sync
-            self.reducer.answering = False
+            self.reducer.in_autograd_grad = False
             self._follow("backward")
             self._follow_habit(self.reducer.situation())
 
     def end_backward(self) -> None:
-        """Send what is left, and let go of the window."""
+        """Reduce the remaining gradients, and release the gathered units."""
         self.reducer.finish()
         self.window.keep_only(())
         self.gatherer.detach()
-        self.gatherer.supply.drop()
+        self.gatherer.prefetcher.drop()
         self.activations.let_go()
         if self.reducer.postponing:
-            self.reducer.announce_waiting()
+            self.reducer.announce_unreduced()
         else:
-            self.reducer.settle()
+            self.reducer.flush()
         self.trim_pools()
 
     def abandon_backward(self) -> None:
         self.reducer.abandon()
 
     def drop_zero_filled(self) -> None:
-        self.reducer.retract()
+        self.reducer.drop_zero_filled()
 
     def deliver_leftovers(self) -> None:
         self.handles.deliver_leftovers()
 
-    def note_meeting(self) -> None:
-        self.gatherer.edits.note_meeting()
+    def record_barrier(self) -> None:
+        self.gatherer.dirty_tracker.record_barrier()
 
     def trim_pools(self) -> None:
         """Free the idle buffers of gathers and reductions, unless a budget pays for them."""
@@ -190,47 +192,51 @@ class Runtime:
         self._note(schedule)
         self.window.open_for(schedule)
 
-    def step_aside(self) -> None:
-        """Before compiling: let the others go on to a roll call, where they wait with patience."""
+    def withdraw_before_compile(self) -> None:
+        """Let the others go on to a negotiation, whose timeout pauses while a rank compiles."""
         # The next wait raises this again, outside the compiler.
         with contextlib.suppress(RankMismatchError):
-            self.lockstep.roll.withdraw()
+            self.group_state.coordinator.withdraw()
 
     def open_sums(self, params: Collection[int]) -> dict[int, Tensor]:
-        """The waiting sums to which a kernel may add these parameters' gradients as they are."""
-        if not params or self.lockstep.weight != 1:
+        """Return the unreduced sums to which a kernel may add these parameters' gradients."""
+        if not params or self.group_state.weight != 1:
             return {}
         return self.reducer.open_sums(self.handles.sent(params))
 
-    def serve(self, errand: Errand) -> None:
-        """Take part in another rank's errand."""
-        # The errand's buffers take the place that the budget has for a running reduction.
+    def shadow(self, request: CollectiveRequest) -> None:
+        """Take part in a collective that only other ranks need."""
+        # The collective's buffers take the place that the budget has for a running reduction.
         self.reducer.wait()
-        self.parking.fetch(WEIGHTS if errand.kind == "gather" else ("lp_grads",))
+        self.offloaded_states.fetch(WEIGHTS if request.kind == "gather" else ("lp_grads",))
         with torch.inference_mode(False), torch.no_grad():
-            if errand.kind == "gather":
-                self.gatherer.serve(errand.unit)
-            elif errand.kind in ("outdate", "correct"):
-                if errand.kind == "correct" and self._ran_alone and self.gatherer.is_current():
-                    name = self.layout.slots[errand.params[0]].name
+            if request.kind == "gather":
+                self.gatherer.shadow(request.unit)
+            elif request.kind in ("mark_stale", "mark_stale_late"):
+                if (
+                    request.kind == "mark_stale_late"
+                    and self._ran_alone
+                    and self.gatherer.is_current()
+                ):
+                    name = self.layout.specs[request.params[0]].name
                     warnings.warn(desync.missed_edit(name), stacklevel=1)
-                self.gatherer.outdate(errand.params)
-            elif errand.kind == "measure":
+                self.gatherer.mark_stale(request.params)
+            elif request.kind == "measure":
                 self._measure_budget()
             else:
-                self.reducer.serve(errand)
+                self.reducer.shadow(request)
         self.trim_pools()
 
-    def describe(self, errand: Errand) -> str:
-        """The errand in words that follow 'to'."""
-        if errand.kind in _PURPOSES:
-            return _PURPOSES[errand.kind]
-        verb = "gather" if errand.kind == "gather" else "reduce the gradients of"
-        return f"{verb} '{self.layout.units[errand.unit].name}'"
+    def describe(self, request: CollectiveRequest) -> str:
+        """Describe the request for an error message, in words that can follow 'to'."""
+        if request.kind in _PURPOSES:
+            return _PURPOSES[request.kind]
+        verb = "gather" if request.kind == "gather" else "reduce the gradients of"
+        return f"{verb} '{self.layout.units[request.unit].name}'"
 
-    def stamp(self) -> Stamp:
-        """What has happened to the shards since the ranks last met."""
-        return self.gatherer.edits.stamp()
+    def dirty_state(self) -> DirtyState:
+        """Report the edits to this rank's shards since the last barrier."""
+        return self.gatherer.dirty_tracker.dirty_state()
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""
@@ -238,15 +244,15 @@ class Runtime:
         for parameter in self.params:
             parameter.grad = None
 
-    def need(self, unit: int) -> Held:
-        """Gather a unit for eager code."""
+    def need(self, unit: int) -> GatheredUnit:
+        """All-gather a unit for eager code, and wait for it."""
         self._note(EagerRead(unit))
         with unit_range("read", self.layout, unit):
             self.window.move_to(unit)
             return self.gatherer.wait(unit)
 
     def offer(self, unit: int, gradients: dict[int, Tensor]) -> None:
-        """Take the gradients that eager code made."""
+        """Pass gradients that eager code computed to the reducer."""
         gradients = self.handles.wanted(gradients)
         self._note(EagerGradients(unit, tuple(gradients)))
         with unit_range(ReduceScatter.op, self.layout, unit):
@@ -275,34 +281,34 @@ class Runtime:
         except Exception:
             # If the others have failed too, or fail to come, the gradients stay and wait on.
             with contextlib.suppress(RankMismatchError):
-                if not (self.lockstep.busy or self.lockstep.roll.has_failed):
-                    self.settle(_END_OF_BLOCK)
+                if not (self.group_state.busy or self.group_state.coordinator.has_failed):
+                    self.flush(_END_OF_BLOCK)
             raise
         else:
-            self.settle(_END_OF_BLOCK)
+            self.flush(_END_OF_BLOCK)
         finally:
             self.coalescing = False
 
-    def settle(
+    def flush(
         self,
         doing: str = "a use of a gradient whose reduction waits",
-        parked: Sequence[str] = ("lp_grads",),
+        offloaded: Sequence[str] = ("lp_grads",),
     ) -> None:
-        """Bring back these kinds of parked state, and finish the reductions that are postponed."""
-        with self.lockstep.activity(Phase.SETTLE, doing, self.communicator.timeout):
-            self.gatherer.supply.check()
-            self.parking.fetch(parked)
-            self.reducer.settle()
+        """Reload these kinds of offloaded state, and finish the postponed reductions."""
+        with self.group_state.activity(Phase.FLUSH, doing, self.communicator.timeout):
+            self.gatherer.prefetcher.check()
+            self.offloaded_states.fetch(offloaded)
+            self.reducer.flush()
         self.trim_pools()
 
     def reset(self) -> None:
         """Release every unit, resident ones too."""
         self.ran = {"forward": [], "backward": []}
-        self.gatherer.drop_landings()
-        self.gatherer.supply.drop()
-        if self.gatherer.filler.has_hpz:
-            # Its shards go when all ranks have heard of this, at the next forward.
-            self.gatherer.edits.doubt_all()
+        self.gatherer.drop_next_buffers()
+        self.gatherer.prefetcher.drop()
+        if self.gatherer.launcher.has_hpz:
+            # hpZ's shards are dropped once all ranks know of this, at the next forward.
+            self.gatherer.dirty_tracker.mark_all_dirty()
         for unit in list(self.gatherer.held):
             self.gatherer.release(unit)
 
@@ -313,7 +319,7 @@ class Runtime:
             pool.free_idle()
 
     def versions(self, params: Iterable[int]) -> Versions:
-        """What `require_unchanged` compares with."""
+        """Record the parameters' version counters, for `require_unchanged` to compare with."""
         return Versions(self.unwraps, {p: _torch.version(self.params[p]) for p in params})
 
     def require_unchanged(self, versions: Versions) -> None:
@@ -326,7 +332,7 @@ class Runtime:
         for param, version in versions.masters.items():
             if _torch.version(self.params[param]) != version:
                 raise StaleScheduleError(
-                    f"'{self.layout.slots[param].name}' was modified by an inplace operation, "
+                    f"'{self.layout.specs[param].name}' was modified by an inplace operation, "
                     "such as an optimizer step, between a forward and its backward. "
                     "Call backward before the step, or run the forward again."
                 )
@@ -340,11 +346,13 @@ class Runtime:
         self.window = Window(self.layout, self.gatherer, fallback)
 
     def _follow_habit(self, situation: Hashable | None) -> None:
-        roll = self.lockstep.roll
-        roll.habits.end()
+        coordinator = self.group_state.coordinator
+        coordinator.habits.end()
         if situation is not None:
             held = frozenset(self.gatherer.held)
-            roll.habits.begin(self.communicator.model, (situation, roll.phase, self.plan, held))
+            coordinator.habits.begin(
+                self.communicator.model, (situation, coordinator.phase, self.plan, held)
+            )
 
     def _note(self, piece: Piece) -> None:
         pieces = self.ran[self.window.fallback.direction]
@@ -359,25 +367,27 @@ class Runtime:
 
     def _catch_up(self) -> None:
         """Drop the weights whose masters have changed. A write may touch only one rank's rows."""
-        gatherer, roll = self.gatherer, self.lockstep.roll
+        gatherer, coordinator = self.gatherer, self.group_state.coordinator
         # Under a budget, a rank that runs other graphs may keep other units.
-        lasts = self.plan.kept or self.plan.budget is not None or gatherer.filler.has_hpz
+        lasts = self.plan.kept or self.plan.budget is not None or gatherer.launcher.has_hpz
         keeps = gatherer.sharded_units and lasts
-        alone = not self.lockstep.busy
+        alone = not self.group_state.busy
         if keeps and not alone:
-            training = roll.phase != Phase.EVALUATION
-            with roll.at(Phase.FORWARD_START if training else Phase.EVALUATION_START):
+            training = coordinator.phase != Phase.EVALUATION
+            with coordinator.at(Phase.FORWARD_START if training else Phase.EVALUATION_START):
                 if edited := gatherer.edited():
-                    errand = Errand(
-                        "outdate" if training else "correct", self.communicator.model, params=edited
+                    request = CollectiveRequest(
+                        "mark_stale" if training else "mark_stale_late",
+                        self.communicator.model,
+                        params=edited,
                     )
-                    gatherer.outdate(roll.take(errand).params)
-                roll.meet()
+                    gatherer.mark_stale(coordinator.take(request).params)
+                coordinator.barrier()
         self._ran_alone = alone
-        gatherer.supply.drop()
+        gatherer.prefetcher.drop()
         gatherer.drop_stale()
         if self._stays_whole and (missing := sorted(gatherer.sharded_units - gatherer.held.keys())):
-            roll.announce(gatherer.errands_for(missing))
+            coordinator.announce(gatherer.requests_for(missing))
             gatherer.start_all(missing)
 
 

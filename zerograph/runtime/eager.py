@@ -45,8 +45,8 @@ def refuse_double_backward() -> None:
 
 
 def read_weight(runtime: Runtime, param: int) -> Tensor:
-    """The parameter's whole weight."""
-    unit = runtime.layout.slots[param].unit
+    """Return the parameter's unsharded weight, tied into autograd if it trains."""
+    unit = runtime.layout.specs[param].unit
     held = runtime.need(unit)
     if not torch.is_grad_enabled() or param not in runtime.trainable:
         return held.weights[param]
@@ -102,12 +102,12 @@ def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
         cast_of = _cast_source(runtime, _torch.view_base(tensor))
         if cast_of is None:
             return None
-        unit = runtime.layout.slots[cast_of].unit
+        unit = runtime.layout.specs[cast_of].unit
         params = [cast_of]
     else:
         start = tensor.storage_offset() * tensor.element_size()
-        slots = runtime.layout.slots
-        params = [p for p in runtime.layout.units[unit].params if slots[p].offset <= start][-1:]
+        specs = runtime.layout.specs
+        params = [p for p in runtime.layout.units[unit].params if specs[p].offset <= start][-1:]
     geometry = tensor.size(), tensor.stride(), tensor.storage_offset()
     return _WeightNote(unit, cast_of, tensor.dtype, geometry, runtime.versions(params))
 

@@ -1,10 +1,10 @@
-"""A schedule, ready to run."""
+"""Runs a schedule's nodes, after announcing the collectives that they will need."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from zerograph.coordination.requests import Errand
+from zerograph.coordination.requests import CollectiveRequest
 from zerograph.mm_accumulate import adding_to
 from zerograph.runtime.all_gather import Gatherer
 from zerograph.runtime.buckets import Buckets
@@ -28,8 +28,8 @@ from zerograph.schedule.nodes import (
 from zerograph.sharding.layout import Layout
 
 
-class Program:
-    """Runs the nodes in order, and drops each value at its last use."""
+class Executor:
+    """Runs one schedule's nodes in order, and drops each value at its last use."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -51,16 +51,22 @@ class Program:
         }
 
     def run(self, inputs: list[Any], runtime: Runtime) -> list[Any]:
-        """Return the results. `inputs` is cleared, so that activations can be freed on the way."""
-        schedule, roll, sent = self.schedule, runtime.lockstep.roll, runtime.handles.sent
+        """Run the schedule and return its results. `inputs` is cleared, to free activations."""
+        schedule, coordinator, sent = (
+            self.schedule,
+            runtime.group_state.coordinator,
+            runtime.handles.sent,
+        )
         runtime.begin_graph(schedule)
-        roll.announce(forecast(schedule, runtime.layout, runtime.gatherer, runtime.reducer, sent))
+        coordinator.announce(
+            forecast(schedule, runtime.layout, runtime.gatherer, runtime.reducer, sent)
+        )
         try:
             return self._run_nodes(inputs, runtime)
         except Exception:
             # The others count on what was agreed. A second error would hide the first.
             with contextlib.suppress(Exception):
-                roll.withdraw()
+                coordinator.withdraw()
             raise
 
     def _run_nodes(self, inputs: list[Any], runtime: Runtime) -> list[Any]:
@@ -115,7 +121,7 @@ class Program:
         with adding_to(sums):
             values.update(zip(node.outputs, node.kernel(arguments), strict=True))
         for place, total in sums.items():
-            values[node.outputs[place]] = runtime.reducer.backlog.added_already(total)
+            values[node.outputs[place]] = runtime.reducer.accumulator.added_already(total)
 
 
 def _take(values: dict[int, Any], numbers: tuple[int, ...], dying: set[int]) -> list[Any]:
@@ -125,15 +131,15 @@ def _take(values: dict[int, Any], numbers: tuple[int, ...], dying: set[int]) -> 
     return taken
 
 
-class _Rehearsal(Buckets[None]):
-    """The reducer's buckets without their tensors."""
+class _DryRun(Buckets[None]):
+    """Follows the reducer's buckets without tensors, and collects their requests."""
 
     def __init__(self, layout: Layout, reducer: Reducer) -> None:
         super().__init__(layout, reducer.plan, reducer.trainable)
-        self.errands: list[Errand] = []
+        self.requests: list[CollectiveRequest] = []
         self._buckets = {unit: dict.fromkeys(params) for unit, params in reducer.filled()}
         self._reducer = reducer
-        self._waiting: dict[int, set[int]] = {}
+        self._unreduced: dict[int, set[int]] = {}
 
     def wait(self) -> None:
         pass
@@ -142,10 +148,10 @@ class _Rehearsal(Buckets[None]):
         pass
 
     def _send(self, unit: int, gradients: dict[int, None]) -> None:
-        if unit not in self._waiting:
-            self._waiting[unit] = self._reducer.waiting_in(unit)
-        errands = self._reducer.errands_for(unit, gradients.keys(), self._waiting[unit])
-        self.errands += filter(None, errands)
+        if unit not in self._unreduced:
+            self._unreduced[unit] = self._reducer.unreduced_in(unit)
+        requests = self._reducer.requests_for(unit, gradients.keys(), self._unreduced[unit])
+        self.requests += filter(None, requests)
 
 
 def forecast(
@@ -154,18 +160,21 @@ def forecast(
     gatherer: Gatherer,
     reducer: Reducer,
     sent: Callable[[Iterable[int]], Iterable[int]],
-) -> Iterator[Errand]:
-    """The errands in order. `sent` picks the parameters whose gradients this rank gives."""
+) -> Iterator[CollectiveRequest]:
+    """Yield the collectives that the schedule will request, given what is gathered and unreduced.
+
+    `sent` picks the parameters whose gradients this rank contributes.
+    """
     held = set(gatherer.held)
-    rehearsal = _Rehearsal(layout, reducer)
+    rehearsal = _DryRun(layout, reducer)
     for node in schedule.nodes:
         if isinstance(node, AllGather) and node.unit not in held:
             held.add(node.unit)
-            yield from gatherer.errands_for([node.unit])
+            yield from gatherer.requests_for([node.unit])
         elif isinstance(node, Release):
             held.discard(node.unit)
         elif isinstance(node, ReduceScatter):
             send = rehearsal.offer if node.partial else rehearsal.start
             send(node.unit, dict.fromkeys(sent(node.params)))
-            yield from rehearsal.errands
-            rehearsal.errands.clear()
+            yield from rehearsal.requests
+            rehearsal.requests.clear()

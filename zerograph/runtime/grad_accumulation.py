@@ -1,7 +1,7 @@
-"""What `p.grad` is while its reduction is postponed.
+"""Accumulates the gradients whose reductions are postponed, each in its own `p.grad`.
 
-It holds all that waits. So `zero_grad` drops it as it would any gradient, and code that
-computes with it, such as clipping, gets the finished mean and never a part of it.
+`p.grad` is then an `UnreducedGrad`. So `zero_grad` drops the sum as it would any gradient, and code
+that computes with it, such as clipping, gets the finished mean and never a part of it.
 """
 
 import re
@@ -26,31 +26,31 @@ _METADATA = re.compile(
 )
 
 
-class WaitingGradient(Tensor):
-    """This rank's whole, unreduced sum, beside what `p.grad` held before.
+class UnreducedGrad(Tensor):
+    """This rank's unsharded, unreduced sum, together with what `p.grad` held before.
 
     Attributes:
-        local: The sum as a plain tensor, or `None` once the wait is over.
-        reduced: The part that needs no reduction, which in the end is all of the gradient.
+        local: The sum as a plain tensor, or `None` once it has been reduced.
+        reduced: The part that needs no reduction, which in the end is the whole gradient.
     """
 
     local: Tensor | None
     reduced: Tensor | None
-    _settle: Callable[[], Callable[[], None] | None]
+    _flush: Callable[[], Callable[[], None] | None]
 
     @classmethod
     def of(
-        cls, local: Tensor, reduced: Tensor | None, settle: weakref.WeakMethod[Callable[[], None]]
-    ) -> "WaitingGradient":
+        cls, local: Tensor, reduced: Tensor | None, flush: weakref.WeakMethod[Callable[[], None]]
+    ) -> "UnreducedGrad":
         # It has no values of its own, so that `local` can move to another tier.
-        waiting = _torch.make_subclass(cls, _torch.stand_in(local, local.device))
-        waiting.local, waiting.reduced, waiting._settle = local, reduced, settle
-        return waiting
+        unreduced = _torch.make_subclass(cls, _torch.stand_in(local, local.device))
+        unreduced.local, unreduced.reduced, unreduced._flush = local, reduced, flush
+        return unreduced
 
     def finished(self) -> Tensor:
-        """The mean over the ranks. If it still waits, all ranks must ask for it."""
-        if self.local is not None and (settle := self._settle()) is not None:
-            settle()
+        """Return the mean over the ranks. This is collective while the sum is unreduced."""
+        if self.local is not None and (flush := self._flush()) is not None:
+            flush()
         if self.local is not None or self.reduced is None:
             raise UnsupportedError(
                 "This gradient was taken from its parameter while its reduction was postponed. "
@@ -93,38 +93,36 @@ class WaitingGradient(Tensor):
     ) -> Any:
         # Autograd adds the gradient of a use outside the model, such as a weight penalty.
         if func is torch.ops.aten.add_.Tensor and isinstance(args[0], cls) and not kwargs:
-            waiting, term = args
-            earlier = waiting.reduced
-            waiting.reduced = term.clone() if earlier is None else earlier.add_(term)
-            return waiting
+            unreduced, term = args
+            earlier = unreduced.reduced
+            unreduced.reduced = term.clone() if earlier is None else earlier.add_(term)
+            return unreduced
         args, kwargs = _torch.tree_map_only(cls, cls.finished, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-class Backlog:
-    """One model's waiting gradients.
+class GradAccumulator:
+    """Adds up one model's gradients locally while their reductions are postponed.
 
     Attributes:
-        unannounced: The parameters that have begun to wait without the other ranks knowing.
+        unannounced: The parameters whose postponement the other ranks do not know of yet.
     """
 
-    def __init__(
-        self, layout: Layout, params: Sequence[Tensor], settle: Callable[[], None]
-    ) -> None:
-        self._dtypes = [slot.grad_dtype for slot in layout.slots]
+    def __init__(self, layout: Layout, params: Sequence[Tensor], flush: Callable[[], None]) -> None:
+        self._dtypes = [spec.grad_dtype for spec in layout.specs]
         self.unannounced: set[int] = set()
         self._params = params
         self._zeros: dict[torch.dtype, Tensor] = {}
-        self._settle = weakref.WeakMethod(settle)
+        self._flush = weakref.WeakMethod(flush)
 
-    def of(self, param: int) -> WaitingGradient | None:
-        """The parameter's gradient, if it waits."""
+    def of(self, param: int) -> UnreducedGrad | None:
+        """Return the parameter's gradient if it is unreduced."""
         gradient = self._params[param].grad
-        waits = isinstance(gradient, WaitingGradient) and gradient.local is not None
+        waits = isinstance(gradient, UnreducedGrad) and gradient.local is not None
         return gradient if waits else None  # type: ignore[return-value]
 
     def added_already(self, total: Tensor) -> Tensor:
-        """What stands for a term that its kernel has added to this sum: zeros without memory."""
+        """Return zeros without memory, in place of a term that a kernel has added to this sum."""
         if total.dtype not in self._zeros:
             self._zeros[total.dtype] = total.new_zeros(())
         return self._zeros[total.dtype].expand(total.shape)
@@ -136,7 +134,7 @@ class Backlog:
         started = {}
         for param, gradient in gradients.items():
             earlier, dtype = self._params[param].grad, self._dtypes[param]
-            if isinstance(earlier, WaitingGradient):
+            if isinstance(earlier, UnreducedGrad):
                 if earlier.local is not None:
                     later.append((earlier.local, gradient))
                     continue
@@ -153,32 +151,30 @@ class Backlog:
         accumulate(first, overwrite=True)
         self._add_terms(later)
         for param, (total, earlier) in started.items():
-            self._params[param].grad = WaitingGradient.of(total, earlier, self._settle)
+            self._params[param].grad = UnreducedGrad.of(total, earlier, self._flush)
         self.unannounced.update(started)
 
-    def expect(self, param: int) -> WaitingGradient:
-        """Make the gradient wait, as it does on another rank. This rank's sum may be zero."""
+    def expect(self, param: int) -> UnreducedGrad:
+        """Make the gradient unreduced, as it is on another rank. This rank's sum may be zero."""
         master = self._params[param]
         if self.of(param) is None:
             dtype = self._dtypes[param]
             self.add({param: torch.zeros(master.shape, dtype=dtype, device=master.device)})
         self.unannounced.discard(param)
-        return cast(WaitingGradient, master.grad)
+        return cast(UnreducedGrad, master.grad)
 
-    def close(
-        self, params: Iterable[int], last: Mapping[int, Tensor]
-    ) -> dict[int, WaitingGradient]:
-        """Complete this rank's sums for their reduction, with the last terms that there are."""
+    def close(self, params: Iterable[int], last: Mapping[int, Tensor]) -> dict[int, UnreducedGrad]:
+        """Add the `last` terms to these parameters' sums, and return the completed sums."""
         closed = {param: self.expect(param) for param in params}
         terms = []
-        for param, waiting in closed.items():
-            assert waiting.local is not None
+        for param, unreduced in closed.items():
+            assert unreduced.local is not None
             if param in last:
-                terms.append((waiting.local, last[param]))
-            if waiting.reduced is not None and not isinstance(waiting.reduced, DTensor):
+                terms.append((unreduced.local, last[param]))
+            if unreduced.reduced is not None and not isinstance(unreduced.reduced, DTensor):
                 # On a rank that began to wait later, this is part of the sum.
-                waiting.local.add_(waiting.reduced)
-                waiting.reduced = None
+                unreduced.local.add_(unreduced.reduced)
+                unreduced.reduced = None
         self._add_terms(terms)
         return closed
 

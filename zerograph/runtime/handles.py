@@ -1,7 +1,7 @@
-"""Handles: the tiny tensors that stand for parameters in graphs and in autograd.
+"""Handles, the one-element tensors that stand for parameters in graphs and in autograd.
 
-A handle holds a ticket, which names its model and its parameter. Since that is a value and not
-a constant, one compiled graph serves every block, and every model, of the same shape.
+A handle holds a parameter id, which names its model and its parameter. Since that is a value and
+not a constant, one compiled graph can run every block, and every model, of the same shape.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.coordination import desync
-from zerograph.coordination.group_state import Lockstep
+from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
 from zerograph.offload import storage_tiers
@@ -23,16 +23,16 @@ from zerograph.runtime.reduce_scatter import Reducer
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import ON_DEVICE
 
-TICKETS_PER_MODEL = 1 << 24
+PARAM_IDS_PER_MODEL = 1 << 24
 
 
 def is_handle(value: object) -> bool:
-    """Whether this is a handle itself. A copy that autograd saved has only the ticket."""
+    """Whether this is a handle itself. A copy that autograd saved has only the parameter id."""
     return hasattr(value, "is_zerograph_handle")
 
 
-def ticket_of(handle: Tensor) -> int:
-    """The ticket in a handle."""
+def param_id_of(handle: Tensor) -> int:
+    """Read the parameter id in a handle."""
     return int(handle.item())
 
 
@@ -41,15 +41,15 @@ def _mark(handle: Tensor) -> Tensor:
     return handle
 
 
-class _Link(torch.autograd.Function):
+class _HandleFunction(torch.autograd.Function):
     """Makes a handle descend from its parameter, so that autograd knows what is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, ticket: Tensor, param: int, handles: Any) -> Any:
+    def forward(ctx: Any, parameter: Tensor, param_id: Tensor, param: int, handles: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.param, ctx.handles = param, handles
         # The second output puts this node on the device's autograd thread, behind the model's.
-        return ticket.clone(), torch.empty(0, device=parameter.device)
+        return param_id.clone(), torch.empty(0, device=parameter.device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor | None) -> Any:
@@ -58,7 +58,7 @@ class _Link(torch.autograd.Function):
 
 
 class Handles:
-    """One model's handles."""
+    """Makes one model's handles, and finds out which gradients a backward asks for."""
 
     def __init__(
         self,
@@ -66,94 +66,98 @@ class Handles:
         layout: Layout,
         params: Sequence[Tensor],
         reducer: Reducer,
-        lockstep: Lockstep,
+        group_state: GroupState,
     ) -> None:
-        first = model_number * TICKETS_PER_MODEL
+        first = model_number * PARAM_IDS_PER_MODEL
         self._params = params
-        self._slots = layout.slots
+        self._specs = layout.specs
         self._reducer = reducer
-        self._lockstep = lockstep
-        # Whether other ranks may yet add to the diverted gradients.
+        self._group_state = group_state
+        # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
         self._frozen = [
             _mark(torch.tensor([first + param], dtype=torch.float64, device="cpu"))
             for param in range(len(params))
         ]
-        self._linked: dict[int, Tensor] = {}
+        self._attached: dict[int, Tensor] = {}
         self._accumulators: dict[int, Any] = {}
-        # The links from before `relink`, for as long as some forward's graph holds them.
+        # The autograd nodes from before `relink`, for as long as some forward's graph holds them.
         self._former: dict[int, weakref.WeakSet[Any]] = defaultdict(weakref.WeakSet)
 
     def of(self, param: int) -> Tensor:
-        """The parameter's handle, which requires a gradient if the parameter does."""
+        """Return the parameter's handle, which requires a gradient if the parameter does."""
         parameter = self._params[param]
         if not parameter.requires_grad:
             return self._frozen[param]
-        if param not in self._linked:
+        if param not in self._attached:
             with torch.inference_mode(False), torch.enable_grad():
-                handle, _ = _Link.apply(parameter, self._frozen[param], param, weakref.ref(self))
-                self._linked[param] = _mark(handle)
+                handle, _ = _HandleFunction.apply(
+                    parameter, self._frozen[param], param, weakref.ref(self)
+                )
+                self._attached[param] = _mark(handle)
                 accumulator = self._accumulators[param] = handle.grad_fn.next_functions[0][0]
             _torch.accumulate_locally(parameter, accumulator)
-            if (slot := self._slots[param]).home != ON_DEVICE:
-                accumulator.register_hook(lambda *_: storage_tiers.house_gradient(parameter, slot))
-        return self._linked[param]
+            if (spec := self._specs[param]).placement != ON_DEVICE:
+                accumulator.register_hook(lambda *_: storage_tiers.place_gradient(parameter, spec))
+        return self._attached[param]
 
     def relink(self, param: int) -> Tensor:
-        """A new handle. A plain parameter gets a new accumulator when its data changes device."""
-        if param in self._linked:
-            self._former[param].add(self._linked.pop(param).grad_fn)
+        """Make a new handle. A plain parameter's `AccumulateGrad` changes with its device."""
+        if param in self._attached:
+            self._former[param].add(self._attached.pop(param).grad_fn)
         return self.of(param)
 
     def sent(self, params: Iterable[int]) -> list[int]:
-        """Of these gradients, those that the running backward asks of this rank.
+        """List those of the parameters whose gradients the running backward asks of this rank.
 
-        They normally go straight into `p.grad`. For `autograd.grad`, and for a parameter with
-        hooks, they are diverted to the link, which hands them to autograd.
+        Gradients normally go straight into `p.grad`. For `autograd.grad`, and for a parameter with
+        hooks, the handle's autograd node returns them instead.
         """
         kept = []
         for param in params:
             parameter = self._params[param]
             try:
-                asked, answer = self._is_reached(param), False
+                asked, for_autograd_grad = self._is_reached(param), False
             except RuntimeError:
-                asked = answer = self._reducer.answering = True
+                asked = for_autograd_grad = self._reducer.in_autograd_grad = True
             if asked and parameter.requires_grad:
                 kept.append(param)
-                if answer or any(_torch.gradient_hooks(parameter)):
-                    self._reducer.divert(param, answer=answer)
+                if for_autograd_grad or any(_torch.gradient_hooks(parameter)):
+                    self._reducer.return_through_autograd(
+                        param, for_autograd_grad=for_autograd_grad
+                    )
                     self._incomplete = True
-        return kept if self._lockstep.weight else []
+        return kept if self._group_state.weight else []
 
     def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """The gradients to send, with the weight of this rank's batch."""
-        weight = self._lockstep.weight
+        """Return the gradients to reduce, scaled by the weight that `join` gives this batch."""
+        weight = self._group_state.weight
         dense = {param: gradients[param].detach().to_dense() for param in self.sent(gradients)}
         return dense if weight == 1 else {param: g * weight for param, g in dense.items()}
 
     def collect(self, param: int) -> Tensor | None:
-        """The parameter's diverted gradient, with every rank's part in it."""
-        reducer, roll = self._reducer, self._lockstep.roll
-        if param in reducer.diverted and self._incomplete:
+        """Return the parameter's mean gradient for autograd, once every rank has contributed."""
+        reducer, coordinator = self._reducer, self._group_state.coordinator
+        if param in reducer.for_autograd and self._incomplete:
             self._incomplete = False
-            with roll.at(Phase.DELIVERY):
+            with coordinator.at(Phase.DELIVERY):
                 reducer.finish()
-                roll.meet()
-        reducer.answers.discard(param)
-        gradient = reducer.diverted.pop(param, None)
+                coordinator.barrier()
+        reducer.autograd_grad_params.discard(param)
+        gradient = reducer.for_autograd.pop(param, None)
         # Autograd takes a view of it, out of any subclass's sight.
         return None if gradient is None else _torch.at_its_rows(gradient)
 
     def deliver_leftovers(self) -> None:
         """Run the hooks of parameters that only other ranks' backwards reached."""
         reducer = self._reducer
-        left = {param: g for param, g in sorted(reducer.diverted.items()) if g is not None}
-        unanswered = sorted(reducer.answers & left.keys())
-        reducer.diverted.clear()
-        reducer.answers.clear()
-        if unanswered:
-            name = self._slots[unanswered[0]].name
-            raise RankMismatchError(desync.unanswered(name, dist.get_rank()))
+        left = {param: g for param, g in sorted(reducer.for_autograd.items()) if g is not None}
+        unreachable = sorted(reducer.autograd_grad_params & left.keys())
+        reducer.for_autograd.clear()
+        reducer.autograd_grad_params.clear()
+        if unreachable:
+            name = self._specs[unreachable[0]].name
+            raise RankMismatchError(desync.unreachable(name, dist.get_rank()))
         for param, gradient in left.items():
             self._params[param].backward(_torch.at_its_rows(gradient))
 
@@ -161,4 +165,4 @@ class Handles:
         if _torch.will_execute(self._accumulators[param]):
             return True
         former = self._former.get(param, ())
-        return any(_torch.will_execute(link.next_functions[0][0]) for link in former)
+        return any(_torch.will_execute(node.next_functions[0][0]) for node in former)

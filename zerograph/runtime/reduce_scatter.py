@@ -1,4 +1,21 @@
-"""Averages gradients over the ranks, now or later, and adds them to `p.grad`."""
+"""Averages gradients over the ranks, now or after later micro-steps, and adds them to `p.grad`.
+
+[Note: the life of a gradient]
+A backward graph never returns a parameter's gradient to autograd. It takes this path:
+
+- A `Compute` node makes this rank's unsharded gradient, and a `ReduceScatter` node passes it to the
+  `Reducer` (executor.py). Eager code does so from an autograd function (eager.py).
+- It waits in its unit's bucket until the unit's other gradients are there (buckets.py).
+- If the plan postpones the unit and more micro-steps follow, it is added to this rank's unreduced
+  sum, which is `p.grad` itself (grad_accumulation.py). That sum goes with the last micro-step.
+- Otherwise the ranks agree on the reduction, `ReductionPlan` builds its collectives, and the
+  `Communicator` launches them on the reduction stream (comm/communicator.py).
+- At the next `WaitReductions` node, `Reducer.wait` scales the sum to a mean and adds it to the
+  sharded `p.grad`, or queues it for the host if the gradient is offloaded.
+
+There is one exception. For `autograd.grad`, and for a parameter with gradient hooks, the mean goes
+into `Reducer.for_autograd`, and the parameter's handle returns it to autograd (handles.py).
+"""
 
 import functools
 from collections import defaultdict
@@ -10,20 +27,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool, view
+from zerograph.buffer_pool import BufferPool, view
 from zerograph.comm.communicator import Communicator, Transfer
-from zerograph.comm.reduction_stages import AllReduce, Leg, QuantizedHop, Scatter
-from zerograph.comm.transports import Parcel
-from zerograph.coordination.requests import Errand, Kind
+from zerograph.comm.reduction_stages import AllReduce, QuantizedHop, ReductionStage, Scatter
+from zerograph.comm.transports import FlatBuffer
+from zerograph.coordination.requests import CollectiveRequest, Kind
 from zerograph.kernels.accumulate import accumulate, accumulate_sums
 from zerograph.mm_accumulate import can_add_to
-from zerograph.offload.copy_engine import Consignment, Link, Outbox
+from zerograph.offload.copy_engine import CopyEngine, CopyRequest, DeviceToHostQueue
 from zerograph.runtime.buckets import Buckets
-from zerograph.runtime.grad_accumulation import Backlog, WaitingGradient
+from zerograph.runtime.grad_accumulation import GradAccumulator, UnreducedGrad
 from zerograph.schedule.plan import Plan
-from zerograph.sharding.backend_traits import GRADIENT_CODE
+from zerograph.sharding.backend_traits import GRADIENT_FORMAT
 from zerograph.sharding.layout import Layout
-from zerograph.sharding.mesh import Span
+from zerograph.sharding.mesh import MeshDim
 
 
 @dataclass
@@ -32,11 +49,11 @@ class _Reduction:
     transfer: Transfer | None  # none if it is postponed
     parts: dict[int, list[Tensor]]  # for each parameter, the terms of its sum
     scales: dict[int, float] = field(default_factory=dict)  # from each sum to its mean
-    settles: dict[int, WaitingGradient] = field(default_factory=dict)
+    flushed: dict[int, UnreducedGrad] = field(default_factory=dict)
 
 
 class Reducer(Buckets[Tensor]):
-    """Holds the gradients that are not yet in their shards."""
+    """Holds one model's gradients from their computation until they are added to `p.grad`."""
 
     def __init__(
         self,
@@ -44,33 +61,33 @@ class Reducer(Buckets[Tensor]):
         plan: Plan,
         params: Sequence[Tensor],
         communicator: Communicator,
-        link: Link,
-        settle: Callable[[], None],
+        copy_engine: CopyEngine,
+        flush: Callable[[], None],
     ) -> None:
         super().__init__(layout, plan, trainable=frozenset())
-        self.pool = Pool(communicator.device)
+        self.pool = BufferPool(communicator.device)
         # Whether the running backward was told that more micro-steps follow.
         self.postponing = False
         # Parameters whose result autograd is to deliver, with what they have so far.
-        self.diverted: dict[int, Tensor | None] = {}
-        # Those of them that `autograd.grad` asks for, on any rank.
-        self.answers: set[int] = set()
-        # Whether the running backward is such a call.
-        self.answering = False
+        self.for_autograd: dict[int, Tensor | None] = {}
+        # Those among them that `autograd.grad` asks for, on any rank.
+        self.autograd_grad_params: set[int] = set()
+        # Whether the running backward is a call of `autograd.grad`.
+        self.in_autograd_grad = False
         self._params = params
         self._communicator = communicator
-        self._roll = communicator.roll
-        self.backlog = Backlog(layout, params, settle)
+        self._coordinator = communicator.coordinator
+        self.accumulator = GradAccumulator(layout, params, flush)
         # The parameters whose gradients hold nothing but zeros from this rank.
-        self._hollow: set[int] = set()
+        self._zero_filled: set[int] = set()
         self._running: list[_Reduction] = []
-        self._link, self._outbox = link, Outbox(link)
+        self._copy_engine, self._to_host_queue = copy_engine, DeviceToHostQueue(copy_engine)
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
-        """Change to another plan, and reduce what it has no room for."""
+        """Switch to another plan, and reduce the gradients that it has no room to postpone."""
         self.plan = plan
-        self.settle(but=plan.postponed)
+        self.flush(but=plan.postponed)
         self.pool.set_limit(None if plan.budget is None else plan.shares.transfers)
 
     def wait(self) -> None:
@@ -80,129 +97,147 @@ class Reducer(Buckets[Tensor]):
                 self._communicator.wait(reduction.transfer)
             with torch.inference_mode(False), torch.no_grad():
                 if reduction.transfer is None:
-                    self.backlog.add({p: reduction.parts.pop(p)[0] for p in list(reduction.parts)})
+                    self.accumulator.add(
+                        {p: reduction.parts.pop(p)[0] for p in list(reduction.parts)}
+                    )
                     continue
                 leaving = self._accumulate(reduction)
             if leaving:
-                self._outbox.send(leaving)
-                self._outbox.wait(but=1)
+                self._to_host_queue.send(leaving)
+                self._to_host_queue.wait(but=1)
 
     def finish(self) -> None:
         super().finish()
-        self._outbox.wait()
+        self._to_host_queue.wait()
 
     def new_gradient(self, param: int) -> Tensor:
-        """An uninitialised one, where the parameter's gradient lives."""
-        master, slot = self._params[param], self._layout.slots[param]
-        device = self._communicator.device if slot.home.gradient == "device" else "cpu"
-        local = torch.empty(_torch.local_tensor(master).shape, dtype=slot.grad_dtype, device=device)
+        """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
+        master, spec = self._params[param], self._layout.specs[param]
+        device = self._communicator.device if spec.placement.gradient == "device" else "cpu"
+        local = torch.empty(_torch.local_tensor(master).shape, dtype=spec.grad_dtype, device=device)
         return _torch.dtensor_like(master, local) if isinstance(master, DTensor) else local
 
-    def settle(self, but: Collection[int] = ()) -> None:
-        """Finish the postponed reductions, but those of these units."""
+    def flush(self, but: Collection[int] = ()) -> None:
+        """Finish the postponed reductions, except those of the units in `but`."""
         self.wait()
-        self.backlog.unannounced.clear()
+        self.accumulator.unannounced.clear()
         units = (unit for unit in range(len(self._layout.units)) if unit not in but)
-        errands = [e for unit in units if (e := self._errand(unit, (), self.waiting_in(unit)))]
-        if errands:
-            self._roll.announce(errands)
-        for errand in errands:
-            self._reduce(self._roll.take(errand), {})
+        requests = [e for unit in units if (e := self._request(unit, (), self.unreduced_in(unit)))]
+        if requests:
+            self._coordinator.announce(requests)
+        for request in requests:
+            self._reduce(self._coordinator.take(request), {})
             self.wait()
-        self._outbox.wait()
+        self._to_host_queue.wait()
 
-    def announce_waiting(self) -> None:
-        """Make the gradients that wait here wait on all ranks, so that all see the same `None`s."""
-        if params := tuple(sorted(self.backlog.unannounced)):
-            self.serve(self._roll.take(Errand("expect", self._communicator.model, params=params)))
+    def announce_unreduced(self) -> None:
+        """Tell all ranks which gradients are postponed here, so that all see the same `None`s."""
+        if params := tuple(sorted(self.accumulator.unannounced)):
+            self.shadow(
+                self._coordinator.take(
+                    CollectiveRequest("announce_unreduced", self._communicator.model, params=params)
+                )
+            )
 
-    def retract(self) -> None:
-        """Make those gradients `None` again to which no rank has added anything."""
-        if params := tuple(sorted(self._hollow)):
-            self.serve(self._roll.take(Errand("retract", self._communicator.model, params=params)))
+    def drop_zero_filled(self) -> None:
+        """Reset to `None` the gradients to which every rank contributed only zeros."""
+        if params := tuple(sorted(self._zero_filled)):
+            self.shadow(
+                self._coordinator.take(
+                    CollectiveRequest("drop_zero_filled", self._communicator.model, params=params)
+                )
+            )
 
     def situation(self) -> Hashable | None:
-        """What a backward's reductions depend on. Hooks would see one that is retracted."""
+        """Return the state that a backward's reductions depend on, or `None` if there are hooks.
+
+        A hook would see the zeros of a reduction that was announced and not needed.
+        """
         if any(any(_torch.gradient_hooks(self._params[param])) for param in self.trainable):
             return None
-        waits = any(self.backlog.of(param) is not None for param in self.trainable)
+        waits = any(self.accumulator.of(param) is not None for param in self.trainable)
         return self.trainable, self.postponing, waits
 
-    def serve(self, errand: Errand) -> None:
-        """Take part in an errand without a gradient of this backward."""
+    def shadow(self, request: CollectiveRequest) -> None:
+        """Take part in another rank's request, with zeros for this backward's gradients."""
         with torch.inference_mode(False), torch.no_grad():
-            if errand.kind == "expect":
-                for param in errand.params:
-                    self.backlog.expect(param)
-            elif errand.kind == "retract":
-                self._drop_hollow(errand.params)
+            if request.kind == "announce_unreduced":
+                for param in request.params:
+                    self.accumulator.expect(param)
+            elif request.kind == "drop_zero_filled":
+                self._drop_zero_filled(request.params)
             else:
-                self._reduce(errand, {})
+                self._reduce(request, {})
         self.wait()
-        self._outbox.wait()
+        self._to_host_queue.wait()
 
-    def waiting_in(self, unit: int) -> set[int]:
-        """The unit's parameters whose gradients wait, once the running reductions have ended."""
-        waiting = {p for p in self._layout.units[unit].params if self.backlog.of(p) is not None}
+    def unreduced_in(self, unit: int) -> set[int]:
+        """Return the unit's parameters that stay unreduced after the running reductions."""
+        unreduced = {
+            p for p in self._layout.units[unit].params if self.accumulator.of(p) is not None
+        }
         for reduction in self._running:
             if reduction.unit == unit:
-                waiting -= reduction.settles.keys()
-                waiting |= reduction.parts.keys() if reduction.transfer is None else set()
-        return waiting
+                unreduced -= reduction.flushed.keys()
+                unreduced |= reduction.parts.keys() if reduction.transfer is None else set()
+        return unreduced
 
     def open_sums(self, params: Iterable[int]) -> dict[int, Tensor]:
-        """The sums that wait for these parameters, if a kernel may add their gradients there."""
-        leaving = {param for reduction in self._running for param in reduction.settles}
+        """Return the unreduced sums to which a kernel may add these parameters' gradients."""
+        leaving = {param for reduction in self._running for param in reduction.flushed}
         sums, device = {}, self._communicator.device
-        for param in () if self.answering else set(params) - leaving - self.diverted.keys():
-            total = getattr(self.backlog.of(param), "local", None)
+        for param in (
+            () if self.in_autograd_grad else set(params) - leaving - self.for_autograd.keys()
+        ):
+            total = getattr(self.accumulator.of(param), "local", None)
             if total is not None and can_add_to(
-                total.dtype, self._layout.slots[param].dtype, device
+                total.dtype, self._layout.specs[param].dtype, device
             ):
                 sums[param] = total
         return sums
 
-    def errands_for(
-        self, unit: int, params: Set[int], waiting: set[int]
-    ) -> tuple[Errand | None, Errand | None]:
-        """What sending these gradients takes: one reduction ahead of them, and theirs.
+    def requests_for(
+        self, unit: int, params: Set[int], unreduced: set[int]
+    ) -> tuple[CollectiveRequest | None, CollectiveRequest | None]:
+        """Return the reduction that must precede these gradients', if any, and their own.
 
-        `waiting` is the unit's, and is changed to what waits afterwards.
+        `unreduced` has the unit's postponed parameters, and is updated to those that stay
+        postponed.
         """
-        # What goes to autograd cannot wait, and must not carry what waited.
-        diverted = self.diverted.keys() & params
-        ahead = self._errand(unit, (), diverted & waiting)
-        waiting -= diverted
-        if self.answering or self._postpones(unit):
-            waiting |= params - diverted
-            return ahead, self._errand(unit, diverted, ())
-        own = self._errand(unit, params, waiting)
-        waiting.clear()
+        # A gradient for autograd cannot be postponed, and must not include a postponed sum.
+        for_autograd = self.for_autograd.keys() & params
+        ahead = self._request(unit, (), for_autograd & unreduced)
+        unreduced -= for_autograd
+        if self.in_autograd_grad or self._postpones(unit):
+            unreduced |= params - for_autograd
+            return ahead, self._request(unit, for_autograd, ())
+        own = self._request(unit, params, unreduced)
+        unreduced.clear()
         return ahead, own
 
-    def divert(self, param: int, *, answer: bool) -> None:
-        """Keep the parameter's result for autograd."""
-        self.diverted.setdefault(param, None)
-        if answer:
-            self.answers.add(param)
+    def return_through_autograd(self, param: int, *, for_autograd_grad: bool) -> None:
+        """Keep the parameter's mean for autograd to deliver, and do not add it to `p.grad`."""
+        self.for_autograd.setdefault(param, None)
+        if for_autograd_grad:
+            self.autograd_grad_params.add(param)
 
     def abandon(self) -> None:
         """Forget the gradients of a backward that failed. The user may have cleared the rest."""
         self._buckets.clear()
-        self.diverted.clear()
-        self.answers.clear()
+        self.for_autograd.clear()
+        self.autograd_grad_params.clear()
         while self._running:
             if transfer := self._running.pop(0).transfer:
                 self._communicator.wait(transfer)
-        self._outbox.wait()
+        self._to_host_queue.wait()
 
-    def _drop_hollow(self, params: Sequence[int]) -> None:
+    def _drop_zero_filled(self, params: Sequence[int]) -> None:
         self.wait()
-        self._outbox.wait()
-        own = [p for p in params if p in self._hollow and self.backlog.of(p) is None]
-        for param in set(own).intersection(*self._roll.share(own)):
+        self._to_host_queue.wait()
+        own = [p for p in params if p in self._zero_filled and self.accumulator.of(p) is None]
+        for param in set(own).intersection(*self._coordinator.all_gather_object(own)):
             self._params[param].grad = None
-            self._hollow.discard(param)
+            self._zero_filled.discard(param)
 
     def _add(self, param: int, earlier: Tensor, later: Tensor) -> Tensor:
         # A gradient may be another op's too.
@@ -211,13 +246,13 @@ class Reducer(Buckets[Tensor]):
     def _send(self, unit: int, gradients: dict[int, Tensor]) -> None:
         if any(reduction.unit == unit for reduction in self._running):
             self.wait()
-        ahead, own = self.errands_for(unit, gradients.keys(), self.waiting_in(unit))
+        ahead, own = self.requests_for(unit, gradients.keys(), self.unreduced_in(unit))
         if ahead is not None:
-            self._reduce(self._roll.take(ahead), {})
+            self._reduce(self._coordinator.take(ahead), {})
             self.wait()
         if own is not None:
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
-            self._reduce(self._roll.take(own), now)
+            self._reduce(self._coordinator.take(own), now)
         if gradients:
             # The sum is formed at the wait, when nothing else holds these tensors any more.
             self._running.append(_Reduction(unit, None, {p: [g] for p, g in gradients.items()}))
@@ -225,57 +260,70 @@ class Reducer(Buckets[Tensor]):
     def _postpones(self, unit: int) -> bool:
         return self.postponing and unit in self.plan.postponed
 
-    def _errand(self, unit: int, fresh: Collection[int], waited: Collection[int]) -> Errand | None:
-        if not (fresh or waited):
+    def _request(
+        self, unit: int, fresh: Collection[int], postponed: Collection[int]
+    ) -> CollectiveRequest | None:
+        if not (fresh or postponed):
             return None
-        kind: Kind = "answer" if self.answering and fresh else "reduce"
-        params = tuple(sorted({*fresh, *waited}))
-        return Errand(kind, self._communicator.model, unit, params, tuple(sorted(waited)))
+        kind: Kind = "reduce_for_autograd" if self.in_autograd_grad and fresh else "reduce"
+        params = tuple(sorted({*fresh, *postponed}))
+        return CollectiveRequest(
+            kind, self._communicator.model, unit, params, tuple(sorted(postponed))
+        )
 
-    def _complete(self, errand: Errand, gradients: dict[int, Tensor]) -> dict[int, WaitingGradient]:
-        """Give `gradients` a term for each of the errand's parameters. Return what that settles."""
-        slots = self._layout.slots
-        settles = self.backlog.close(errand.waited, gradients)
-        for param, waiting in settles.items():
-            assert waiting.local is not None
-            gradients[param] = waiting.local.to(slots[param].grad_dtype)
-        if lacking := [param for param in errand.params if param not in gradients]:
-            nbytes = max(slots[param].nbytes for param in lacking)
+    def _complete(
+        self, request: CollectiveRequest, gradients: dict[int, Tensor]
+    ) -> dict[int, UnreducedGrad]:
+        """Give `gradients` a term for each requested parameter, and return the sums used."""
+        specs = self._layout.specs
+        flushed = self.accumulator.close(request.postponed, gradients)
+        for param, unreduced in flushed.items():
+            assert unreduced.local is not None
+            gradients[param] = unreduced.local.to(specs[param].grad_dtype)
+        if lacking := [param for param in request.params if param not in gradients]:
+            nbytes = max(specs[param].nbytes for param in lacking)
             zeros = torch.zeros(
                 nbytes, dtype=torch.uint8, device=self.pool.device
             ).untyped_storage()
             for param in lacking:
-                gradients[param] = view(zeros, slots[param].dtype, 0, slots[param].shape)
-                if errand.kind == "answer" or any(_torch.gradient_hooks(self._params[param])):
-                    self.divert(param, answer=errand.kind == "answer")
-        return settles
+                gradients[param] = view(zeros, specs[param].dtype, 0, specs[param].shape)
+                if request.kind == "reduce_for_autograd" or any(
+                    _torch.gradient_hooks(self._params[param])
+                ):
+                    self.return_through_autograd(
+                        param, for_autograd_grad=request.kind == "reduce_for_autograd"
+                    )
+        return flushed
 
-    def _reduce(self, errand: Errand, gradients: dict[int, Tensor]) -> None:
-        for param in errand.params:
-            if param in gradients or self.backlog.of(param) is not None:
-                self._hollow.discard(param)
+    def _reduce(self, request: CollectiveRequest, gradients: dict[int, Tensor]) -> None:
+        for param in request.params:
+            if param in gradients or self.accumulator.of(param) is not None:
+                self._zero_filled.discard(param)
             elif self._params[param].grad is None:
-                self._hollow.add(param)
-        settles = self._complete(errand, gradients)
-        self._hollow -= self.diverted.keys()
-        name, gradients = self._layout.units[errand.unit].name, dict(sorted(gradients.items()))
-        way = Way(self._layout, errand.unit, gradients, self._communicator, self.pool)
-        transfer = self._communicator.reduce(f"'{name}'", way.legs, way.beside)
-        self._running.append(_Reduction(errand.unit, transfer, way.terms, way.scales, settles))
+                self._zero_filled.add(param)
+        flushed = self._complete(request, gradients)
+        self._zero_filled -= self.for_autograd.keys()
+        name, gradients = self._layout.units[request.unit].name, dict(sorted(gradients.items()))
+        plan = ReductionPlan(self._layout, request.unit, gradients, self._communicator, self.pool)
+        transfer = self._communicator.reduce(f"'{name}'", plan.stages, plan.beside)
+        self._running.append(_Reduction(request.unit, transfer, plan.terms, plan.scales, flushed))
 
-    def _accumulate(self, reduction: _Reduction) -> list[Consignment]:
-        """Add the means to the gradients, and return what is to be added to those on the host."""
+    def _accumulate(self, reduction: _Reduction) -> list[CopyRequest]:
+        """Add the means to the gradients, and return the copies for offloaded gradients."""
         leaving = []
         sums: dict[tuple[float, bool], list[tuple[Tensor, list[Tensor]]]] = defaultdict(list)
         for param in list(reduction.parts):
-            gradient, overwrite = self._destination(param, reduction.settles.get(param))
+            gradient, overwrite = self._destination(param, reduction.flushed.get(param))
             shard, parts = _torch.local_tensor(gradient), reduction.parts.pop(param)
             if not shard.numel():
                 continue
-            if self._link.separate and self._layout.slots[param].home.gradient != "device":
+            if (
+                self._copy_engine.separate
+                and self._layout.specs[param].placement.gradient != "device"
+            ):
                 wide = torch.promote_types(shard.dtype, torch.float32)
                 term = self.pool.empty(shard.shape, shard.dtype if overwrite else wide)
-                leaving.append(Consignment(shard, term, overwrite))
+                leaving.append(CopyRequest(shard, term, overwrite))
                 shard, overwrite = term, True
             terms = [part[: shard.numel()].view(shard.shape) for part in parts]
             sums[reduction.scales[param], overwrite].append((shard, terms))
@@ -283,33 +331,35 @@ class Reducer(Buckets[Tensor]):
             accumulate_sums(alike, scale, overwrite=overwrite)
         return leaving
 
-    def _destination(self, param: int, waiting: WaitingGradient | None) -> tuple[Tensor, bool]:
+    def _destination(self, param: int, unreduced: UnreducedGrad | None) -> tuple[Tensor, bool]:
         """Install the gradient that gets the parameter's mean, and say whether it is new."""
         master = self._params[param]
-        gradient = self.diverted.get(param, master.grad) if waiting is None else waiting
-        if isinstance(gradient, WaitingGradient):
+        gradient = self.for_autograd.get(param, master.grad) if unreduced is None else unreduced
+        if isinstance(gradient, UnreducedGrad):
             gradient = gradient.reduced
         is_new = gradient is None
         if gradient is None:
             gradient = self.new_gradient(param)
-        if waiting is not None:
-            waiting.local, waiting.reduced = None, gradient
-        if waiting is None and param in self.diverted:
-            self.diverted[param] = gradient
-        elif (still_waiting := self.backlog.of(param)) is not None:
+        if unreduced is not None:
+            unreduced.local, unreduced.reduced = None, gradient
+        if unreduced is None and param in self.for_autograd:
+            self.for_autograd[param] = gradient
+        elif (still_unreduced := self.accumulator.of(param)) is not None:
             # Other ranks sent this, and this rank's own sum waits on.
-            still_waiting.reduced = gradient
+            still_unreduced.reduced = gradient
         else:
             master.grad = gradient
         return gradient, is_new
 
 
-class Way:
-    """One reduction, ready to start.
+class ReductionPlan:
+    """Builds the collectives that reduce one unit.
+
+    They are a reduce-scatter or int4 all-to-alls, and then an all-reduce across replicas.
 
     Attributes:
-        legs: Those of the sharded gradients, in order.
-        beside: Those of the gradients that are not sharded.
+        stages: The collectives of the sharded gradients, in order.
+        beside: The all-reduces of the gradients that are not sharded.
         terms: For each parameter, the tensors that will add up to its shard of the sum.
         scales: For each parameter, the factor that turns that sum into the mean.
     """
@@ -320,80 +370,80 @@ class Way:
         unit: int,
         gradients: Mapping[int, Tensor],
         communicator: Communicator,
-        pool: Pool,
+        pool: BufferPool,
     ) -> None:
-        self.legs: list[Leg] = []
+        self.stages: list[ReductionStage] = []
         self.terms: dict[int, list[Tensor]] = {param: [] for param in gradients}
         self.scales = dict.fromkeys(gradients, 1 / communicator.size)
         self._unscaled = set(gradients)
-        self._slots, self._unit = layout.slots, layout.units[unit]
+        self._specs, self._unit = layout.specs, layout.units[unit]
         self._communicator, self._pool = communicator, pool
-        spread = self._unit.spread
-        whole = {p: [g] for p, g in gradients.items() if not self._slots[p].sharded and g.numel()}
-        self.beside = self._all_reduce(spread.holders, whole, gradients)
-        for leg in self.beside:
-            leg.fill()
-        if sharded := {p: g for p, g in gradients.items() if self._slots[p].travels}:
-            (self._quantized if spread.quantized_gradients else self._scatter)(sharded)
-            if spread.copies.size > 1:
+        sharding = self._unit.sharding
+        whole = {p: [g] for p, g in gradients.items() if not self._specs[p].sharded and g.numel()}
+        self.beside = self._all_reduce(sharding.data_parallel_group, whole, gradients)
+        for stage in self.beside:
+            stage.fill()
+        if sharded := {p: g for p, g in gradients.items() if self._specs[p].travels}:
+            (self._quantized if sharding.quantized_gradients else self._scatter)(sharded)
+            if sharding.replicate_group.size > 1:
                 sums = {param: self.terms[param] for param in sharded}
-                self.legs += self._all_reduce(spread.copies, sums, gradients)
+                self.stages += self._all_reduce(sharding.replicate_group, sums, gradients)
 
     def _prescale(self, params: Collection[int]) -> float:
-        """The factor that the next leg of these gradients must apply, unless an earlier one has."""
+        """Return the factor that the next stage must apply, or 1 if an earlier one has."""
         if self._unscaled.isdisjoint(params):
             return 1
         self._unscaled.difference_update(params)
-        scale = self._communicator.wire.prescale(self._communicator.size)
+        scale = self._communicator.traits.prescale(self._communicator.size)
         self.scales.update((param, self.scales[param] / scale) for param in params)
         return scale
 
     def _all_reduce(
-        self, span: Span, terms: Mapping[int, list[Tensor]], gradients: Mapping[int, Tensor]
+        self, mesh_dim: MeshDim, terms: Mapping[int, list[Tensor]], gradients: Mapping[int, Tensor]
     ) -> list[AllReduce]:
-        dtypes = {p: self._communicator.wire.dtype_summed(gradients[p].dtype) for p in terms}
-        legs = []
+        dtypes = {p: self._communicator.traits.dtype_summed(gradients[p].dtype) for p in terms}
+        stages = []
         for dtype in dict.fromkeys(dtypes.values()):
             params = [param for param in terms if dtypes[param] == dtype]
             inputs = [terms[param] for param in params]
-            transport = self._communicator.reducing_over(span)
-            leg = AllReduce(transport, inputs, self._prescale(params), dtype, self._pool)
-            self.terms.update(zip(params, leg.terms, strict=True))
-            legs.append(leg)
-        return legs
+            transport = self._communicator.reducing_over(mesh_dim)
+            stage = AllReduce(transport, inputs, self._prescale(params), dtype, self._pool)
+            self.terms.update(zip(params, stage.terms, strict=True))
+            stages.append(stage)
+        return stages
 
     def _scatter(self, gradients: Mapping[int, Tensor]) -> None:
         scale = self._prescale(gradients)
         if self._unit.packed and len(gradients) > 1:
-            groups, parcels = [list(gradients)], [self._pack(gradients, scale)]
+            groups, flats = [list(gradients)], [self._pack(gradients, scale)]
         else:
-            groups, parcels = [[param] for param in gradients], self._stage(gradients, scale)
-        transport = self._communicator.reducing_over(self._unit.spread.shards)
-        leg = Scatter(transport, parcels, self._pool)
-        for group, terms in zip(groups, leg.terms, strict=True):
+            groups, flats = [[param] for param in gradients], self._flatten(gradients, scale)
+        transport = self._communicator.reducing_over(self._unit.sharding.shard_group)
+        stage = Scatter(transport, flats, self._pool)
+        for group, terms in zip(groups, stage.terms, strict=True):
             start = 0
             for param in group:
-                end = start + self._slots[param].chunk
+                end = start + self._specs[param].chunk
                 self.terms[param], start = [term[start:end] for term in terms], end
-        self.legs.append(leg)
+        self.stages.append(stage)
 
-    def _stage(self, gradients: Mapping[int, Tensor], scale: float) -> list[Parcel]:
+    def _flatten(self, gradients: Mapping[int, Tensor], scale: float) -> list[FlatBuffer]:
         """Flatten each gradient into rank order. Those that need a copy go into one buffer."""
-        wire, size = self._communicator.wire, self._unit.spread.shards.size
+        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
         staged = {
             param: (
-                (self._slots[param].chunk * size,),
-                wire.staged_dtype(self._slots[param], g.dtype),
+                (self._specs[param].chunk * size,),
+                traits.staged_dtype(self._specs[param], g.dtype),
             )
             for param, g in gradients.items()
-            if wire.stages(self._slots[param], g.dtype)
+            if traits.needs_staging(self._specs[param], g.dtype)
         }
         messages = dict(zip(staged, self._pool.empty_many(list(staged.values())), strict=True))
 
         copies, paddings = [], []
         for param, message in messages.items():
             gradient = gradients[param]
-            views = self._slots[param].matching_views(gradient, message)
+            views = self._specs[param].matching_views(gradient, message)
             copies += [(destination, source) for source, destination in views]
             if gradient.numel() < len(message):
                 paddings.append(message[gradient.numel() :])
@@ -401,34 +451,34 @@ class Way:
         if paddings:
             _torch.foreach_zero_(paddings)
         return [
-            Parcel(
-                messages.get(param, gradient).contiguous().view(-1), self._slots[param].chunk, param
+            FlatBuffer(
+                messages.get(param, gradient).contiguous().view(-1), self._specs[param].chunk, param
             )
             for param, gradient in gradients.items()
         ]
 
-    def _pack(self, gradients: Mapping[int, Tensor], scale: float) -> Parcel:
+    def _pack(self, gradients: Mapping[int, Tensor], scale: float) -> FlatBuffer:
         """Interleave small gradients in one message, so that each rank's rows are together."""
-        wire, size = self._communicator.wire, self._unit.spread.shards.size
-        chunk = sum(self._slots[param].chunk for param in gradients)
+        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
+        chunk = sum(self._specs[param].chunk for param in gradients)
         # Small gradients that waited are wider than those that did not.
         common = functools.reduce(torch.promote_types, (g.dtype for g in gradients.values()))
         sources: Sequence[Tensor] = [g.to(common).contiguous() for g in gradients.values()]
         if scale != 1:
             sources = _torch.foreach_mul(list(sources), scale)
-        message = self._pool.empty((size, chunk), wire.dtype_sent(common))
+        message = self._pool.empty((size, chunk), traits.dtype_sent(common))
         _torch.chunk_cat(list(sources), 0, size, out=message)
-        return Parcel(message.view(-1), chunk, next(iter(gradients)))
+        return FlatBuffer(message.view(-1), chunk, next(iter(gradients)))
 
     def _quantized(self, gradients: Mapping[int, Tensor]) -> None:
-        parcels = self._stage(gradients, scale=1)
-        rows = self._unit.spread.shards.size
-        for span in self._unit.spread.hops:
-            hop = QuantizedHop(self._communicator.reducing_over(span), parcels, rows, self._pool)
-            parcels, rows = [hop.sums], rows // span.size
-            self.legs.append(hop)
+        flats = self._flatten(gradients, scale=1)
+        rows = self._unit.sharding.shard_group.size
+        for mesh_dim in self._unit.sharding.hops:
+            hop = QuantizedHop(self._communicator.reducing_over(mesh_dim), flats, rows, self._pool)
+            flats, rows = [hop.sums], rows // mesh_dim.size
+            self.stages.append(hop)
         start = 0
         for param in gradients:
-            chunk = self._slots[param].chunk
+            chunk = self._specs[param].chunk
             self.terms[param] = [hop.sums.data[start : start + chunk]]
-            start += GRADIENT_CODE.block * GRADIENT_CODE.blocks(chunk)
+            start += GRADIENT_FORMAT.block * GRADIENT_FORMAT.blocks(chunk)

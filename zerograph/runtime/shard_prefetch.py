@@ -1,4 +1,4 @@
-"""Brings offloaded masters' rows to the device, in the compute dtype, for their gathers."""
+"""Copies offloaded shards to the device, in the compute dtype, ahead of their all-gather."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,70 +8,78 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import Pool
+from zerograph.buffer_pool import BufferPool
 from zerograph.errors import OffloadError
-from zerograph.offload.copy_engine import Job, Link
-from zerograph.runtime.dirty_tracking import EditWatch
+from zerograph.offload.copy_engine import CopyEngine, WaitFunction
+from zerograph.runtime.dirty_tracking import DirtyTracker
 from zerograph.sharding.layout import Layout
 
 
-class _Delivery(NamedTuple):
+class _Prefetch(NamedTuple):
     rows: dict[int, Tensor]
-    job: Job
+    job: WaitFunction
 
 
-class Supply:
-    """One model's.
+class ShardPrefetcher:
+    """Prefetches one model's offloaded shards.
 
     Attributes:
-        units: Those that have such masters.
-        mirrors: The rows that stay on the device, with the generation of the master they show.
+        units: The parameters with offloaded masters, by unit.
+        mirrors: The shards that stay on the device, each with the generation of its master.
     """
 
     def __init__(
-        self, layout: Layout, params: Sequence[Tensor], link: Link, pool: Pool, edits: EditWatch
+        self,
+        layout: Layout,
+        params: Sequence[Tensor],
+        copy_engine: CopyEngine,
+        pool: BufferPool,
+        dirty_tracker: DirtyTracker,
     ) -> None:
-        tiers = ("cpu", "nvme") if link.separate else ("nvme",)
+        tiers = ("cpu", "nvme") if copy_engine.separate else ("nvme",)
         self.units: dict[int, list[int]] = {}
-        for param, slot in enumerate(layout.slots):
-            if slot.home.master in tiers:
-                self.units.setdefault(slot.unit, []).append(param)
+        for param, spec in enumerate(layout.specs):
+            if spec.placement.master in tiers:
+                self.units.setdefault(spec.unit, []).append(param)
         self.mirrors: dict[int, tuple[Tensor, int]] = {}
-        self._layout, self._params, self._link = layout, params, link
-        self._pool, self._edits = pool, edits
-        self._under_way: dict[int, _Delivery] = {}
+        self._layout, self._params, self._copy_engine = layout, params, copy_engine
+        self._pool, self._dirty_tracker = pool, dirty_tracker
+        self._in_flight: dict[int, _Prefetch] = {}
         self._failure: OffloadError | None = None
 
     def start(self, unit: int) -> None:
         """Start copying what the unit's gather will need."""
-        if unit not in self.units or unit in self._under_way:
+        if unit not in self.units or unit in self._in_flight:
             return
-        slots, lane = self._layout.slots, self._link.inward
+        specs, stream = self._layout.specs, self._copy_engine.h2d
         rows, copies, offset = {}, [], 0
         with torch.inference_mode(False):
             staged = self._pool.take(n) if (n := self._layout.staged_bytes(unit)) else None
             for param in self.units[unit]:
-                slot, local = slots[param], _torch.local_tensor(self._params[param]).view(-1)
-                if slot.home.mirrored:
+                spec, local = specs[param], _torch.local_tensor(self._params[param]).view(-1)
+                if spec.placement.mirrored:
                     rows[param], is_current = self._mirror(param, len(local))
                 else:
                     assert staged is not None
-                    rows[param], is_current = staged[offset:].view(slot.dtype)[: len(local)], False
-                    offset += slot.staged_bytes
+                    rows[param], is_current = staged[offset:].view(spec.dtype)[: len(local)], False
+                    offset += spec.staged_bytes
                 copies += [] if is_current else [(rows[param], local)]
 
         def copy() -> None:
             for target, source in copies:
-                lane.to_device(target, source)
+                stream.to_device(target, source)
 
-        self._under_way[unit] = _Delivery(rows, lane.start(copy) if copies else lambda: None)
+        self._in_flight[unit] = _Prefetch(rows, stream.start(copy) if copies else lambda: None)
 
     def take(self, unit: int) -> dict[int, Tensor]:
-        """The unit's rows. The other ranks count on the gather, so a failure waits for `check`."""
+        """Wait for the unit's shards. If they cannot be read, they are NaN and `check` raises.
+
+        The other ranks count on the all-gather, so this must not raise.
+        """
         self.start(unit)
-        if unit not in self._under_way:
+        if unit not in self._in_flight:
             return {}
-        rows, job = self._under_way.pop(unit)
+        rows, job = self._in_flight.pop(unit)
         try:
             job()
         except OffloadError as error:
@@ -88,15 +96,15 @@ class Supply:
 
     def drop(self) -> None:
         """End the copies that no gather has taken, since the masters may change from here on."""
-        while self._under_way:
+        while self._in_flight:
             with contextlib.suppress(OffloadError):
-                self._under_way.popitem()[1].job()
+                self._in_flight.popitem()[1].job()
 
     def _mirror(self, param: int, length: int) -> tuple[Tensor, bool]:
         rows, shown = self.mirrors.get(param, (None, None))
         if rows is None:
-            dtype = self._layout.slots[param].dtype
-            rows = torch.empty(length, dtype=dtype, device=self._link.device)
-        generation = self._edits.generation(param)
+            dtype = self._layout.specs[param].dtype
+            rows = torch.empty(length, dtype=dtype, device=self._copy_engine.device)
+        generation = self._dirty_tracker.generation(param)
         self.mirrors[param] = rows, generation
         return rows, shown == generation

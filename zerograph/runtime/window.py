@@ -1,6 +1,6 @@
-"""Keeps the window when control passes between graphs and eager code.
+"""Decides which units stay gathered as control passes between graphs and eager code.
 
-It decides without tensors, so the runtime and the cost model share it.
+It needs no tensors, so the runtime and the cost model share it.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from zerograph.sharding.layout import Layout
 
 
 class Holder(Protocol):
-    """Whatever holds gathered units."""
+    """The gatherer, or the cost model's stand-in for it."""
 
     @property
     def held(self) -> Mapping[int, Any]: ...
@@ -64,11 +64,11 @@ class Window:
             self._current = unit
 
     def open_for(self, schedule: Schedule) -> None:
-        """Make room for a graph."""
+        """Release the units that a graph does not need at its start."""
         opening, releases = schedule.opening
         if not opening:
             return
-        # A short graph at the end of the route leaves room, and the turn needs what is there.
+        # A short graph at the end of the forward leaves room for units that the backward needs.
         room = 0 if releases else max(0, schedule.plan.prefetch + 1 - len(opening))
         others = [
             unit
@@ -97,7 +97,7 @@ class Window:
             elif isinstance(node, Release):
                 held.pop(node.unit, None)
             elif isinstance(node, Compute) and node.weights:
-                unit = self._layout.slots[node.weights[0]].unit
+                unit = self._layout.specs[node.weights[0]].unit
                 stops[unit].append(_Stop(previous, tuple(held), tuple(reloading)))
                 # Resident units pile up, and those behind this stop are not its concern.
                 if unit in self._resident:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zerograph.sharding.layout import Layout
 
 
-class Shares(NamedTuple):
+class BudgetBreakdown(NamedTuple):
     """The most bytes that each use of the budget takes."""
 
     resident: int  # weights that are not released between uses
@@ -30,18 +30,18 @@ class Plan:
     kept: frozenset[int]  # units that stay gathered until their masters change
     resident: frozenset[int]  # those, and the packed units
     postponed: frozenset[int]  # units whose reductions wait while more micro-steps follow
-    shares: Shares
+    shares: BudgetBreakdown
 
 
 @dataclass(frozen=True)
-class Demand:
+class GraphRequirements:
     """What the captured graphs need at once, where that is more than one unit."""
 
     stops: frozenset[frozenset[int]] = frozenset()  # units that one segment reads together
     gradients: int = 0  # bytes that are made before any of them can be reduced
 
-    def __or__(self, other: "Demand") -> "Demand":
-        return Demand(self.stops | other.stops, max(self.gradients, other.gradients))
+    def __or__(self, other: "GraphRequirements") -> "GraphRequirements":
+        return GraphRequirements(self.stops | other.stops, max(self.gradients, other.gradients))
 
 
 class GradientTally:
@@ -65,6 +65,6 @@ class GradientTally:
                 self._copies[param] -= 1
 
     def _top_copy(self, param: int) -> int:
-        slot = self._layout.slots[param]
-        lingers = self._layout.units[slot.unit].scattered and self._copies[param] == 1
-        return 0 if lingers else slot.nbytes
+        spec = self._layout.specs[param]
+        lingers = self._layout.units[spec.unit].scattered and self._copies[param] == 1
+        return 0 if lingers else spec.nbytes

@@ -33,7 +33,7 @@ def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> No
     - A weight is waited for before its use, and not used after its release.
     - Every unit is released, resident, or handed over.
     - Each gradient is reduced once, and each reduction is waited for or handed over.
-    - A transfer takes the way that a rank which only serves it would take.
+    - A collective uses the algorithm that a rank which only shadows it would use.
     - A value is computed before its use, and not used while it is off the device.
     - Offloaded weights are reloaded once for each gather.
     - Gathered weights and unreduced gradients stay within their shares of the budget.
@@ -61,7 +61,7 @@ def verify_update(schedule: UpdateSchedule, layout: Layout) -> None:
     """Raise unless each offloaded element is read, updated and written once, in bounded buffers."""
     order = [Reload, WaitReload, Update, Offload]
     progress = [0] * len(schedule.portions)
-    covered, staged = [0] * len(layout.slots), 0
+    covered, staged = [0] * len(layout.specs), 0
     try:
         for node in schedule.nodes:
             due = order[progress[node.portion] :][:1]
@@ -72,10 +72,12 @@ def verify_update(schedule: UpdateSchedule, layout: Layout) -> None:
             _require(staged < STAGED, f"over {STAGED} portions are staged")
         _require(set(progress) <= {len(order)}, "a portion is never written back")
         for param, start, stop in (run for portion in schedule.portions for run in portion.runs):
-            _require(start == covered[param], f"'{layout.slots[param].name}' has a gap or overlap")
+            _require(start == covered[param], f"'{layout.specs[param].name}' has a gap or overlap")
             covered[param] = stop
-        for slot, end in zip(layout.slots, covered, strict=True):
-            _require(end == slot.chunk * (slot.home != ON_DEVICE), f"'{slot.name}' is not covered")
+        for spec, end in zip(layout.specs, covered, strict=True):
+            _require(
+                end == spec.chunk * (spec.placement != ON_DEVICE), f"'{spec.name}' is not covered"
+            )
     except _Fault as fault:
         raise ScheduleError(f"The update is unsafe: {fault}. Please report this.") from None
 
@@ -106,20 +108,20 @@ class _Walk:
         return f"unit '{self.layout.units[unit].name}'"
 
     def param(self, param: int) -> str:
-        return f"'{self.layout.slots[param].name}'"
+        return f"'{self.layout.specs[param].name}'"
 
     def step(self, node: Node) -> None:
         _require(not self.handed_over, "it follows the hand-over")
         if isinstance(node, AllGather | Wait | Release | ReduceScatter):
             _require(node.unit in range(len(self.layout.units)), f"there is no unit {node.unit!r}")
         if isinstance(node, AllGather | ReduceScatter) and node.via:
-            spread = self.layout.units[node.unit].spread
-            via = spread.gather() if isinstance(node, AllGather) else spread.reduction
+            sharding = self.layout.units[node.unit].sharding
+            via = sharding.gather() if isinstance(node, AllGather) else sharding.reduction
             _require(node.via == via, f"other ranks would not expect {node.via!r}")
         match node:
             case AllGather(unit):
                 _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
-                ready = unit in self.reloading or not self.layout.is_supplied(unit)
+                ready = unit in self.reloading or not self.layout.has_offloaded_shards(unit)
                 _require(ready, f"{self.unit(unit)} is gathered before its reload")
                 self.reloading.discard(unit)
                 self.gathered.add(unit)
@@ -171,7 +173,7 @@ class _Walk:
 
     def compute(self, node: Compute) -> None:
         for param in node.weights:
-            unit = self.layout.slots[param].unit
+            unit = self.layout.specs[param].unit
             _require(unit in self.gathered, f"{self.param(param)} is used while released")
             _require(unit in self.whole, f"{self.param(param)} is used before its wait")
         _require(self.values.issuperset(node.inputs), "an input is not computed yet")
@@ -193,7 +195,7 @@ class _Walk:
             _require(param in self.schedule.gradients, f"{gradient} does not exist")
             _require(value in self.values, f"{gradient} is not computed yet")
             _require(param not in self.reduced, f"{gradient} is reduced twice")
-            _require(self.layout.slots[param].unit == node.unit, f"{gradient} is in another unit")
+            _require(self.layout.specs[param].unit == node.unit, f"{gradient} is in another unit")
             self.reduced.add(param)
         self.reducing.add(node.unit)
         self.sent += node.params

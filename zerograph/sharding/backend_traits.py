@@ -8,29 +8,29 @@ from typing import NamedTuple
 import torch
 
 from zerograph.config import DTYPES, Config
-from zerograph.sharding.layout import Layout, Slot, Unit, aligned
-from zerograph.sharding.mesh import Spread
+from zerograph.sharding.layout import Layout, ParamSpec, Unit, aligned
+from zerograph.sharding.mesh import ShardingSpec
 
 # Past this many ranks, a message to every peer for every parameter is too many at once.
 _MOST_PAIRWISE_RANKS = 8
 
 
 @dataclass(frozen=True)
-class Wire:
-    """The traits of a transport."""
+class BackendTraits:
+    """How a backend's collectives pad, cast and add up what they carry."""
 
     name: str
     padded: bool  # whether all ranks' pieces must be full
     sums: bool  # whether gradients are added on the way, in the dtype in which they are sent
     dtype: torch.dtype | None = None  # that the config asks gradients to travel in
 
-    def configured(self, config: Config) -> "Wire":
-        """The same, with the config's `communication_data_type`."""
+    def configured(self, config: Config) -> "BackendTraits":
+        """Return these traits with the config's `communication_data_type`."""
         asked = config.communication_data_type
         return replace(self, dtype=DTYPES[asked] if asked else None)
 
     def dtype_sent(self, gradient: torch.dtype) -> torch.dtype:
-        """Where each rank adds up the terms itself, sending 16 bits loses nothing."""
+        """Return a gradient's dtype in transit. 16 bits lose nothing if the receivers add up."""
         return self.dtype_summed(gradient) if self.sums or self.dtype else gradient
 
     def dtype_summed(self, gradient: torch.dtype) -> torch.dtype:
@@ -45,16 +45,16 @@ class Wire:
         """
         return 0.5 ** (world_size - 1).bit_length() if self.dtype == torch.float16 else 1
 
-    def stages(self, slot: Slot, gradient: torch.dtype) -> bool:
+    def needs_staging(self, spec: ParamSpec, gradient: torch.dtype) -> bool:
         """Whether a sharded gradient is copied first, for its order, a cast, a scale or padding."""
-        if slot.is_strided or slot.spread.quantized_gradients:
-            return slot.is_strided
-        needs_padding = self.padded and slot.chunk * slot.spread.shards.size != slot.numel
+        if spec.is_strided or spec.sharding.quantized_gradients:
+            return spec.is_strided
+        needs_padding = self.padded and spec.chunk * spec.sharding.shard_group.size != spec.numel
         return needs_padding or self.dtype_sent(gradient) != gradient or self.dtype == torch.float16
 
-    def staged_dtype(self, slot: Slot, gradient: torch.dtype) -> torch.dtype:
+    def staged_dtype(self, spec: ParamSpec, gradient: torch.dtype) -> torch.dtype:
         """The dtype of that copy."""
-        return gradient if slot.spread.quantized_gradients else self.dtype_sent(gradient)
+        return gradient if spec.sharding.quantized_gradients else self.dtype_sent(gradient)
 
     def inbox_rows(self, world_size: int) -> int:
         """How many shard-sized terms a reduction receives."""
@@ -62,42 +62,46 @@ class Wire:
 
     def reduction_buffers(self, layout: Layout, dtypes: Mapping[int, torch.dtype]) -> list[int]:
         """The sizes of the buffers for reducing gradients of one unit, given with their dtypes."""
-        slots = {layout.slots[param]: dtype for param, dtype in dtypes.items()}
+        specs = {layout.specs[param]: dtype for param, dtype in dtypes.items()}
         replicated: Counter[torch.dtype] = Counter()
-        for slot, dtype in slots.items():
-            if not slot.sharded:
-                replicated[self.dtype_summed(dtype)] += slot.numel
+        for spec, dtype in specs.items():
+            if not spec.sharded:
+                replicated[self.dtype_summed(dtype)] += spec.numel
         sizes = [count * dtype.itemsize for dtype, count in replicated.items()]
-        if sharded := {slot: dtype for slot, dtype in slots.items() if slot.travels}:
+        if sharded := {spec: dtype for spec, dtype in specs.items() if spec.travels}:
             unit = layout.units[next(iter(sharded)).unit]
-            if unit.spread.quantized_gradients:
+            if unit.sharding.quantized_gradients:
                 sizes.append(self._staging_bytes(sharded))
-                sizes += _quantized_buffers(unit.spread, [slot.chunk for slot in sharded])
+                sizes += _quantized_buffers(unit.sharding, [spec.chunk for spec in sharded])
             else:
                 sizes += self._plain_buffers(unit, sharded)
-            if unit.spread.copies.size > 1:
+            if unit.sharding.replicate_group.size > 1:
                 sums: Counter[torch.dtype] = Counter()
-                for slot, dtype in sharded.items():
-                    sums[self.dtype_summed(dtype)] += slot.chunk
+                for spec, dtype in sharded.items():
+                    sums[self.dtype_summed(dtype)] += spec.chunk
                 sizes += (count * dtype.itemsize for dtype, count in sums.items())
         return [nbytes for nbytes in sizes if nbytes]
 
-    def _plain_buffers(self, unit: Unit, dtypes: Mapping[Slot, torch.dtype]) -> list[int]:
-        size, staging = unit.spread.shards.size, self._staging_bytes(dtypes)
-        chunks = [slot.chunk * self.dtype_sent(dtype).itemsize for slot, dtype in dtypes.items()]
+    def _plain_buffers(self, unit: Unit, dtypes: Mapping[ParamSpec, torch.dtype]) -> list[int]:
+        size, staging = unit.sharding.shard_group.size, self._staging_bytes(dtypes)
+        chunks = [spec.chunk * self.dtype_sent(dtype).itemsize for spec, dtype in dtypes.items()]
         if unit.packed and len(chunks) > 1:
             staging, chunks = aligned(sum(chunks) * size), [sum(chunks)]
         return [staging, sum(aligned(self.inbox_rows(size) * chunk) for chunk in chunks)]
 
-    def _staging_bytes(self, dtypes: Mapping[Slot, torch.dtype]) -> int:
+    def _staging_bytes(self, dtypes: Mapping[ParamSpec, torch.dtype]) -> int:
         return sum(
-            aligned(slot.chunk * slot.spread.shards.size * self.staged_dtype(slot, dtype).itemsize)
-            for slot, dtype in dtypes.items()
-            if self.stages(slot, dtype)
+            aligned(
+                spec.chunk
+                * spec.sharding.shard_group.size
+                * self.staged_dtype(spec, dtype).itemsize
+            )
+            for spec, dtype in dtypes.items()
+            if self.needs_staging(spec, dtype)
         )
 
 
-class Code(NamedTuple):
+class QuantizationFormat(NamedTuple):
     """Symmetric integers, with one fp32 scale for each block. No block spans two parameters."""
 
     bits: int
@@ -111,14 +115,14 @@ class Code(NamedTuple):
         return sum(map(self.blocks, chunks)) * (self.block * self.bits // 8 + 4)
 
 
-WEIGHT_CODE, GRADIENT_CODE = Code(8, 256), Code(4, 64)
+WEIGHT_FORMAT, GRADIENT_FORMAT = QuantizationFormat(8, 256), QuantizationFormat(4, 64)
 
-PAIRWISE = Wire("gloo, point to point", padded=False, sums=False)
-ALL_TO_ALL = Wire("gloo", padded=True, sums=False)
-NCCL = Wire("NCCL", padded=True, sums=True)
+PAIRWISE = BackendTraits("gloo, point to point", padded=False, sums=False)
+ALL_TO_ALL = BackendTraits("gloo", padded=True, sums=False)
+NCCL = BackendTraits("NCCL", padded=True, sums=True)
 
 
-def choose_wire(backend: str | None, device_type: str, world_size: int) -> Wire:
+def choose_traits(backend: str | None, device_type: str, world_size: int) -> BackendTraits:
     """The fastest way that the backend has for the device."""
     if backend != "gloo":
         return NCCL
@@ -128,23 +132,23 @@ def choose_wire(backend: str | None, device_type: str, world_size: int) -> Wire:
 def gather_buffers(layout: Layout, unit: int) -> list[int]:
     """The sizes of the buffers in which a unit's strided, packed or quantized shards arrive."""
     members = layout.units[unit]
-    slots = [slot for param in members.params if (slot := layout.slots[param]).travels]
-    size = members.spread.shards.size
-    sizes = [sum(aligned(size * s.chunk * s.dtype.itemsize) for s in slots if s.is_strided)]
-    if members.spread.quantized_weights:
-        sizes.append(size * WEIGHT_CODE.nbytes(slot.chunk for slot in slots))
+    specs = [spec for param in members.params if (spec := layout.specs[param]).travels]
+    size = members.sharding.shard_group.size
+    sizes = [sum(aligned(size * s.chunk * s.dtype.itemsize) for s in specs if s.is_strided)]
+    if members.sharding.quantized_weights:
+        sizes.append(size * WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs))
     elif members.packed:
-        sizes.append(size * sum(slot.chunk * slot.dtype.itemsize for slot in slots))
+        sizes.append(size * sum(spec.chunk * spec.dtype.itemsize for spec in specs))
     return [nbytes for nbytes in sizes if nbytes]
 
 
-def _quantized_buffers(spread: Spread, chunks: Sequence[int]) -> list[int]:
+def _quantized_buffers(sharding: ShardingSpec, chunks: Sequence[int]) -> list[int]:
     """Each hop has a message, an inbox, and the sums in fp32."""
-    packet = GRADIENT_CODE.nbytes(chunks)
-    sums = 4 * GRADIENT_CODE.block * sum(map(GRADIENT_CODE.blocks, chunks))
+    packet = GRADIENT_FORMAT.nbytes(chunks)
+    sums = 4 * GRADIENT_FORMAT.block * sum(map(GRADIENT_FORMAT.blocks, chunks))
     sizes: list[int] = []
-    rows = spread.shards.size
-    for hop in spread.hops:
+    rows = sharding.shard_group.size
+    for hop in sharding.hops:
         sizes += rows * packet, rows * packet, rows // hop.size * sums
         rows //= hop.size
     return sizes

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from zerograph.config import DTYPES, Config
-from zerograph.sharding.mesh import Span, Spread, choose_spread
-from zerograph.sharding.placement import ON_DEVICE, Home, choose_homes
+from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
+from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement, choose_placements
 from zerograph.sharding.units import Use, find_experts, find_uses
 
 # Generated kernels assume aligned inputs, and NCCL is fastest on them.
@@ -25,8 +25,8 @@ _MOST_IMBALANCE = Fraction(5, 4)
 
 
 @dataclass(frozen=True)
-class Slot:
-    """One parameter."""
+class ParamSpec:
+    """The shape, dtypes, unit and sharding of one parameter."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -36,20 +36,28 @@ class Slot:
     unit: int
     offset: int  # bytes into the unit's buffer
     sharded: bool
-    spread: Spread
-    home: Home = ON_DEVICE
+    sharding: ShardingSpec
+    placement: OffloadPlacement = ON_DEVICE
     dim: int = 0  # along which it is sharded
 
+    # Users' passes know these fields by the following names too.
+    spread = property(lambda self: self.sharding)
+    home = property(lambda self: self.placement)
+
     @classmethod
-    def alone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "Slot":
-        """For a tensor that is sharded over a whole group, and is in no layout."""
-        shape, dtypes, spread = tuple(tensor.shape), (tensor.dtype,) * 3, Spread(Span(world_size))
-        return cls((name,), shape, *dtypes, 0, 0, bool(shape), spread, dim=dim)
+    def standalone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "ParamSpec":
+        """Build the spec of a tensor that is in no layout, and is sharded over a whole group."""
+        shape, dtypes, sharding = (
+            tuple(tensor.shape),
+            (tensor.dtype,) * 3,
+            ShardingSpec(MeshDim(world_size)),
+        )
+        return cls((name,), shape, *dtypes, 0, 0, bool(shape), sharding, dim=dim)
 
     @functools.cached_property
     def rows(self) -> int:
         """The length of a full shard along `dim`. The last ranks may hold less, or nothing."""
-        return -(-self.shape[self.dim] // self.spread.shards.size) if self.sharded else 0
+        return -(-self.shape[self.dim] // self.sharding.shard_group.size) if self.sharded else 0
 
     @property
     def name(self) -> str:
@@ -77,7 +85,7 @@ class Slot:
     @functools.cached_property
     def is_strided(self) -> bool:
         """Whether the ranks' shards interleave in the whole weight, so collectives need a copy."""
-        return self.spread.shards.size > 1 and math.prod(self.shape[: self.dim]) > 1
+        return self.sharding.shard_group.size > 1 and math.prod(self.shape[: self.dim]) > 1
 
     @property
     def travels(self) -> bool:
@@ -87,7 +95,7 @@ class Slot:
     @property
     def staged_bytes(self) -> int:
         """What its rows take on the device, between their reload and the end of their gather."""
-        passes_through = self.home.master != "device" and not self.home.mirrored
+        passes_through = self.placement.master != "device" and not self.placement.mirrored
         return aligned(self.chunk * self.dtype.itemsize) if passes_through else 0
 
     def describe(self, device: torch.device) -> str:
@@ -98,7 +106,7 @@ class Slot:
     def extent(self, rank: int) -> tuple[int, int]:
         """Where a rank's shard starts along `dim`, and its length there."""
         size = self.shape[self.dim]
-        start = min(size, self.spread.shards.position(rank) * self.rows)
+        start = min(size, self.sharding.shard_group.position(rank) * self.rows)
         return start, min(self.rows, size - start)
 
     def shard_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
@@ -125,14 +133,16 @@ class Slot:
 
 @dataclass(frozen=True)
 class Unit:
-    """The parameters that travel together."""
+    """Parameters that are all-gathered and reduced together, like an FSDP2 parameter group."""
 
     name: str
     params: tuple[int, ...]
     nbytes: int
     packed: bool  # small parameters from all over the model, sent as one message
     tied: bool  # read from several places in the model
-    spread: Spread
+    sharding: ShardingSpec
+
+    spread = property(lambda self: self.sharding)  # another name, for users' passes
 
     @property
     def scattered(self) -> bool:
@@ -146,27 +156,35 @@ class Layout:
 
     world_size: int
     node_size: int
-    slots: tuple[Slot, ...]
+    specs: tuple[ParamSpec, ...]
     units: tuple[Unit, ...]
     # The order in which a forward and a backward are expected to need the units.
-    forward_route: tuple[int, ...]
-    backward_route: tuple[int, ...]
+    forward_order: tuple[int, ...]
+    backward_order: tuple[int, ...]
+
+    # Users' passes know these fields by the following names too.
+    slots = property(lambda self: self.specs)
+    forward_route = property(lambda self: self.forward_order)
+    backward_route = property(lambda self: self.backward_order)
 
     @functools.cached_property
     def uneven_params(self) -> tuple[int, ...]:
-        """Those that some persistence threshold would shard on another dimension than 0."""
+        """The parameters that some persistence threshold would not shard on dimension 0."""
         return tuple(
             param
-            for param, slot in enumerate(self.slots)
-            if slot.sharded and choose_shard_dim(slot.shape, slot.spread.shards.size, threshold=0)
+            for param, spec in enumerate(self.specs)
+            if spec.sharded
+            and choose_shard_dim(spec.shape, spec.sharding.shard_group.size, threshold=0)
         )
 
-    def is_supplied(self, unit: int) -> bool:
-        """Whether its gather needs rows of masters that are not on the device."""
-        return any(self.slots[param].home.master != "device" for param in self.units[unit].params)
+    def has_offloaded_shards(self, unit: int) -> bool:
+        """Whether the unit's all-gather needs shards that are not on the device."""
+        return any(
+            self.specs[param].placement.master != "device" for param in self.units[unit].params
+        )
 
     def staged_bytes(self, unit: int) -> int:
-        return sum(self.slots[param].staged_bytes for param in self.units[unit].params)
+        return sum(self.specs[param].staged_bytes for param in self.units[unit].params)
 
 
 def build_layout(
@@ -194,14 +212,14 @@ def build_layout(
     sizes = [parameter.numel() if parameter.dim() else 0 for parameter in index]
     # ZenFlow takes all matrices, whenever they train, and updates vectors on the device.
     trained = [p.dim() > 1 if config.zenflow else p.requires_grad for p in index]
-    homes = choose_homes(config, sizes, trained)
-    slots: dict[nn.Parameter, Slot] = {}
+    placements = choose_placements(config, sizes, trained)
+    specs: dict[nn.Parameter, ParamSpec] = {}
     units: list[Unit] = []
     for (key, ep_size), parameters in members.items():
-        spread = choose_spread(config, world_size, node_size, ep_size)
+        sharding = choose_sharding(config, world_size, node_size, ep_size)
         if any(dtypes[p] not in DTYPES.values() for p in parameters):
-            spread = replace(spread, quantized_weights=False, quantized_gradients=False)
-        offset, ranks = 0, spread.shards.size
+            sharding = replace(sharding, quantized_weights=False, quantized_gradients=False)
+        offset, ranks = 0, sharding.shard_group.size
         for parameter in parameters:
             names = tuple(use.name for use in uses_of[parameter])
             shape = tuple(parameter.shape)
@@ -210,7 +228,7 @@ def build_layout(
             master = torch.float32 if cast else parameter.dtype
             grad = DTYPES[config.grad_accum_dtype or "fp32"] if master == torch.float32 else master
             dim = choose_shard_dim(shape, ranks, config.persistence_threshold) if sharded else 0
-            slot = slots[parameter] = Slot(
+            spec = specs[parameter] = ParamSpec(
                 names,
                 shape,
                 dtype=dtypes[parameter],
@@ -219,25 +237,27 @@ def build_layout(
                 unit=len(units),
                 offset=offset,
                 sharded=sharded,
-                spread=spread,
-                home=homes[index[parameter]],
+                sharding=sharding,
+                placement=placements[index[parameter]],
                 dim=dim,
             )
             # A strided shard arrives in another buffer, which has the padding.
-            numel = slot.chunk * ranks if sharded and not slot.is_strided else slot.numel
-            offset += aligned(numel * slot.dtype.itemsize)
+            numel = spec.chunk * ranks if sharded and not spec.is_strided else spec.numel
+            offset += aligned(numel * spec.dtype.itemsize)
         # hpZ cuts the whole buffer into equal pieces.
-        nbytes = aligned(-(-offset // spread.near.size)) * spread.near.size
+        nbytes = (
+            aligned(-(-offset // sharding.secondary_group.size)) * sharding.secondary_group.size
+        )
         params = tuple(index[parameter] for parameter in parameters)
         if isinstance(key, torch.dtype):
             name = f"small {str(key).removeprefix('torch.')}" + " of experts" * (ep_size > 1)
-            units.append(Unit(name, params, nbytes, True, False, spread))
+            units.append(Unit(name, params, nbytes, True, False, sharding))
         else:
             name = " = ".join(place or "(root)" for place in key)
-            units.append(Unit(name, params, nbytes, False, len(key) > 1, spread))
+            units.append(Unit(name, params, nbytes, False, len(key) > 1, sharding))
 
-    def route(uses: list[Use]) -> tuple[int, ...]:
-        stops = dict.fromkeys((use.place, slots[use.parameter].unit) for use in uses)
+    def order(uses: list[Use]) -> tuple[int, ...]:
+        stops = dict.fromkeys((use.place, specs[use.parameter].unit) for use in uses)
         return tuple(unit for _, unit in stops if not units[unit].packed)
 
     # The gradient of a lookup does not read the table.
@@ -245,10 +265,10 @@ def build_layout(
     return Layout(
         world_size,
         node_size,
-        slots=tuple(slots[parameter] for parameter in index),
+        specs=tuple(specs[parameter] for parameter in index),
         units=tuple(units),
-        forward_route=route(uses),
-        backward_route=route(needed_again)[::-1],
+        forward_order=order(uses),
+        backward_order=order(needed_again)[::-1],
     )
 
 
@@ -260,10 +280,10 @@ def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:
     return 0 if imbalances[0] <= _MOST_IMBALANCE else imbalances.index(min(imbalances))
 
 
-def picked_columns(config: Config, slot: Slot) -> int:
+def picked_columns(config: Config, spec: ParamSpec) -> int:
     """How many of a matrix's columns ZenFlow updates at every step."""
     # 0.29 * 100 falls just short of 29.
-    return max(1, math.floor(config.topk_ratio * math.prod(slot.shape[1:]) + 1e-9))
+    return max(1, math.floor(config.topk_ratio * math.prod(spec.shape[1:]) + 1e-9))
 
 
 def aligned(nbytes: int) -> int:

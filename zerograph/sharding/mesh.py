@@ -1,4 +1,4 @@
-"""Which ranks a unit lies on, and between which of them it travels."""
+"""Says over which ranks a unit is sharded, replicated and reduced."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,99 +7,107 @@ from zerograph.config import Config
 from zerograph.errors import ConfigError
 
 
-class Span(NamedTuple):
-    """A way to split the ranks into equal groups, whose members are `stride` apart."""
+class MeshDim(NamedTuple):
+    """A dimension of the device mesh: groups of `size` ranks, whose members are `stride` apart."""
 
     size: int
     stride: int = 1
 
     def position(self, rank: int) -> int:
-        """The rank's place in its group."""
+        """Return the rank's position in its group."""
         return rank // self.stride % self.size
 
     def members(self, rank: int) -> range:
-        """The rank's group."""
+        """Return the ranks of the rank's group."""
         first = rank - self.position(rank) * self.stride
         return range(first, first + self.size * self.stride, self.stride)
 
 
-_ALONE = Span(1)
+_ALONE = MeshDim(1)
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How one unit lies over the ranks. It is the same on all, whatever graphs they run."""
+class ShardingSpec:
+    """How one unit is laid out over the ranks. It is the same on all, whatever graphs they run."""
 
-    shards: Span
-    copies: Span = _ALONE  # hybrid sharding: these hold the same shard
-    near: Span = _ALONE  # hpZ: these hold a second set of shards
-    experts: Span = _ALONE  # these hold other experts in its place
+    shard_group: MeshDim
+    replicate_group: MeshDim = _ALONE  # hybrid sharding: these hold the same shard
+    secondary_group: MeshDim = _ALONE  # hpZ: these hold a second set of shards
+    expert_group: MeshDim = _ALONE  # these hold other experts in its place
     quantized_weights: bool = False
     quantized_gradients: bool = False
-    on_a_node: int = 1  # how many of `shards` in a row share a node
+    on_a_node: int = 1  # how many consecutive ranks of `shard_group` share a node
 
     @property
-    def holders(self) -> Span:
-        """The ranks that compute with it."""
-        return Span(self.shards.size * self.copies.size, self.shards.stride)
+    def data_parallel_group(self) -> MeshDim:
+        """The ranks that compute with the unit."""
+        return MeshDim(self.shard_group.size * self.replicate_group.size, self.shard_group.stride)
 
     @property
-    def hops(self) -> tuple[Span, ...]:
+    def hops(self) -> tuple[MeshDim, ...]:
         """The all-to-alls of a quantized reduction: inside the node, and then between nodes."""
-        (size, stride), inner = self.shards, self.on_a_node
+        (size, stride), inner = self.shard_group, self.on_a_node
         if not 1 < inner < size or size % inner:
-            return (self.shards,)
-        return Span(inner, stride), Span(size // inner, stride * inner)
+            return (self.shard_group,)
+        return MeshDim(inner, stride), MeshDim(size // inner, stride * inner)
 
     @property
-    def spans(self) -> set[Span]:
-        """Those that need a process group."""
-        optional = self.copies, self.near, self.experts
+    def mesh_dims(self) -> set[MeshDim]:
+        """The mesh dimensions that need a process group."""
+        optional = self.replicate_group, self.secondary_group, self.expert_group
         hops = self.hops if self.quantized_gradients else ()
-        return {self.shards, *hops, *(span for span in optional if span.size > 1)}
+        return {self.shard_group, *hops, *(mesh_dim for mesh_dim in optional if mesh_dim.size > 1)}
 
     def gather(self, first: bool | None = None) -> str:
-        """How its first gather in a step travels, or a later one, or by default either."""
-        later = f"hpZ of {self.near.size}" * (self.near.size > 1)
+        """Name the algorithm of the first all-gather in a step, of a later one, or of both."""
+        later = f"hpZ of {self.secondary_group.size}" * (self.secondary_group.size > 1)
         if first is None:
             return ", then ".join(filter(None, (self.gather(first=True), later)))
         return "int8" * self.quantized_weights if first else later
 
     @property
     def reduction(self) -> str:
-        """How its gradients travel."""
+        """The name of the reduction's algorithm, which is empty for a plain reduce-scatter."""
         hops = " in two hops" * (len(self.hops) > 1)
-        copies = f"all-reduce of {self.copies.size} copies" * (self.copies.size > 1)
-        return ", then ".join(filter(None, (f"int4{hops}" * self.quantized_gradients, copies)))
+        replicate_group = f"all-reduce of {self.replicate_group.size} copies" * (
+            self.replicate_group.size > 1
+        )
+        return ", then ".join(
+            filter(None, (f"int4{hops}" * self.quantized_gradients, replicate_group))
+        )
 
 
-def choose_spread(config: Config, world_size: int, node_size: int, ep_size: int = 1) -> Spread:
-    """For a unit of experts that are split over `ep_size` ranks, or with 1 for any other."""
+def choose_sharding(
+    config: Config, world_size: int, node_size: int, ep_size: int = 1
+) -> ShardingSpec:
+    """Choose the sharding of experts that are split `ep_size` ways, or with 1 of any other unit."""
     if config.stage == 0:
-        return Spread(Span(world_size))
-    shards = Span(_dividing("'shard_size' (mics_shard_size)", config.shard_size, world_size))
-    near = hpz_span(config, shards.size)
-    if config.stage < 3 or near.size == shards.size or ep_size > 1:
-        near = _ALONE
-    copies = Span(world_size // shards.size, shards.size)
+        return ShardingSpec(MeshDim(world_size))
+    shard_group = MeshDim(
+        _dividing("'shard_size' (mics_shard_size)", config.shard_size, world_size)
+    )
+    secondary_group = hpz_mesh_dim(config, shard_group.size)
+    if config.stage < 3 or secondary_group.size == shard_group.size or ep_size > 1:
+        secondary_group = _ALONE
+    replicate_group = MeshDim(world_size // shard_group.size, shard_group.size)
     if ep_size > 1:
-        shards, copies = Span(world_size // ep_size, ep_size), _ALONE
+        shard_group, replicate_group = MeshDim(world_size // ep_size, ep_size), _ALONE
     # Among experts, one rank may be the only holder, and then nothing is sent.
-    travels = shards.size > 1 or ep_size == 1
-    return Spread(
-        shards,
-        copies,
-        near,
-        Span(ep_size),
+    travels = shard_group.size > 1 or ep_size == 1
+    return ShardingSpec(
+        shard_group,
+        replicate_group,
+        secondary_group,
+        MeshDim(ep_size),
         config.quantized_weights and travels,
         config.quantized_gradients and travels,
-        max(1, node_size // shards.stride),
+        max(1, node_size // shard_group.stride),
     )
 
 
-def hpz_span(config: Config, ranks: int) -> Span:
+def hpz_mesh_dim(config: Config, ranks: int) -> MeshDim:
     """hpZ's groups among this many ranks."""
-    return Span(_dividing("hpZ's 'zero_hpz_partition_size'", config.hpz_partition_size, ranks))
+    return MeshDim(_dividing("hpZ's 'zero_hpz_partition_size'", config.hpz_partition_size, ranks))
 
 
 def _dividing(what: str, size: int | None, ranks: int) -> int:

@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from zerograph.sharding.layout import Layout
-from zerograph.sharding.placement import ON_DEVICE, Home
+from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement
 
 # One is read, one is updated, and one is written.
 STAGED = 3
@@ -23,30 +23,32 @@ class Run(NamedTuple):
 
 
 class Portion(NamedTuple):
-    """Runs of one unit, with one home."""
+    """Runs of elements from one unit that have the same offload placement."""
 
     unit: int
-    home: Home
+    placement: OffloadPlacement
     runs: tuple[Run, ...]
 
 
 def cut_portions(layout: Layout) -> tuple[Portion, ...]:
-    """So many that staging takes a small part of what is offloaded."""
-    away = [(p, slot) for p, slot in enumerate(layout.slots) if slot.home != ON_DEVICE]
-    away.sort(key=lambda pair: (pair[1].unit, pair[1].home))
-    even_share = sum(slot.chunk for _, slot in away) // _USUAL_COUNT
+    """Cut the offloaded parameters so finely that the staging buffers are small beside them."""
+    away = [(p, spec) for p, spec in enumerate(layout.specs) if spec.placement != ON_DEVICE]
+    away.sort(key=lambda pair: (pair[1].unit, pair[1].placement))
+    even_share = sum(spec.chunk for _, spec in away) // _USUAL_COUNT
     size = min(_MOST, max(1, even_share // _LEAST) * _LEAST)
     portions: list[Portion] = []
-    for (unit, home), members in itertools.groupby(away, lambda pair: (pair[1].unit, pair[1].home)):
+    for (unit, placement), members in itertools.groupby(
+        away, lambda pair: (pair[1].unit, pair[1].placement)
+    ):
         batches: list[list[Run]] = []
         room = 0
-        for param, slot in members:
-            for start in range(0, slot.chunk, size):
-                run = Run(param, start, min(slot.chunk, start + size))
+        for param, spec in members:
+            for start in range(0, spec.chunk, size):
+                run = Run(param, start, min(spec.chunk, start + size))
                 if run.stop - start > room:
                     batches.append([])
                     room = size
                 batches[-1].append(run)
                 room -= run.stop - start
-        portions += (Portion(unit, home, tuple(runs)) for runs in batches)
+        portions += (Portion(unit, placement, tuple(runs)) for runs in batches)
     return tuple(portions)

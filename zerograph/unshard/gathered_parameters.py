@@ -14,13 +14,13 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
-from zerograph.coordination.group_state import Lockstep, lockstep_of
+from zerograph.coordination.group_state import GroupState, group_state_of
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.init import context
 from zerograph.lookup import current
 from zerograph.process_groups import pick_device
-from zerograph.sharding.layout import Slot
-from zerograph.state import Owner, lookup, owners
+from zerograph.sharding.layout import ParamSpec
+from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.unshard.copies import fingerprint, lend
 
 _BLOCK = "GatheredParameters"
@@ -62,11 +62,11 @@ class _Gathered(DTensor):
 class _Loan:
     """One parameter while it is whole."""
 
-    def __init__(self, parameter: Any, slot: Slot, sharder: Sharder) -> None:
-        self.parameter, self.slot, self.sharder = parameter, slot, sharder
+    def __init__(self, parameter: Any, spec: ParamSpec, sharder: Sharder) -> None:
+        self.parameter, self.spec, self.sharder = parameter, spec, sharder
         self.whole = parameter
         if isinstance(parameter, DTensor):
-            self.whole = lend(sharder.whole(parameter, slot), parameter, slot.name, _BLOCK)
+            self.whole = lend(sharder.whole(parameter, spec), parameter, spec.name, _BLOCK)
             vars(parameter)["whole"], parameter.__class__ = self.whole, _Gathered
         else:
             # One that is whole already is edited in place. The view keeps Init from parking it.
@@ -89,15 +89,15 @@ class _Loan:
 
     def take_from(self, source: int, value: Tensor) -> None:
         """Write the value that one rank of the group has."""
-        communicator, slot, parameter = self.sharder.communicator, self.slot, self.parameter
-        whole = torch.empty(slot.shape, dtype=parameter.dtype, device=communicator.device)
+        communicator, spec, parameter = self.sharder.communicator, self.spec, self.parameter
+        whole = torch.empty(spec.shape, dtype=parameter.dtype, device=communicator.device)
         if communicator.rank == source:
             whole.copy_(value)
-        communicator.broadcast(f"'{slot.name}'", whole, source)
+        communicator.broadcast(f"'{spec.name}'", whole, source)
         # Other ranks may have another expert in this place.
-        if source in slot.spread.holders.members(communicator.rank):
+        if source in spec.sharding.data_parallel_group.members(communicator.rank):
             sharded = isinstance(parameter, DTensor)
-            rows = slot.shard_of(whole, communicator.rank) if sharded else whole
+            rows = spec.shard_of(whole, communicator.rank) if sharded else whole
             _torch.local_tensor(parameter).copy_(rows)
             torch.autograd.graph.increment_version(parameter)
 
@@ -125,29 +125,29 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         if not all(isinstance(parameter, Tensor) for parameter in self._params):
             raise UnsupportedError(f"{_BLOCK} takes parameters. Pass model.parameters().")
         self._modifier = modifier_rank
-        self._loans: dict[Lockstep, list[_Loan]] = {}
+        self._loans: dict[GroupState, list[_Loan]] = {}
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         wanted = self._find()
-        for lockstep, entries in wanted.items():
-            if lockstep.busy:
+        for group_state, entries in wanted.items():
+            if group_state.busy:
                 raise UnsupportedError(
                     f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is "
                     "read as its module's attribute is whole there already."
                 )
-            if self._modifier not in (None, *lockstep.roll.ranks):
-                expected = f"None or one of {list(lockstep.roll.ranks)}"
+            if self._modifier not in (None, *group_state.coordinator.ranks):
+                expected = f"None or one of {list(group_state.coordinator.ranks)}"
                 raise ConfigError(bad_value("modifier_rank", self._modifier, expected))
             facts = {f"Parameter {i}": f"'{e[1].name}' {e[1].shape}" for i, e in enumerate(entries)}
             facts["'modifier_rank'"] = str(self._modifier)
-            lockstep.together(_BLOCK, entries[0][2].communicator.timeout, facts)
+            group_state.assert_same_across_ranks(_BLOCK, entries[0][2].communicator.timeout, facts)
         try:
-            for lockstep, entries in wanted.items():
-                for parameter, slot, sharder, place in entries:
+            for group_state, entries in wanted.items():
+                for parameter, spec, sharder, place in entries:
                     with torch.inference_mode(False):
-                        loan = _Loan(parameter, slot, sharder)
-                    self._loans.setdefault(lockstep, []).append(loan)
+                        loan = _Loan(parameter, spec, sharder)
+                    self._loans.setdefault(group_state, []).append(loan)
                     if place is not None:
                         self._tell(loan, *place)
         except BaseException:
@@ -157,81 +157,91 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
     def __exit__(self, kind: Any, *_: Any) -> None:
         closed = self._close()
         if kind is None:
-            self._settle(closed, raised=False)
+            self._write_back(closed, raised=False)
         elif issubclass(kind, Exception):
             # A second error would hide the first.
             with contextlib.suppress(Exception):
-                self._settle(closed, raised=True)
+                self._write_back(closed, raised=True)
 
-    def _find(self) -> dict[Lockstep, list[tuple[nn.Parameter, Slot, Sharder, Any]]]:
-        unwrapped = {id(p): o.sharded_params[n] for o in owners() for n, p in o.lent.items()}
-        wanted: dict[Lockstep, list[Any]] = {}
-        sharders: dict[Lockstep, Sharder] = {}
+    def _find(self) -> dict[GroupState, list[tuple[nn.Parameter, ParamSpec, Sharder, Any]]]:
+        unwrapped = {
+            id(p): o.sharded_params[n] for o in zero_states() for n, p in o.unsharded.items()
+        }
+        wanted: dict[GroupState, list[Any]] = {}
+        sharders: dict[GroupState, Sharder] = {}
         for parameter in {id(p): p for p in map(current, self._params)}.values():
             sharded = lookup(parameter) or unwrapped.get(id(parameter))
-            place: Any = sharded and (sharded.owner, sharded.index)
-            if place is not None and place[1] in place[0].lent:
+            place: Any = sharded and (sharded.zero_state, sharded.index)
+            if place is not None and place[1] in place[0].unsharded:
                 # An outer block has made it whole, and gets this one's edits.
-                parameter, (owner, param), place = place[0].lent[place[1]], place, None
+                parameter, (zero_state, param), place = place[0].unsharded[place[1]], place, None
             elif place is not None:
-                owner, param = place
+                zero_state, param = place
             else:
-                owner, parameter = None, getattr(parameter, "whole", parameter)
-            if owner is not None:
-                owner.require_sound()
-                lockstep, sharder = owner.lockstep, owner.sharder
-                slot = owner.layout.slots[param]
-            elif (home := context.home_of(parameter)) is not None:
-                lockstep, sharder = home.lockstep, home.sharder
-                slot = sharder.slot_alone("a parameter", parameter)
+                zero_state, parameter = None, getattr(parameter, "whole", parameter)
+            if zero_state is not None:
+                zero_state.require_consistent()
+                group_state, sharder = zero_state.group_state, zero_state.sharder
+                spec = zero_state.layout.specs[param]
+            elif (init_group := context.init_group_of(parameter)) is not None:
+                group_state, sharder = init_group.group_state, init_group.sharder
+                spec = sharder.standalone_spec("a parameter", parameter)
             elif isinstance(parameter, DTensor):
                 group, config = parameter.device_mesh.get_group(), Config()
-                lockstep = lockstep_of(group, config.timeout)
-                if lockstep not in sharders:
+                group_state = group_state_of(group, config.timeout)
+                if group_state not in sharders:
                     device = pick_device(group, parameter.device)
-                    communicator = Communicator(group, device, config, lockstep.roll)
-                    sharders[lockstep] = Sharder(communicator, config)
-                sharder = sharders[lockstep]
-                slot = sharder.slot_alone("a parameter", parameter)
+                    communicator = Communicator(group, device, config, group_state.coordinator)
+                    sharders[group_state] = Sharder(communicator, config)
+                sharder = sharders[group_state]
+                spec = sharder.standalone_spec("a parameter", parameter)
             else:
                 continue
-            wanted.setdefault(lockstep, []).append((parameter, slot, sharder, place))
+            wanted.setdefault(group_state, []).append((parameter, spec, sharder, place))
         return wanted
 
-    def _tell(self, loan: _Loan, owner: Owner, param: int) -> None:
+    def _tell(self, loan: _Loan, zero_state: ZeroState, param: int) -> None:
         """A forward inside the block computes with the shards, so it must not follow an edit."""
         alive = weakref.ref(loan)
 
         def is_over() -> bool:
-            if (loan := alive()) is None or param not in owner.lent:
+            if (loan := alive()) is None or param not in zero_state.unsharded:
                 return True
             if loan.whole is not loan.parameter and fingerprint(loan.whole) != loan.print:
                 raise UnsupportedError(
-                    f"'{loan.slot.name}' was edited inside {_BLOCK}, and a forward would miss "
+                    f"'{loan.spec.name}' was edited inside {_BLOCK}, and a forward would miss "
                     "that until the block ends. Run it afterwards, or use "
                     "unwrap_model_for_generation."
                 )
             return False
 
-        owner.lent[param] = loan.whole
-        owner.guards.append(is_over)
-        self._undo.callback(owner.lent.pop, param)
-        self._undo.callback(lambda: owner.guards.remove(is_over))
+        zero_state.unsharded[param] = loan.whole
+        zero_state.guards.append(is_over)
+        self._undo.callback(zero_state.unsharded.pop, param)
+        self._undo.callback(lambda: zero_state.guards.remove(is_over))
 
-    def _close(self) -> dict[Lockstep, list[tuple[_Loan, Tensor, bool]]]:
+    def _close(self) -> dict[GroupState, list[tuple[_Loan, Tensor, bool]]]:
         self._undo.close()
         loans, self._loans = self._loans, {}
         return {key: [(loan, *loan.close()) for loan in own] for key, own in loans.items()}
 
-    def _settle(
-        self, closed: dict[Lockstep, list[tuple[_Loan, Tensor, bool]]], raised: bool
+    def _write_back(
+        self, closed: dict[GroupState, list[tuple[_Loan, Tensor, bool]]], raised: bool
     ) -> None:
-        for lockstep, loans in closed.items():
-            roll = lockstep.roll
-            lockstep.together(f"the end of {_BLOCK}", loans[0][0].sharder.communicator.timeout)
+        for group_state, loans in closed.items():
+            coordinator = group_state.coordinator
+            group_state.assert_same_across_ranks(
+                f"the end of {_BLOCK}", loans[0][0].sharder.communicator.timeout
+            )
             # An exception leaves an edit half made.
             own = {i: tuple(v.shape) for i, (_, v, edited) in enumerate(loans) if edited}
-            edits = dict(zip(roll.ranks, roll.share({} if raised else own), strict=True))
+            edits = dict(
+                zip(
+                    coordinator.ranks,
+                    coordinator.all_gather_object({} if raised else own),
+                    strict=True,
+                )
+            )
             if self._modifier is None:
                 for rank, position in ((r, p) for r, made in edits.items() for p in made):
                     raise UnsupportedError(
@@ -241,16 +251,16 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                     )
                 continue
             for position, shape in edits[self._modifier].items():
-                if shape != loans[position][0].slot.shape:
+                if shape != loans[position][0].spec.shape:
                     raise UnsupportedError(
                         f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit of "
                         "the block is kept. Give a parameter its shape before it is sharded."
                     )
             for position in edits[self._modifier]:
                 loan, value, _ = loans[position]
-                loan.take_from(roll.ranks.index(self._modifier), value)
+                loan.take_from(coordinator.ranks.index(self._modifier), value)
 
 
 def _named(loans: list[tuple[_Loan, Tensor, bool]], position: int) -> str:
-    name = loans[position][0].slot.name
+    name = loans[position][0].spec.name
     return f"parameter {position} of those given" if name == "a parameter" else f"'{name}'"

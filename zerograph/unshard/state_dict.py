@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
 
 
@@ -13,31 +13,31 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only`, the other ranks get an empty dict. Tied names share one tensor.
     """
-    owner, model = owner_of_model(model), unwrapped(model)
-    owner.require_sound()
-    slots = dict(zip(map(id, owner.params), owner.layout.slots, strict=True))
-    keep = not rank0_only or owner.rank == 0
+    zero_state, model = zero_state_of(model), unwrapped(model)
+    zero_state.require_consistent()
+    specs = dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
+    keep = not rank0_only or zero_state.rank == 0
     state = model.state_dict(keep_vars=True)
-    gathered = dict.fromkeys(id(value) for value in state.values() if id(value) in slots)
-    facts = {"The model": f"number {owner.communicator.model}"} | {
-        f"'{slots[key].name}'": f"entry {position}" for position, key in enumerate(gathered)
+    gathered = dict.fromkeys(id(value) for value in state.values() if id(value) in specs)
+    facts = {"The model": f"number {zero_state.communicator.model}"} | {
+        f"'{specs[key].name}'": f"entry {position}" for position, key in enumerate(gathered)
     }
-    facts["The dtypes"] = str([value.dtype for value in state.values() if id(value) in slots])
-    owner.together("zerograph.full_state_dict", facts)
+    facts["The dtypes"] = str([value.dtype for value in state.values() if id(value) in specs])
+    zero_state.assert_same_across_ranks("zerograph.full_state_dict", facts)
 
     def whole(tensor: Tensor) -> Tensor:
-        slot = slots.get(id(tensor))
-        return tensor.detach() if slot is None else owner.sharder.whole(tensor, slot)
+        spec = specs.get(id(tensor))
+        return tensor.detach() if spec is None else zero_state.sharder.whole(tensor, spec)
 
     def to_host(tensor: Tensor, copy: bool = True) -> Tensor:
         return tensor.to("cpu", copy=copy) if keep else tensor.new_empty(0)
 
     copies: dict[int, Any] = {}
-    with experts.all_present(model, owner.sharder, whole, to_host):
+    with experts.all_present(model, zero_state.sharder, whole, to_host):
         state = model.state_dict(keep_vars=True)
         for value in state.values():
             if isinstance(value, Tensor) and id(value) not in copies:
-                copies[id(value)] = to_host(whole(value), copy=id(value) not in slots)
+                copies[id(value)] = to_host(whole(value), copy=id(value) not in specs)
     if not keep:
         return {}
     state.update({name: copies.get(id(value), value) for name, value in state.items()})

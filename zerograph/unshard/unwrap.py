@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from zerograph import _torch
 from zerograph.capture.module_state import cast_inputs
-from zerograph.capture.modules import site_of, uninstalled
+from zerograph.capture.modules import module_state_of, uninstalled
 from zerograph.errors import RankMismatchError, UnsupportedError
-from zerograph.lookup import owner_of_model, unwrapped
+from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
-from zerograph.state import Owner, lookup
+from zerograph.state import ZeroState, lookup
 from zerograph.unshard.copies import fingerprint, lend
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,50 +29,50 @@ def unwrap_model_for_generation(model: Model) -> Iterator[Model]:
     All ranks enter and leave together, and do as they like in between. An edit that all make
     alike is kept. Leaving drops the schedule.
     """
-    owner, module = owner_of_model(model), unwrapped(model)
-    site = site_of(module)
-    if site is not None and site.is_unwrapped:
+    zero_state, module = zero_state_of(model), unwrapped(model)
+    module_state = module_state_of(module)
+    if module_state is not None and module_state.is_unwrapped:
         yield model
         return
-    if owner.lent or owner.lockstep.busy:
+    if zero_state.unsharded or zero_state.group_state.busy:
         raise UnsupportedError(
             f"{_BLOCK} cannot begin inside a forward, a backward, GatheredParameters, or an unwrap "
             "of a part of the model. Make it the outer block."
         )
-    owner.require_sound()
+    zero_state.require_consistent()
     found = map(lookup, module.parameters())
-    params = [sharded.index for sharded in found if sharded and sharded.owner is owner]
-    facts = {"The model": f"number {owner.communicator.model}", "Its parameters": str(params)}
-    owner.together(_BLOCK, facts)
-    owner.run_guards()
-    owner.begin_unwrap()
+    params = [sharded.index for sharded in found if sharded and sharded.zero_state is zero_state]
+    facts = {"The model": f"number {zero_state.communicator.model}", "Its parameters": str(params)}
+    zero_state.assert_same_across_ranks(_BLOCK, facts)
+    zero_state.run_guards()
+    zero_state.begin_unwrap()
     inside = False
     try:
         with torch.inference_mode(False):
             for param in params:
-                slot, master = owner.layout.slots[param], owner.params[param]
-                whole = owner.sharder.whole(master, slot, slot.dtype)
-                owner.lent[param] = lend(whole, master, slot.name, _BLOCK)
-        with _plain(module, owner):
-            for copy in owner.lent.values():
+                spec, master = zero_state.layout.specs[param], zero_state.params[param]
+                whole = zero_state.sharder.whole(master, spec, spec.dtype)
+                zero_state.unsharded[param] = lend(whole, master, spec.name, _BLOCK)
+        with _plain(module, zero_state):
+            for copy in zero_state.unsharded.values():
                 _torch.watch_for_writes(copy.detach())
             inside = True
             yield model
     except Exception:
         # A second error would hide the first.
         with contextlib.suppress(Exception):
-            _leave(owner, together=inside)
+            _leave(zero_state, together=inside)
         raise
     except BaseException:
-        _leave(owner, together=False)
+        _leave(zero_state, together=False)
         raise
-    _leave(owner, together=True)
+    _leave(zero_state, together=True)
 
 
 @contextlib.contextmanager
-def _plain(model: nn.Module, owner: Owner) -> Iterator[None]:
+def _plain(model: nn.Module, zero_state: ZeroState) -> Iterator[None]:
     tables = [_torch.own_parameters(module) for module in model.modules()]
-    pairs = [(owner.params[param], copy) for param, copy in owner.lent.items()]
+    pairs = [(zero_state.params[param], copy) for param, copy in zero_state.unsharded.items()]
 
     def swap(old: int, new: int) -> None:
         replacements = {id(pair[old]): pair[new] for pair in pairs}
@@ -85,8 +85,10 @@ def _plain(model: nn.Module, owner: Owner) -> Iterator[None]:
         stack.enter_context(uninstalled(model))
         swap(0, 1)
         stack.callback(swap, 1, 0)
-        stack.enter_context(experts.all_present(model, owner.sharder, Tensor.detach, Tensor.clone))
-        if (dtype := owner.config.compute_dtype) is not None:
+        stack.enter_context(
+            experts.all_present(model, zero_state.sharder, Tensor.detach, Tensor.clone)
+        )
+        if (dtype := zero_state.config.compute_dtype) is not None:
             cast = functools.partial(_cast_inputs, dtype)
             stack.enter_context(model.register_forward_pre_hook(cast, with_kwargs=True))
         yield
@@ -96,52 +98,55 @@ def _cast_inputs(dtype: torch.dtype, _: nn.Module, *inputs: Any) -> Any:
     return cast_inputs(inputs, dtype)
 
 
-def _leave(owner: Owner, *, together: bool) -> None:
-    copies, owner.lent = owner.lent, {}
+def _leave(zero_state: ZeroState, *, together: bool) -> None:
+    copies, zero_state.unsharded = zero_state.unsharded, {}
     for param, copy in copies.items():
-        owner.params[param].requires_grad_(copy.requires_grad)
-    owner.invalidate()
+        zero_state.params[param].requires_grad_(copy.requires_grad)
+    zero_state.invalidate()
     if together:
-        owner.together(f"the end of {_BLOCK}")
+        zero_state.assert_same_across_ranks(f"the end of {_BLOCK}")
         try:
-            _keep_edits(owner, {param: copy.detach() for param, copy in copies.items()})
+            _keep_edits(zero_state, {param: copy.detach() for param, copy in copies.items()})
         finally:
             copies.clear()
-        owner.gather_ahead(_BLOCK)
+        zero_state.gather_ahead(_BLOCK)
 
 
-def _keep_edits(owner: Owner, copies: dict[int, Tensor]) -> None:
+def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
     """Raise on all ranks, before anything is written, if that cannot be done."""
-    roll, slots = owner.roll, owner.layout.slots
-    touched = roll.share([param for param, copy in copies.items() if _torch.may_be_written(copy)])
-    suspects = sorted(set().union(*touched))
-    if not suspects:
+    coordinator, specs = zero_state.coordinator, zero_state.layout.specs
+    touched = coordinator.all_gather_object(
+        [param for param, copy in copies.items() if _torch.may_be_written(copy)]
+    )
+    maybe_dirty = sorted(set().union(*touched))
+    if not maybe_dirty:
         return
-    prints = roll.share([fingerprint(copies[param]) for param in suspects])
+    prints = coordinator.all_gather_object([fingerprint(copies[param]) for param in maybe_dirty])
     edited = []
-    for param, found in zip(suspects, zip(*prints, strict=True), strict=True):
-        slot = slots[param]
-        for rank, (shape, dtype, *_) in zip(roll.ranks, found, strict=True):
-            if (shape, dtype) != (slot.shape, str(slot.dtype)):
+    for param, found in zip(maybe_dirty, zip(*prints, strict=True), strict=True):
+        spec = specs[param]
+        for rank, (shape, dtype, *_) in zip(coordinator.ranks, found, strict=True):
+            if (shape, dtype) != (spec.shape, str(spec.dtype)):
                 raise UnsupportedError(
-                    f"'{slot.name}' became {shape} {dtype} on rank {rank} inside {_BLOCK}, so no "
+                    f"'{spec.name}' became {shape} {dtype} on rank {rank} inside {_BLOCK}, so no "
                     "edit of the block is kept. Convert a copy.deepcopy of the model instead."
                 )
-        holders = slot.spread.holders
+        holders = spec.sharding.data_parallel_group
         if all(own == found[holders.members(rank)[0]] for rank, own in enumerate(found)):
             edited.append(param)
             continue
-        original = owner.sharder.whole(owner.params[param], slot, slot.dtype)
-        if not all(undone := roll.share(_is_undone(copies[param], original))):
+        original = zero_state.sharder.whole(zero_state.params[param], spec, spec.dtype)
+        if not all(undone := coordinator.all_gather_object(_is_undone(copies[param], original))):
+            editor = coordinator.ranks[undone.index(False)]
             raise RankMismatchError(
-                f"rank {roll.ranks[undone.index(False)]} has edited '{slot.name}' inside {_BLOCK}, "
+                f"rank {editor} has edited '{spec.name}' inside {_BLOCK}, "
                 "and other ranks not in the same way, so no edit of the block is kept. Undo it "
                 "before the block ends, or use GatheredParameters with a modifier_rank."
             )
     for param in edited:
-        master = owner.params[param]
+        master = zero_state.params[param]
         shard = _torch.local_tensor(master)
-        rows = slots[param].shard_of(copies[param], owner.rank).to(shard.device)
+        rows = specs[param].shard_of(copies[param], zero_state.rank).to(shard.device)
         # A master is finer than its 16-bit copy, and keeps that where the copy has not changed.
         shard.copy_(torch.where(rows == shard.to(rows.dtype), shard, rows.to(shard.dtype)))
 

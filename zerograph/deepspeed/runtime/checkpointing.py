@@ -10,10 +10,10 @@ import torch
 
 import zerograph
 from zerograph.checkpoint import export, folders
-from zerograph.checkpoint.collective import meet, together
+from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.reading import contents
 from zerograph.errors import UnsupportedError
-from zerograph.lookup import owner_of_model
+from zerograph.lookup import zero_state_of
 from zerograph.offload import files
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def save_checkpoint(
     extra = {"engine": counters, "client_state": dict(client_state or {})}
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
     zerograph.save(path, self.module, self.optimizer, self.lr_scheduler, extra, frozen=frozen)
-    with together(owner_of_model(self), f"The checkpoint itself is whole, at {path}."):
+    with failing_on_all_ranks(zero_state_of(self), f"The checkpoint itself is whole, at {path}."):
         if save_latest and self.get_data_parallel_rank() == 0:
             folders.write_durably(Path(save_dir, _LATEST), tag.encode())
             folders.sync(Path(save_dir))
@@ -59,9 +59,9 @@ def load_checkpoint(
     """Return the path and the client's state, or `(None, None)` if nothing was saved yet."""
     if custom_load_fn is not None:
         raise UnsupportedError("'custom_load_fn' would get shards. Use load_module_strict=False.")
-    owner, latest = owner_of_model(self), Path(load_dir, _LATEST)
-    meet(owner, "load_checkpoint", Path(load_dir))
-    with together(owner, "Nothing was loaded."):
+    zero_state, latest = zero_state_of(self), Path(load_dir, _LATEST)
+    begin(zero_state, "load_checkpoint", Path(load_dir))
+    with failing_on_all_ranks(zero_state, "Nothing was loaded."):
         if tag is None and latest.exists():
             tag = latest.read_text().strip()
         held = None if tag is None else contents(Path(load_dir, str(tag)))
@@ -76,7 +76,7 @@ def load_checkpoint(
         strict=load_module_strict,
         random_state=resumes,
     )
-    owner.drop_gradients()
+    zero_state.drop_gradients()
     if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
         return str(path), extra
     counters = extra["engine"]
@@ -94,26 +94,31 @@ def save_16bit_model(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Write the whole state dict in the compute dtype, for `torch.load`. It is collective."""
-    owner, path = owner_of_model(self), Path(save_dir, save_filename)
-    owner.require_sound()
-    meet(owner, "save_16bit_model", path)
-    roll, writes = owner.roll, self.get_data_parallel_rank() == 0
-    kinds = export.whole_kinds(owner, self.module, owner.config.compute_dtype)
+    zero_state, path = zero_state_of(self), Path(save_dir, save_filename)
+    zero_state.require_consistent()
+    begin(zero_state, "save_16bit_model", path)
+    coordinator, writes = zero_state.coordinator, self.get_data_parallel_rank() == 0
+    kinds = export.whole_kinds(zero_state, self.module, zero_state.config.compute_dtype)
     frozen = [
         n for n, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad
     ]
-    for name in set().union(*roll.share(frozen)) if exclude_frozen_parameters else ():
+    for name in (
+        set().union(*coordinator.all_gather_object(frozen)) if exclude_frozen_parameters else ()
+    ):
         kinds.pop(name, None)
     kept = f"An earlier {path} is kept."
-    with together(owner, kept):
+    with failing_on_all_ranks(zero_state, kept):
         if writes:
             # torch.save takes all tensors at once, so they wait in a file.
             (folder := files.Folder(path.parent)).prepare()
             state = dict(zip(kinds, folder.reserve(list(kinds.values())), strict=True))
     failure = export.stream(
-        owner, self.module, kinds, lambda name, t: files.store(state[name].view(-1), t.reshape(-1))
+        zero_state,
+        self.module,
+        kinds,
+        lambda name, t: files.store(state[name].view(-1), t.reshape(-1)),
     )
-    with together(owner, kept):
+    with failing_on_all_ranks(zero_state, kept):
         if failure is not None:
             raise failure
         if writes:

@@ -14,7 +14,7 @@ from zerograph.config import batch_sizes
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.lookup import Wrapper, owner_of_model
+from zerograph.lookup import Wrapper, zero_state_of
 
 
 class DeepSpeedEngine(Wrapper):
@@ -41,19 +41,19 @@ class DeepSpeedEngine(Wrapper):
         self.training_dataloader: dataloader.DeepSpeedDataLoader | None = None
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
 
-        owner = owner_of_model(model)
-        self._settings, self._owner = owner.config, owner
-        communicator = owner.communicator
+        zero_state = zero_state_of(model)
+        self._settings, self._zero_state = zero_state.config, zero_state
+        communicator = zero_state.communicator
         self.device = communicator.device
         self.data_parallel_group = communicator.group
         self.dp_world_size, self.world_size = communicator.size, comm.get_world_size()
         self.global_rank, self.local_rank = comm.get_rank(), comm.get_local_rank()
 
-        self._batches = batch_sizes.solve(vars(owner.config), communicator.size)
+        self._batches = batch_sizes.solve(vars(zero_state.config), communicator.size)
         self._boundary: bool | None = None
         self._stepped = self._destroyed = False
         # Since the latest update: whether a loss was scaled, and the model's backwards by then.
-        self._scaled, self._backwards = False, owner.backwards
+        self._scaled, self._backwards = False, zero_state.backwards
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -86,16 +86,16 @@ class DeepSpeedEngine(Wrapper):
         """Run a backward, and return the loss divided by `gradient_accumulation_steps`."""
         loss = loss / self._batches.micro_steps if scale_wrt_gas else loss
         scaled = self._scaled_up(loss)
-        as_it_is = self.is_gradient_accumulation_boundary() or self._owner.coalescing
-        with contextlib.nullcontext() if as_it_is else self._owner.no_sync():
+        as_it_is = self.is_gradient_accumulation_boundary() or self._zero_state.coalescing
+        with contextlib.nullcontext() if as_it_is else self._zero_state.no_sync():
             scaled.backward(retain_graph=retain_graph)
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call this after every micro-batch. At a boundary it updates, clears and schedules."""
         optimizer = self._require_optimizer()
-        if self._owner.coalescing or self._owner.in_no_sync:
-            block = "coalesce_grad_reduction" if self._owner.coalescing else "no_sync"
+        if self._zero_state.coalescing or self._zero_state.in_no_sync:
+            block = "coalesce_grad_reduction" if self._zero_state.coalescing else "no_sync"
             raise UnsupportedError(f"engine.step cannot run inside {block}. Step after the block.")
         self._stepped = False
         if self.is_gradient_accumulation_boundary():
@@ -104,7 +104,7 @@ class DeepSpeedEngine(Wrapper):
             optimizer.zero_grad()
             # The optimizer may have only some of the parameters.
             self.module.zero_grad()
-            self._scaled, self._backwards = False, self._owner.backwards
+            self._scaled, self._backwards = False, self._zero_state.backwards
             self._stepped = True
             self.global_steps += 1
             self.global_samples += self._batches.whole or 0
@@ -114,14 +114,14 @@ class DeepSpeedEngine(Wrapper):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """As `model.no_sync()`, at any stage."""
-        return self._owner.no_sync()
+        return self._zero_state.no_sync()
 
     @contextlib.contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
         """As `zerograph.coalesce_grad_reduction`. It leaves the boundary flag as it was."""
         before = self._boundary
         try:
-            with self._owner.coalesce():
+            with self._zero_state.coalesce():
                 yield
         finally:
             self._boundary = before
@@ -203,8 +203,8 @@ class DeepSpeedEngine(Wrapper):
             self.optimizer.load_own_state({})
         self.optimizer = self.lr_scheduler = self.training_dataloader = None
         if not self._destroyed:
-            self._owner.drop_gradients()
-            self._owner.free_buffers()
+            self._zero_state.drop_gradients()
+            self._zero_state.free_buffers()
         self._destroyed = True
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -234,7 +234,7 @@ class DeepSpeedEngine(Wrapper):
         return self._settings.gradient_clipping or 0.0
 
     def get_data_parallel_rank(self) -> int:
-        return self._owner.rank
+        return self._zero_state.rank
 
     def zero_optimization_stage(self) -> int:
         return self._settings.stage
@@ -253,7 +253,7 @@ class DeepSpeedEngine(Wrapper):
         return optimizer.scale(loss)
 
     def _require_scaled(self) -> None:
-        bare = not self._scaled and self._owner.backwards > self._backwards
+        bare = not self._scaled and self._zero_state.backwards > self._backwards
         if bare and (self._batches.micro_steps > 1 or self.fp16_enabled()):
             raise UnsupportedError(
                 "The gradients come from a plain loss.backward(), which neither divides by "

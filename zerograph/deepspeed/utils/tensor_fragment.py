@@ -19,7 +19,7 @@ from zerograph.optim.step_hooks import is_elementwise
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
     place = _Place(param)
-    place.meet("safe_get_full_fp32_param", place.master)
+    place.assert_same_across_ranks("safe_get_full_fp32_param", place.master)
     return place.whole(place.master)
 
 
@@ -29,7 +29,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if (unreduced := place.unreduced()) is not None:
         return _widened(unreduced)
     gradient = place.gradient()
-    place.meet("safe_get_full_grad", gradient)
+    place.assert_same_across_ranks("safe_get_full_grad", gradient)
     return None if gradient is None else place.whole(gradient)
 
 
@@ -37,7 +37,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
     """`None` before the parameter's first step. A counter such as `step` comes as it is."""
     place = _Place(param)
     value = place.state(optim_state_key)
-    place.meet(f"safe_get_full_optimizer_state of '{optim_state_key}'", value)
+    place.assert_same_across_ranks(f"safe_get_full_optimizer_state of '{optim_state_key}'", value)
     return place.whole(value) if is_elementwise(optim_state_key, value, place.master) else value
 
 
@@ -96,18 +96,18 @@ class _Place:
 
     def __init__(self, parameter: Tensor) -> None:
         self.sharded = sharded = require_sharded(parameter)
-        self.owner, self.master, self.slot = sharded.owner, sharded.master, sharded.slot
+        self.zero_state, self.master, self.spec = sharded.zero_state, sharded.master, sharded.spec
 
-    def meet(self, doing: str, found: Any) -> None:
+    def assert_same_across_ranks(self, doing: str, found: Any) -> None:
         facts = {
-            "The model": f"number {self.owner.communicator.model}",
-            "The parameter": f"'{self.slot.name}'",
+            "The model": f"number {self.zero_state.communicator.model}",
+            "The parameter": f"'{self.spec.name}'",
             "What is asked for": "missing" if found is None else "there",
         }
-        self.owner.together(doing, facts)
+        self.zero_state.assert_same_across_ranks(doing, facts)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        return _widened(self.owner.sharder.whole(tensor, self.slot))
+        return _widened(self.zero_state.sharder.whole(tensor, self.spec))
 
     def gradient(self) -> Tensor | None:
         unreduced = self.sharded.unreduced_grad
@@ -121,25 +121,25 @@ class _Place:
     def unreduced(self) -> Tensor | None:
         """This rank's sum, inside a coalescing block."""
         gradient = self.sharded.unreduced_grad
-        if not self.owner.coalescing or self.master.grad is None:
+        if not self.zero_state.coalescing or self.master.grad is None:
             return None
         if gradient is not None and gradient.local is not None:
             return gradient.local
-        if self.owner.has_budget:
+        if self.zero_state.has_budget:
             raise UnsupportedError(
-                f"The gradient of '{self.slot.name}' is reduced already, since 'memory_budget' has "
+                f"The gradient of '{self.spec.name}' is reduced already, since 'memory_budget' has "
                 "no room to postpone it, so this rank's own is gone. Use it after the coalescing "
                 "block, or raise the budget."
             )
         return None
 
     def state(self, key: str) -> Any:
-        self.owner.fold_states()
-        states = (optimizer.state.get(self.master) for optimizer in self.owner.optimizers)
+        self.zero_state.fold_states()
+        states = (optimizer.state.get(self.master) for optimizer in self.zero_state.optimizers)
         state = next(filter(None, states), None)
         if state is not None and key not in state:
             raise UnsupportedError(
-                f"The optimizer has no '{key}' for '{self.slot.name}'. Ask for one of {[*state]}."
+                f"The optimizer has no '{key}' for '{self.spec.name}'. Ask for one of {[*state]}."
             )
         return None if state is None else state[key]
 
@@ -147,16 +147,16 @@ class _Place:
         value = self.state(key)
         if not is_elementwise(key, value, self.master):
             raise UnsupportedError(
-                f"The optimizer has no '{key}' in the shape of '{self.slot.name}'. Set a moment "
+                f"The optimizer has no '{key}' in the shape of '{self.spec.name}'. Set a moment "
                 "such as 'exp_avg', after the first step."
             )
         return value  # type: ignore[no-any-return]
 
     def rows_of(self, value: Tensor) -> Tensor:
-        self._require_shape(value, self.slot.shape)
+        self._require_shape(value, self.spec.shape)
         if isinstance(value, DTensor):
-            return _torch.local_tensor(self.owner.reshard(self.sharded.index, value))
-        return self.slot.shard_of(value, self.owner.rank)
+            return _torch.local_tensor(self.zero_state.reshard(self.sharded.index, value))
+        return self.spec.shard_of(value, self.zero_state.rank)
 
     def as_rows(self, value: Tensor) -> Tensor:
         own = _torch.local_tensor(self.master)
@@ -171,7 +171,7 @@ class _Place:
     def _require_shape(self, value: Tensor, shape: tuple[int, ...]) -> None:
         if tuple(value.shape) != shape:
             raise UnsupportedError(
-                f"The value for '{self.slot.name}' has shape {tuple(value.shape)}. "
+                f"The value for '{self.spec.name}' has shape {tuple(value.shape)}. "
                 f"Pass one of shape {shape}."
             )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from zerograph.capture.modules import site_of
+from zerograph.capture.modules import module_state_of
 from zerograph.errors import ConfigError
 from zerograph.lookup import unwrapped
 from zerograph.sharding.units import LEAF_MARK, find_leaves
@@ -42,7 +42,7 @@ def _mark(
     found = list(dict.fromkeys(module for kind in classes for module in find_leaves(model, kind)))
     if must_match and not found:
         raise ConfigError(f"The model has no module of {classes!r}. Check the classes.")
-    if site_of(model) is not None:
+    if module_state_of(model) is not None:
         message = "The model's units are fixed by now, so leaves change nothing. Set them earlier."
         warnings.warn(message, stacklevel=3)
     for module in found:

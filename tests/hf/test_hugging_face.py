@@ -1,0 +1,169 @@
+"""From `from_pretrained` to `export`, with the real libraries."""
+
+import os
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import zerograph
+from benchmarks import window
+from tests.hf.test_transformers import DECODER, build, loss_of
+from tests.launching import torchrun
+from tests.models import Awkward, Block
+from tests.ranks import on_ranks, slow
+from tests.world import capture, plain_loop, runtime_of
+from zerograph import cli
+from zerograph.checkpoint import tensor_files
+
+EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
+
+
+def both_exports(world, model, folder):
+    """From the model, and offline from its checkpoint."""
+    zerograph.export(model, folder / "live")
+    zerograph.save(folder / "checkpoint", model)
+    if world.rank == 0:
+        cli.main(["export", str(folder / "checkpoint"), str(folder / "offline")])
+    dist.barrier(world.group)
+    return folder / "live", folder / "offline"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", slow("t5")])
+@on_ranks(2, 3)
+def test_load_train_and_export(world, tmp_path, name):
+    reference = build(name).eval()
+    reference.save_pretrained(tmp_path / "source")
+    dist.barrier(world.group)
+    kind = type(reference)
+    model = zerograph.hf.from_pretrained(
+        kind, tmp_path / "source", EAGER, process_group=world.group
+    )
+    plain_loop(loss_of, steps=1)(reference, world.mean)
+    with capture(False):
+        plain_loop(loss_of, steps=1)(model, world.own)
+    with pytest.raises(zerograph.UnsupportedError, match=r"zerograph\.export"):
+        model.save_pretrained(tmp_path / "shards")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensor_files, "_LARGEST_FILE", 9000)
+        zerograph.export(model, tmp_path / "live")
+        assert (tmp_path / "live" / "model.safetensors.index.json").exists()
+        torch.testing.assert_close(
+            kind.from_pretrained(tmp_path / "live").state_dict(), reference.state_dict()
+        )
+    for folder in both_exports(world, model, tmp_path):
+        loaded, report = kind.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values()) and loaded.num_parameters() == reference.num_parameters()
+        torch.testing.assert_close(loaded.state_dict(), reference.state_dict())
+        assert len(os.listdir(folder)) == 3
+
+
+@on_ranks(4)
+def test_loading_never_holds_the_whole_model(world, tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 8}
+    reference = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | sizes))
+    reference.bfloat16().save_pretrained(tmp_path)
+    dist.barrier(world.group)
+
+    def load():
+        options = {"process_group": world.group, "dtype": torch.float32}
+        zerograph.hf.from_pretrained(AutoModelForCausalLM, tmp_path, EAGER, **options)
+
+    # The profiler counts the mapping of the file, whose pages are given back as it is read.
+    peak = (
+        window.peak_bytes(load, torch.device("cpu"))
+        - (tmp_path / "model.safetensors").stat().st_size
+    )
+    assert peak < 0.45 * 4 * reference.num_parameters()
+
+
+@pytest.mark.exhaustive
+@on_ranks(2)
+def test_a_pretrained_model_from_the_hub(world, tmp_path):
+    name = "distilbert/distilgpt2"
+    try:
+        reference = AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"The hub does not serve {name}: {error}")
+    model = zerograph.hf.from_pretrained(
+        AutoModelForCausalLM, name, EAGER, process_group=world.group
+    )
+    with capture(False):
+        torch.testing.assert_close(loss_of(model, 0), loss_of(reference, 0))
+    zerograph.export(model, tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["awkward", "experts"])
+@on_ranks(4)
+def test_other_models_export_their_state_dict(world, tmp_path, kind):
+    model = Awkward() if kind == "awkward" else zerograph.MoE(6, Block(), 4, ep_size=2)
+    for parameter in model.parameters():
+        parameter.data.copy_(torch.randn(parameter.shape) * 3)
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    for folder in both_exports(world, world.compile(model), tmp_path):
+        torch.testing.assert_close(
+            load_file(folder / "model.safetensors"), expected, atol=0, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "captured"), [(False, False), (True, False), slow(False, True)]
+)
+@on_ranks(2)
+def test_lora_with_checkpointing_on_a_frozen_bf16_base(world, tmp_path, reentrant, captured):
+    def adapt(base):
+        torch.manual_seed(1)
+        base.activation_checkpointing_enable({"use_reentrant": reentrant})
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        return peft.get_peft_model(base, lora).train()
+
+    source = tmp_path / "source"
+    build("llama").bfloat16().save_pretrained(source)
+    dist.barrier(world.group)
+    reference = adapt(AutoModelForCausalLM.from_pretrained(source))
+    options = {"adapt": adapt, "process_group": world.group}
+    model = zerograph.hf.from_pretrained(AutoModelForCausalLM, source, EAGER, **options)
+    optimizers = [
+        torch.optim.AdamW(each.parameters(), 0.01, eps=0.01) for each in (reference, model)
+    ]
+    for each, optimizer, over_ranks in zip(
+        (reference, model), optimizers, (world.mean, world.own), strict=True
+    ):
+        with capture(captured):
+            over_ranks(lambda rank, each=each: loss_of(each, rank)).backward()
+        optimizer.step()
+
+    for name, parameter in model.named_parameters():
+        trains = "lora_" in name
+        assert parameter.dtype == (torch.float32 if trains else torch.bfloat16)
+        assert (parameter.grad is not None) == (parameter in optimizers[1].state) == trains
+    assert runtime_of(model).communicator.traffic.reductions == 2
+    for folder in both_exports(world, model, tmp_path):
+        assert sorted(os.listdir(folder)) == ["adapter_config.json", "adapter_model.safetensors"]
+        loaded = peft.PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(source), folder
+        )
+        torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), atol=1e-4, rtol=0)
+    with zerograph.unwrap_model_for_generation(model), torch.no_grad():
+        model.merge_adapter()
+        assert loss_of(model, 0).item() == pytest.approx(loss_of(reference, 0).item(), rel=0.01)
+        model.unmerge_adapter()
+
+
+@pytest.mark.processes
+def test_the_trainers_equal_the_stock_ones_under_ddp_and_the_examples_run(tmp_path):
+    options = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
+    assert torchrun(2, "-m", "tests.trainers", tmp_path, **options).count("passed") == 2
+
+
+def test_a_trainer_whose_private_method_was_renamed_is_refused(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_clip_grad_norm")
+    with pytest.raises(zerograph.UnsupportedError, match="has no _clip_grad_norm"):
+        zerograph.hf.Trainer(build("llama"))
