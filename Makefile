@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 GPU_PARTS := gpu-1b gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
 OUT ?= results
 
-.PHONY: demo test lint benchmark gpu $(GPU_PARTS)
+.PHONY: demo test quick lint benchmark gpu $(GPU_PARTS)
 
 demo: $(VENV)/.examples
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --nproc-per-node $(RANKS) \
@@ -19,6 +19,9 @@ demo: $(VENV)/.examples
 test: lint
 	$(BIN)/python -m tests.hostcuda
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+quick: $(VENV)/.test
+	$(BIN)/pytest --quick --ignore tests/gpu --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
