@@ -126,11 +126,12 @@ def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
     for block in blocks:
         if name == "fsdp2-compile":
             block.compile()
-        elif name in EXPERTS:
-            # This leaves FSDP2's hooks outside the compiled code, where they break no graph.
-            block.forward = torch.compile(block.forward)
         stays = name in EXPERTS and block is blocks[-1]
         fully_shard(block, **options | ({"reshard_after_forward": False} if stays else {}))
+        if name in EXPERTS:
+            # This leaves FSDP2's hooks outside the compiled code, where they break no graph. It
+            # comes last, since only the forward of the class that FSDP2 has just made checkpoints.
+            block.forward = torch.compile(block.forward)
     fully_shard(model, **options)
     if name == "fsdp2-expert":
         expert.compile_loss(model)

@@ -10,10 +10,14 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks import contenders
+from benchmarks.contenders import Setting
 from benchmarks.expert import ChunkedLoss
 from benchmarks.report import compare
+from benchmarks.workloads import Workload, blocks_of, build_model
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, python, torchrun
+from tests.ranks import on_ranks
 
 SCRIPT = """
 import torch, zerograph
@@ -127,6 +131,18 @@ def test_only_capture_reaches_past_zero_state_into_the_runtime():
         if any(isinstance(node, ast.Attribute) and node.attr == "runtime" for node in nodes):
             users.add(path.relative_to(source).parts[0])
     assert users == {"capture", "runtime", "state.py"}
+
+
+@pytest.mark.parametrize("contender", ["zerograph", "fsdp2-expert"])
+@on_ranks(4)
+def test_a_contender_recomputes_each_block_under_checkpointing(world, contender):
+    workload = Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", checkpointing=True)
+    model, runs = build_model(None, workload), []
+    blocks_of(model)[1].self_attn.register_forward_hook(lambda *_: runs.append(1))
+    setting = Setting(workload, torch.device("cpu"), options={"backend": "eager"})
+    with torch.compiler.set_stance("force_eager"):
+        contenders.build(contender, model, setting)([torch.zeros(1, 4, dtype=torch.long)])
+    assert len(runs) == 2
 
 
 def test_ratios_are_medians_of_rounds_and_losses_must_agree():
