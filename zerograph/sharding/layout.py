@@ -8,7 +8,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 import torch
 from torch import nn
@@ -21,7 +20,7 @@ from zerograph.sharding.units import Use, find_experts, find_uses
 # Generated kernels assume aligned inputs, and NCCL is fastest on them.
 _ALIGNMENT = 256
 # A parameter stays on dimension 0 while its largest shard is at most so many even ones.
-_MOST_IMBALANCE = Fraction(5, 4)
+_MOST_IMBALANCE = 1.25
 
 
 @dataclass(frozen=True)
@@ -276,7 +275,7 @@ def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:
     """Dimension 0, unless a parameter of `threshold` elements or more divides badly there."""
     if not shape or math.prod(shape) < max(1, threshold):
         return 0
-    imbalances = [Fraction(-(-size // ranks) * ranks, size) for size in shape]
+    imbalances = [-(-size // ranks) * ranks / size for size in shape]
     return 0 if imbalances[0] <= _MOST_IMBALANCE else imbalances.index(min(imbalances))
 
 
