@@ -107,7 +107,9 @@ def reduction_bytes(
                 rows //= hop.size
                 stages.append((hop, (hop.size - 1) * rows * GRADIENT_FORMAT.nbytes([spec.chunk])))
         else:
-            padded = traits.padded or layout.units[spec.unit].packed
+            # A gradient that is copied before it is sent travels with its buffer's padding.
+            copied = layout.units[spec.unit].packed or traits.needs_staging(spec, dtype)
+            padded = traits.padded or copied
             sent = (_ranks(layout, sharding.shard_group) - 1) * own if padded else spec.numel - own
             stages.append((sharding.shard_group, sent * traits.dtype_sent(dtype).itemsize))
         if sharding.replicate_group.size > 1:

@@ -90,15 +90,11 @@ class BackendTraits:
         return [staging, sum(aligned(self.inbox_rows(size) * chunk) for chunk in chunks)]
 
     def _staging_bytes(self, dtypes: Mapping[ParamSpec, torch.dtype]) -> int:
-        return sum(
-            aligned(
-                spec.chunk
-                * spec.sharding.shard_group.size
-                * self.staged_dtype(spec, dtype).itemsize
-            )
-            for spec, dtype in dtypes.items()
-            if self.needs_staging(spec, dtype)
-        )
+        total = 0
+        for spec, dtype in dtypes.items():
+            numel = spec.chunk * spec.sharding.shard_group.size * self.needs_staging(spec, dtype)
+            total += aligned(numel * self.staged_dtype(spec, dtype).itemsize)
+        return total
 
 
 class QuantizationFormat(NamedTuple):
