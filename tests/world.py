@@ -14,6 +14,7 @@ from zerograph import _torch
 from zerograph.capture.modules import module_state_of
 from zerograph.comm.transports import Pairwise
 from zerograph.offload import copy_engine as copy_engines
+from zerograph.sharding import layout
 
 # A rank's process sets this as it starts.
 DEVICE = torch.device("cpu")
@@ -86,6 +87,11 @@ def make_hostile(model):
 def capture(enabled):
     """Without capture, all of a model runs as the code that Dynamo gives up on does."""
     return contextlib.nullcontext() if enabled else torch.compiler.set_stance("force_eager")
+
+
+def on_dimension_0():
+    """Shard every parameter on dimension 0, where its collectives need no buffer of their own."""
+    return mock.patch.object(layout, "choose_shard_dim", lambda *_, **__: 0)
 
 
 class World:

@@ -18,7 +18,7 @@ from tests.models import (
     WeightEscapes,
 )
 from tests.ranks import on_ranks
-from tests.world import PARTLY, REFUSED, data, plain_loop, runtime_of
+from tests.world import PARTLY, REFUSED, data, on_dimension_0, plain_loop, runtime_of
 from zerograph.capture.lowering import KernelCache
 
 DEPTH = 12
@@ -46,7 +46,8 @@ def graphs_compiled():
 def test_graph_breaks_cost_no_communication(world, breaks):
     before = graphs_compiled()
     loop, captured = plain_loop(steps=2, lr=0.01), CAPTURED.get(breaks, True)
-    model = world.check(BROKEN[breaks](), loop, captured, capture=scope(breaks))
+    with on_dimension_0():
+        model = world.check(BROKEN[breaks](), loop, captured, capture=scope(breaks))
     traffic = zerograph.explain(model).traffic
     # Each step gathers every block twice but the last two, which stay for the backward.
     # Reading the weights at the end takes one more gather for each parameter.

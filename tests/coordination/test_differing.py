@@ -17,7 +17,17 @@ import zerograph
 from tests.hf.test_transformers import build, loss_of, tokens
 from tests.models import Block, BreakInside, Experts, Routed, Stack
 from tests.ranks import on_ranks
-from tests.world import PARTLY, capture, data, micro_loop, plain_loop, postponing, runtime_of, whole
+from tests.world import (
+    PARTLY,
+    REFUSED,
+    capture,
+    data,
+    micro_loop,
+    plain_loop,
+    postponing,
+    runtime_of,
+    whole,
+)
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
@@ -100,7 +110,8 @@ def test_one_rank_runs_eagerly_while_the_other_runs_a_graph(world):
         with capture(rank == step % 2):
             return model(data(step, rank)).square().mean()
 
-    world.check(Stack(), plain_loop(loss))
+    # In the last of the three steps, rank 0 runs the graph.
+    world.check(Stack(), plain_loop(loss), captured=True if world.rank == 0 else REFUSED)
 
 
 @on_ranks(2)

@@ -137,7 +137,7 @@ def test_state_in_files_is_not_resident_and_goes_with_the_model(world):
 def test_a_killed_jobs_files_go_at_the_next_start_and_a_living_ones_stay(tmp_path):
     script = f"""
 import pathlib, torch
-from zerograph.runtime.offload.files import Folder
+from zerograph.offload.files import Folder
 kept = Folder(pathlib.Path({str(tmp_path)!r})).reserve([((9,), torch.float32)])
 print(flush=True)
 input()

@@ -130,12 +130,12 @@ def resident_bytes(model):
     return sum({s._cdata: s.nbytes() for s in storages}.values())
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize(("stage", "budget"), [(1, "1GiB"), (2, None)])
 @on_ranks(2)
-def test_each_kind_frees_its_memory(world, stage):
+def test_each_kind_frees_its_memory(world, stage, budget):
     model = Stack(depth=2, width=64, hidden=256)
     shard = sum(parameter.nbytes for parameter in model.parameters()) // 2
-    world.compile(model, hostile=False, stage=stage)
+    world.compile(model, hostile=False, stage=stage, memory_budget=budget)
     optimizer = torch.optim.AdamW(model.parameters())
     with capture(False):
         for _ in range(2):
@@ -146,8 +146,8 @@ def test_each_kind_frees_its_memory(world, stage):
         optimizer.zero_grad()
         with model.no_sync():
             model(data(0, shape=(1, 64))).sum().backward()
-    # At stage 1 the gradients wait, and are whole.
-    sizes = 2 * shard, shard, 2 * shard, shard * (3 - stage), shard // 2
+    # At stage 1 the gradients wait, and are whole. Only a budget keeps a reduction's idle buffer.
+    sizes = 2 * shard, shard, 2 * shard, shard * (3 - stage), shard // 2 if budget else 0
     with tempfile.TemporaryDirectory() as folder:
         for kind, size in zip(OffloadStateTypeEnum, sizes, strict=True):
             before = resident_bytes(model)

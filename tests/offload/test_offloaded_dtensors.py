@@ -84,7 +84,7 @@ def test_what_autograd_accumulates_ends_up_on_its_tier(world):
     spec = types.SimpleNamespace(
         placement=OffloadPlacement(master="cpu", gradient="cpu", state="cpu")
     )
-    reducer = types.SimpleNamespace(for_autograd={}, answers=set())
+    reducer = types.SimpleNamespace(for_autograd={}, autograd_grad_params=set())
     layout, group_state = (
         types.SimpleNamespace(specs=[spec]),
         types.SimpleNamespace(coordinator=None),

@@ -15,7 +15,7 @@ import zerograph
 from tests.coordination.test_mismatches import loss_of, weights_stay
 from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data, postponing, runtime_of, whole
+from tests.world import capture, data, on_dimension_0, postponing, runtime_of, whole
 from zerograph import UnsupportedError
 
 # With a large eps, Adam shows a wrongly scaled gradient as SGD does.
@@ -127,7 +127,8 @@ def test_16_bits_equal_cast_copies_and_later_edits_reach_them(world, settings, k
 @pytest.mark.parametrize("stage", [0, 2])
 @on_ranks(3)
 def test_the_update_writes_the_16_bit_weights_and_one_rank_can_evaluate(world, stage):
-    model, optimizer = sharded_pair(world, "adamw", Stack(), stage=stage, precision="bf16")
+    with on_dimension_0():
+        model, optimizer = sharded_pair(world, "adamw", Stack(), stage=stage, precision="bf16")
     communicator = runtime_of(model).communicator
     backward(world, model, optimizer, 0)
     with (

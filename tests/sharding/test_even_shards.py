@@ -4,7 +4,6 @@ import copy
 import functools
 import io
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -21,15 +20,19 @@ from tests.models import FewRows
 from tests.offload.test_offload import check, clipped_loop
 from tests.optim.test_zenflow import against_the_reference
 from tests.ranks import on_ranks, slow
-from tests.world import World, capture, data, loss_of, micro_loop, plain_loop, use_transport
+from tests.world import (
+    World,
+    capture,
+    data,
+    loss_of,
+    micro_loop,
+    on_dimension_0,
+    plain_loop,
+    use_transport,
+)
 from zerograph.comm.transports import Transport
 from zerograph.deepspeed import utils
 from zerograph.sharding import layout
-
-
-def on_dimension_0():
-    """Shard as the first release did."""
-    return mock.patch.object(layout, "choose_shard_dim", lambda *_, **__: 0)
 
 
 def through_a_file(state):

@@ -66,7 +66,7 @@ class UnreducedGrad(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         if self.local is None:
             return repr(self.reduced)
-        return f"WaitingGradient(shape={tuple(self.local.shape)}, dtype={self.local.dtype})"
+        return f"UnreducedGrad(shape={tuple(self.local.shape)}, dtype={self.local.dtype})"
 
     @classmethod
     def __torch_function__(
