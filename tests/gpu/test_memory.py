@@ -43,7 +43,9 @@ def test_between_steps_a_rank_holds_its_model_states_and_little_else(world, sett
 
 
 def test_the_peak_as_one_of_eight_ranks(tmp_path):
-    (tmp_path / "fake.py").write_text(ON_FAKE_RANKS)
+    # The script ends with a backward. Autograd's device thread may still be freeing that, and
+    # aborts the process if it asks for the GIL while Python exits.
+    (tmp_path / "fake.py").write_text(ON_FAKE_RANKS + "import time; time.sleep(0.5)\n")
     peaks = python("-m", "tests.gpu.spawned", tmp_path / "fake.py").split()
     # Shards and their gradients are a quarter of the model.
     assert len(peaks) == 3 and all(0.25 < float(peak) < 0.7 for peak in peaks), peaks
