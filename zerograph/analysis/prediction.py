@@ -17,7 +17,7 @@ from zerograph.analysis.formulas import (
     total,
 )
 from zerograph.analysis.simulation import Event, Job, simulate
-from zerograph.analysis.timing import COPIES, MeshDim, time_step
+from zerograph.analysis.timing import COPIES, Span, time_step
 from zerograph.schedule.nodes import AllGather, Compute, Offload, ReduceScatter
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import Tier
@@ -134,7 +134,7 @@ def names_in(layout: Layout, unit: int | None, params: tuple[int, ...]) -> dict[
     return {"units": [u.name for u in [u for u in units if not u.packed] or units], **fields}
 
 
-def _node(layout: Layout, point: Point, event: Event, span: MeshDim) -> dict[str, Any]:
+def _node(layout: Layout, point: Point, event: Event, span: Span) -> dict[str, Any]:
     amount: dict[str, Any] = {"flops": point(event.flops)} if event.op == Compute.op else {}
     if event.op in (AllGather.op, ReduceScatter.op):
         amount = {"sent_bytes": point(event.sent), "via": event.via}

@@ -35,7 +35,7 @@ COPIES = Offload.op, Reload.op
 _LANES = {**dict.fromkeys(TRANSFERS, "link"), Offload.op: "outward", Reload.op: "inward"}
 
 
-class MeshDim(NamedTuple):
+class Span(NamedTuple):
     """An event's times in seconds. Micro-steps that are alike take the time of one."""
 
     issued: float
@@ -46,7 +46,7 @@ class MeshDim(NamedTuple):
 
 @dataclass(frozen=True)
 class Timing:
-    spans: list[MeshDim]
+    spans: list[Span]
     step: float
     compute: float
     communication: float
@@ -67,7 +67,7 @@ def time_step(events: Sequence[Event], point: Point) -> Timing:
         if event.op in COPIES and not event.hidden:
             seconds[position] = point(event.moved) / point.values[HOST_BANDWIDTH]
             seconds[position] += point(event.disk) / point.values[DISK_BANDWIDTH]
-    spans: list[MeshDim] = []
+    spans: list[Span] = []
     clock = 0.0
     for _, group in itertools.groupby(enumerate(events), lambda item: item[1].phase.micro_step):
         numbered = dict(group)
@@ -83,7 +83,7 @@ def time_step(events: Sequence[Event], point: Point) -> Timing:
             busy = seconds[position] > 0 and (lane, position) in critical
             if event.op == Compute.op:
                 issued -= seconds[position]
-            spans.append(MeshDim(issued, end - seconds[position], end, busy))
+            spans.append(Span(issued, end - seconds[position], end, busy))
         clock = max(done.values())
 
     def whole(chosen: Sequence[bool]) -> float:
