@@ -13,6 +13,8 @@ from benchmarks.workloads import model_config
 from zerograph.analysis import model_sources
 from zerograph.capture.offline import capture
 from zerograph.planning.planner import Planner
+from zerograph.schedule.nodes import Start
+from zerograph.schedule.order import order_of
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
@@ -66,7 +68,8 @@ def planning(model_name: str | None, setting: Setting, rounds: int) -> Figures:
         planner = planner_for(layout)
         planned = time.perf_counter()
         for cut in cuts:
-            planner.schedule(cut)
+            order = order_of(layout, cut.direction, [planner.lower(cut)])
+            planner.scheduler().schedule(order, Start())
         end = time.perf_counter()
         return laid_out - start, planned - laid_out, end - planned, end - start
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,16 @@ from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute
 
 
-def cut_segments(graph: fx.Graph, context: ir.Context) -> fx.Graph:
-    """Return a graph of `Compute` nodes, each followed by the `reduce` markers that it feeds."""
+def cut_segments(
+    graph: fx.Graph, context: ir.Context, regions: Mapping[int, Hashable] | None = None
+) -> fx.Graph:
+    """Return a graph of `Compute` nodes, each followed by the `reduce` markers that it feeds.
+
+    Small parameters cause no cut, except for those to which `regions` gives a region.
+    """
     weights = ir.weight_nodes(graph)
     floating = _floating_nodes(graph, weights)
-    runs = _split(graph, context, weights, floating)
+    runs = _split(graph, context, weights, floating, regions or {})
     terms = _gradient_terms(graph)
 
     outer = fx.Graph()
@@ -83,6 +88,7 @@ def _split(
     context: ir.Context,
     weights: dict[fx.Node, tuple[fx.Node, ...]],
     floating: set[fx.Node],
+    regions: Mapping[int, Hashable],
 ) -> list[list[fx.Node]]:
     # A gradient belongs to its unit from the op that makes it, which may precede any read.
     makes: dict[fx.Node, Any] = {}
@@ -94,7 +100,7 @@ def _split(
 
     runs: list[list[fx.Node]] = [[]]
     run_of: dict[fx.Node, list[fx.Node]] = {}
-    current: set[int] = set()
+    current: set[Hashable] = set()
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -110,7 +116,8 @@ def _split(
         params: list[Any] = [marker.args[0] for marker in markers]
         if node in makes:
             params.append(makes[node])
-        units = {u for u in context.units_of(tuple(params)) if not context.layout.units[u].packed}
+        units: set[Hashable] = {regions[param] for param in params if param in regions}
+        units.update(set(context.units_of(tuple(params))) - context.layout.packed_units)
         if not units <= current:
             if current:
                 runs.append([])

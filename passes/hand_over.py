@@ -1,4 +1,4 @@
-"""Ends a graph with a full window, for whatever runs next."""
+"""Ends a forward with a full window, for the backward that follows."""
 
 from torch import fx
 
@@ -16,8 +16,7 @@ from zerograph.schedule.nodes import (
 def hand_over(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     """Drop the releases that make room for nothing, and name what is still held at the end.
 
-    The last units of a forward are the first of its backward, and the rest of a unit often
-    follows a graph break. Either way they need no second gather.
+    The last units of a forward are the first of its backward, and so need no second gather.
     """
     segments = 0
     for node in reversed(ir.calls(graph, AllGather, Compute, Release)):

@@ -1,7 +1,7 @@
 """What the passes share: the markers, the context, and ways to find and place nodes.
 
-A graph enters the pipeline as ATen ops with `read` and `reduce` markers. It leaves as calls
-whose targets are the classes of `zerograph.schedule.nodes`. Tensors are a call's arguments,
+A captured graph has ATen ops with `read` and `reduce` markers. The passes work on calls whose
+targets are the classes of `zerograph.schedule.nodes`. Tensors are a call's arguments,
 the node's other fields are its keywords, and the order of the calls is the order of execution.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from zerograph import _torch
-from zerograph.schedule.nodes import Direction
+from zerograph.schedule.nodes import Direction, Start
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 
@@ -40,6 +40,7 @@ class Context:
     direction: Direction
     plan: Plan
     trainable: frozenset[int]
+    start: Start = Start()  # noqa: RUF009, it is immutable
 
     @property
     def route(self) -> tuple[int, ...]:

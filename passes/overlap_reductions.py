@@ -18,7 +18,7 @@ def overlap_reductions(graph: fx.Graph, context: ir.Context) -> fx.Graph:
             graph.erase_node(node)
         elif node.target is Compute:
             computed = True
-        elif one_by_one or (computed and not ir.field(node, "partial")):
+        elif one_by_one or computed:
             ir.insert_before(node, WaitReductions)
             computed = False
     return graph

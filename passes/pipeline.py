@@ -1,4 +1,4 @@
-"""The passes in their order, and the way from their graph to a schedule."""
+"""The passes in their order, and the way from their graph to nodes."""
 
 import operator
 import typing
@@ -18,11 +18,20 @@ from zerograph.passes.keep_resident import keep_resident
 from zerograph.passes.offload import offload
 from zerograph.passes.overlap_reductions import overlap_reductions
 from zerograph.passes.prefetch import prefetch
-from zerograph.schedule.nodes import Compute, Constant, Copy, Node, ReduceScatter, Schedule
+from zerograph.schedule.nodes import (
+    Accumulate,
+    AddToBucket,
+    Compute,
+    Constant,
+    Copy,
+    Node,
+    ReduceScatter,
+)
 
 Pass = Callable[[fx.Graph, ir.Context], fx.Graph]
 
-# The first pass depends on no plan. Its result is kept, and only the others run again.
+# The first pass cuts each captured graph, whatever the plan. The others run on the graph of a whole
+# forward or backward.
 PIPELINE: tuple[Pass, ...] = (
     cut_segments,
     insert_gathers,
@@ -34,10 +43,11 @@ PIPELINE: tuple[Pass, ...] = (
     offload,
     hand_over,
 )
+_WITH_INPUTS = Compute, ReduceScatter, Accumulate, AddToBucket, Copy
 
 
-def to_schedule(graph: fx.Graph, context: ir.Context, gradients: frozenset[int]) -> Schedule:
-    """Read off the nodes, unverified. A gradient marker counts as a reduction still to come."""
+def read_nodes(graph: fx.Graph) -> tuple[tuple[Node, ...], int, tuple[int | Constant, ...]]:
+    """Return the graph's nodes, the number of its inputs, and its results, all unverified."""
     values = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
     input_count = len(values)
 
@@ -51,7 +61,7 @@ def to_schedule(graph: fx.Graph, context: ir.Context, gradients: frozenset[int])
         if node.target not in typing.get_args(Node):
             raise ScheduleError(f"{node.target} is no schedule node")
         fields: dict[str, Any] = dict(node.kwargs)
-        if issubclass(node.target, Compute | ReduceScatter | Copy):  # type: ignore[arg-type]
+        if issubclass(node.target, _WITH_INPUTS):  # type: ignore[arg-type]
             fields["inputs"] = tuple(map(number, node.args))
         if node.target is Compute:
             items = sorted(node.users, key=lambda item: item.args[1])  # type: ignore[arg-type,return-value]
@@ -60,4 +70,4 @@ def to_schedule(graph: fx.Graph, context: ir.Context, gradients: frozenset[int])
         nodes.append(node.target(**fields))  # type: ignore[operator]
     returned: Any = graph.output_node().args[0]
     results = tuple(number(r) if isinstance(r, fx.Node) else Constant(r) for r in returned)
-    return Schedule(context.direction, context.plan, tuple(nodes), input_count, results, gradients)
+    return tuple(nodes), input_count, results

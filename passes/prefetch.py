@@ -3,11 +3,11 @@
 from torch import fx
 
 from zerograph.passes import ir
-from zerograph.schedule.nodes import AllGather, Compute, ReduceScatter, Release
+from zerograph.schedule.nodes import AllGather, Compute, Release
 
 
 def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
-    """Move gathers up as far as the plan says, and start those that follow this graph."""
+    """Move gathers up as far as the plan says."""
     computes = ir.calls(graph, Compute)
     if not computes:
         return graph
@@ -24,9 +24,6 @@ def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
             segment += 1
         else:
             fences[max(0, segment - context.plan.prefetch)].prepend(node)
-    for distance, unit in enumerate(_units_ahead(graph, context)):
-        fence = fences[max(0, len(computes) + distance - context.plan.prefetch)]
-        ir.insert_before(fence, AllGather, unit=unit)
     for fence in fences:
         graph.erase_node(fence)
     return graph
@@ -34,17 +31,3 @@ def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
 
 def _fence() -> None:
     """Holds a place while nodes move around it."""
-
-
-def _units_ahead(graph: fx.Graph, context: ir.Context) -> list[int]:
-    """List the units that follow this graph's in execution order, for after a graph break."""
-    gathered = {ir.field(node, "unit") for node in ir.calls(graph, AllGather)}
-    touched = gathered | {ir.field(node, "unit") for node in ir.calls(graph, ReduceScatter)}
-    # A tied unit stands in several places, so it does not say where this graph is.
-    places = [
-        place
-        for place, unit in enumerate(context.route)
-        if unit in touched and not context.layout.units[unit].tied
-    ]
-    following = context.route[places[-1] + 1 :][: context.plan.prefetch] if places else ()
-    return [unit for unit in dict.fromkeys(following) if unit not in gathered]

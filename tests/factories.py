@@ -42,6 +42,10 @@ def llama(layers=2):
     return hf.LlamaForCausalLM(config), {"input_ids": tokens, "labels": tokens.clone()}
 
 
+def deep_llama():
+    return llama(layers=8)
+
+
 def tied():
     config = hf.GPT2Config(vocab_size=300, n_embd=16, n_layer=8, n_head=2, use_cache=False)
     tokens = torch.ones(2, 8, dtype=torch.long)

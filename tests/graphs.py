@@ -8,6 +8,7 @@ import zerograph
 from zerograph.passes import ir
 from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import (
+    Accumulate,
     AllGather,
     Compute,
     HandOver,
@@ -16,6 +17,7 @@ from zerograph.schedule.nodes import (
     Wait,
     WaitReductions,
 )
+from zerograph.schedule.order import order_of
 from zerograph.sharding import backend_traits
 from zerograph.sharding.layout import build_layout
 
@@ -60,12 +62,19 @@ def graph_of(reads, gradients=()):
     return graph
 
 
-def schedule_of(planner, graph, direction="backward"):
-    return planner.schedule(planner.cut(graph, direction, lambda part: lambda args: part(*args)))
+def segments_of(planner, graph, direction="backward"):
+    return planner.lower(planner.cut(graph, direction, lambda part: lambda args: part(*args)))
+
+
+def schedule_of(planner, *graphs, direction="backward", start=None):
+    """The schedule for these graphs, one after the other: as planned, or for a start."""
+    pieces = [segments_of(planner, graph, direction) for graph in graphs]
+    order, scheduler = order_of(planner.layout, direction, pieces), planner.scheduler()
+    return scheduler.planned(order) if start is None else scheduler.schedule(order, start)
 
 
 def outline(schedule):
-    letters = {AllGather: "G", Wait: "W", Release: "F", ReduceScatter: "R"}
+    letters = {AllGather: "G", Wait: "W", Release: "F", ReduceScatter: "R", Accumulate: "A"}
     others = {Compute: "compute", WaitReductions: "WR", HandOver: "end"}
     return " ".join(
         others.get(type(node)) or f"{letters[type(node)]}{node.unit}" for node in schedule.nodes

@@ -70,8 +70,8 @@ def make_hostile(model):
     runtime.widest = runtime.most_buffers = 0
     start, release = gatherer.start, gatherer.release
 
-    def counting_start(unit):
-        start(unit)
+    def counting_start(unit, algorithm):
+        start(unit, algorithm)
         released_later = [u for u in gatherer.held if u not in runtime.plan.resident]
         runtime.widest = max(runtime.widest, len(released_later))
         runtime.most_buffers = max(runtime.most_buffers, len(gatherer.pool.storages))

@@ -88,12 +88,13 @@ def explain(
     return explain_pieces(
         unwrapped(model),
         zero_state.planner,
-        zero_state.ran,
+        {direction: ran.pieces for direction, ran in zero_state.ran.items()},
         read_assumptions(
             micro_steps, bandwidth, flops, device_memory, host_bandwidth, disk_bandwidth
         ),
         optimizer_states=2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
         coalescing=zero_state.coalescing,
+        orders={direction: ran.order for direction, ran in zero_state.ran.items()},
         epoch=zero_state.epoch,
         read_eagerly=tuple(sorted(zero_state.read_eagerly)),
         traffic=dataclasses.asdict(zero_state.communicator.traffic)

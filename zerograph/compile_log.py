@@ -32,6 +32,7 @@ class CompileLog:
     def __init__(self, rank: int) -> None:
         self.running: str | None = None
         self._rank = rank
+        self._causes: set[tuple[str, str]] = set()
 
     def forward(self) -> None:
         """Log the trace that Dynamo is starting. One call logs once, whatever its graph breaks."""
@@ -48,6 +49,14 @@ class CompileLog:
         self._log(
             "Compiling the backward of the graph that reads '%s', for its first run.", parameter
         )
+
+    def new_order(self, direction: str, cause: str) -> None:
+        """Log a second planning. After an `invalidate`, the same cause is not logged again."""
+        if (direction, cause) not in self._causes:
+            self._causes.add((direction, cause))
+            self._log(
+                "Planning the %s again in the order in which it ran: it %s.", direction, cause
+            )
 
     def _log(self, message: str, *values: str) -> None:
         if self._rank == 0:

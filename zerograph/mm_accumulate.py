@@ -58,10 +58,11 @@ def _product(left: Tensor, right: Tensor, place: int, transposed: bool) -> Tenso
     return result
 
 
-# `custom_op` would put several Python frames around each call.
-_library = torch.library.Library("zerograph", "FRAGMENT")
+# `custom_op` would put several Python frames around each call. In a profile, names that start with
+# `zerograph::` are the schedule's nodes.
+_library = torch.library.Library("zerograph_ops", "FRAGMENT")
 _library.define("product(Tensor left, Tensor right, int place, bool transposed) -> Tensor")
 _library.impl("product", _product, "CompositeExplicitAutograd")
-torch.library.register_fake("zerograph::product", _allocate, lib=_library)
+torch.library.register_fake("zerograph_ops::product", _allocate, lib=_library)
 
-PRODUCT = torch.ops.zerograph.product.default
+PRODUCT = torch.ops.zerograph_ops.product.default

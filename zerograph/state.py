@@ -28,20 +28,18 @@ from torch.optim import Optimizer
 
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
-from zerograph.compile_log import CompileLog
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.free_memory import FreeMemory
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
-from zerograph.planning.planner import Planner, SegmentedGraph, SegmentedGraphCache
-from zerograph.runtime.core import Runtime
-from zerograph.runtime.executor import Executor
+from zerograph.planning.planner import Planner, SegmentsCache
+from zerograph.runtime.core import Ran, Runtime
 from zerograph.runtime.grad_accumulation import UnreducedGrad
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.token_dispatch import TokenDispatcher
-from zerograph.schedule.nodes import Direction, Piece
+from zerograph.schedule.nodes import Direction
 from zerograph.sharding.placement import Tier
 
 _numbers = itertools.count()
@@ -137,21 +135,18 @@ class ZeroState:
         self.group_state, self.coordinator = group_state, group_state.coordinator
         self.runtime = Runtime(
             number,
-            planner.layout,
+            planner,
             params,
             communicator,
             group_state,
-            self.config,
-            planner.fallback,
             functools.partial(ZeroState._measure, weakref.proxy(self)),
         )
         self.copy_engine = self.runtime.copy_engine
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
-        self.compile_log = CompileLog(communicator.rank)
-        self.epoch = 0
+        self.compile_log = self.runtime.compile_log
         self.in_forward = False
-        # Which way a forward graph prefetches. A recomputed block prefetches backward.
-        self.prefetch_direction: Direction = "forward"
+        # Whether the running forward is a checkpoint's recomputation of a region.
+        self.recomputes_region = False
         # The unsharded copies that the user has at present, by parameter.
         self.unsharded: dict[int, nn.Parameter] = {}
         # Each raises if a forward must not run now. One that returns true has done its job.
@@ -168,8 +163,7 @@ class ZeroState:
         self._headroom = (
             FreeMemory(communicator.device, group_state.coordinator) if measures else None
         )
-        self.segmented_graphs = SegmentedGraphCache(planner.layout)
-        self._executors: dict[SegmentedGraph, Executor] = {}
+        self.segments = SegmentsCache(planner)
         self.refresh()
 
     @property
@@ -197,8 +191,13 @@ class ZeroState:
         return self.runtime.splits_experts
 
     @property
-    def ran(self) -> Mapping[Direction, Sequence[Piece]]:
-        """The schedules and the eager reads of the latest forward and backward."""
+    def epoch(self) -> int:
+        """How often the schedules were dropped, or planned again for another order."""
+        return self.runtime.epoch
+
+    @property
+    def ran(self) -> Mapping[Direction, Ran]:
+        """The planned orders of the latest forward and backward, and what the model's code did."""
         return self.runtime.ran
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -351,20 +350,11 @@ class ZeroState:
         promised = sum(sum(plan.shares) for plan in plans if plan.budget is not None)
         self.planner.spend_headroom(headroom.agree(promised))
 
-    def executor(self, segmented: SegmentedGraph) -> Executor:
-        """Return the executor of one graph with one set of parameters, under the current plan."""
-        schedule = self.planner.schedule(segmented, self.runtime.coalescing)
-        if segmented not in self._executors or self._executors[segmented].schedule is not schedule:
-            self._executors[segmented] = Executor(schedule)
-        return self._executors[segmented]
-
     def invalidate(self) -> None:
         """Drop every schedule and every gathered weight."""
-        self.epoch += 1
         self.planner.forget()
-        self._executors.clear()
         self.read_eagerly.clear()
-        self.runtime.reset()
+        self.runtime.invalidate()
         self.refresh()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

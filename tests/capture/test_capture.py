@@ -124,7 +124,8 @@ def test_invalidate_plans_again_with_the_same_kernels(world):
     second = zerograph.explain(model)
     assert (len(built), graphs_compiled()) == (kernels, graphs)
     assert second.epoch == first.epoch + 1
-    assert second.graphs == first.graphs and second.graphs[0] is not first.graphs[0]
+    assert second.schedules == first.schedules
+    assert second.schedules["forward"] is not first.schedules["forward"]
     torch.testing.assert_close([p.grad.to_local() for p in model.parameters()], gradients)
 
 

@@ -14,6 +14,8 @@ from zerograph import Config
 from zerograph.analysis import model_sources
 from zerograph.capture.offline import capture
 from zerograph.planning.planner import Planner
+from zerograph.schedule.nodes import Start
+from zerograph.schedule.order import order_of
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
@@ -67,7 +69,8 @@ def test_planning_for_4096_ranks_is_no_more_work_than_for_64(settings):
 
     def plan(ranks):
         planner = planner_for(ranks)
-        return planner.update, [planner.schedule(cut) for cut in cuts]
+        orders = [order_of(planner.layout, cut.direction, [planner.lower(cut)]) for cut in cuts]
+        return planner.update, [planner.scheduler().schedule(order, Start()) for order in orders]
 
     cuts = capture(model, example, planner_for(64))
     plan(64)

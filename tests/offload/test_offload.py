@@ -1,6 +1,7 @@
 """Offload changes where tensors lie and when they move, and no result."""
 
 import copy
+import dataclasses
 import functools
 import io
 import json
@@ -21,6 +22,9 @@ from tests.world import capture, data, plain_loop, postponing, runtime_of
 from zerograph.deepspeed import utils
 from zerograph.offload import copy_engine, files
 from zerograph.offload.copy_engine import CopyEngine
+from zerograph.passes import ir
+from zerograph.schedule.nodes import Reload, WaitReload
+from zerograph.schedule.verify import verify_segments
 from zerograph.sharding import portions
 
 HOST, NVME = {"offload_optimizer": "cpu"}, {"offload_optimizer": "nvme"}
@@ -98,9 +102,9 @@ def test_results_equal_one_process(world, kind, settings):
 def test_all_at_once_in_captured_graphs(world, model, backend):
     settings = {**NVME, "offload_param": "cpu", **ACTIVATIONS, "backend": backend}
     model = check(world, model(), clipped_loop(world, block="coalesce"), True, **settings)
-    nodes = [node for graph in zerograph.explain(model).graphs for node in graph.nodes]
-    copies = {(node.op, node.what) for node in nodes if hasattr(node, "what")}
-    assert copies >= {("reload", "weights"), ("reload", "activations")}
+    nodes = zerograph.explain(model).to_dict()["nodes"]
+    copies = {(node["op"], node["what"]) for node in nodes if "what" in node}
+    assert copies >= {("reload", "weights"), ("reload", "activations"), ("offload", "gradients")}
     # Half a block saves only its inputs and outputs, which leave as eager code's do.
     assert (("offload", "activations") in copies) == isinstance(model, Awkward)
 
@@ -313,16 +317,19 @@ def test_every_rendering_has_the_copies(world):
     assert type(runtime_of(world.compile(Stack(), hostile=False)).copy_engine) is CopyEngine
 
 
-@pytest.mark.parametrize("op", ["Reload", "WaitReload"])
 @on_ranks(1)
-def test_the_verifier_misses_a_reload_that_a_pass_drops(world, op):
+def test_the_verifier_notices_a_reload_that_is_dropped(world):
     def forgetful(graph, context):
-        for node in list(graph.nodes):
-            if getattr(node.target, "__name__", "") == op:
-                graph.erase_node(node)
+        for node in ir.calls(graph, Reload):
+            graph.erase_node(node)
         return graph
 
-    fault = "gathered before its reload" if op == "Reload" else "used while it is offloaded"
-    with pytest.raises(zerograph.ScheduleError, match=f"{fault}.*'forgetful'"):
-        model = world.compile(Block(), offload_param="cpu", passes=[forgetful], **ACTIVATIONS)
-        model(data(0)).sum().backward()
+    with pytest.raises(zerograph.ScheduleError, match=r"gathered before its reload.*'forgetful'"):
+        world.compile(Block(), offload_param="cpu", passes=[forgetful])
+
+    model = world.compile(Block(), **ACTIVATIONS)
+    model(data(0)).sum().backward()
+    backward = zerograph.explain(model).graphs[-1]
+    nodes = tuple(node for node in backward.nodes if not isinstance(node, WaitReload))
+    with pytest.raises(zerograph.ScheduleError, match="used while it is offloaded"):
+        verify_segments(dataclasses.replace(backward, nodes=nodes))

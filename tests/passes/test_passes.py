@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 import zerograph
 from examples.own_pass import reductions_first
 from tests import graphs
-from tests.graphs import graph_of, outline, planner_for, schedule_of
+from tests.graphs import graph_of, outline, planner_for, schedule_of, segments_of
 from zerograph.passes import ir
 from zerograph.schedule.nodes import (
     AllGather,
     Compute,
     ReduceScatter,
     Release,
+    Start,
     Wait,
     WaitReductions,
 )
@@ -30,7 +31,8 @@ THREE_BLOCKS = [[4, 5], [2, 3], [0, 1]]
     graphs.setups, st.sampled_from(["forward", "backward"]), graphs.reads, st.sets(graphs.params)
 )
 def test_every_plan_computes_its_graph_within_the_window(setup, direction, reads, gradients):
-    schedule = schedule_of(planner_for(**setup), graph_of(reads, gradients), direction)
+    planner, graph = planner_for(**setup), graph_of(reads, gradients)
+    segments = segments_of(planner, graph, direction)
 
     expected, expected_gradients = torch.tensor(0.5), {}
     for step in reads:
@@ -39,22 +41,28 @@ def test_every_plan_computes_its_graph_within_the_window(setup, direction, reads
         expected = expected.sin()
         expected_gradients |= dict.fromkeys(set(step) & gradients, expected)
 
-    values, reduced, held = {0: torch.tensor(0.5)}, {}, set()
-    for node in schedule.nodes:
+    values, computed = {0: torch.tensor(0.5)}, {}
+    for node in segments.nodes:
         if isinstance(node, Compute):
             arguments = [values[value] for value in node.inputs] + list(node.weights)
             values.update(zip(node.outputs, node.kernel(arguments), strict=True))
-        elif isinstance(node, ReduceScatter):
-            reduced |= {p: values[value] for p, value in zip(node.params, node.inputs, strict=True)}
-        elif isinstance(node, AllGather) and node.unit not in schedule.plan.resident:
+        else:
+            computed |= {
+                p: values[value] for p, value in zip(node.params, node.inputs, strict=True)
+            }
+    assert values[segments.results[0]] == expected
+    assert computed == expected_gradients
+
+    schedule, held = schedule_of(planner, graph, direction=direction, start=Start()), set()
+    for node in schedule.nodes:
+        if isinstance(node, AllGather) and node.unit not in schedule.plan.resident:
             held.add(node.unit)
         elif isinstance(node, Release):
             held.remove(node.unit)
         assert len(held) <= setup["prefetch"] + 1
-    assert values[schedule.results[0]] == expected
-    assert reduced == expected_gradients
-    units = [node.unit for node in schedule.nodes if isinstance(node, ReduceScatter)]
-    assert len(units) == len(set(units))
+    reductions = [node for node in schedule.nodes if isinstance(node, ReduceScatter)]
+    assert sorted(param for node in reductions for param in node.params) == sorted(computed)
+    assert not held and len(reductions) == len({node.unit for node in reductions})
 
 
 def test_a_backward_overlaps_gathers_and_reductions_with_compute():
@@ -63,15 +71,45 @@ def test_a_backward_overlaps_gathers_and_reductions_with_compute():
     )
 
 
-def test_a_block_by_itself_prefetches_the_next():
-    schedule = schedule_of(planner_for(), graph_of([[4, 5]]), "forward")
-    assert outline(schedule) == "G2 G3 W2 compute end"
+def test_graphs_of_one_block_each_get_the_schedule_of_one_graph():
+    blocks = [graph_of([block], block) for block in THREE_BLOCKS]
+    whole = schedule_of(planner_for(), graph_of(THREE_BLOCKS, range(6)))
+    assert schedule_of(planner_for(), *blocks).nodes == whole.nodes
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "expected"),
+    [
+        ({}, Start(), "G2 G1 W2 compute F2 G0 R2 W1 compute WR R1 W0 compute WR R0 F1 F0 WR"),
+        (
+            {},
+            Start(held=frozenset([2, 1, 0]), arriving=frozenset([0, 1])),
+            "W0 F0 compute F2 G0 R2 W1 compute WR R1 W0 compute WR R0 F1 F0 WR",
+        ),
+        (
+            {"stage": 1},
+            Start(held=frozenset(range(6)), postponing=True),
+            "compute A2 compute A1 compute A0",
+        ),
+    ],
+)
+def test_a_schedule_has_only_the_nodes_that_its_start_needs(settings, start, expected):
+    graph = graph_of(THREE_BLOCKS, range(6))
+    assert outline(schedule_of(planner_for(**settings), graph, start=start)) == expected
+
+
+def test_a_gather_starts_from_hpzs_shards_where_they_exist():
+    planner = planner_for(ranks=4, hpz_partition_size=2, quantized_weights=True, prefetch=0)
+    graph, start = graph_of([[0], [2], [0]]), Start(secondaries=frozenset([1]))
+    nodes = schedule_of(planner, graph, direction="forward", start=start).nodes
+    algorithms = [node.algorithm for node in nodes if isinstance(node, AllGather)]
+    assert algorithms == ["int8", "hpz", "hpz"]
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_below_stage_3_nothing_is_released_or_gathered_twice(stage):
     schedule = schedule_of(
-        planner_for(stage=stage), graph_of([[10], [0], [2], [4], [10]]), "forward"
+        planner_for(stage=stage), graph_of([[10], [0], [2], [4], [10]]), direction="forward"
     )
     assert "F" not in outline(schedule)
     assert outline(schedule).count("G5") == 1
@@ -93,7 +131,7 @@ def faults(schedule):
 
 def test_the_verifier_rejects_every_broken_schedule():
     planner = planner_for()
-    schedule = planner.fallback("backward")
+    schedule = planner.scheduler().planned(planner.scheduler().guess("backward"))
     messages = []
     for nodes in faults(schedule):
         with pytest.raises(zerograph.ScheduleError) as caught:
@@ -109,6 +147,18 @@ def test_the_verifier_rejects_every_broken_schedule():
         "the reduction of unit '1' is never waited for",
     ):
         assert any(fault in message for message in messages), fault
+
+
+def test_the_verifier_holds_a_backward_to_what_its_forward_handed_over():
+    planner = planner_for(memory_budget=sum(planner_for().plan().shares))
+    scheduler = planner.scheduler()
+    forward = scheduler.schedule(scheduler.guess("forward"), Start(backward_follows=True))
+    start = Start(held=frozenset(forward.nodes[-1].units))
+    assert start.held == {4, 5}
+    backward = scheduler.schedule(scheduler.guess("backward"), start)
+    for held, fault in (({5}, "unit '4' is|'4.weight' is used"), ({0, 4, 5}, "weights take")):
+        with pytest.raises(zerograph.ScheduleError, match=fault):
+            verify(dataclasses.replace(backward, start=Start(frozenset(held))), planner.layout)
 
 
 def test_a_users_pass_runs_last():

@@ -27,7 +27,7 @@ def minimum_of(**setup):
 
 def step_of(planner, forward, backward, micro_steps=4, coalescing=False):
     pieces = {
-        direction: [planner.schedule(planner.cut(graph, direction), coalescing) for graph in parts]
+        direction: [planner.lower(planner.cut(graph, direction)) for graph in parts]
         for direction, parts in (("forward", forward), ("backward", backward))
     }
     assumed = read_assumptions(micro_steps, 1e9, 1e12, None)

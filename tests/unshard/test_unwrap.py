@@ -54,7 +54,8 @@ def tensor_bytes():
 @on_ranks(1, 2, 3)
 def test_generating_and_training_in_turn(world, stage):
     model = world.check(Awkward(), cycles(3), False, window=3, stage=stage)
-    assert zerograph.explain(model).epoch == 3
+    # Each cycle invalidates, and then plans the forward and the backward for this model's order.
+    assert zerograph.explain(model).epoch == 3 * 3
 
 
 @on_ranks(2)

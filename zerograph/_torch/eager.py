@@ -238,6 +238,11 @@ def urgent_nccl_options(timeout: timedelta) -> Any:
     return options
 
 
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """Set the timeout of the group's later collectives."""
+    distributed_c10d._set_pg_timeout(timeout, group)
+
+
 def new_group(
     parent: dist.ProcessGroup,
     members: Sequence[int],

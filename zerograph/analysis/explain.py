@@ -11,9 +11,10 @@ from zerograph.analysis.prediction import Assumptions, names_in
 from zerograph.analysis.simulation import Job
 from zerograph.errors import ConfigError
 from zerograph.passes import ir
-from zerograph.planning.planner import Planner, SegmentedGraph
+from zerograph.planning.planner import Planner
 from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops
-from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece, Schedule
+from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece
+from zerograph.schedule.order import ExecutionOrder, order_of
 from zerograph.sharding.layout import Layout
 
 # A 200 Gbit/s link, and what a data-centre GPU sustains in 16 bits, roughly.
@@ -61,28 +62,35 @@ def explain_pieces(
     assumptions: Assumptions,
     optimizer_states: int,
     coalescing: bool = False,
+    orders: Mapping[Direction, ExecutionOrder | None] | None = None,
     **facts: Any,
 ) -> Explanation:
-    """Explain a micro-step that runs these pieces. What has not run is predicted."""
-    has_run = any(pieces.values())
-    pieces = {way: pieces[way] or guess for way, guess in _in_execution_order(planner).items()}
-    cuts = [p.source for ran in pieces.values() for p in ran if isinstance(p, Schedule)]
-    # The plan may have changed since the graphs ran. First it must have seen them all.
-    for segmented in cuts:
-        planner.schedule(segmented, coalescing)
+    """Explain a micro-step that runs these pieces, by the schedules for these orders.
+
+    Without an order, the schedule is that for the pieces. What has not run is predicted.
+    """
+    has_run, layout = any(pieces.values()), planner.layout
+    ran: dict[Direction, Sequence[Piece]] = {}
+    planned: dict[Direction, ExecutionOrder] = {}
+    for direction, own in pieces.items():
+        if not own:
+            planned[direction] = planner.scheduler(coalescing).guess(direction)
+            ran[direction] = list(_as_eager_code(planned[direction], layout))
+            if direction == "forward" or planner.trainable:
+                continue
+        ran[direction] = list(own)
+        order = orders[direction] if orders and own else None
+        planned[direction] = order or order_of(layout, direction, own)
+        planner.make_room_for(planned[direction])
+    scheduler = planner.scheduler(coalescing)
     job = Job(
         planner.config,
-        planner.layout,
+        layout,
         planner.traits,
         planner.trainable,
-        {
-            direction: [
-                planner.schedule(p.source, coalescing) if isinstance(p, Schedule) else p
-                for p in ran
-            ]
-            for direction, ran in pieces.items()
-        },
-        {direction: planner.fallback(direction, coalescing) for direction in pieces},
+        ran,
+        planned,
+        scheduler,
         optimizer_states,
         sum(buffer.nbytes for buffer in model.buffers()),
         planner.update,
@@ -90,15 +98,11 @@ def explain_pieces(
 
     def nodes_after(name: str) -> list[dict[str, Any]]:
         planner.require_pass(name)
-        numbered: list[tuple[int | None, SegmentedGraph]] = list(enumerate(cuts))
         return [
-            {**fields, "graph": number, "direction": segmented.direction}
-            for number, segmented in numbered or [(None, s.source) for s in job.fallbacks.values()]
+            {**fields, "graph": number if has_run else None, "direction": order.direction}
+            for number, order in enumerate(planned.values())
             for fields in _list_graph(
-                next(
-                    graph for stage, graph in planner.stages(segmented, job.plan) if stage == name
-                ),
-                job.layout,
+                next(graph for stage, graph in scheduler.stages(order) if stage == name), layout
             )
         ]
 
@@ -120,14 +124,14 @@ def _list_graph(graph: fx.Graph, layout: Layout) -> Iterator[dict[str, Any]]:
             yield {"op": node.target.op, **names_in(layout, node.kwargs.get("unit"), params), **via}
 
 
-def _in_execution_order(planner: Planner) -> dict[Direction, list[Piece]]:
-    layout = planner.layout
-    packed = [unit for unit, members in enumerate(layout.units) if members.packed]
-    forward: list[Piece] = [EagerRead(unit) for unit in (*packed, *layout.forward_order)]
-    backward: list[Piece] = []
-    for unit in dict.fromkeys([*reversed(layout.forward_order), *packed]):
-        if unit in layout.backward_order:
-            backward.append(EagerRead(unit))
-        if params := tuple(sorted(planner.trainable.intersection(layout.units[unit].params))):
-            backward.append(EagerGradients(unit, params))
-    return {"forward": forward, "backward": backward if planner.trainable else []}
+def _as_eager_code(order: ExecutionOrder, layout: Layout) -> Iterator[Piece]:
+    """Yield the reads and the gradients of code that has this order."""
+    yield from map(EagerRead, sorted(order.small_reads))
+    for gradients, reads in [
+        *((use.finished, use.reads) for use in order.uses),
+        (order.small_gradients, ()),
+    ]:
+        yield from map(EagerRead, sorted(reads))
+        for unit in sorted({layout.specs[param].unit for param in gradients}):
+            params = gradients.intersection(layout.units[unit].params)
+            yield EagerGradients(unit, tuple(sorted(params)))

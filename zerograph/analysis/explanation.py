@@ -16,7 +16,7 @@ from zerograph.analysis.simulation import Job
 from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.quantities import format_bytes
-from zerograph.schedule.nodes import AllGather, Compute, Schedule
+from zerograph.schedule.nodes import Compute, Direction, Schedule, Segments
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 
@@ -51,10 +51,15 @@ class Explanation:
         return self.job.plan
 
     @property
-    def graphs(self) -> tuple[Schedule, ...]:
-        """The schedules of the captured graphs, in the order in which they run."""
+    def schedules(self) -> dict[Direction, Schedule]:
+        """The forward's and the backward's schedule, as the passes have left them."""
+        return {way: self.job.schedules.planned(order) for way, order in self.job.orders.items()}
+
+    @property
+    def graphs(self) -> tuple[Segments, ...]:
+        """The captured graphs, in the order in which they run."""
         pieces = (piece for pieces in self.job.pieces.values() for piece in pieces)
-        return tuple(piece for piece in pieces if isinstance(piece, Schedule))
+        return tuple(piece for piece in pieces if isinstance(piece, Segments))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything as plain data, ready for JSON."""
@@ -105,18 +110,19 @@ class Explanation:
         ]
         for direction in ("forward", "backward"):
             graphs = [graph for graph in self.graphs if graph.direction == direction]
-            nodes = [node for graph in graphs for node in graph.nodes]
-            kernels = {id(n.kernel) for n in nodes if isinstance(n, Compute) and n.kernel}
-            # The forward has gathered the resident units.
-            here = plan.resident if direction == "backward" else ()
-            ops = Counter(n.op for n in nodes if not (isinstance(n, AllGather) and n.unit in here))
+            segments = [n for graph in graphs for n in graph.nodes if isinstance(n, Compute)]
+            kernels = {id(segment.kernel) for segment in segments if segment.kernel}
+            own = [node for node in self._data["nodes"] if node["direction"] == direction]
+            ops = Counter(n["op"] for n in own if n["micro_step"] == own[-1]["micro_step"])
             if graphs:
                 distinct = f" ({len(kernels)} distinct)" if kernels else ""
                 lines.append(
-                    f"{direction}: {text.count(len(graphs), 'graph')}, "
-                    f"{text.count(ops['compute'], 'segment')}{distinct}, "
+                    f"{direction}: 1 schedule over {text.count(len(graphs), 'graph')}, "
+                    f"{text.count(len(segments), 'segment')}{distinct}, "
                     f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter"
                 )
+            if departure := self._data["left_schedule"].get(direction):
+                lines.append(f"The {direction} left its schedule: it {departure}")
         outside = dict.fromkeys(units[self.layout.specs[p].unit].name for p in self.read_eagerly)
         if not self.has_run:
             lines.append("Nothing is captured until the next forward")

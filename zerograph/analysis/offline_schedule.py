@@ -54,8 +54,9 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
             planner.require_pass(arguments.after_pass)
         cuts = capture(model, example, planner)
 
+    pieces = {cut.direction: [planner.lower(cut)] for cut in cuts}
+
     def explain() -> Explanation:
-        pieces = {cut.direction: [planner.schedule(cut)] for cut in cuts}
         assumptions = dataclasses.replace(given, sizes=example.sizes)
         return explain_pieces(model, planner, pieces, assumptions, optimizer_states)
 

@@ -44,7 +44,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     if config.offload_optimizer or config.offload_param or config.offload_activations:
         rates |= {HOST_BANDWIDTH: given.host_bandwidth, DISK_BANDWIDTH: given.disk_bandwidth}
     point = Point({RANKS: ranks, **given.sizes, **rates})
-    events, tracker = simulate(job, given.micro_steps, point)
+    events, tracker, departures = simulate(job, given.micro_steps, point)
     timing = time_step(events, point)
 
     kinds, on_host, on_disk = (
@@ -82,6 +82,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
             "optimizer_states": job.optimizer_states,
         },
         "nodes": [_node(layout, point, *pair) for pair in zip(events, timing.spans, strict=True)],
+        "left_schedule": {way: where.describe(layout) for way, where in departures.items()},
         "memory": {
             "model_states_bytes": point(states),
             "model_states": {kind: point(nbytes) for kind, nbytes in kinds.items()},

@@ -1,12 +1,10 @@
-"""Walks the schedules of one optimizer step without tensors, and notes what would happen.
-
-The window, the buckets and the reuse of buffers are the runtime's own code.
-"""
+"""Runs one optimizer step on the training's own executor, with sizes in place of tensors."""
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -15,12 +13,13 @@ from zerograph.analysis import formulas
 from zerograph.analysis.formulas import Point
 from zerograph.analysis.memory_tracker import MemoryTracker, PoolModel
 from zerograph.config import Config
-from zerograph.runtime.buckets import Buckets
-from zerograph.runtime.window import Window
+from zerograph.runtime.executor import Departure, Executor, Schedules
 from zerograph.schedule.nodes import (
     LEAVING,
+    Accumulate,
     AllGather,
     Compute,
+    Copy,
     Direction,
     EagerGradients,
     EagerRead,
@@ -30,16 +29,18 @@ from zerograph.schedule.nodes import (
     ReduceScatter,
     Release,
     Reload,
-    Schedule,
+    Segments,
     Update,
     UpdateSchedule,
     Wait,
     WaitReductions,
     WaitReload,
 )
+from zerograph.schedule.order import ExecutionOrder
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
 from zerograph.sharding.layout import Layout
+from zerograph.sharding.mesh import Algorithm
 from zerograph.sharding.placement import Tier
 from zerograph.sharding.portions import STAGED
 
@@ -53,14 +54,15 @@ class Job:
     traits: BackendTraits
     trainable: frozenset[int]
     pieces: Mapping[Direction, Sequence[Piece]]
-    fallbacks: Mapping[Direction, Schedule]
+    orders: Mapping[Direction, ExecutionOrder]
+    schedules: Schedules
     optimizer_states: int = 2  # tensors of a master's size
     buffer_bytes: int = 0
     update: UpdateSchedule = field(default_factory=UpdateSchedule)
 
     @property
     def plan(self) -> Plan:
-        return self.fallbacks["forward"].plan
+        return self.schedules.plan
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class StepPart:
 
 @dataclass(frozen=True)
 class Event:
-    """A node that does something. A gather of a unit that is held does not."""
+    """A node that has run, with what it took."""
 
     op: str
     phase: StepPart
@@ -92,8 +94,16 @@ class Event:
     memory: Mapping[str, int] = field(default_factory=dict)
 
 
-def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], MemoryTracker]:
-    """A steady step, in which all micro-steps but the last run under `no_sync`."""
+class Simulation(NamedTuple):
+    """A step's events and memory, and where its forward or backward leaves the schedule."""
+
+    events: list[Event]
+    tracker: MemoryTracker
+    departures: dict[Direction, Departure]
+
+
+def simulate(job: Job, micro_steps: int, point: Point) -> Simulation:
+    """Run a steady step, in which all micro-steps but the last are under `no_sync`."""
     rank = _Rank(job, point)
     # Middle micro-steps are all alike, so one stands for them.
     starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
@@ -104,35 +114,31 @@ def simulate(job: Job, micro_steps: int, point: Point) -> tuple[list[Event], Mem
             rank.micro_step(start, end - start, last=end == micro_steps)
         rank.phase = StepPart("update", micro_steps - 1, 1)
         rank.copies.update()
-    return rank.events, rank.tracker
+    return Simulation(rank.events, rank.tracker, rank.departures)
 
 
-class _Rank(Buckets[None]):
-    """Stands in for the gatherer and the reducer."""
+class _Rank(Executor):
+    """The executor of the cost model, which notes an event for each node."""
+
+    weights: "_Weights"
+    gradients: "_Gradients"
 
     def __init__(self, job: Job, point: Point) -> None:
-        super().__init__(job.layout, job.plan, job.trainable)
         self.job = job
         self.tracker = tracker = MemoryTracker(point)
         self.events: list[Event] = []
+        self.departures: dict[Direction, Departure] = {}
         self.phase = StepPart("forward", 0, 1)
         self.captured = True
         self.copies = Copies(job, tracker, self.note)
-        self.weights = _Weights(self)
-        limit = None if job.plan.budget is None else job.plan.shares.transfers
-        self._pool = PoolModel(tracker, "transfers", limit)
-        self._postponing = False
-        self._waiting: set[int] = set()
-        self._reduced: set[int] = set()
-        self._running: list[tuple[Mapping[int, torch.dtype], list[int] | None, Formula]] = []
+        super().__init__(job.layout, _Weights(self), _Gradients(self), job.schedules)
+        # The gradients that the running graph has computed, and not yet added to a bucket.
+        self._computed: set[int] = set()
         states = formulas.model_states(job.layout, job.config, job.trainable, job.optimizer_states)
         tracker.add("parameters", states["parameters"] + job.buffer_bytes)
         tracker.add("optimizer", states["optimizer"])
         tracker.add(
             "weights", formulas.secondary_bytes(job.layout) + formulas.mirror_bytes(job.layout)
-        )
-        self._shard_bytes = functools.cache(
-            lambda spec: formulas.shard_elements(job.layout, spec) * spec.grad_dtype.itemsize
         )
 
     def note(self, op: str, **fields: Formula) -> None:
@@ -142,158 +148,181 @@ class _Rank(Buckets[None]):
 
     def begin_step(self) -> None:
         self.tracker.clear("gradients")
-        self._reduced.clear()
-        changed = {self._layout.specs[param].unit for param in self.trainable}
+        self.gradients.reduced.clear()
+        changed = {self.layout.specs[param].unit for param in self.job.trainable}
         self.weights.drop(changed)
-        self.weights.secondary -= changed
+        self.weights.secondaries -= changed
         self.copies.begin_step()
         self.events.clear()
 
     def micro_step(self, number: int, repeats: int, last: bool) -> None:
-        self._postponing = not last
-        self.weights.drop(self.weights.held.keys() - self.plan.kept)
-        for direction, pieces in self.job.pieces.items():
+        job = self.job
+        self.gradients.postponing = not last
+        self.phase = StepPart("forward", number, repeats)
+        self.weights.drop(self.weights.held.keys() - job.plan.kept)
+        if job.config.stage < 3:
+            self.gather_all(self.layout.sharded_units - self.weights.held.keys())
+        for direction, pieces in job.pieces.items():
             self.phase = StepPart(direction, number, repeats)
-            window = Window(self._layout, self.weights, self.job.fallbacks[direction])
+            backward_follows = direction == "forward" and bool(job.pieces["backward"])
+            self.begin(job.orders[direction], backward_follows=backward_follows)
             for piece in pieces:
-                self.captured = isinstance(piece, Schedule)
-                self._run(piece, window)
-            if direction == "forward":
-                self.weights.pool.trim()
-        self.finish()
-        window.keep_only(())
-        self.weights.drop_staged()
-        self.weights.pool.trim()
-        self._pool.trim()
+                self.captured = isinstance(piece, Segments)
+                if isinstance(piece, EagerRead):
+                    self.read(piece.unit)
+                elif isinstance(piece, EagerGradients):
+                    self.add_gradients(piece.unit, dict.fromkeys(piece.params))
+                else:
+                    self.run_graph(piece, dict.fromkeys(piece.values_used))
+            self.end(keep_weights=backward_follows)
+            if self.departure is not None:
+                self.departures[direction] = self.departure
+            self.weights.drop_staged()
+            self.weights.pool.trim()
+        self.gradients.pool.trim()
         self.tracker.clear("activations")
 
-    def _run(self, piece: Piece, window: Window) -> None:
-        if isinstance(piece, EagerRead):
-            window.move_to(piece.unit)
-            self.weights.wait(piece.unit)
-        elif isinstance(piece, EagerGradients):
-            self._made(piece.params)
-            self.offer(piece.unit, dict.fromkeys(piece.params))
-        else:
-            window.open_for(piece)
-            self._run_graph(piece)
+    def _compute(
+        self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
+    ) -> None:
+        cost = node.cost()
+        peak = max(cost.peaks, key=self.tracker.point, default=0)
+        self.tracker.add("activations", peak)
+        self.note(node.op, params=node.weights, flops=cost.flops)
+        self.tracker.add("activations", peak, times=-1)
+        self.tracker.add("activations", cost.growth)
+        # Until its last term is there, a gradient counts as an activation.
+        self._count_gradients(p for p in node.gradients if graph.last_terms[p] is node)
 
-    def _run_graph(self, schedule: Schedule) -> None:
-        made: set[int] = set()
-        last_maker = {
-            param: node
-            for node in schedule.nodes
-            if isinstance(node, Compute)
-            for param in node.gradients
-        }
-        for node in schedule.nodes:
-            match node:
-                case AllGather():
-                    self.weights.start(node.unit)
-                case Wait():
-                    self.weights.wait(node.unit)
-                case Release():
-                    self.weights.release(node.unit)
-                case Compute():
-                    cost = node.cost()
-                    peak = max(cost.peaks, key=self.tracker.point, default=0)
-                    self.tracker.add("activations", peak)
-                    self.note(node.op, params=node.weights, flops=cost.flops)
-                    self.tracker.add("activations", peak, times=-1)
-                    self.tracker.add("activations", cost.growth)
-                    finished = {param for param in node.gradients if last_maker[param] is node}
-                    self._made(finished)
-                    made |= finished
-                case ReduceScatter():
-                    self._made(set(node.params) - made)
-                    send = self.offer if node.partial else self.start
-                    send(node.unit, dict.fromkeys(node.params))
-                case WaitReductions():
-                    self.wait()
-                case Reload(unit=int(unit)):
-                    self.weights.reload(unit)
-                case Offload() | Reload() | WaitReload():
-                    self.copies.activations(node)
+    def _copy_activations(self, node: Copy, values: dict[int, Any]) -> None:
+        self.copies.activations(node)
 
-    def _made(self, params: Iterable[int]) -> None:
-        self.tracker.add("unreduced", 1, times=sum(self._layout.specs[p].nbytes for p in params))
+    def _wanted(self, gradients: dict[int, Any]) -> dict[int, Any]:
+        self._count_gradients(gradients)
+        self._computed -= gradients.keys()
+        return gradients
 
-    def _add(self, param: int, earlier: None, later: None) -> None:
-        self.tracker.look()
-        self.tracker.add("unreduced", 1, times=-self._layout.specs[param].nbytes)
+    def _count_gradients(self, params: Iterable[int]) -> None:
+        new = set(params) - self._computed
+        self._computed |= new
+        self.tracker.add("unreduced", 1, times=sum(self.layout.specs[p].nbytes for p in new))
 
-    def _send(self, unit: int, gradients: dict[int, None]) -> None:
-        specs, params = self._layout.specs, tuple(sorted(gradients))
-        fresh = sum(specs[param].nbytes for param in params)
-        dtypes = {p: specs[p].grad_dtype if p in self._waiting else specs[p].dtype for p in params}
-        if self._postponing and unit in self.plan.postponed:
-            self._running.append((dtypes, None, fresh))
-            self.note("postpone", unit=unit, params=params)
-            return
-        buffers = list(
-            map(self._pool.take, self.job.traits.reduction_buffers(self._layout, dtypes))
+
+class _Reduction(NamedTuple):
+    unit: int
+    dtypes: Mapping[int, torch.dtype]  # of each parameter's gradient
+    buffers: list[int]
+    held: int  # the bytes of gradients that it reads
+
+
+class _Gradients:
+    """Stands in for the `Reducer`."""
+
+    def __init__(self, rank: _Rank) -> None:
+        job = self._job = rank.job
+        self._rank, self._tracker, self._specs = rank, rank.tracker, job.layout.specs
+        self.postponing = False
+        self.buckets: dict[int, dict[int, None]] = {}
+        # The parameters with a sharded gradient, and those with an unreduced sum.
+        self.reduced: set[int] = set()
+        self._unreduced: set[int] = set()
+        self._running: list[_Reduction] = []
+        # The parameters of the latest reduction, and those among them that had a gradient before.
+        self._leaving: tuple[Collection[int], set[int]] = (), set()
+        limit = None if job.plan.budget is None else job.plan.shares.transfers
+        self.pool = PoolModel(rank.tracker, "transfers", limit)
+        self._shard_bytes = functools.cache(
+            lambda spec: formulas.shard_elements(job.layout, spec) * spec.grad_dtype.itemsize
         )
-        sent, far = formulas.reduction_bytes(self._layout, self.job.traits, dtypes)
-        sharding = self._layout.units[unit].sharding
-        via = sharding.reduction
-        self.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
-        # A gradient that was added to a waiting one, or copied into a buffer, is gone already.
-        packed = self._layout.units[unit].packed and not sharding.quantized_gradients
+
+    def running(self) -> list[tuple[int, Collection[int]]]:
+        return [(reduction.unit, reduction.dtypes) for reduction in self._running]
+
+    def add(self, unit: int, gradients: Mapping[int, None]) -> None:
+        bucket = self.buckets.setdefault(unit, {})
+        if summed := bucket.keys() & gradients.keys():
+            self._tracker.look()
+            self._tracker.add("unreduced", 1, times=-sum(self._specs[p].nbytes for p in summed))
+        bucket.update(gradients)
+
+    def accumulate(self, unit: int) -> None:
+        if params := tuple(sorted(self.buckets.pop(unit, ()))):
+            self._rank.note(Accumulate.op, unit=unit, params=params)
+            first = (self._specs[param] for param in params if param not in self._unreduced)
+            sums = sum(spec.numel * spec.grad_dtype.itemsize for spec in first)
+            terms = sum(self._specs[param].nbytes for param in params)
+            self._tracker.add("unreduced", 1, times=sums - terms)
+            self._unreduced.update(params)
+
+    def reduce(self, unit: int, algorithm: Algorithm) -> None:
+        if not (params := tuple(sorted(self.buckets.pop(unit, ())))):
+            return
+        specs, layout, traits = self._specs, self._job.layout, self._job.traits
+        fresh = sum(specs[param].nbytes for param in params)
+        dtypes = {
+            p: specs[p].grad_dtype if p in self._unreduced else specs[p].dtype for p in params
+        }
+        buffers = list(map(self.pool.take, traits.reduction_buffers(layout, dtypes)))
+        sent, far = formulas.reduction_bytes(layout, traits, dtypes)
+        via = layout.units[unit].sharding.reduction
+        self._rank.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
+        # A gradient that was added to an unreduced sum, or copied into a buffer, is gone already.
+        packed = layout.units[unit].packed and algorithm == "plain"
         held = 0
         for param, dtype in dtypes.items():
             nbytes = specs[param].numel * dtype.itemsize
-            fresh += nbytes if param in self._waiting else 0
+            fresh += nbytes if param in self._unreduced else 0
             read = specs[param].sharded and not (
-                packed or self.job.traits.needs_staging(specs[param], dtype)
+                packed or traits.needs_staging(specs[param], dtype)
             )
-            held += nbytes if param in self._waiting or read else 0
-        self._waiting -= set(params)
-        self.tracker.add("unreduced", 1, times=held - fresh)
-        self._running.append((dtypes, buffers, held))
+            held += nbytes if param in self._unreduced or read else 0
+        self._unreduced -= set(params)
+        self._tracker.add("unreduced", 1, times=held - fresh)
+        self._running.append(_Reduction(unit, dtypes, buffers, held))
 
-    def wait(self) -> None:
-        while self._running:
-            dtypes, buffers, held = self._running.pop(0)
-            specs = [(param, self._layout.specs[param]) for param in dtypes]
-            if buffers is None:
-                new = sum(
-                    s.numel * s.grad_dtype.itemsize for p, s in specs if p not in self._waiting
-                )
-                self._waiting.update(dtypes)
-                self.tracker.add("unreduced", 1, times=new - held)
-                continue
-            for param, spec in specs:
-                if param not in self._reduced and spec.placement.gradient == "device":
-                    self.tracker.add("gradients", self._shard_bytes(spec))
-            self.note(WaitReductions.op, unit=specs[0][1].unit)
-            self.copies.gradients(dtypes, self._reduced)
-            self._reduced.update(dtypes)
-            self.tracker.add("unreduced", 1, times=-held)
-            for size in buffers:
-                self._pool.give_back(size)
+    def wait_for(self, unit: int | None) -> None:
+        while any(unit in (None, reduction.unit) for reduction in self._running):
+            done = self._running.pop(0)
+            for param in done.dtypes.keys() - self.reduced:
+                if self._specs[param].placement.gradient == "device":
+                    self._tracker.add("gradients", self._shard_bytes(self._specs[param]))
+            self._rank.note(WaitReductions.op, unit=done.unit)
+            self._leaving = done.dtypes, self.reduced & done.dtypes.keys()
+            self.reduced.update(done.dtypes)
+            self._tracker.add("unreduced", 1, times=-done.held)
+            for size in done.buffers:
+                self.pool.give_back(size)
+
+    def offload(self) -> None:
+        self._rank.copies.gradients(*self._leaving)
+        self._leaving = (), set()
 
 
 class _Weights:
-    """The gathered units, each with the size of its buffer in the pool."""
+    """Stands in for the `Gatherer`. It holds each gathered unit with the size of its buffer."""
 
     def __init__(self, rank: _Rank) -> None:
         job = self._job = rank.job
         self._rank = rank
         self.held: dict[int, int] = {}
+        self.secondaries: set[int] = set()
         self._arriving: dict[int, list[int]] = {}  # with the sizes of its other buffers
         self._staged: dict[int, tuple[int, bool]] = {}  # with its buffer, and whether it copies
-        self.secondary: set[int] = set()
         self._allocated: set[int] = set()
         shares = job.plan.shares
         limit = None if job.plan.budget is None else shares.window + shares.messages
         self.pool = PoolModel(rank.tracker, "weights", limit)
         self._sent = functools.cache(functools.partial(formulas.gather_bytes, job.layout))
 
+    def arriving(self) -> Iterable[int]:
+        return self._arriving
+
+    def is_whole(self, unit: int) -> bool:
+        return unit in self.held and unit not in self._arriving
+
     def reload(self, unit: int) -> None:
-        layout = self._job.layout
-        needless = unit in self.held or unit in self.secondary or unit in self._staged
-        if not needless and layout.has_offloaded_shards(unit):
-            size = layout.staged_bytes(unit)
+        if unit not in self._staged:
+            size = self._job.layout.staged_bytes(unit)
             self._staged[unit] = size and self.pool.take(size), self._rank.copies.weights(unit)
 
     def drop_staged(self) -> None:
@@ -301,45 +330,46 @@ class _Weights:
             if size := self._staged.popitem()[1][0]:
                 self.pool.give_back(size)
 
-    def start(self, unit: int) -> None:
-        if unit in self.held:
-            return
-        self.reload(unit)
+    def start(self, unit: int, algorithm: Algorithm) -> None:
         staged, copies = self._staged.pop(unit, (0, False))
         if copies:
             self._rank.note(WaitReload.op, what="weights", unit=unit)
         job, members = self._job, self._job.layout.units[unit]
-        self.held[unit] = 0
+        self.held[unit], self._arriving[unit] = 0, []
         if unit not in job.plan.resident:
             self.held[unit] = self.pool.take(members.nbytes)
         elif unit not in self._allocated and self._needs_buffer(unit):
             self._allocated.add(unit)
             self._rank.tracker.add("weights", members.nbytes)
-        if any(job.layout.specs[param].travels for param in members.params):
-            near = unit in self.secondary
+        if unit in job.layout.sharded_units:
+            near = algorithm == "hpz"
             messages = [] if near else gather_buffers(job.layout, unit)
             self._arriving[unit] = [staged, *map(self.pool.take, messages)]
             sent, far = self._sent(unit, near)
             via = members.sharding.gather(first=not near)
             self._rank.note(AllGather.op, unit=unit, sent=sent, far=far, via=via)
             if members.sharding.secondary_group.size > 1:
-                self.secondary.add(unit)
+                self.secondaries.add(unit)
 
     def wait(self, unit: int) -> None:
-        if unit in self._arriving:
+        if unit in self._job.layout.sharded_units:
             self._rank.note(Wait.op, unit=unit)
-            for size in filter(None, self._arriving.pop(unit)):
-                self.pool.give_back(size)
+        self._arrive(unit)
 
     def release(self, unit: int) -> None:
-        self.wait(unit)
-        if size := self.held.pop(unit):
-            self.pool.give_back(size)
-            self._rank.note(Release.op, unit=unit)
+        self.drop([unit])
+        self._rank.note(Release.op, unit=unit)
 
     def drop(self, units: Iterable[int]) -> None:
+        """Forget these units' weights, which are out of date."""
         for unit in sorted(self.held.keys() & set(units)):
-            self.release(unit)
+            self._arrive(unit)
+            if size := self.held.pop(unit):
+                self.pool.give_back(size)
+
+    def _arrive(self, unit: int) -> None:
+        for size in filter(None, self._arriving.pop(unit, ())):
+            self.pool.give_back(size)
 
     def _needs_buffer(self, unit: int) -> bool:
         job = self._job
@@ -382,7 +412,7 @@ class Copies:
         if moved:
             self._note(Offload.op, what="gradients", unit=specs[0][1].unit, moved=moved)
 
-    def activations(self, node: Offload | Reload | WaitReload) -> None:
+    def activations(self, node: Copy) -> None:
         moved = 0 if isinstance(node, WaitReload) else node.nbytes
         if isinstance(node, Offload):
             self._leaving.append(node.nbytes)

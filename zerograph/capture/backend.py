@@ -20,9 +20,8 @@ from zerograph.passes import ir
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.eager import refuse_double_backward
-from zerograph.runtime.executor import Executor
 from zerograph.runtime.handles import is_handle, param_id_of
-from zerograph.schedule.nodes import Direction, Kernel
+from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.state import ZeroState, resolve_param_ids
 
 
@@ -50,27 +49,24 @@ class _CompiledGraph:
         )
         if self.direction == "backward":
             zero_state.runtime.enter_backward()
-        return self.executor(zero_state, params, dead).run(inputs, zero_state.runtime)
+        return zero_state.runtime.run_graph(self.segments(zero_state, params, dead), inputs)
 
-    def executor(
+    def segments(
         self, zero_state: ZeroState, params: tuple[int, ...], dead: frozenset[str]
-    ) -> Executor:
+    ) -> Segments:
         is_backward = self.direction == "backward"
         accumulates = is_backward and zero_state.planner.may_postpone(zero_state.runtime.coalescing)
 
         def cut() -> SegmentedGraph:
             if is_backward:
                 zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
-                zero_state.runtime.withdraw_before_compile()
             graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
             segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
             zero_state.planner.measure(segments, self._outputs)
             return segments
 
-        recomputed = self.direction == "forward" and zero_state.prefetch_direction == "backward"
-        return zero_state.executor(
-            zero_state.segmented_graphs.get((self, dead, accumulates), params, recomputed, cut)
-        )
+        recomputed = self.direction == "forward" and zero_state.recomputes_region
+        return zero_state.segments.get((self, dead, accumulates), params, recomputed, cut)
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
@@ -100,7 +96,7 @@ class _CapturedGraph:
             if compiled.positions:
                 placeholders = forward.graph.find_nodes(op="placeholder")
                 positions = (_torch.input_position(placeholders[p]) for p in compiled.positions)
-                compiled.executor(*resolve_param_ids(param_ids[p] for p in positions), frozenset())
+                compiled.segments(*resolve_param_ids(param_ids[p] for p in positions), frozenset())
             else:
                 compiled.plain_kernel(frozenset())
             return _torch.boxed(compiled)

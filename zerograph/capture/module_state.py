@@ -14,7 +14,7 @@ from zerograph.capture.backend import Frames
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
-from zerograph.state import ShardedParam, ZeroState
+from zerograph.state import ShardedParam, ZeroState, lookup
 
 
 class ParameterSetGuard:
@@ -78,6 +78,8 @@ class ModuleState:
         self.is_unwrapped = False
         self._parameter_guard = parameter_guard
         self._frames = frames
+        # Those of the module and its children, found when it is first called by itself.
+        self._units: frozenset[int] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of an unwrapped module is a plain one."""
@@ -105,14 +107,12 @@ class ModuleState:
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
             zero_state.in_forward = True
-            zero_state.prefetch_direction = (
-                "backward" if recomputing and self.role is Role.REGION else "forward"
-            )
+            zero_state.recomputes_region = recomputing and self.role is Role.REGION
             zero_state.compile_log.running = self.label
             try:
                 with (
                     _torch.tracing_settings(self._frames.most_graphs),
-                    _torch.before_tracing(self._before_tracing),
+                    _torch.before_tracing(zero_state.compile_log.forward),
                 ):
                     return call(module, args, kwargs)
             except Exception as error:
@@ -148,10 +148,6 @@ class ModuleState:
         finally:
             activations.enabled, log.running = offloads, outer
 
-    def _before_tracing(self) -> None:
-        self.zero_state.compile_log.forward()
-        self.zero_state.runtime.withdraw_before_compile()
-
     @contextlib.contextmanager
     def _forward(self, module: nn.Module) -> Iterator[None]:
         zero_state, runtime = self.zero_state, self.zero_state.runtime
@@ -165,7 +161,12 @@ class ModuleState:
                 if training:
                     zero_state.measure_budget()
                 zero_state.read_eagerly.clear()
-                runtime.begin_forward()
+                if self._units is None:
+                    found = filter(None, map(lookup, nn.Module.parameters(module)))
+                    self._units = frozenset(
+                        p.spec.unit for p in found if p.zero_state is zero_state
+                    )
+                runtime.begin_forward(self._units, training=training)
                 # Hooks of the user's would take the copies for the tensors themselves.
                 offloads = zero_state.config.offload_activations and not user_hooks_saved_tensors()
                 runtime.activations.enabled = offloads and runtime.copy_engine.separate
@@ -177,7 +178,7 @@ class ModuleState:
         except Exception:
             # A second error would hide the first.
             with contextlib.suppress(Exception):
-                runtime.end_forward(backward_follows=False)
+                runtime.abandon_forward()
             raise
 
     @contextlib.contextmanager

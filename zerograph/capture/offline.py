@@ -20,6 +20,7 @@ from zerograph.capture.folding import Fold, NotRegular, find_folds
 from zerograph.capture.markers import READ
 from zerograph.capture.module_state import cast_inputs
 from zerograph.capture.partition import partition
+from zerograph.capture.regions import Role, choose_roles
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.passes import ir
 from zerograph.planning.planner import Planner, SegmentedGraph
@@ -128,10 +129,12 @@ def _capture(
     placeholders = forward.graph.find_nodes(op="placeholder")
     param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
 
+    regions = _regions_of_small_parameters(model, planner)
+
     def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> SegmentedGraph:
         inputs = module.graph.find_nodes(op="placeholder")
         bound = {i: param_named[inputs[i].name] for i in lowering.handle_positions(module.graph)}
-        traced = planner.cut(lowering.bind(module, bound, frozenset()), direction)
+        traced = planner.cut(lowering.bind(module, bound, frozenset()), direction, regions=regions)
         planner.measure(traced, outputs, names)
         graph = traced.graph
         for fold in folds:
@@ -139,6 +142,20 @@ def _capture(
         return SegmentedGraph(graph, direction)
 
     return [cut(forward, "forward", outputs), cut(backward, "backward", None)]
+
+
+def _regions_of_small_parameters(model: nn.Module, planner: Planner) -> dict[int, nn.Module]:
+    """Find the regions that have only small parameters, which training runs as their own graphs."""
+    layout, number = (
+        planner.layout,
+        {parameter: i for i, parameter in enumerate(model.parameters())},
+    )
+    regions = {}
+    for module, role in choose_roles(model, planner.config.capture).items():
+        params = [number[parameter] for parameter in module.parameters()]
+        if role is Role.REGION and all(layout.specs[p].unit in layout.packed_units for p in params):
+            regions.update(dict.fromkeys(params, module))
+    return regions
 
 
 class _Weights(dict[str, Any]):

@@ -23,6 +23,8 @@ from zerograph.coordination.coordinator import Coordinator
 from zerograph.process_groups import backend_of
 from zerograph.sharding.mesh import MeshDim
 
+_NO_TIMEOUT = timedelta(days=1)
+
 
 @dataclass
 class Traffic:
@@ -41,6 +43,8 @@ class Transfer:
     works: list[Any] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)
     then: list[Callable[[], object]] = field(default_factory=list)  # to do once all has arrived
+    # Whether it may have been agreed long before, so that another rank can be compiling by now.
+    is_scheduled: bool = False
 
 
 class Communicator:
@@ -73,6 +77,7 @@ class Communicator:
         # NCCL's wait orders streams; with a timeout it would also block the host.
         self.waits_on_host = on_host = backend_of(group, device.type) == "gloo"
         self._patience = timedelta(seconds=timeout) if on_host else None
+        self._has_own_groups = on_host and device.type == "cpu" and self.size > 1
         self._in_flight: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
         weakref.finalize(self, _finish_in_flight, self._in_flight, at_death)
@@ -87,7 +92,7 @@ class Communicator:
         The `contended` ones get a second group for their reductions, if that is safe on all ranks.
         """
         wanted = {mesh_dim for mesh_dim in mesh_dims if mesh_dim.size < self.size}
-        if self.waits_on_host and self.device.type == "cpu" and self.size > 1:
+        if self._has_own_groups:
             # Here transfers take cores from the compute, and our groups' threads take fewer.
             wanted.add(MeshDim(self.size))
         for mesh_dim in sorted(wanted - self._leased.keys()):
@@ -135,7 +140,7 @@ class Communicator:
     ) -> Transfer:
         """Copy each `(destination, shard)` of `own`, then all-gather the rest of the buffers."""
         transfer, transport = (
-            Transfer(f"gathering {what}", tensors=[flats, own]),
+            Transfer(f"gathering {what}", tensors=[flats, own], is_scheduled=True),
             self.over(mesh_dim),
         )
         with self._on(self._gather_stream), self.coordinator.waiting(transfer.what):
@@ -155,8 +160,10 @@ class Communicator:
         Only the last stage is left running. Ranks reach their waits in different orders, so a stage
         that started at a wait could find the other ranks in a negotiation.
         """
-        transfer = Transfer(f"reducing the gradients of {what}", tensors=[stages, beside])
-        with self._on(self._reduce_stream), self.coordinator.waiting(transfer.what):
+        transfer = Transfer(
+            f"reducing the gradients of {what}", tensors=[stages, beside], is_scheduled=True
+        )
+        with self._on(self._reduce_stream), self._waiting(transfer):
             for stage in stages:
                 self._complete(transfer)
                 transfer.works, transfer.then = stage.start(), [stage.finish]
@@ -170,7 +177,7 @@ class Communicator:
     def wait(self, transfer: Transfer) -> None:
         """Make the results visible to compute. Under NCCL this does not block the host."""
         self._in_flight.discard(transfer)
-        with self.coordinator.waiting(transfer.what):
+        with self._waiting(transfer):
             self._complete(transfer)
         transfer.tensors.clear()
 
@@ -208,9 +215,21 @@ class Communicator:
 
     def _complete(self, transfer: Transfer) -> None:
         works, then, transfer.works, transfer.then = transfer.works, transfer.then, [], []
-        _wait(works, self._patience)
+        _wait(works, _NO_TIMEOUT if self._is_watched(transfer) else self._patience)
         for step in then:
             step()
+
+    def _is_watched(self, transfer: Transfer) -> bool:
+        """Whether the watchdog keeps the wait's timeout, which pauses while a rank compiles."""
+        return transfer.is_scheduled and self._has_own_groups
+
+    def _waiting(self, transfer: Transfer) -> contextlib.AbstractContextManager[None]:
+        interrupt = self._hang_up if self._is_watched(transfer) else None
+        return self.coordinator.waiting(transfer.what, interrupt)
+
+    def _hang_up(self) -> None:
+        for lease, _ in self._leased.values():
+            lease.hang_up()
 
     @contextlib.contextmanager
     def _on(self, stream: torch.cuda.Stream | None) -> Iterator[None]:

@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 from zerograph import _torch, process_groups
+from zerograph.coordination.control_channel import hang_up
 from zerograph.coordination.coordinator import Coordinator
-from zerograph.coordination.watchdog import Watchdog
+from zerograph.coordination.watchdog import LONGEST_COMPILE, Watchdog
 from zerograph.process_groups import backend_of
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import MeshDim
@@ -37,6 +38,11 @@ class Lease:
     def is_sound(self) -> bool:
         """Whether the group is usable. A failed wait leaves gloo's connections closed or dirty."""
         return _is_alive(self.group) and all(each.failure is None for each in self.watchdogs)
+
+    def hang_up(self) -> None:
+        """Close a gloo group's connections, which ends the waits on it."""
+        rank, size = self.group.rank(), self.group.size()
+        hang_up(self.group, [peer for peer in range(size) if peer != rank])
 
     def keep_for(self, user: object) -> None:
         """Keep the group for as long as this object lives."""
@@ -75,6 +81,8 @@ def lease_group(
         if on_nccl:
             _permanent[key] = lease
         else:
+            # The watchdog ends these waits, and has more patience with a rank that compiles.
+            _torch.set_timeout(group, patience + timedelta(seconds=LONGEST_COMPILE))
             weakref.finalize(lease, _destroy, lease.group).atexit = False
     if coordinator.channel is not None:
         lease.watchdogs.add(coordinator.channel.watchdog)

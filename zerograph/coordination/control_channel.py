@@ -13,7 +13,7 @@ import pickle
 import socket
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -49,8 +49,8 @@ class ControlChannel:
             self._tree.connect()
         except RuntimeError as error:
             raise RankMismatchError(desync.no_connection(dist.get_rank())) from error
-        hang_up = functools.partial(_hang_up, self._gloo, self._tree.peers)
-        self.watchdog = Watchdog(store, self._rank, ranks, timeout, hang_up)
+        close = functools.partial(hang_up, self._gloo, self._tree.peers)
+        self.watchdog = Watchdog(store, self._rank, ranks, timeout, close)
         weakref.finalize(self, self.watchdog.stop)
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
@@ -61,10 +61,12 @@ class ControlChannel:
         return values
 
     @contextlib.contextmanager
-    def waiting(self, what: str) -> Iterator[None]:
+    def waiting(self, what: str, interrupt: Callable[[], None] | None = None) -> Iterator[None]:
         """Wrap a wait for other ranks, and turn a timeout or a lost connection into its cause."""
         watchdog = self.watchdog
+        watchdog.interrupt = interrupt
         if watchdog.failure is not None:
+            watchdog.interrupt = None
             raise RankMismatchError(watchdog.failure)
         start = time.monotonic()
         watchdog.wait = what, start
@@ -74,9 +76,10 @@ class ControlChannel:
             signs = "timed out", "timeout", "connection", "closed", "broken pipe"
             if not any(sign in str(error).lower() for sign in signs):
                 raise
+            watchdog.interrupt = None
             raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
         finally:
-            watchdog.wait = None
+            watchdog.wait = watchdog.interrupt = None
 
     def _all_equal(self, value: Any) -> bool:
         digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
@@ -122,7 +125,7 @@ def _unite(first: bytes, second: bytes) -> bytes:
     return pickle.dumps(holders)
 
 
-def _hang_up(gloo: Any, peers: Sequence[int]) -> None:
+def hang_up(gloo: Any, peers: Sequence[int]) -> None:
     """Close all connections, which ends the waits on them at both ends. A timeout does that.
 
     A neighbour whose wait ends hangs up in turn.

@@ -4,8 +4,9 @@
 Ranks may run different modules, and then need different collectives. NCCL would hang on that, or
 mix up the buffers. So the ranks negotiate, on the hosts, over the `ControlChannel`.
 
-- Before a graph runs, each rank `announce`s the collectives that it expects to need. They become
-  its pending requests.
+- As a forward or a backward begins, each rank `announce`s the collectives of its schedule. They
+  become its pending requests. The first time, and after it has left the schedule, it announces them
+  one `Compute` at a time.
 - To launch one, a rank calls `take`. If no order is agreed yet, all ranks exchange their
   `RankStatus`. Where those are equal, which is the usual case, only a digest travels.
 - Each rank passes the same statuses to the pure function `decide`, and so derives the same order.
@@ -21,13 +22,12 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from zerograph.coordination import desync, watchdog
 from zerograph.coordination.control_channel import ControlChannel
-from zerograph.coordination.habits import Habits
 from zerograph.coordination.requests import (
     CollectiveRequest,
     DirtyState,
@@ -76,11 +76,11 @@ class Coordinator:
         self.doing = ""
         self.edits = 0
         self.shadowed = self.withdrawn = 0
-        self.habits = Habits()
         self.disagreed = False
         self._pending: deque[CollectiveRequest] = deque()
         self._agreed_order: deque[CollectiveRequest] = deque()
         self._pinned: dict[int, Participant] = {}
+        self._turns: Counter[int | None] = Counter()
 
     @property
     def has_failed(self) -> bool:
@@ -92,7 +92,6 @@ class Coordinator:
     def begin(self, phase: Phase, doing: str, timeout: float) -> None:
         """Record the phase that this rank enters, and what error messages should call it."""
         self.phase, self.doing, self.disagreed = phase, doing, False
-        self.habits.end()
         if self.channel is not None:
             self.channel.watchdog.latest, self.channel.watchdog.timeout = doing, timeout
 
@@ -115,7 +114,7 @@ class Coordinator:
             requests = list(requests)
             if requests != list(itertools.islice(self._pending, len(requests))):
                 self.withdraw()
-                self._pending.extend(self.habits.extend(requests))
+                self._pending.extend(requests)
 
     def take(self, request: CollectiveRequest) -> CollectiveRequest:
         """Shadow other ranks' collectives until this request is next in the agreed order.
@@ -124,9 +123,11 @@ class Coordinator:
         """
         if self.channel is None:
             return request
-        if not self._pending or self._pending[0] != request:
+        self._turns[request.model if request.kind in ("gather", "reduce") else None] += 1
+        if request not in self._pending:
             self.announce([request])
-        self.habits.note(request)
+        while self._pending[0] != request:
+            self._skip()
         while True:
             while self._agreed_order:
                 first = self._agreed_order.popleft()
@@ -135,6 +136,10 @@ class Coordinator:
                     return first
                 self._shadow(first)
             self._negotiate()
+
+    def interruptions(self, model: int) -> int:
+        """Count this rank's barriers and requests so far, but for the model's scheduled kinds."""
+        return self._turns.total() - self._turns[model]
 
     def withdraw(self) -> None:
         """Cancel the pending requests. This rank still shadows those that are agreed."""
@@ -147,7 +152,7 @@ class Coordinator:
     def barrier(self, facts: Any = None, raised: str | None = None) -> None:
         """Shadow other ranks' collectives until they have come as far as this rank."""
         released = self.channel is None
-        self.habits.end()
+        self._turns[None] += 1
         try:
             while not released:
                 self.withdraw()
@@ -161,11 +166,16 @@ class Coordinator:
             [value] if self.channel is None else self.channel.all_gather_object(self.doing, value)
         )
 
-    def waiting(self, what: str) -> contextlib.AbstractContextManager[None]:
-        """Wrap a wait for a collective, so that a timeout or a dead rank gets a clear error."""
+    def waiting(
+        self, what: str, interrupt: Callable[[], None] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Wrap a wait for a collective, so that a timeout or a dead rank gets a clear error.
+
+        The watchdog calls `interrupt` to end a wait that has no timeout of its own.
+        """
         if self.channel is None:
             return contextlib.nullcontext()
-        return self.channel.waiting(f"{self.doing}, {what}")
+        return self.channel.waiting(f"{self.doing}, {what}", interrupt)
 
     def _negotiate(self, facts: Any = None, raised: str | None = None) -> bool:
         """Exchange statuses once, and return whether that ends this rank's phase."""
@@ -194,6 +204,16 @@ class Coordinator:
             return False
         self._agreed_order.extend(decision.agreed_order)
         return not decision.agreed_order
+
+    def _skip(self) -> None:
+        """Cancel the first pending request. If it is agreed, shadow up to and including it."""
+        skipped = self._pending.popleft()
+        while self._agreed_order:
+            first = self._agreed_order.popleft()
+            self._shadow(first)
+            if first.key == skipped.key:
+                self.withdrawn += 1
+                return
 
     def _shadow(self, request: CollectiveRequest) -> None:
         self.shadowed += 1

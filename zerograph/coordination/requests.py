@@ -32,6 +32,7 @@ class CollectiveRequest(NamedTuple):
     unit: int = 0
     params: tuple[int, ...] = ()
     postponed: tuple[int, ...] = ()  # those of `params` whose postponed gradients go along
+    algorithm: str = ""  # of a gather or a reduction, from its node
 
     @property
     def key(self) -> tuple[Kind, int, int]:
@@ -154,7 +155,9 @@ def merge(
         alike = [queue.popleft() for queue in matching]
         to_come.subtract(queue[0].key for queue in matching if queue)
         params, postponed = _union(e.params for e in alike), _union(e.postponed for e in alike)
-        agreed_order.append(first._replace(params=params, postponed=postponed))
+        # "hpz" sorts first. If one rank has secondary shards, all have.
+        algorithm = min(request.algorithm for request in alike)
+        agreed_order.append(first._replace(params=params, postponed=postponed, algorithm=algorithm))
     return tuple(agreed_order)
 
 

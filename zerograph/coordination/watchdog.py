@@ -26,7 +26,7 @@ from zerograph.coordination.desync import Heartbeat
 T = TypeVar("T")
 
 # Compiling excuses a rank, but a compiler can hang too.
-_LONGEST_COMPILE = 3600
+LONGEST_COMPILE = 3600
 
 
 class Watchdog:
@@ -35,6 +35,7 @@ class Watchdog:
     Attributes:
         exchanges: How many exchanges this rank has completed. An older heartbeat is out of date.
         wait: What this rank is waiting for, and since when.
+        interrupt: Ends that wait, if it is on another group than the channel's.
         latest: What this rank last began to do with a model.
         failure: The error message, once the channel is closed.
     """
@@ -50,6 +51,7 @@ class Watchdog:
         self.timeout = timeout
         self.exchanges = 0
         self.wait: tuple[str, float] | None = None
+        self.interrupt: Callable[[], None] | None = None
         self.latest = "zerograph.compile"
         self.failure: str | None = None
         self._store: dist.Store | None = store
@@ -77,6 +79,8 @@ class Watchdog:
                 first = self._ask(lambda store: store.compare_set("failure", "", failure))
                 self.failure = first.decode() if first else failure
                 self._hang_up()
+                if (interrupt := self.interrupt) is not None:
+                    interrupt()
         return self.failure
 
     def stop(self) -> None:
@@ -107,7 +111,7 @@ class Watchdog:
                     return
             if wait is not None:
                 what, since = wait
-                left = min(max(since, excused), since + _LONGEST_COMPILE) + self.timeout - now
+                left = min(max(since, excused), since + LONGEST_COMPILE) + self.timeout - now
                 if left <= 0 and self.wait is wait:
                     self.give_up(what)
                 pause = max(0, min(pause, left))

@@ -1,8 +1,9 @@
 """All-gathers the weights of a unit into a buffer, and releases them again."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from zerograph.runtime.shard_prefetch import ShardPrefetcher
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import WEIGHT_FORMAT
 from zerograph.sharding.layout import Layout, Unit
+from zerograph.sharding.mesh import Algorithm
 from zerograph.sharding.placement import ON_DEVICE
 
 
@@ -30,6 +32,7 @@ class GatheredUnit:
 
     weights: dict[int, Tensor] = field(default_factory=dict)
     transfer: Transfer | None = None
+    is_waited_for: bool = False
     # The weights in a buffer, with their versions: an edit of these would be lost.
     versions: dict[int, int] = field(default_factory=dict)
     # The weights as eager code sees them, tied into autograd.
@@ -58,8 +61,7 @@ class Gatherer:
         self.held: dict[int, GatheredUnit] = {}
         self.pool = BufferPool(communicator.device)
         self.launcher = AllGatherLauncher(layout, communicator, self.pool)
-        # The units whose all-gather needs the other ranks.
-        self.sharded_units = frozenset(spec.unit for spec in layout.specs if spec.travels)
+        self.sharded_units = layout.sharded_units
         self._layout = layout
         self._params = params
         self._communicator = communicator
@@ -83,6 +85,16 @@ class Gatherer:
     def pools(self) -> list[BufferPool]:
         return [self.pool, *self._resident_pools.values()]
 
+    @property
+    def secondaries(self) -> Collection[int]:
+        return self.launcher.secondaries
+
+    def arriving(self) -> Iterator[int]:
+        return (unit for unit, held in self.held.items() if not held.is_waited_for)
+
+    def is_whole(self, unit: int) -> bool:
+        return unit in self.held and self.held[unit].is_waited_for
+
     def adopt(self, plan: Plan) -> None:
         """Switch to another plan, and release the units that it holds in another way."""
         narrower = plan.shares.window < self._plan.shares.window
@@ -98,59 +110,55 @@ class Gatherer:
         share = plan.shares.window + plan.shares.messages
         self.pool.set_limit(None if plan.budget is None else share)
 
-    def start(self, unit: int) -> None:
-        """Start the unit's all-gather, unless it is gathered or in flight."""
-        if unit not in self.held:
-            for request in self.requests_for([unit]):
-                self._communicator.coordinator.take(request)
-            # A buffer outlives the mode of the forward that happened to fill it.
-            with torch.inference_mode(False), torch.no_grad():
-                pool = self._resident_pools.get(unit, self.pool)
-                self.held[unit] = self._gather(unit, pool, self._next_buffers.pop(unit, None))
-            self.prefetcher.check()
-
-    def start_all(self, units: Sequence[int]) -> None:
-        """Start these all-gathers. Offloaded shards cross to the device a few units at a time."""
-        for position, unit in enumerate(units):
-            for due in units[position : position + 2]:
-                self.reload(due)
-            self.start(unit)
-            if position and units[position - 1] in self.prefetcher.units:
-                self.wait(units[position - 1])
+    def start(self, unit: int, algorithm: Algorithm) -> None:
+        """Start the unit's all-gather, once the other ranks have agreed to it."""
+        for request in self.requests_for(unit, algorithm):
+            algorithm = cast(Algorithm, self._communicator.coordinator.take(request).algorithm)
+        # A buffer outlives the mode of the forward that happened to fill it.
+        with torch.inference_mode(False), torch.no_grad():
+            pool, buffer = (
+                self._resident_pools.get(unit, self.pool),
+                self._next_buffers.pop(unit, None),
+            )
+            self.held[unit] = self._gather(unit, algorithm, pool, buffer)
+        self.prefetcher.check()
 
     def reload(self, unit: int) -> None:
-        """Start prefetching the unit's offloaded shards, if its next all-gather needs them."""
-        if unit not in self.held and unit not in self.launcher.secondaries:
-            self.prefetcher.start(unit)
+        """Start copying the unit's offloaded shards to the device."""
+        self.prefetcher.start(unit)
 
-    def requests_for(self, units: Iterable[int]) -> list[CollectiveRequest]:
-        """List the collectives that gathering these units takes."""
-        model = self._communicator.model
-        return [
-            CollectiveRequest("gather", model, unit) for unit in units if unit in self.sharded_units
-        ]
+    def requests_for(self, unit: int, algorithm: Algorithm) -> list[CollectiveRequest]:
+        """List the collective that gathering the unit takes, if it takes one."""
+        request = CollectiveRequest("gather", self._communicator.model, unit, algorithm=algorithm)
+        return [request] if unit in self.sharded_units else []
 
-    def shadow(self, unit: int) -> None:
+    def shadow(self, request: CollectiveRequest) -> None:
         """Take part in an all-gather that only other ranks need."""
-        if unit in self.held:
+        if request.unit in self.held:
             # hpZ's shard comes from that gather.
-            self.wait(unit)
-        transfer = self._gather(unit, self.pool).transfer
+            self.wait(request.unit)
+        transfer = self._gather(
+            request.unit, cast(Algorithm, request.algorithm), self.pool
+        ).transfer
         assert transfer is not None
         self._communicator.wait(transfer)
 
     def wait(self, unit: int) -> GatheredUnit:
         """Wait for the unit's all-gather."""
         held = self.held[unit]
-        if held.transfer is not None:
-            transfer, held.transfer = held.transfer, None
-            self._communicator.wait(transfer)
+        held.is_waited_for = True
+        self._complete(held)
         return held
 
     def wait_for_all(self) -> None:
-        """Wait for all all-gathers in flight."""
-        for unit in self.held:
-            self.wait(unit)
+        """Complete all all-gathers in flight. The next schedule still has their `Wait` nodes."""
+        for held in self.held.values():
+            self._complete(held)
+
+    def _complete(self, held: GatheredUnit) -> None:
+        if held.transfer is not None:
+            transfer, held.transfer = held.transfer, None
+            self._communicator.wait(transfer)
 
     def release(self, unit: int) -> None:
         """Drop the unit's weights, so that its buffer returns to the pool."""
@@ -264,15 +272,20 @@ class Gatherer:
                 self.release(unit)
         self._stale_units.clear()
 
-    def _gather(self, unit: int, pool: BufferPool, buffer: Tensor | None = None) -> GatheredUnit:
+    def _gather(
+        self, unit: int, algorithm: Algorithm, pool: BufferPool, buffer: Tensor | None = None
+    ) -> GatheredUnit:
         layout, members = self._layout, self._layout.units[unit]
+        if algorithm == "hpz" and unit not in self.secondaries:
+            # All ranks have learnt of an edit since the request was made.
+            algorithm = members.sharding.gather_algorithm(has_secondary=False)
         held = GatheredUnit()
         prefilled = set() if buffer is None else self._prefilled.intersection(members.params)
         self._prefilled -= prefilled
         prefilled.difference_update(self.dirty_tracker.maybe_dirty(prefilled))
         shards: dict[int, Tensor] = {}
         casts: list[tuple[Tensor, Tensor]] = []
-        prefetched = {} if unit in self.launcher.secondaries else self.prefetcher.take(unit)
+        prefetched = {} if algorithm == "hpz" else self.prefetcher.take(unit)
         for param in members.params:
             spec, master = layout.specs[param], self._params[param]
             local = _torch.local_tensor(master)
@@ -297,7 +310,7 @@ class Gatherer:
         _torch.copy_many(casts)
         held.versions = {param: _torch.version(held.weights[param]) for param in held.versions}
         if buffer is not None and shards:
-            held.transfer = self.launcher.start(unit, buffer[: members.nbytes], shards)
+            held.transfer = self.launcher.start(unit, algorithm, buffer[: members.nbytes], shards)
         return held
 
     def _check_unedited(self, held: GatheredUnit) -> None:
@@ -322,13 +335,15 @@ class AllGatherLauncher:
         self._messages = messages
         self._secondary_pool = BufferPool(communicator.device)
 
-    def start(self, unit: int, buffer: Tensor, shards: Mapping[int, Tensor]) -> Transfer:
+    def start(
+        self, unit: int, algorithm: Algorithm, buffer: Tensor, shards: Mapping[int, Tensor]
+    ) -> Transfer:
         """Launch the all-gather. Each of `shards` is flat, and empty if it was prefilled."""
         members = self._layout.units[unit]
         near = members.sharding.secondary_group
         pieces = FlatBuffer(buffer, len(buffer) // near.size, members.params[0])
         own = pieces.piece(near.position(self._communicator.rank))
-        if unit in self.secondaries:
+        if algorithm == "hpz":
             copy = own, self.secondaries[unit]
             return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], near)
 
@@ -351,7 +366,7 @@ class AllGatherLauncher:
             else:
                 padded = view(storage, spec.dtype, spec.offset, (size * spec.chunk,))
             flats.append(FlatBuffer(padded, spec.chunk, param))
-        if members.sharding.quantized_weights:
+        if algorithm == "int8":
             transfer = self._quantized(members, flats, list(shards.values()))
         else:
             transfer = self._exact(members, flats, list(shards.values()))

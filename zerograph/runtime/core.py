@@ -2,13 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from zerograph import _torch
 from zerograph.comm.communicator import Communicator
+from zerograph.compile_log import CompileLog
 from zerograph.config import Config
 from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
@@ -19,18 +22,13 @@ from zerograph.offload.activations import Activations
 from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
 from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.dirty_tracking import Versions
+from zerograph.runtime.executor import Schedules
 from zerograph.runtime.handles import Handles
-from zerograph.runtime.profiling import unit_range
 from zerograph.runtime.reduce_scatter import Reducer
-from zerograph.runtime.window import Window
-from zerograph.schedule.nodes import (
-    Direction,
-    EagerGradients,
-    EagerRead,
-    Piece,
-    ReduceScatter,
-    Schedule,
-)
+from zerograph.runtime.tensor_executor import TensorExecutor, profiler_range
+from zerograph.schedule.nodes import Direction, Piece, Segments
+from zerograph.schedule.order import ExecutionOrder, order_of
+from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 
 _END_OF_BLOCK = "the end of coalesce_grad_reduction"
@@ -44,50 +42,106 @@ _PURPOSES = {
 }
 
 
-class Runtime:
-    """The gathered weights, gradients and plan that a model's graphs and eager code share.
+class Planning(Protocol):
+    """What the runtime needs of the `Planner`."""
 
-    `fallback` returns the schedule for eager code in a direction, inside or outside a coalescing
-    block. That schedule's plan is the current one.
+    config: Config
+    layout: Layout
+
+    def scheduler(self, coalescing: bool) -> Schedules: ...
+
+    def make_room_for(self, order: ExecutionOrder) -> None: ...
+
+
+@dataclass
+class PlannedOrder:
+    """The order for which one kind of forward or backward is scheduled, until `invalidate`.
+
+    Attributes:
+        is_guess: Whether it comes from the module tree, and has not yet been compared with a run.
+        was_followed: Whether the latest run followed its schedule exactly, with no other model's
+            collectives between.
+    """
+
+    order: ExecutionOrder
+    is_guess: bool = True
+    was_followed: bool = False
+
+
+class _Run(NamedTuple):
+    """The running forward or backward, with the coordinator's counts at its start."""
+
+    planned: PlannedOrder
+    counts: tuple[int, int]
+
+
+@dataclass
+class Ran:
+    """What the latest forward or backward did. Only `explain` reads it."""
+
+    order: ExecutionOrder | None = None
+    pieces: Sequence[Piece] = field(default_factory=list)
+
+
+class Runtime:
+    """The gathered weights, gradients and schedules that a model's graphs and eager code share.
+
+    Attributes:
+        epoch: How often the schedules were dropped, or planned again for another order.
     """
 
     def __init__(
         self,
         number: int,
-        layout: Layout,
+        planner: Planning,
         params: Sequence[Tensor],
         communicator: Communicator,
         group_state: GroupState,
-        config: Config,
-        fallback: Callable[[Direction, bool], Schedule],
         measure_budget: Callable[[], None],
     ) -> None:
-        self.layout = layout
+        self.layout = layout = planner.layout
+        config = planner.config
         self.params = params
         self.communicator = communicator
         self.group_state = group_state
+        self.compile_log = CompileLog(communicator.rank)
+        self.epoch = 0
         self._measure_budget = measure_budget
         self._stays_whole = config.stage < 3
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
         self._ran_alone = False
-        self._fallback = fallback
-        first = fallback("forward", False)
-        self.plan = first.plan
+        self._planner = planner
+        schedules = planner.scheduler(coalescing=False)
         self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
         self.activations = Activations(self.copy_engine, config.activation_threshold)
         self.offloaded_states = OffloadedStates(self.copy_engine)
-        self.gatherer = Gatherer(layout, self.plan, params, communicator, self.copy_engine)
+        self.gatherer = Gatherer(layout, schedules.plan, params, communicator, self.copy_engine)
         self.reducer = Reducer(
-            layout, self.plan, params, communicator, self.copy_engine, self.flush
+            layout, schedules.plan, params, communicator, self.copy_engine, self.flush
         )
-        self.window = Window(layout, self.gatherer, first)
-        self.handles = Handles(number, layout, params, self.reducer, group_state)
+        self.handles = Handles(
+            number, layout, params, self.reducer, group_state, self._finish_reductions
+        )
+        self.executor = TensorExecutor(
+            layout,
+            self.gatherer,
+            self.reducer,
+            schedules,
+            self.activations,
+            self.handles,
+            group_state,
+        )
         self.coalescing = False
         self.backwards = self.unwraps = 0
         self._no_sync_depth = 0
-        # What the latest forward and backward ran. Only `explain` reads it.
-        self.ran: dict[Direction, list[Piece]] = {"forward": [], "backward": []}
+        self._orders: dict[tuple[Any, ...], PlannedOrder] = {}
+        self._run: _Run | None = None
+        self.ran: dict[Direction, Ran] = {"forward": Ran(), "backward": Ran()}
         group_state.coordinator.models[communicator.model] = self
+
+    @property
+    def plan(self) -> Plan:
+        return self.executor.schedules.plan
 
     @property
     def trainable(self) -> frozenset[int]:
@@ -114,24 +168,31 @@ class Runtime:
         phase = Phase.FORWARD if training else Phase.EVALUATION
         return self.group_state.activity(phase, doing, self.communicator.timeout)
 
-    def begin_forward(self) -> None:
-        """Start an outermost forward."""
+    def begin_forward(self, scope: frozenset[int], *, training: bool) -> None:
+        """Start an outermost forward, of a module that has these units."""
         self.group_state.forwards += 1
-        self.ran["forward"] = []
         self.activations.let_go()
         self.gatherer.detach()
-        self._follow("forward")
+        self._adopt_plan()
         if self.group_state.coordinator.phase == Phase.EVALUATION:
             self.group_state.coordinator.edits = self.dirty_state().edits
         self._catch_up()
-        self._follow_habit(self.group_state.coordinator.doing)
+        self._begin("forward", scope, training)
 
     def end_forward(self, *, backward_follows: bool) -> None:
         """End an outermost forward. The last units stay gathered if a backward follows."""
+        self._end(keep_weights=backward_follows)
+        self._tidy_up_after_forward()
+
+    def abandon_forward(self) -> None:
+        """Release the units of a forward that has raised."""
+        self._abandon()
+        self.executor.release_all()
+        self._tidy_up_after_forward()
+
+    def _tidy_up_after_forward(self) -> None:
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
-        if not backward_follows:
-            self.window.keep_only(())
         if self.group_state.coordinator.phase == Phase.EVALUATION and self.gatherer.sharded_units:
             self.gatherer.dirty_tracker.note_evaluation()
         self.trim_pools()
@@ -149,16 +210,15 @@ class Runtime:
         if self.group_state.enter_backward(self.communicator.model, self.communicator.timeout):
             self.offloaded_states.fetch((*WEIGHTS, "lp_grads"))
             self.backwards += 1
-            self.ran["backward"] = []
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
-            self._follow("backward")
-            self._follow_habit(self.reducer.situation())
+            self._adopt_plan()
+            self._begin("backward", None, training=False)
 
     def end_backward(self) -> None:
         """Reduce the remaining gradients, and release the gathered units."""
+        self._end(keep_weights=False)
         self.reducer.finish()
-        self.window.keep_only(())
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
         self.activations.let_go()
@@ -169,6 +229,7 @@ class Runtime:
         self.trim_pools()
 
     def abandon_backward(self) -> None:
+        self._abandon()
         self.reducer.abandon()
 
     def drop_zero_filled(self) -> None:
@@ -185,24 +246,14 @@ class Runtime:
         self.gatherer.pool.trim()
         self.reducer.pool.trim()
 
-    def begin_graph(self, schedule: Schedule) -> None:
-        """Adopt a graph's plan, and release the gathered units that it does not need."""
-        if schedule.plan != self.plan:
-            self._follow(self.window.fallback.direction)
-        self._note(schedule)
-        self.window.open_for(schedule)
-
-    def withdraw_before_compile(self) -> None:
-        """Let the others go on to a negotiation, whose timeout pauses while a rank compiles."""
-        # The next wait raises this again, outside the compiler.
-        with contextlib.suppress(RankMismatchError):
-            self.group_state.coordinator.withdraw()
-
-    def open_sums(self, params: Collection[int]) -> dict[int, Tensor]:
-        """Return the unreduced sums to which a kernel may add these parameters' gradients."""
-        if not params or self.group_state.weight != 1:
-            return {}
-        return self.reducer.open_sums(self.handles.sent(params))
+    def run_graph(self, graph: Segments, inputs: list[Any]) -> list[Any]:
+        """Run a captured graph. Under a budget, a new graph may have changed the plan."""
+        if (
+            self.plan.budget is not None
+            and self._planner.scheduler(self.coalescing).plan != self.plan
+        ):
+            self._adopt_plan()
+        return self.executor.call(graph, inputs)
 
     def shadow(self, request: CollectiveRequest) -> None:
         """Take part in a collective that only other ranks need."""
@@ -211,7 +262,7 @@ class Runtime:
         self.offloaded_states.fetch(WEIGHTS if request.kind == "gather" else ("lp_grads",))
         with torch.inference_mode(False), torch.no_grad():
             if request.kind == "gather":
-                self.gatherer.shadow(request.unit)
+                self.gatherer.shadow(request)
             elif request.kind in ("mark_stale", "mark_stale_late"):
                 if (
                     request.kind == "mark_stale_late"
@@ -246,17 +297,9 @@ class Runtime:
 
     def need(self, unit: int) -> GatheredUnit:
         """All-gather a unit for eager code, and wait for it."""
-        self._note(EagerRead(unit))
-        with unit_range("read", self.layout, unit):
-            self.window.move_to(unit)
-            return self.gatherer.wait(unit)
-
-    def offer(self, unit: int, gradients: dict[int, Tensor]) -> None:
-        """Pass gradients that eager code computed to the reducer."""
-        gradients = self.handles.wanted(gradients)
-        self._note(EagerGradients(unit, tuple(gradients)))
-        with unit_range(ReduceScatter.op, self.layout, unit):
-            self.reducer.offer(unit, gradients)
+        with profiler_range("read", [self.layout.units[unit].name]):
+            self.executor.read(unit)
+        return self.gatherer.held[unit]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -303,7 +346,8 @@ class Runtime:
 
     def reset(self) -> None:
         """Release every unit, resident ones too."""
-        self.ran = {"forward": [], "backward": []}
+        self._abandon()
+        self.ran = {"forward": Ran(), "backward": Ran()}
         self.gatherer.drop_next_buffers()
         self.gatherer.prefetcher.drop()
         if self.gatherer.launcher.has_hpz:
@@ -311,6 +355,12 @@ class Runtime:
             self.gatherer.dirty_tracker.mark_all_dirty()
         for unit in list(self.gatherer.held):
             self.gatherer.release(unit)
+
+    def invalidate(self) -> None:
+        """Release every unit, and forget the orders that runs have shown."""
+        self.epoch += 1
+        self._orders.clear()
+        self.reset()
 
     def free_buffers(self) -> None:
         """Release every unit, and give the memory of all idle buffers back."""
@@ -337,27 +387,61 @@ class Runtime:
                     "Call backward before the step, or run the forward again."
                 )
 
-    def _follow(self, direction: Direction) -> None:
-        fallback = self._fallback(direction, self.coalescing)
-        if fallback.plan != self.plan:
-            self.plan = fallback.plan
-            self.gatherer.adopt(self.plan)
-            self.reducer.adopt(self.plan)
-        self.window = Window(self.layout, self.gatherer, fallback)
+    def _adopt_plan(self) -> None:
+        schedules = self._planner.scheduler(self.coalescing)
+        if schedules is not self.executor.schedules:
+            self.executor.leave()
+            self.executor.is_exact = False
+            before, self.executor.schedules = self.plan, schedules
+            if schedules.plan != before:
+                self.gatherer.adopt(schedules.plan)
+                self.reducer.adopt(schedules.plan)
 
-    def _follow_habit(self, situation: Hashable | None) -> None:
+    def _begin(self, direction: Direction, scope: frozenset[int] | None, training: bool) -> None:
+        executor = self.executor
+        key: tuple[Any, ...] = direction, scope, training
+        if direction == "backward":
+            # One that runs inside a forward, as for a gradient penalty, is of another kind.
+            key = direction, self.trainable, self.group_state.coordinator.phase
+        if key not in self._orders:
+            self._orders[key] = PlannedOrder(executor.schedules.guess(direction, scope))
+        planned = self._orders[key]
+        executor.may_announce_all, planned.was_followed = planned.was_followed, False
+        executor.begin(planned.order, backward_follows=training)
+        self._run = _Run(planned, self._counts())
+        self.ran[direction] = Ran(planned.order, executor.pieces)
+
+    def _end(self, *, keep_weights: bool) -> None:
+        """Finish the schedule. After an order's first run, plan again if that run differed."""
+        executor, run, self._run = self.executor, self._run, None
+        executor.end(keep_weights=keep_weights)
+        pieces, executor.pieces = executor.pieces, []
+        if run is None:
+            return
+        planned, guess = run.planned, run.planned.order
+        planned.was_followed = executor.is_exact and run.counts == self._counts()
+        if planned.is_guess:
+            planned.is_guess = False
+            met = order_of(self.layout, guess.direction, pieces)
+            if not met.equals(guess):
+                self._planner.make_room_for(met)
+                planned.order = self.ran[met.direction].order = met
+            if executor.departure is not None and met.first_difference(guess) is not None:
+                self.epoch += 1
+                self.compile_log.new_order(met.direction, executor.departure.describe(self.layout))
+
+    def _abandon(self) -> None:
+        self._run = None
+        self.executor.leave()
+        self.executor.pieces = []
+
+    def _counts(self) -> tuple[int, int]:
         coordinator = self.group_state.coordinator
-        coordinator.habits.end()
-        if situation is not None:
-            held = frozenset(self.gatherer.held)
-            coordinator.habits.begin(
-                self.communicator.model, (situation, coordinator.phase, self.plan, held)
-            )
+        return coordinator.interruptions(self.communicator.model), coordinator.withdrawn
 
-    def _note(self, piece: Piece) -> None:
-        pieces = self.ran[self.window.fallback.direction]
-        if not (isinstance(piece, EagerRead) and pieces and pieces[-1] == piece):
-            pieces.append(piece)
+    def _finish_reductions(self) -> None:
+        self.executor.finish_reductions()
+        self.reducer.finish()
 
     def _return_to_user(self) -> None:
         # A gloo message writes to its profiler record at the wait, even if the profiler has
@@ -386,9 +470,8 @@ class Runtime:
         self._ran_alone = alone
         gatherer.prefetcher.drop()
         gatherer.drop_stale()
-        if self._stays_whole and (missing := sorted(gatherer.sharded_units - gatherer.held.keys())):
-            coordinator.announce(gatherer.requests_for(missing))
-            gatherer.start_all(missing)
+        if self._stays_whole and (missing := gatherer.sharded_units - gatherer.held.keys()):
+            self.executor.gather_all(missing)
 
 
 def _nested(inner: str, outer: str) -> UnsupportedError:

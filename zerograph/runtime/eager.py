@@ -31,7 +31,8 @@ class _Attach(torch.autograd.Function):
         runtime.require_unchanged(ctx.versions)
         runtime.enter_backward()
         present = {p: g for p, g in zip(ctx.params, gradients, strict=True) if g is not None}
-        runtime.offer(ctx.unit, present)
+        if present:
+            runtime.executor.add_gradients(ctx.unit, present)
         return (None,) * (3 + len(gradients))
 
 

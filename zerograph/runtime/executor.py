@@ -1,180 +1,343 @@
-"""Runs a schedule's nodes, after announcing the collectives that they will need."""
+"""Runs the schedule of a forward or a backward, in step with the model's code.
+
+The model's code decides when compute runs, whether it is a captured graph or eager. Before it uses
+a unit, it calls the `Executor`, which runs the schedule's nodes up to the matching `Compute`. If
+the schedule has another unit there, the rank leaves it, and `DynamicPath` supplies the nodes.
+
+Training runs this class on tensors (tensor_executor.py), and the cost model runs it on their sizes
+(analysis/simulation.py).
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from zerograph.coordination.requests import CollectiveRequest
-from zerograph.mm_accumulate import adding_to
-from zerograph.runtime.all_gather import Gatherer
-from zerograph.runtime.buckets import Buckets
-from zerograph.runtime.core import Runtime
-from zerograph.runtime.profiling import node_range
-from zerograph.runtime.reduce_scatter import Reducer
+from zerograph.errors import ScheduleError
+from zerograph.runtime.dynamic import DynamicPath, GradientState, WeightState
 from zerograph.schedule.nodes import (
+    Accumulate,
+    AddToBucket,
     AllGather,
     Compute,
     Copy,
+    Direction,
+    EagerGradients,
+    EagerRead,
+    HandOver,
     Node,
     Offload,
+    Piece,
     ReduceScatter,
     Release,
     Reload,
     Schedule,
+    Segments,
+    Start,
     Wait,
     WaitReductions,
-    WaitReload,
 )
+from zerograph.schedule.order import ExecutionOrder, continues, units_of
+from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
+from zerograph.sharding.mesh import Algorithm
 
 
-class Executor:
-    """Runs one schedule's nodes in order, and drops each value at its last use."""
+class Schedules(Protocol):
+    """The verified schedules of one plan. `planning.scheduler.Scheduler` makes them."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        live = {result for result in schedule.results if isinstance(result, int)}
-        self._dying: list[set[int]] = []
-        for node in reversed(schedule.nodes):
-            used = set(node.inputs) if isinstance(node, Compute | ReduceScatter | Copy) else set()
-            self._dying.append(used - live)
-            live |= used
-        self._dying.reverse()
-        self._inputs = sorted(value for value in live if value < schedule.input_count)
-        reloaded = {v for node in schedule.nodes if isinstance(node, Reload) for v in node.inputs}
-        self._unplanned = [value for value in self._inputs if value not in reloaded]
-        self._gradient_of = {
-            value: param
-            for node in schedule.nodes
-            if isinstance(node, ReduceScatter)
-            for value, param in zip(node.inputs, node.params, strict=True)
-        }
+    plan: Plan
+    trainable: frozenset[int]
 
-    def run(self, inputs: list[Any], runtime: Runtime) -> list[Any]:
-        """Run the schedule and return its results. `inputs` is cleared, to free activations."""
-        schedule, coordinator, sent = (
-            self.schedule,
-            runtime.group_state.coordinator,
-            runtime.handles.sent,
+    def guess(
+        self, direction: Direction, scope: frozenset[int] | None = None
+    ) -> ExecutionOrder: ...
+
+    def planned(self, order: ExecutionOrder) -> Schedule: ...
+
+    def schedule(self, order: ExecutionOrder, start: Start) -> Schedule: ...
+
+    def gathers(self, units: tuple[int, ...]) -> Schedule: ...
+
+
+class Weights(WeightState, Protocol):
+    """The `Gatherer`, or the cost model's stand-in for it."""
+
+    def reload(self, unit: int) -> None: ...
+
+    def start(self, unit: int, algorithm: Algorithm) -> None: ...
+
+    def wait(self, unit: int) -> object: ...
+
+    def release(self, unit: int) -> None: ...
+
+
+class Gradients(GradientState, Protocol):
+    """The `Reducer`, or the cost model's stand-in for it."""
+
+    def add(self, unit: int, gradients: Mapping[int, Any]) -> None: ...
+
+    def reduce(self, unit: int, algorithm: Algorithm) -> None: ...
+
+    def accumulate(self, unit: int) -> None: ...
+
+    def wait_for(self, unit: int | None) -> None: ...
+
+    def offload(self) -> None: ...
+
+
+class Departure(NamedTuple):
+    """Where a rank left its schedule: the units that it used, and those that were planned.
+
+    The first are empty if the model's code ended early, and the second if the schedule did.
+    """
+
+    used: frozenset[int]
+    planned: frozenset[int]
+
+    def describe(self, layout: Layout) -> str:
+        """Say what happened, in words that can follow 'the forward' or 'the backward'."""
+        used, planned = (
+            " and ".join(f"'{layout.units[unit].name}'" for unit in sorted(units)) for units in self
         )
-        runtime.begin_graph(schedule)
-        coordinator.announce(
-            forecast(schedule, runtime.layout, runtime.gatherer, runtime.reducer, sent)
-        )
-        try:
-            return self._run_nodes(inputs, runtime)
-        except Exception:
-            # The others count on what was agreed. A second error would hide the first.
-            with contextlib.suppress(Exception):
-                coordinator.withdraw()
-            raise
+        if used == planned:
+            return f"read the weights of {used}, which were not gathered"
+        did = f"used {used}" if used else "ended"
+        return f"{did} where the schedule {f'has {planned}' if planned else 'ends'}"
 
-    def _run_nodes(self, inputs: list[Any], runtime: Runtime) -> list[Any]:
-        values = {value: inputs[value] for value in self._inputs}
-        inputs.clear()
-        if runtime.activations.is_used:
-            # The forward was planned apart, and may have taken others for large.
-            values.update({v: runtime.activations.wait(values[v]) for v in self._unplanned})
-        for node, dying in zip(self.schedule.nodes, self._dying, strict=True):
-            with node_range(node, runtime.layout):
-                self._run_node(node, values, dying, runtime)
-        return [values[r] if isinstance(r, int) else r.value for r in self.schedule.results]
 
-    def _run_node(
-        self, node: Node, values: dict[int, Any], dying: set[int], runtime: Runtime
+class Executor(ABC):
+    """One model's position in the schedule of the running forward or backward.
+
+    Attributes:
+        pieces: What the model's code has done since `begin`.
+        departure: Where this rank left the schedule, if it has.
+        is_exact: Whether every node so far has done just what the schedule says.
+    """
+
+    def __init__(
+        self, layout: Layout, weights: Weights, gradients: Gradients, schedules: Schedules
     ) -> None:
-        gatherer, reducer, activations = runtime.gatherer, runtime.reducer, runtime.activations
+        self.layout, self.weights, self.gradients = layout, weights, gradients
+        self.schedules = schedules
+        self.pieces: list[Piece] = []
+        self.departure: Departure | None = None
+        self.is_exact = False
+        self._order = schedules.guess("forward")
+        self._schedule: Schedule | None = None
+        self._position = -1
+        self._dynamic: DynamicPath | None = None
+        # Whether the other ranks count on this one for all remaining collectives of the schedule.
+        self._has_announced_all = False
+
+    def begin(self, order: ExecutionOrder, *, backward_follows: bool = False) -> None:
+        """Start on the schedule for this order."""
+        start = Start(
+            frozenset(self.weights.held),
+            frozenset(self.weights.arriving()),
+            frozenset(self.weights.secondaries),
+            order.direction == "backward" and self.gradients.postponing,
+            backward_follows,
+        )
+        self._order, self._schedule = order, self.schedules.schedule(order, start)
+        self._position, self._dynamic, self._has_announced_all = -1, None, False
+        self.pieces, self.departure, self.is_exact = [], None, True
+
+    def gather_all(self, units: Iterable[int]) -> None:
+        """Start these all-gathers, as stages 1 and 2 do ahead of a forward."""
+        nodes = self.schedules.gathers(tuple(sorted(units))).nodes
+        self._announce(nodes, ())
+        self._run(nodes)
+
+    def run_graph(self, graph: Segments, values: dict[int, Any]) -> None:
+        """Run a captured graph's segments, each at its place in the schedule."""
+        self.pieces.append(graph)
+        for node, last_uses in zip(graph.nodes, graph.last_uses, strict=True):
+            if isinstance(node, Compute):
+                self._turn_to(*units_of(self.layout, node))
+                with self._range(node):
+                    self._compute(graph, node, values, last_uses)
+            elif isinstance(node, AddToBucket):
+                gradients = take(values, node.inputs, last_uses)
+                self._add(node.unit, dict(zip(node.params, gradients, strict=True)))
+                del gradients
+            elif isinstance(node, Copy):
+                with self._range(node):
+                    self._copy_activations(node, values)
+            else:
+                raise ScheduleError(f"A graph cannot run {node!r}.")
+
+    def read(self, unit: int) -> None:
+        """Make a unit's weights ready for eager code."""
+        if not self.pieces or self.pieces[-1] != EagerRead(unit):
+            self.pieces.append(EagerRead(unit))
+        self._turn_to(frozenset([unit]) - self.layout.packed_units, frozenset([unit]))
+
+    def add_gradients(self, unit: int, gradients: dict[int, Any]) -> None:
+        """Take the gradients that eager code has computed."""
+        self.pieces.append(EagerGradients(unit, tuple(gradients)))
+        self._add(unit, gradients)
+
+    def finish_reductions(self) -> None:
+        """Reduce or accumulate all that is in the buckets now, and wait for it."""
+        self.is_exact &= not self.gradients.buckets
+        self._run(self._dynamic_path().empty_buckets())
+
+    def end(self, *, keep_weights: bool = False) -> None:
+        """Run the rest of the schedule. On the dynamic path, finish whatever is open."""
+        if self._schedule is not None and self._position == len(self._order.uses) - 1:
+            self._advance()
+        else:
+            self._depart(frozenset())
+        self.leave()
+        if self.gradients.buckets or self.gradients.running():
+            self.finish_reductions()
+        if not keep_weights:
+            self.release_all()
+
+    def release_all(self) -> None:
+        """Release all units but the resident ones."""
+        if not self.weights.held.keys() <= self.schedules.plan.resident:
+            self._run(self._dynamic_path().release())
+
+    def leave(self) -> None:
+        """Take the dynamic path until the next `begin`."""
+        self._schedule = self._dynamic = None
+
+    def _turn_to(self, units: frozenset[int], reads: frozenset[int]) -> None:
+        if self._follows(units, adds_to_bucket=False):
+            if all(map(self.weights.is_whole, reads)):
+                return
+            missing = frozenset(unit for unit in reads if not self.weights.is_whole(unit))
+            self.departure = self.departure or Departure(missing, missing)
+            self._depart(missing)
+        self._run(self._dynamic_path().read(reads))
+
+    def _add(self, unit: int, gradients: dict[int, Any]) -> None:
+        units = frozenset([unit]) - self.layout.packed_units
+        if self._follows(units, adds_to_bucket=True):
+            use = self._order.uses[self._position]
+            if self.layout.units[unit].scattered or not use.finished.isdisjoint(gradients):
+                self.gradients.add(unit, self._wanted(gradients))
+                return
+            self._depart(units)
+        self._run(self._dynamic_path().before_gradients(unit))
+        self.gradients.add(unit, self._wanted(gradients))
+        gradients.clear()
+        self._run(self._dynamic_path().after_gradients(unit))
+
+    def _follows(self, units: frozenset[int], adds_to_bucket: bool) -> bool:
+        """Run the nodes up to the use of these units, and return whether the schedule has one."""
+        if self._schedule is None:
+            return False
+        # A rank that has announced all owes the collectives of the uses that it skips.
+        uses, position = self._order.uses, self._position
+        end = len(uses) if self._has_announced_all else min(position + 2, len(uses))
+        for target in range(max(0, position), end):
+            if not units or continues(uses[target], units, adds_to_bucket):
+                if target > position + 1:
+                    self._note_departure(units)
+                for _ in range(position, target):
+                    self._advance()
+                return True
+        self._depart(units)
+        return False
+
+    def _advance(self) -> None:
+        """Run the nodes between this `Compute` and the next."""
+        assert self._schedule is not None
+        self._position += 1
+        runs = self._schedule.between_computes
+        nodes = runs[self._position]
+        for node in nodes:
+            if isinstance(node, ReduceScatter | Accumulate):
+                self.is_exact &= self.gradients.buckets.get(node.unit, {}).keys() == set(
+                    node.params
+                )
+        if not self._has_announced_all:
+            later = (node for run in runs[self._position + 1 :] for node in run)
+            self._has_announced_all = self._announce(nodes, later)
+        self._run(nodes)
+
+    def _note_departure(self, units: frozenset[int]) -> None:
+        following = self._order.uses[self._position + 1 :][:1]
+        planned = following[0].units if following else frozenset()
+        self.departure, self.is_exact = self.departure or Departure(units, planned), False
+
+    def _depart(self, units: frozenset[int]) -> None:
+        if self._schedule is not None:
+            self._note_departure(units)
+            self.leave()
+            self._run(self._dynamic_path().before_gradients(None))
+
+    def _dynamic_path(self) -> DynamicPath:
+        if self._dynamic is None:
+            guess = self.schedules.guess(self._order.direction)
+            self._dynamic = DynamicPath(
+                self.layout,
+                self.schedules.planned(guess),
+                self.schedules.trainable,
+                self.weights,
+                self.gradients,
+            )
+        return self._dynamic
+
+    def _run(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            with self._range(node):
+                self._run_node(node)
+
+    def _run_node(self, node: Node) -> None:
         match node:
-            case AllGather():
-                gatherer.start(node.unit)
-            case Wait():
-                gatherer.wait(node.unit)
-            case Release():
-                gatherer.release(node.unit)
-            case Compute():
-                self._compute(node, values, dying, runtime)
-            case ReduceScatter():
-                send = reducer.offer if node.partial else reducer.start
-                gradients = dict(zip(node.params, _take(values, node.inputs, dying), strict=True))
-                send(node.unit, runtime.handles.wanted(gradients))
-            case WaitReductions():
-                reducer.wait()
-            case Reload(unit=int(unit)):
-                gatherer.reload(unit)
-            case Reload():
-                for value in node.inputs:
-                    activations.reload(values[value])
-            case WaitReload():
-                values.update({v: activations.wait(values[v]) for v in node.inputs})
-            case Offload():
-                copies = activations.offload([values[value] for value in node.inputs])
-                values.update(zip(node.inputs, copies, strict=True))
+            case AllGather(unit, algorithm=algorithm) if algorithm:
+                self.weights.start(unit, algorithm)
+            # The model's code may have released units itself, as `offload_states` does.
+            case Wait(unit) | Release(unit) if unit not in self.weights.held:
+                pass
+            case Wait(unit):
+                self.weights.wait(unit)
+            case Release(unit):
+                self.weights.release(unit)
+            case ReduceScatter(unit, algorithm=algorithm) if algorithm:
+                self.gradients.reduce(unit, algorithm)
+            case WaitReductions(unit):
+                self.gradients.wait_for(unit)
+            case Accumulate(unit):
+                self.gradients.accumulate(unit)
+            case Reload("weights", int(unit)):
+                self.weights.reload(unit)
+            case Offload("gradients"):
+                self.gradients.offload()
+            case HandOver():
+                pass
+            case _:
+                raise ScheduleError(f"The executor cannot run {node!r}.")
 
+    @abstractmethod
     def _compute(
-        self, node: Compute, values: dict[int, Any], dying: set[int], runtime: Runtime
+        self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
     ) -> None:
-        assert node.kernel is not None
-        arguments = _take(values, node.inputs, dying)
-        arguments += map(runtime.gatherer.weight, node.weights)
-        places = {self._gradient_of[node.outputs[place]]: place for place in node.products}
-        sums = {places[param]: total for param, total in runtime.open_sums(places).items()}
-        with adding_to(sums):
-            values.update(zip(node.outputs, node.kernel(arguments), strict=True))
-        for place, total in sums.items():
-            values[node.outputs[place]] = runtime.reducer.accumulator.added_already(total)
+        """Run a segment, and add its outputs to `values`."""
+
+    @abstractmethod
+    def _copy_activations(self, node: Copy, values: dict[int, Any]) -> None:
+        """Offload, reload or wait for the node's inputs."""
+
+    def _announce(self, nodes: Sequence[Node], later: Iterable[Node]) -> bool:
+        """Tell the other ranks of these nodes' collectives, and return whether also of `later`."""
+        return False
+
+    def _wanted(self, gradients: dict[int, Any]) -> dict[int, Any]:
+        """Return those of the gradients that the running backward asks for."""
+        return gradients
+
+    def _range(self, node: Node) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
 
-def _take(values: dict[int, Any], numbers: tuple[int, ...], dying: set[int]) -> list[Any]:
+def take(values: dict[int, Any], numbers: Iterable[int], last_uses: Iterable[int]) -> list[Any]:
+    """Return these values, and drop those that nothing else needs."""
     taken = [values[number] for number in numbers]
-    for number in dying:
+    for number in last_uses:
         del values[number]
     return taken
-
-
-class _DryRun(Buckets[None]):
-    """Follows the reducer's buckets without tensors, and collects their requests."""
-
-    def __init__(self, layout: Layout, reducer: Reducer) -> None:
-        super().__init__(layout, reducer.plan, reducer.trainable)
-        self.requests: list[CollectiveRequest] = []
-        self._buckets = {unit: dict.fromkeys(params) for unit, params in reducer.filled()}
-        self._reducer = reducer
-        self._unreduced: dict[int, set[int]] = {}
-
-    def wait(self) -> None:
-        pass
-
-    def _add(self, param: int, earlier: None, later: None) -> None:
-        pass
-
-    def _send(self, unit: int, gradients: dict[int, None]) -> None:
-        if unit not in self._unreduced:
-            self._unreduced[unit] = self._reducer.unreduced_in(unit)
-        requests = self._reducer.requests_for(unit, gradients.keys(), self._unreduced[unit])
-        self.requests += filter(None, requests)
-
-
-def forecast(
-    schedule: Schedule,
-    layout: Layout,
-    gatherer: Gatherer,
-    reducer: Reducer,
-    sent: Callable[[Iterable[int]], Iterable[int]],
-) -> Iterator[CollectiveRequest]:
-    """Yield the collectives that the schedule will request, given what is gathered and unreduced.
-
-    `sent` picks the parameters whose gradients this rank contributes.
-    """
-    held = set(gatherer.held)
-    rehearsal = _DryRun(layout, reducer)
-    for node in schedule.nodes:
-        if isinstance(node, AllGather) and node.unit not in held:
-            held.add(node.unit)
-            yield from gatherer.requests_for([node.unit])
-        elif isinstance(node, Release):
-            held.discard(node.unit)
-        elif isinstance(node, ReduceScatter):
-            send = rehearsal.offer if node.partial else rehearsal.start
-            send(node.unit, dict.fromkeys(sent(node.params)))
-            yield from rehearsal.requests
-            rehearsal.requests.clear()

@@ -6,7 +6,7 @@ not a constant, one compiled graph can run every block, and every model, of the 
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,12 +67,14 @@ class Handles:
         params: Sequence[Tensor],
         reducer: Reducer,
         group_state: GroupState,
+        finish_reductions: Callable[[], None],
     ) -> None:
         first = model_number * PARAM_IDS_PER_MODEL
         self._params = params
         self._specs = layout.specs
         self._reducer = reducer
         self._group_state = group_state
+        self._finish_reductions = weakref.WeakMethod(finish_reductions)
         # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
         self._frozen = [
@@ -141,7 +143,8 @@ class Handles:
         if param in reducer.for_autograd and self._incomplete:
             self._incomplete = False
             with coordinator.at(Phase.DELIVERY):
-                reducer.finish()
+                if finish_reductions := self._finish_reductions():
+                    finish_reductions()
                 coordinator.barrier()
         reducer.autograd_grad_params.discard(param)
         gradient = reducer.for_autograd.pop(param, None)

@@ -3,15 +3,17 @@
 [Note: the life of a gradient]
 A backward graph never returns a parameter's gradient to autograd. It takes this path:
 
-- A `Compute` node makes this rank's unsharded gradient, and a `ReduceScatter` node passes it to the
-  `Reducer` (executor.py). Eager code does so from an autograd function (eager.py).
-- It waits in its unit's bucket until the unit's other gradients are there (buckets.py).
-- If the plan postpones the unit and more micro-steps follow, it is added to this rank's unreduced
-  sum, which is `p.grad` itself (grad_accumulation.py). That sum goes with the last micro-step.
-- Otherwise the ranks agree on the reduction, `ReductionPlan` builds its collectives, and the
+- A segment of the graph computes this rank's unsharded gradient, and the `Executor` adds it to its
+  unit's bucket in the `Reducer` (executor.py). Eager code does so from an autograd function
+  (eager.py).
+- When the backward turns to the next unit, the schedule's nodes empty the bucket.
+- If the plan postpones the unit and more micro-steps follow, an `Accumulate` node adds the gradient
+  to this rank's unreduced sum, which is `p.grad` itself (grad_accumulation.py). That sum goes with
+  the last micro-step.
+- Otherwise there is a `ReduceScatter` node. `ReductionPlan` builds its collectives, and the
   `Communicator` launches them on the reduction stream (comm/communicator.py).
-- At the next `WaitReductions` node, `Reducer.wait` scales the sum to a mean and adds it to the
-  sharded `p.grad`, or queues it for the host if the gradient is offloaded.
+- At its `WaitReductions` node, the sum is scaled to a mean and added to the sharded `p.grad`. If
+  that is on the host, an `Offload` node takes it there.
 
 There is one exception. For `autograd.grad`, and for a parameter with gradient hooks, the mean goes
 into `Reducer.for_autograd`, and the parameter's handle returns it to autograd (handles.py).
@@ -19,7 +21,7 @@ into `Reducer.for_autograd`, and the parameter's handle returns it to autograd (
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
@@ -35,24 +37,23 @@ from zerograph.coordination.requests import CollectiveRequest, Kind
 from zerograph.kernels.accumulate import accumulate, accumulate_sums
 from zerograph.mm_accumulate import can_add_to
 from zerograph.offload.copy_engine import CopyEngine, CopyRequest, DeviceToHostQueue
-from zerograph.runtime.buckets import Buckets
 from zerograph.runtime.grad_accumulation import GradAccumulator, UnreducedGrad
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT
 from zerograph.sharding.layout import Layout
-from zerograph.sharding.mesh import MeshDim
+from zerograph.sharding.mesh import Algorithm, MeshDim
 
 
 @dataclass
 class _Reduction:
     unit: int
-    transfer: Transfer | None  # none if it is postponed
+    transfer: Transfer
     parts: dict[int, list[Tensor]]  # for each parameter, the terms of its sum
     scales: dict[int, float] = field(default_factory=dict)  # from each sum to its mean
     flushed: dict[int, UnreducedGrad] = field(default_factory=dict)
 
 
-class Reducer(Buckets[Tensor]):
+class Reducer:
     """Holds one model's gradients from their computation until they are added to `p.grad`."""
 
     def __init__(
@@ -64,7 +65,9 @@ class Reducer(Buckets[Tensor]):
         copy_engine: CopyEngine,
         flush: Callable[[], None],
     ) -> None:
-        super().__init__(layout, plan, trainable=frozenset())
+        self.trainable: frozenset[int] = frozenset()
+        # The gradients that no node has taken yet, by unit and parameter.
+        self.buckets: dict[int, dict[int, Tensor]] = {}
         self.pool = BufferPool(communicator.device)
         # Whether the running backward was told that more micro-steps follow.
         self.postponing = False
@@ -74,6 +77,7 @@ class Reducer(Buckets[Tensor]):
         self.autograd_grad_params: set[int] = set()
         # Whether the running backward is a call of `autograd.grad`.
         self.in_autograd_grad = False
+        self._layout = layout
         self._params = params
         self._communicator = communicator
         self._coordinator = communicator.coordinator
@@ -81,33 +85,63 @@ class Reducer(Buckets[Tensor]):
         # The parameters whose gradients hold nothing but zeros from this rank.
         self._zero_filled: set[int] = set()
         self._running: list[_Reduction] = []
+        # Means on the device that are yet to be added to gradients on the host.
+        self._leaving: list[CopyRequest] = []
         self._copy_engine, self._to_host_queue = copy_engine, DeviceToHostQueue(copy_engine)
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
         """Switch to another plan, and reduce the gradients that it has no room to postpone."""
-        self.plan = plan
         self.flush(but=plan.postponed)
         self.pool.set_limit(None if plan.budget is None else plan.shares.transfers)
 
-    def wait(self) -> None:
-        while self._running:
+    def add(self, unit: int, gradients: Mapping[int, Tensor]) -> None:
+        """Add gradients to their unit's bucket."""
+        for param, gradient in gradients.items():
+            bucket = self.buckets.setdefault(unit, {})
+            if param not in bucket:
+                bucket[param] = gradient
+            # A gradient may be another op's too.
+            elif _torch.is_sole_owner(bucket[param]):
+                bucket[param].add_(gradient)
+            else:
+                bucket[param] = bucket[param] + gradient
+
+    def reduce(self, unit: int, algorithm: Algorithm) -> None:
+        """Start reducing the unit's bucket, together with the sums of earlier micro-steps."""
+        self._empty_bucket(unit, algorithm)
+
+    def accumulate(self, unit: int) -> None:
+        """Add the unit's bucket to this rank's unreduced sums."""
+        self._empty_bucket(unit, None)
+
+    def running(self) -> list[tuple[int, Collection[int]]]:
+        return [(reduction.unit, tuple(reduction.parts)) for reduction in self._running]
+
+    def wait_for(self, unit: int | None) -> None:
+        """Wait for the reductions up to the unit's, or for all, and add their means to `p.grad`."""
+        while any(unit in (None, reduction.unit) for reduction in self._running):
+            self.offload()
             reduction = self._running.pop(0)
-            if reduction.transfer is not None:
-                self._communicator.wait(reduction.transfer)
+            self._communicator.wait(reduction.transfer)
             with torch.inference_mode(False), torch.no_grad():
-                if reduction.transfer is None:
-                    self.accumulator.add(
-                        {p: reduction.parts.pop(p)[0] for p in list(reduction.parts)}
-                    )
-                    continue
-                leaving = self._accumulate(reduction)
-            if leaving:
-                self._to_host_queue.send(leaving)
-                self._to_host_queue.wait(but=1)
+                self._leaving = self._add_means(reduction)
+
+    def offload(self) -> None:
+        """Start copying the latest means to the gradients that are on the host."""
+        if self._leaving:
+            leaving, self._leaving = self._leaving, []
+            self._to_host_queue.send(leaving)
+            self._to_host_queue.wait(but=1)
+
+    def wait(self) -> None:
+        """Wait for all reductions, and start their offloads."""
+        self.wait_for(None)
+        self.offload()
 
     def finish(self) -> None:
-        super().finish()
+        """Wait until all reductions have reached their gradients, on the host too."""
+        self.wait()
         self._to_host_queue.wait()
 
     def new_gradient(self, param: int) -> Tensor:
@@ -148,15 +182,10 @@ class Reducer(Buckets[Tensor]):
                 )
             )
 
-    def situation(self) -> Hashable | None:
-        """Return the state that a backward's reductions depend on, or `None` if there are hooks.
-
-        A hook would see the zeros of a reduction that was announced and not needed.
-        """
-        if any(any(_torch.gradient_hooks(self._params[param])) for param in self.trainable):
-            return None
-        waits = any(self.accumulator.of(param) is not None for param in self.trainable)
-        return self.trainable, self.postponing, waits
+    def fills_grad_directly(self) -> bool:
+        """Whether the running backward adds to `p.grad`, with no hook on any gradient."""
+        hooked = (any(_torch.gradient_hooks(self._params[param])) for param in self.trainable)
+        return not (self.in_autograd_grad or any(hooked))
 
     def shadow(self, request: CollectiveRequest) -> None:
         """Take part in another rank's request, with zeros for this backward's gradients."""
@@ -168,8 +197,7 @@ class Reducer(Buckets[Tensor]):
                 self._drop_zero_filled(request.params)
             else:
                 self._reduce(request, {})
-        self.wait()
-        self._to_host_queue.wait()
+        self.finish()
 
     def unreduced_in(self, unit: int) -> set[int]:
         """Return the unit's parameters that stay unreduced after the running reductions."""
@@ -179,7 +207,6 @@ class Reducer(Buckets[Tensor]):
         for reduction in self._running:
             if reduction.unit == unit:
                 unreduced -= reduction.flushed.keys()
-                unreduced |= reduction.parts.keys() if reduction.transfer is None else set()
         return unreduced
 
     def open_sums(self, params: Iterable[int]) -> dict[int, Tensor]:
@@ -197,21 +224,21 @@ class Reducer(Buckets[Tensor]):
         return sums
 
     def requests_for(
-        self, unit: int, params: Set[int], unreduced: set[int]
+        self, unit: int, params: Set[int], unreduced: set[int], algorithm: Algorithm | None
     ) -> tuple[CollectiveRequest | None, CollectiveRequest | None]:
         """Return the reduction that must precede these gradients', if any, and their own.
 
         `unreduced` has the unit's postponed parameters, and is updated to those that stay
-        postponed.
+        postponed. Without an `algorithm`, the gradients are to be accumulated.
         """
         # A gradient for autograd cannot be postponed, and must not include a postponed sum.
         for_autograd = self.for_autograd.keys() & params
         ahead = self._request(unit, (), for_autograd & unreduced)
         unreduced -= for_autograd
-        if self.in_autograd_grad or self._postpones(unit):
+        if self.in_autograd_grad or algorithm is None:
             unreduced |= params - for_autograd
             return ahead, self._request(unit, for_autograd, ())
-        own = self._request(unit, params, unreduced)
+        own = self._request(unit, params, unreduced, algorithm)
         unreduced.clear()
         return ahead, own
 
@@ -223,52 +250,55 @@ class Reducer(Buckets[Tensor]):
 
     def abandon(self) -> None:
         """Forget the gradients of a backward that failed. The user may have cleared the rest."""
-        self._buckets.clear()
+        self.buckets.clear()
         self.for_autograd.clear()
         self.autograd_grad_params.clear()
         while self._running:
-            if transfer := self._running.pop(0).transfer:
-                self._communicator.wait(transfer)
+            self._communicator.wait(self._running.pop(0).transfer)
+        self.offload()
         self._to_host_queue.wait()
 
     def _drop_zero_filled(self, params: Sequence[int]) -> None:
-        self.wait()
-        self._to_host_queue.wait()
+        self.finish()
         own = [p for p in params if p in self._zero_filled and self.accumulator.of(p) is None]
         for param in set(own).intersection(*self._coordinator.all_gather_object(own)):
             self._params[param].grad = None
             self._zero_filled.discard(param)
 
-    def _add(self, param: int, earlier: Tensor, later: Tensor) -> Tensor:
-        # A gradient may be another op's too.
-        return earlier.add_(later) if _torch.is_sole_owner(earlier) else earlier + later
-
-    def _send(self, unit: int, gradients: dict[int, Tensor]) -> None:
+    def _empty_bucket(self, unit: int, algorithm: Algorithm | None) -> None:
+        gradients = self.buckets.pop(unit, None)
+        if not gradients:
+            return
         if any(reduction.unit == unit for reduction in self._running):
             self.wait()
-        ahead, own = self.requests_for(unit, gradients.keys(), self.unreduced_in(unit))
+        ahead, own = self.requests_for(unit, gradients.keys(), self.unreduced_in(unit), algorithm)
         if ahead is not None:
             self._reduce(self._coordinator.take(ahead), {})
             self.wait()
         if own is not None:
+            if algorithm is None:
+                # Hooks need their gradients now, though the schedule has no wait for that.
+                self.wait()
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
             self._reduce(self._coordinator.take(own), now)
         if gradients:
-            # The sum is formed at the wait, when nothing else holds these tensors any more.
-            self._running.append(_Reduction(unit, None, {p: [g] for p, g in gradients.items()}))
-
-    def _postpones(self, unit: int) -> bool:
-        return self.postponing and unit in self.plan.postponed
+            with torch.inference_mode(False), torch.no_grad():
+                self.accumulator.add(gradients)
 
     def _request(
-        self, unit: int, fresh: Collection[int], postponed: Collection[int]
+        self,
+        unit: int,
+        fresh: Collection[int],
+        postponed: Collection[int],
+        algorithm: Algorithm | None = None,
     ) -> CollectiveRequest | None:
         if not (fresh or postponed):
             return None
         kind: Kind = "reduce_for_autograd" if self.in_autograd_grad and fresh else "reduce"
         params = tuple(sorted({*fresh, *postponed}))
+        algorithm = algorithm or self._layout.units[unit].sharding.reduction_algorithm
         return CollectiveRequest(
-            kind, self._communicator.model, unit, params, tuple(sorted(postponed))
+            kind, self._communicator.model, unit, params, tuple(sorted(postponed)), algorithm
         )
 
     def _complete(
@@ -304,11 +334,11 @@ class Reducer(Buckets[Tensor]):
         flushed = self._complete(request, gradients)
         self._zero_filled -= self.for_autograd.keys()
         name, gradients = self._layout.units[request.unit].name, dict(sorted(gradients.items()))
-        plan = ReductionPlan(self._layout, request.unit, gradients, self._communicator, self.pool)
+        plan = ReductionPlan(self._layout, request, gradients, self._communicator, self.pool)
         transfer = self._communicator.reduce(f"'{name}'", plan.stages, plan.beside)
         self._running.append(_Reduction(request.unit, transfer, plan.terms, plan.scales, flushed))
 
-    def _accumulate(self, reduction: _Reduction) -> list[CopyRequest]:
+    def _add_means(self, reduction: _Reduction) -> list[CopyRequest]:
         """Add the means to the gradients, and return the copies for offloaded gradients."""
         leaving = []
         sums: dict[tuple[float, bool], list[tuple[Tensor, list[Tensor]]]] = defaultdict(list)
@@ -367,7 +397,7 @@ class ReductionPlan:
     def __init__(
         self,
         layout: Layout,
-        unit: int,
+        request: CollectiveRequest,
         gradients: Mapping[int, Tensor],
         communicator: Communicator,
         pool: BufferPool,
@@ -376,7 +406,7 @@ class ReductionPlan:
         self.terms: dict[int, list[Tensor]] = {param: [] for param in gradients}
         self.scales = dict.fromkeys(gradients, 1 / communicator.size)
         self._unscaled = set(gradients)
-        self._specs, self._unit = layout.specs, layout.units[unit]
+        self._specs, self._unit = layout.specs, layout.units[request.unit]
         self._communicator, self._pool = communicator, pool
         sharding = self._unit.sharding
         whole = {p: [g] for p, g in gradients.items() if not self._specs[p].sharded and g.numel()}
@@ -384,7 +414,7 @@ class ReductionPlan:
         for stage in self.beside:
             stage.fill()
         if sharded := {p: g for p, g in gradients.items() if self._specs[p].travels}:
-            (self._quantized if sharding.quantized_gradients else self._scatter)(sharded)
+            (self._quantized if request.algorithm == "int4" else self._scatter)(sharded)
             if sharding.replicate_group.size > 1:
                 sums = {param: self.terms[param] for param in sharded}
                 self.stages += self._all_reduce(sharding.replicate_group, sums, gradients)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from zerograph.schedule.plan import Plan
+from zerograph.sharding.mesh import Algorithm
 from zerograph.sharding.portions import Portion
 
 Direction = Literal["forward", "backward"]
@@ -31,11 +32,12 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class AllGather:
-    """Start gathering a unit, unless it is here or on its way."""
+    """Start gathering a unit."""
 
     op: ClassVar[str] = "all_gather"
     unit: int
-    via: str = ""  # how it travels, if not plainly between all ranks
+    via: str = ""  # the algorithm in words, unless it is a plain all-gather between all ranks
+    algorithm: Algorithm | None = None  # until `choose_collectives` has run
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Compute:
-    """Run one segment.
+    """Run one segment of a graph, or in a schedule all the compute of one use of a unit.
 
     It makes a gradient, or a term of one, for each parameter in `gradients`. It adds up the
     terms in `absorbs`, which earlier segments made. The outputs at the places in `products` are
@@ -78,8 +80,8 @@ class Compute:
 class ReduceScatter:
     """Start averaging the gradients in `inputs` into the shards of `params`.
 
-    A partial one waits for the rest of its unit's gradients, which other code produces.
-    Parameters that are not sharded are all-reduced.
+    Parameters that are not sharded are all-reduced. It is `partial` if the unit has other trainable
+    parameters too, or is tied.
     """
 
     op: ClassVar[str] = "reduce_scatter"
@@ -88,21 +90,43 @@ class ReduceScatter:
     inputs: tuple[int, ...] = ()
     partial: bool = False
     via: str = ""
+    algorithm: Algorithm | None = None
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    """Add the gradients in `inputs` to this rank's unreduced sums, as more micro-steps follow."""
+
+    op: ClassVar[str] = "postpone"
+    unit: int
+    params: tuple[int, ...]
+    inputs: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class AddToBucket:
+    """Put a graph's gradients into their unit's bucket, where the schedule's nodes find them."""
+
+    op: ClassVar[str] = "add_to_bucket"
+    unit: int
+    params: tuple[int, ...]
+    inputs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class WaitReductions:
-    """Wait for the reductions under way, and add their results to `p.grad`."""
+    """Wait for the reductions under way, or for one unit's, and add the results to `p.grad`."""
 
     op: ClassVar[str] = "wait_reductions"
+    unit: int | None = None
 
 
 @dataclass(frozen=True)
 class HandOver:
-    """Leave gathered units and running reductions to whatever runs next.
+    """End with these units gathered and these reductions running.
 
-    The next graph or eager unit releases what it does not need. The end of the backward waits
-    for the reductions and releases everything.
+    A forward leaves the units to its backward. Otherwise `adapt_to_start` replaces this node with
+    their releases and waits.
     """
 
     op: ClassVar[str] = "hand_over"
@@ -116,10 +140,10 @@ LEAVING = 2
 
 @dataclass(frozen=True)
 class Copy:
-    """Of a unit's `weights`, of the `activations` in `inputs`, or of a portion's `state`."""
+    """Moves a unit's weights or gradients, the activations in `inputs`, or a portion's state."""
 
     op: ClassVar[str]
-    what: Literal["weights", "activations", "state"]
+    what: Literal["weights", "gradients", "activations", "state"]
     unit: int | None = None
     inputs: tuple[int, ...] = ()
     nbytes: Formula = 0
@@ -127,7 +151,7 @@ class Copy:
 
 
 class Offload(Copy):
-    """Start moving something off the device. A gradient follows its reduction by itself."""
+    """Start moving something off the device."""
 
     op = "offload"
 
@@ -166,6 +190,8 @@ Node = (
     | Release
     | Compute
     | ReduceScatter
+    | Accumulate
+    | AddToBucket
     | WaitReductions
     | HandOver
     | Offload
@@ -181,28 +207,88 @@ class Constant:
     value: Any
 
 
+class Start(NamedTuple):
+    """The state in which a forward or a backward begins."""
+
+    held: frozenset[int] = frozenset()  # the units that are gathered, or on their way
+    arriving: frozenset[int] = frozenset()  # those of them that are on their way
+    secondaries: frozenset[int] = frozenset()  # the units that have hpZ's secondary shards
+    postponing: bool = False  # whether more micro-steps follow this backward
+    backward_follows: bool = False  # this forward
+
+
 @dataclass(frozen=True)
 class Schedule:
-    """The ordered nodes of one graph's forward or backward."""
+    """The ordered nodes of a whole forward or backward, with one `Compute` for each unit's use."""
 
     direction: Direction
     plan: Plan
     nodes: tuple[Node, ...]
     input_count: int = 0
     results: tuple[int | Constant, ...] = ()
-    gradients: frozenset[int] = frozenset()  # the parameters that the graph has gradients for
-    source: Any = field(default=None, compare=False, repr=False)  # what it was planned from
+    gradients: frozenset[int] = frozenset()  # the parameters that get a gradient
+    start: Start = field(default_factory=Start)
 
     @functools.cached_property
-    def opening(self) -> tuple[tuple[int, ...], bool]:
-        """The units that are gathered ahead of the first release, and whether there is one."""
-        units: list[int] = []
+    def between_computes(self) -> tuple[tuple[Node, ...], ...]:
+        """The nodes before the first `Compute`, between each two, and after the last."""
+        runs: list[list[Node]] = [[]]
         for node in self.nodes:
-            if isinstance(node, Release):
-                return tuple(units), True
-            if isinstance(node, AllGather) and node.unit not in self.plan.resident:
-                units.append(node.unit)
-        return tuple(units), False
+            if isinstance(node, Compute):
+                runs.append([])
+            else:
+                runs[-1].append(node)
+        return tuple(map(tuple, runs))
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """The compute of one captured graph, which runs at the `Compute` nodes of a schedule.
+
+    It has no collective, and so depends on no plan and may differ between ranks. Beside its
+    segments, it has `AddToBucket` nodes and the copies of its own activations.
+    """
+
+    direction: Direction
+    nodes: tuple[Node, ...]
+    input_count: int = 0
+    results: tuple[int | Constant, ...] = ()
+
+    @functools.cached_property
+    def last_uses(self) -> tuple[frozenset[int], ...]:
+        """For each node, the values that are not needed after it."""
+        live = {result for result in self.results if isinstance(result, int)}
+        dying = []
+        for node in reversed(self.nodes):
+            used = frozenset(getattr(node, "inputs", ()))
+            dying.append(used - live)
+            live |= used
+        return tuple(reversed(dying))
+
+    @functools.cached_property
+    def values_used(self) -> frozenset[int]:
+        returned = (result for result in self.results if isinstance(result, int))
+        return frozenset(returned).union(*self.last_uses)
+
+    @functools.cached_property
+    def inputs_used(self) -> tuple[int, ...]:
+        return tuple(sorted(value for value in self.values_used if value < self.input_count))
+
+    @functools.cached_property
+    def last_terms(self) -> dict[int, Compute]:
+        """For each parameter, the segment that computes the last term of its gradient."""
+        segments = (node for node in self.nodes if isinstance(node, Compute))
+        return {param: segment for segment in segments for param in segment.gradients}
+
+    @functools.cached_property
+    def gradient_of(self) -> dict[int, int]:
+        """For each value that is a gradient, its parameter."""
+        return {
+            value: param
+            for node in self.nodes
+            if isinstance(node, AddToBucket)
+            for value, param in zip(node.inputs, node.params, strict=True)
+        }
 
 
 class EagerRead(NamedTuple):
@@ -218,5 +304,5 @@ class EagerGradients(NamedTuple):
     params: tuple[int, ...]
 
 
-# A forward or a backward is a sequence of these.
-Piece = Schedule | EagerRead | EagerGradients
+# What the model's code does in a forward or a backward is a sequence of these.
+Piece = Segments | EagerRead | EagerGradients

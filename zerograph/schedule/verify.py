@@ -2,8 +2,11 @@
 
 from zerograph.errors import ScheduleError
 from zerograph.schedule.nodes import (
+    Accumulate,
+    AddToBucket,
     AllGather,
     Compute,
+    Copy,
     HandOver,
     Node,
     Offload,
@@ -11,6 +14,7 @@ from zerograph.schedule.nodes import (
     Release,
     Reload,
     Schedule,
+    Segments,
     Update,
     UpdateSchedule,
     Wait,
@@ -31,10 +35,10 @@ def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> No
     """Raise `ScheduleError` unless all of this holds.
 
     - A weight is waited for before its use, and not used after its release.
-    - Every unit is released, resident, or handed over.
-    - Each gradient is reduced once, and each reduction is waited for or handed over.
-    - A collective uses the algorithm that a rank which only shadows it would use.
-    - A value is computed before its use, and not used while it is off the device.
+    - Every unit is released, resident, or handed over. That includes the units that the schedule
+      starts with, so a backward releases what its forward handed over.
+    - Each gradient is reduced or accumulated once, and each reduction is waited for or handed over.
+    - A collective uses an algorithm that its unit's sharding has buffers and groups for.
     - Offloaded weights are reloaded once for each gather.
     - Gathered weights and unreduced gradients stay within their shares of the budget.
 
@@ -54,6 +58,36 @@ def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> No
             remedy = f"Mend the pass '{culprit}', or take it out of 'passes'."
         raise ScheduleError(
             f"The {schedule.direction} schedule is unsafe at {where}: {fault}. {remedy}"
+        ) from None
+
+
+def verify_segments(graph: Segments) -> None:
+    """Raise unless each value is computed before its use, and not used while it is offloaded."""
+    values = set(range(graph.input_count))
+    reloads = (node for node in graph.nodes if isinstance(node, Reload | WaitReload))
+    away = {value for node in reloads for value in node.inputs} & values
+    arriving: set[int] = set()
+    try:
+        for node in graph.nodes:
+            _require(isinstance(node, Compute | AddToBucket | Copy), f"it has a {node.op} node")
+            inputs = set(getattr(node, "inputs", ()))
+            if isinstance(node, Reload):
+                _require(inputs <= away - arriving, "an activation is not on the host")
+                arriving |= inputs
+            elif isinstance(node, WaitReload):
+                _require(inputs <= arriving, "an activation is not being reloaded")
+                arriving, away = arriving - inputs, away - inputs
+            else:
+                _require(inputs <= values, "an input is not computed yet")
+                _require(inputs.isdisjoint(away), "an input is used while it is offloaded")
+                away |= inputs if isinstance(node, Offload) else set()
+                values.update(getattr(node, "outputs", ()))
+        _require(not arriving, "an activation's reload is never waited for")
+        results = [result for result in graph.results if isinstance(result, int)]
+        _require(values.issuperset(results), "a result is never computed")
+    except _Fault as fault:
+        raise ScheduleError(
+            f"A {graph.direction} graph is unsafe: {fault}. Please report this with the model."
         ) from None
 
 
@@ -91,18 +125,18 @@ class _Walk:
     def __init__(self, schedule: Schedule, layout: Layout) -> None:
         self.schedule = schedule
         self.layout = layout
-        self.gathered: set[int] = set()
-        self.whole: set[int] = set()
-        self.reducing: set[int] = set()
+        self.gathered = set(schedule.start.held)
+        self.whole = set(schedule.start.held - schedule.start.arriving)
+        self.secondaries = set(schedule.start.secondaries)
+        # The running reductions, each with its unit and its parameters.
+        self.reducing: list[tuple[int, tuple[int, ...]]] = []
+        # The parameters with a gradient that is yet to be reduced, and those that have had one.
+        self.computed: set[int] = set()
         self.reduced: set[int] = set()
         self.values = set(range(schedule.input_count))
         self.reloading: set[int] = set()
-        reloads = (node for node in schedule.nodes if isinstance(node, Reload | WaitReload))
-        self.away = {value for node in reloads for value in node.inputs} & self.values
-        self.arriving: set[int] = set()
         self.handed_over = False
         self.unreduced = GradientTally(layout)
-        self.sent: list[int] = []
 
     def unit(self, unit: int) -> str:
         return f"unit '{self.layout.units[unit].name}'"
@@ -112,22 +146,13 @@ class _Walk:
 
     def step(self, node: Node) -> None:
         _require(not self.handed_over, "it follows the hand-over")
-        if isinstance(node, AllGather | Wait | Release | ReduceScatter):
+        if isinstance(node, AllGather | Wait | Release | ReduceScatter | Accumulate | Copy):
             _require(node.unit in range(len(self.layout.units)), f"there is no unit {node.unit!r}")
-        if isinstance(node, AllGather | ReduceScatter) and node.via:
-            sharding = self.layout.units[node.unit].sharding
-            via = sharding.gather() if isinstance(node, AllGather) else sharding.reduction
-            _require(node.via == via, f"other ranks would not expect {node.via!r}")
+        if isinstance(node, AllGather | ReduceScatter):
+            self.choice(node)
         match node:
             case AllGather(unit):
-                _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
-                ready = unit in self.reloading or not self.layout.has_offloaded_shards(unit)
-                _require(ready, f"{self.unit(unit)} is gathered before its reload")
-                self.reloading.discard(unit)
-                self.gathered.add(unit)
-                window = self.gathered - self.schedule.plan.resident
-                nbytes = sum(self.layout.units[member].nbytes for member in window)
-                self.afford("gathered weights", nbytes, self.schedule.plan.shares.window)
+                self.gather(node)
             case Wait(unit):
                 _require(unit in self.gathered, f"{self.unit(unit)} is not being gathered")
                 self.whole.add(unit)
@@ -139,46 +164,62 @@ class _Walk:
                 self.compute(node)
             case ReduceScatter():
                 self.reduce(node)
-            case WaitReductions():
-                self.reducing.clear()
-                self.unreduced.remove(self.sent)
-                self.sent.clear()
-            case Offload() | Reload() | WaitReload():
-                self.copy(node)
+                self.reducing.append((node.unit, node.params))
+            case Accumulate(unit):
+                _require(unit in self.schedule.plan.postponed, f"{self.unit(unit)} has no sums")
+                self.reduce(node)
+                self.unreduced.remove(node.params)
+            case WaitReductions(unit):
+                for reduction in [r for r in self.reducing if unit in (None, r[0])]:
+                    self.reducing.remove(reduction)
+                    self.unreduced.remove(reduction[1])
+            case Reload("weights", int(unit)):
+                _require(unit not in self.reloading, f"{self.unit(unit)} is reloaded twice")
+                self.reloading.add(unit)
+            case Offload("gradients"):
+                pass
             case HandOver(units, reductions):
                 for unit in units:
                     _require(unit in self.gathered, f"{self.unit(unit)} is not gathered")
                 self.gathered -= set(units)
-                self.reducing -= set(reductions)
+                self.reducing = [r for r in self.reducing if r[0] not in reductions]
                 self.handed_over = True
+            case _:
+                raise _Fault("a schedule cannot do that")
 
-    def copy(self, node: Offload | Reload | WaitReload) -> None:
-        values = set(node.inputs)
-        if node.what != "activations":
-            _require(isinstance(node, Reload) and node.what == "weights", "a graph cannot do that")
-            _require(node.unit in range(len(self.layout.units)), f"there is no unit {node.unit!r}")
-            assert node.unit is not None
-            _require(node.unit not in self.reloading, f"{self.unit(node.unit)} is reloaded twice")
-            self.reloading.add(node.unit)
-        elif isinstance(node, Offload):
-            _require(values <= self.values - self.away, "an activation is not on the device")
-            self.away |= values
-        elif isinstance(node, Reload):
-            _require(values <= self.away - self.arriving, "an activation is not on the host")
-            self.arriving |= values
-        else:
-            _require(values <= self.arriving, "an activation is not being reloaded")
-            self.arriving -= values
-            self.away -= values
+    def choice(self, node: AllGather | ReduceScatter) -> None:
+        sharding = self.layout.units[node.unit].sharding
+        via, algorithms = sharding.reduction, {sharding.reduction_algorithm}
+        if isinstance(node, AllGather):
+            via = sharding.gather()
+            algorithms = {
+                sharding.gather_algorithm(has) for has in (False, node.unit in self.secondaries)
+            }
+        _require(node.via in ("", via), f"other ranks would not expect {node.via!r}")
+        _require(node.algorithm in (None, *algorithms), f"{node.algorithm!r} cannot be used here")
+
+    def gather(self, node: AllGather) -> None:
+        unit, plan = node.unit, self.schedule.plan
+        _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
+        needs_reload = node.algorithm != "hpz" and self.layout.has_offloaded_shards(unit)
+        ready = unit in self.reloading or not needs_reload
+        _require(ready, f"{self.unit(unit)} is gathered before its reload")
+        self.reloading.discard(unit)
+        self.gathered.add(unit)
+        if self.layout.units[unit].sharding.secondary_group.size > 1:
+            self.secondaries.add(unit)
+        nbytes = sum(self.layout.units[member].nbytes for member in self.gathered - plan.resident)
+        self.afford("gathered weights", nbytes, plan.shares.window)
 
     def compute(self, node: Compute) -> None:
         for param in node.weights:
             unit = self.layout.specs[param].unit
-            _require(unit in self.gathered, f"{self.param(param)} is used while released")
-            _require(unit in self.whole, f"{self.param(param)} is used before its wait")
+            if unit not in self.whole:
+                when = "before its wait" if unit in self.gathered else "while released"
+                raise _Fault(f"{self.param(param)} is used {when}")
         _require(self.values.issuperset(node.inputs), "an input is not computed yet")
-        _require(self.away.isdisjoint(node.inputs), "an input is used while it is offloaded")
         self.values.update(node.outputs)
+        self.computed.update(node.gradients)
         self.unreduced.add(node.gradients)
         share = self.schedule.plan.shares.gradients
         self.afford("unreduced gradients", self.unreduced.nbytes, share)
@@ -188,27 +229,24 @@ class _Walk:
         if self.schedule.plan.budget is not None:
             _require(nbytes <= share, f"{what} take {nbytes} bytes, and the budget leaves {share}")
 
-    def reduce(self, node: ReduceScatter) -> None:
+    def reduce(self, node: ReduceScatter | Accumulate) -> None:
         _require(len(node.inputs) == len(node.params), "gradients and parameters do not pair up")
         for param, value in zip(node.params, node.inputs, strict=True):
             gradient = f"the gradient of {self.param(param)}"
             _require(param in self.schedule.gradients, f"{gradient} does not exist")
             _require(value in self.values, f"{gradient} is not computed yet")
-            _require(param not in self.reduced, f"{gradient} is reduced twice")
+            state = "reduced twice" if param in self.reduced else "not computed yet"
+            _require(param in self.computed, f"{gradient} is {state}")
             _require(self.layout.specs[param].unit == node.unit, f"{gradient} is in another unit")
+            self.computed.remove(param)
             self.reduced.add(param)
-        self.reducing.add(node.unit)
-        self.sent += node.params
 
     def finish(self) -> None:
         for unit in sorted(self.gathered):
             _require(unit in self.schedule.plan.resident, f"{self.unit(unit)} is never released")
         for unit in sorted(self.reloading):
             raise _Fault(f"{self.unit(unit)} is reloaded and never gathered")
-        _require(not self.arriving, "an activation's reload is never waited for")
-        for unit in sorted(self.reducing):
+        for unit, _ in sorted(self.reducing):
             raise _Fault(f"the reduction of {self.unit(unit)} is never waited for")
-        for param in sorted(self.schedule.gradients - self.reduced):
+        for param in sorted(self.schedule.gradients & self.computed):
             raise _Fault(f"the gradient of {self.param(param)} is never reduced")
-        results = [result for result in self.schedule.results if isinstance(result, int)]
-        _require(self.values.issuperset(results), "a result is never computed")

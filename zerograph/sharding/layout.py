@@ -6,7 +6,7 @@ The layout follows from the model, the config and the world size alone, so all r
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -167,6 +167,16 @@ class Layout:
     backward_route = property(lambda self: self.backward_order)
 
     @functools.cached_property
+    def packed_units(self) -> frozenset[int]:
+        """The units of small parameters."""
+        return frozenset(unit for unit, members in enumerate(self.units) if members.packed)
+
+    @functools.cached_property
+    def sharded_units(self) -> frozenset[int]:
+        """The units whose all-gather needs the other ranks."""
+        return frozenset(spec.unit for spec in self.specs if spec.travels)
+
+    @functools.cached_property
     def uneven_params(self) -> tuple[int, ...]:
         """The parameters that some persistence threshold would not shard on dimension 0."""
         return tuple(
@@ -181,6 +191,10 @@ class Layout:
         return any(
             self.specs[param].placement.master != "device" for param in self.units[unit].params
         )
+
+    def has_offloaded_gradients(self, params: Iterable[int]) -> bool:
+        """Whether any of these parameters' sharded gradients is kept off the device."""
+        return any(self.specs[param].placement.gradient != "device" for param in params)
 
     def staged_bytes(self, unit: int) -> int:
         return sum(self.specs[param].staged_bytes for param in self.units[unit].params)

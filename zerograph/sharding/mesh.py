@@ -1,10 +1,13 @@
 """Says over which ranks a unit is sharded, replicated and reduced."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from zerograph.config import Config
 from zerograph.errors import ConfigError
+
+# How a collective travels: exactly, from hpZ's secondary shards, or quantized as in ZeRO++.
+Algorithm = Literal["plain", "hpz", "int8", "int4"]
 
 
 class MeshDim(NamedTuple):
@@ -57,6 +60,14 @@ class ShardingSpec:
         optional = self.replicate_group, self.secondary_group, self.expert_group
         hops = self.hops if self.quantized_gradients else ()
         return {self.shard_group, *hops, *(mesh_dim for mesh_dim in optional if mesh_dim.size > 1)}
+
+    def gather_algorithm(self, has_secondary: bool) -> Algorithm:
+        """Choose the algorithm of an all-gather, given whether hpZ's secondary shards exist."""
+        return "hpz" if has_secondary else "int8" if self.quantized_weights else "plain"
+
+    @property
+    def reduction_algorithm(self) -> Algorithm:
+        return "int4" if self.quantized_gradients else "plain"
 
     def gather(self, first: bool | None = None) -> str:
         """Name the algorithm of the first all-gather in a step, of a later one, or of both."""
