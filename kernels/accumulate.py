@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from zerograph.kernels.dispatch import suits_triton
+from zerograph.kernels.dispatch import is_interpreted, suits_triton
 
 # A bucket, and the term of the same shape that goes into it.
 Pair = tuple[Tensor, Tensor]
@@ -16,8 +16,11 @@ def accumulate(pairs: Iterable[Pair], scale: float = 1, *, overwrite: bool = Fal
     """Add `scale * term` to each bucket, or overwrite it. That is formed in at least fp32."""
     fast: list[Pair] = []
     others: list[Pair] = []
+    on_cpu = is_interpreted()
     for bucket, term in pairs:
-        suits = suits_triton(bucket, term) and bucket.shape == term.shape
+        suits = (
+            (on_cpu or bucket.is_cuda) and suits_triton(bucket, term) and bucket.shape == term.shape
+        )
         (fast if suits else others).append((bucket, term))
     if fast:
         from zerograph.kernels import accumulate_triton

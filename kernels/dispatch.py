@@ -13,12 +13,17 @@ from torch import Tensor
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
+def is_interpreted() -> bool:
+    """Whether Triton runs its kernels in Python."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def suits_triton(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel can take these as flat arrays. Triton's interpreter takes the CPU's too."""
     if first.is_cuda:
         if not _can_build() or first.device.index != torch.cuda.current_device():
             return False
-    elif os.environ.get("TRITON_INTERPRET") != "1" or not first.is_cpu:
+    elif not (is_interpreted() and first.is_cpu):
         return False
     return all(
         t.is_contiguous() and t.dtype in _DTYPES and t.device == first.device

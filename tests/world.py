@@ -99,12 +99,17 @@ class World:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.device = DEVICE
 
-    def compile(self, model, hostile=True, copy_engine=None, **settings):
+    def compile(self, model, hostile=True, copy_engine=None, single_messages=False, **settings):
         # On cuda, the real transport and streams are the subject.
         hostile = hostile and self.device.type == "cpu"
         settings = {"backend": "eager", "persistence_threshold": 0, **settings}
         chosen = copy_engine or (LateCopyEngine if hostile else copy_engines.choose_copy_engine)
-        with mock.patch.object(copy_engines, "choose_copy_engine", chosen):
+        # The tests' tiny units travel as real ones do, unless `single_messages` is set.
+        most = layout.SINGLE_MESSAGE_BYTES if single_messages else 0
+        with (
+            mock.patch.object(copy_engines, "choose_copy_engine", chosen),
+            mock.patch.object(layout, "SINGLE_MESSAGE_BYTES", most),
+        ):
             zerograph.compile(model, zerograph.Config(**settings), process_group=self.group)
         if hostile:
             make_hostile(model)

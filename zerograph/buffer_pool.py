@@ -48,16 +48,12 @@ class BufferPool:
 
     def take(self, nbytes: int) -> torch.Tensor:
         """Return an uninitialised byte tensor of at least this size."""
-        storage = self._reuse(nbytes)
-        if storage is None:
-            storage = torch.UntypedStorage(nbytes, device=self.device)
-            self.storages.append(storage)
-            self.allocations += 1
+        storage = self._storage(nbytes)
         return view(storage, torch.uint8, 0, (storage.nbytes(),))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Return an uninitialised tensor from the pool, as `torch.empty` would."""
-        return view(self.take(math.prod(shape) * dtype.itemsize).untyped_storage(), dtype, 0, shape)
+        return view(self._storage(math.prod(shape) * dtype.itemsize), dtype, 0, shape)
 
     def empty_many(self, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:
         """Return aligned, uninitialised tensors of these shapes and dtypes, in one buffer."""
@@ -65,9 +61,17 @@ class BufferPool:
             return []
         sizes = [aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in kinds]
         *offsets, nbytes = itertools.accumulate(sizes, initial=0)
-        storage = self.take(nbytes).untyped_storage()
+        storage = self._storage(nbytes)
         places = zip(kinds, offsets, strict=True)
         return [view(storage, dtype, offset, shape) for (shape, dtype), offset in places]
+
+    def _storage(self, nbytes: int) -> torch.UntypedStorage:
+        storage = self._reuse(nbytes)
+        if storage is None:
+            storage = torch.UntypedStorage(nbytes, device=self.device)
+            self.storages.append(storage)
+            self.allocations += 1
+        return storage
 
     def _reuse(self, nbytes: int) -> torch.UntypedStorage | None:
         idle = sorted(filter(_torch.is_unreferenced, self.storages), key=lambda s: s.nbytes())
@@ -87,6 +91,11 @@ def view(
     """A contiguous tensor in the storage that autograd does not take for a view of anything."""
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     return tensor.set_(storage, byte_offset // dtype.itemsize, shape)  # type: ignore[call-overload,no-any-return]
+
+
+def front(flat: torch.Tensor, numel: int) -> torch.Tensor:
+    """The first elements of a flat tensor. Most shards have no padding, and then need no view."""
+    return flat if flat.numel() == numel else flat[:numel]
 
 
 # More idle buffers than this are left over from a burst, not part of a steady step.

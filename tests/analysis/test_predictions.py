@@ -37,7 +37,7 @@ def assert_predicted(world, name, micro_steps, **settings):
     """Train with AdamW, and compare with the offline dump and with `explain`."""
     settings = {"backend": "eager", "persistence_threshold": 200, **settings}
     model, inputs = getattr(factories, name)()
-    world.compile(model, hostile=False, **settings)
+    world.compile(model, hostile=False, single_messages=True, **settings)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     if "grad_accum_dtype" in settings:
         optimizer = zerograph.Optimizer(model, optimizer)

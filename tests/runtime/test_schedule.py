@@ -73,7 +73,7 @@ def test_explain_the_dump_and_the_profiler_list_the_same_nodes(world, settings):
         return graph
 
     model, inputs = factories.deep_llama()
-    world.compile(model, hostile=False, passes=[count_units], **settings)
+    world.compile(model, hostile=False, single_messages=True, passes=[count_units], **settings)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def backwards():

@@ -1,7 +1,7 @@
 """The private interfaces of tensors, modules, autograd, optimizers and collectives."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -146,6 +146,35 @@ def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The pack and unpack hooks in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def outer_saved_tensor_hooks() -> Iterator[None]:
+    """Take the innermost pack and unpack hooks out of force for the length of the block."""
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def outside_autograd() -> contextlib.AbstractContextManager[object]:
+    """Record no gradients, and make no inference tensors. In a graph, that holds already."""
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return _outside_autograd()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _outside_autograd() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """The tensors' elements, one after the other, in one call."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
 
 def next_sequence_number() -> int:

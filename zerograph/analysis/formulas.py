@@ -108,7 +108,7 @@ def reduction_bytes(
                 stages.append((hop, (hop.size - 1) * rows * GRADIENT_FORMAT.nbytes([spec.chunk])))
         else:
             # A gradient that is copied before it is sent travels with its buffer's padding.
-            copied = layout.units[spec.unit].packed or traits.needs_staging(spec, dtype)
+            copied = layout.units[spec.unit].single_message or traits.needs_staging(spec, dtype)
             padded = traits.padded or copied
             sent = (_ranks(layout, sharding.shard_group) - 1) * own if padded else spec.numel - own
             stages.append((sharding.shard_group, sent * traits.dtype_sent(dtype).itemsize))

@@ -267,7 +267,7 @@ class _Gradients:
         via = layout.units[unit].sharding.reduction
         self._rank.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
         # A gradient that was added to an unreduced sum, or copied into a buffer, is gone already.
-        packed = layout.units[unit].packed and algorithm == "plain"
+        packed = layout.units[unit].single_message and algorithm == "plain"
         held = 0
         for param, dtype in dtypes.items():
             nbytes = specs[param].numel * dtype.itemsize

@@ -19,7 +19,7 @@ from zerograph.config import Backend
 from zerograph.passes import ir
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
-from zerograph.runtime.eager import refuse_double_backward
+from zerograph.runtime.eager import around_graph, refuse_double_backward
 from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.state import ZeroState, resolve_param_ids
@@ -86,6 +86,7 @@ class _CapturedGraph:
         # Positions among the inputs: all handles, and those whose weights backward reads.
         self._handles = list(param_ids)
         self._read_by_backward: list[int] = []
+        self._others = [position for position in range(len(inputs)) if position not in param_ids]
         self._tangents: dict[str, int] | None = None
         # A graph that needs no backward is not partitioned, and saves nothing.
         self._outputs = sys.maxsize
@@ -125,7 +126,8 @@ class _CapturedGraph:
 
     def __call__(self, *inputs: Any) -> Any:
         since = _torch.next_sequence_number()
-        outputs = self._run(*inputs)
+        with around_graph(inputs[position] for position in self._others):
+            outputs = self._run(*inputs)
         if self._backward is not None:
             node = _torch.find_graph_node([*inputs, *outputs], since)
             if node is not None:

@@ -148,7 +148,7 @@ class Communicator:
             transfer.works += transport.all_gather(flats)
         self._in_flight.add(transfer)
         self.traffic.all_gathers += 1
-        sent = sum(flat.piece(transport.rank).nbytes for flat in flats)
+        sent = sum(flat.length(transport.rank) * flat.data.itemsize for flat in flats)
         self.traffic.sent_bytes += (mesh_dim.size - 1) * sent
         return transfer
 

@@ -39,7 +39,9 @@ class Scatter(ReductionStage):
         self._transport, self._flats = transport, flats
         self._inboxes = transport.inboxes(flats, pool)
         self.terms = list(map(transport.terms, flats, self._inboxes))
-        self.sent_bytes = sum(p.data.nbytes - p.piece(transport.rank).nbytes for p in flats)
+        self.sent_bytes = sum(
+            p.data.nbytes - p.length(transport.rank) * p.data.itemsize for p in flats
+        )
 
     def start(self) -> list[Any]:
         return self._transport.reduce_scatter(self._flats, self._inboxes)

@@ -33,6 +33,10 @@ class FlatBuffer(NamedTuple):
     def piece(self, rank: int) -> Tensor:
         return self.data[rank * self.chunk : (rank + 1) * self.chunk]
 
+    def length(self, rank: int) -> int:
+        """The elements in a rank's piece. Without padding, the last ones are short or empty."""
+        return max(0, min(self.chunk, self.data.numel() - rank * self.chunk))
+
 
 class Transport:
     """Runs one all-gather or all-to-all for each buffer, which any backend can do.
@@ -101,13 +105,14 @@ class Pairwise(Transport):
     def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
         works: list[Any] = []
         for flat, inbox in zip(flats, inboxes, strict=True):
-            for peer, row in zip(self.peers, self.terms(flat, inbox)[1:], strict=True):
+            rows = _rows(inbox, flat.length(self.rank))
+            for peer, row in zip(self.peers, rows, strict=True):
                 self._exchange(works, flat.piece(peer), row, peer, 2 * flat.tag + 1)
         return works
 
     def terms(self, flat: FlatBuffer, inbox: Tensor) -> list[Tensor]:
         own = flat.piece(self.rank)
-        return [own, *inbox[:, : own.numel()]]
+        return [own, *_rows(inbox, own.numel())]
 
     def all_to_all(self, out: Tensor, into: Tensor, tag: int) -> list[Any]:
         works: list[Any] = []
@@ -122,6 +127,10 @@ class Pairwise(Transport):
             works.append(self.group.recv([into], peer, _FIRST_TAG + tag))
         if out.numel():
             works.append(self.group.send([out], peer, _FIRST_TAG + tag))
+
+
+def _rows(inbox: Tensor, length: int) -> Sequence[Tensor]:
+    return (inbox if inbox.shape[1] == length else inbox[:, :length]).unbind()
 
 
 class Coalesced(Transport):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool, view
+from zerograph.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, Transfer
 from zerograph.comm.transports import FlatBuffer, packets_by_parameter
 from zerograph.coordination.requests import CollectiveRequest
@@ -115,7 +115,7 @@ class Gatherer:
         for request in self.requests_for(unit, algorithm):
             algorithm = cast(Algorithm, self._communicator.coordinator.take(request).algorithm)
         # A buffer outlives the mode of the forward that happened to fill it.
-        with torch.inference_mode(False), torch.no_grad():
+        with _torch.outside_autograd():
             pool, buffer = (
                 self._resident_pools.get(unit, self.pool),
                 self._next_buffers.pop(unit, None),
@@ -205,7 +205,7 @@ class Gatherer:
         """
         spec, local = self._layout.specs[param], _torch.local_tensor(self._params[param])
         unit, members = spec.unit, self._layout.units[spec.unit]
-        staged = members.packed or spec.is_strided or members.sharding.gather()
+        staged = members.single_message or spec.is_strided or members.sharding.gather()
         indirect = staged or spec.placement != ON_DEVICE
         if unit not in self._plan.kept or indirect or spec.dtype == local.dtype:
             return None
@@ -280,6 +280,7 @@ class Gatherer:
             # All ranks have learnt of an edit since the request was made.
             algorithm = members.sharding.gather_algorithm(has_secondary=False)
         held = GatheredUnit()
+        typed: dict[torch.dtype, Tensor] = {}
         prefilled = set() if buffer is None else self._prefilled.intersection(members.params)
         self._prefilled -= prefilled
         prefilled.difference_update(self.dirty_tracker.maybe_dirty(prefilled))
@@ -292,25 +293,29 @@ class Gatherer:
             if type(master) is torch.nn.Parameter and local.dtype == spec.dtype:
                 held.weights[param] = local.contiguous()
                 continue
-            if buffer is None:
-                buffer = pool.take(members.nbytes)
-            storage = buffer.untyped_storage()
-            if not members.packed:
-                self._unit_in[_torch.storage_id(storage)] = unit
-            weight = held.weights[param] = view(storage, spec.dtype, spec.offset, spec.shape)
+            if spec.dtype not in typed:
+                buffer = pool.take(members.nbytes) if buffer is None else buffer
+                typed[spec.dtype] = buffer.view(spec.dtype)
+            # With `data`, each weight has a version of its own, and autograd sees no view.
+            weight = held.weights[param] = typed[spec.dtype].as_strided(*spec.geometry).data
+            held.versions[param] = 0
             if spec.travels:
-                shards[param] = prefetched.get(param, local).view(-1)[
-                    : 0 if param in prefilled else None
-                ]
+                shards[param] = (
+                    local.view(-1)[:0] if param in prefilled else prefetched.get(param, local)
+                )
             elif param not in prefilled:
                 casts.append((weight, local.view(spec.shape)))
-            held.versions[param] = 0
             if unit not in self.sharded_units:
                 self.dirty_tracker.mark_clean(param)
-        _torch.copy_many(casts)
-        held.versions = {param: _torch.version(held.weights[param]) for param in held.versions}
+        if casts:
+            _torch.copy_many(casts)
+            held.versions = {param: _torch.version(held.weights[param]) for param in held.versions}
+        if buffer is not None and not members.packed:
+            self._unit_in[_torch.storage_id(buffer.untyped_storage())] = unit
         if buffer is not None and shards:
-            held.transfer = self.launcher.start(unit, algorithm, buffer[: members.nbytes], shards)
+            held.transfer = self.launcher.start(
+                unit, algorithm, front(buffer, members.nbytes), shards
+            )
         return held
 
     def _check_unedited(self, held: GatheredUnit) -> None:
@@ -338,62 +343,75 @@ class AllGatherLauncher:
     def start(
         self, unit: int, algorithm: Algorithm, buffer: Tensor, shards: Mapping[int, Tensor]
     ) -> Transfer:
-        """Launch the all-gather. Each of `shards` is flat, and empty if it was prefilled."""
+        """Launch the all-gather. Each of `shards` is empty if it was prefilled."""
         members = self._layout.units[unit]
         near = members.sharding.secondary_group
+        if near.size == 1:
+            return self._from_shards(members, algorithm, buffer, shards)
         pieces = FlatBuffer(buffer, len(buffer) // near.size, members.params[0])
         own = pieces.piece(near.position(self._communicator.rank))
         if algorithm == "hpz":
             copy = own, self.secondaries[unit]
             return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], near)
-
-        specs, size, storage = (
-            self._layout.specs,
-            members.sharding.shard_group.size,
-            buffer.untyped_storage(),
-        )
-        # Strided shards arrive in rank order in a buffer of their own, and are copied out of it.
-        strided = [specs[param] for param in shards if specs[param].is_strided]
-        arrivals = iter(self._messages.empty_many([((size * s.chunk,), s.dtype) for s in strided]))
-        flats, copies = [], []
-        for param in shards:
-            spec = specs[param]
-            if spec.is_strided:
-                padded = next(arrivals)
-                copies += spec.matching_views(
-                    view(storage, spec.dtype, spec.offset, spec.shape), padded
-                )
-            else:
-                padded = view(storage, spec.dtype, spec.offset, (size * spec.chunk,))
-            flats.append(FlatBuffer(padded, spec.chunk, param))
-        if algorithm == "int8":
-            transfer = self._quantized(members, flats, list(shards.values()))
-        else:
-            transfer = self._exact(members, flats, list(shards.values()))
-        if copies:
-            transfer.then.append(functools.partial(_torch.copy_many, copies))
-        if near.size > 1:
-            secondary = self.secondaries[unit] = self._secondary_pool.take(len(own))[: len(own)]
-            transfer.then.append(functools.partial(secondary.copy_, own))
+        transfer = self._from_shards(members, algorithm, buffer, shards)
+        secondary = self.secondaries[unit] = self._secondary_pool.take(len(own))[: len(own)]
+        transfer.then.append(functools.partial(secondary.copy_, own))
         return transfer
 
-    def _exact(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:
-        mesh_dim, unpack = unit.sharding.shard_group, None
+    def _from_shards(
+        self, unit: Unit, algorithm: Algorithm, buffer: Tensor, shards: Mapping[int, Tensor]
+    ) -> Transfer:
+        specs, size = {p: self._layout.specs[p] for p in shards}, unit.sharding.shard_group.size
+        typed = {dtype: buffer.view(dtype) for dtype in {spec.dtype for spec in specs.values()}}
+        # Strided shards arrive in rank order in a buffer of their own, and are copied out of it.
+        strided = [((size, s.chunk), s.dtype) for s in specs.values() if s.is_strided]
+        arrivals = iter(self._messages.empty_many(strided))
+        # For each parameter, a row for each rank's shard.
+        rows, copies = {}, []
+        for param, spec in specs.items():
+            if spec.is_strided:
+                rows[param] = next(arrivals)
+                weight = view(buffer.untyped_storage(), spec.dtype, spec.offset, spec.shape)
+                copies += spec.matching_views(weight, rows[param].view(-1))
+            else:
+                geometry = (size, spec.chunk), (spec.chunk, 1), spec.geometry[2]
+                rows[param] = typed[spec.dtype].as_strided(*geometry)
+        if algorithm == "plain" and unit.single_message:
+            transfer = self._as_single_message(unit, list(rows.values()), list(shards.values()))
+        else:
+            flats = [FlatBuffer(own.view(-1), specs[p].chunk, p) for p, own in rows.items()]
+            launch = self._quantized if algorithm == "int8" else self._by_parameter
+            transfer = launch(unit, flats, [shard.view(-1) for shard in shards.values()])
+        if copies:
+            transfer.then.append(functools.partial(_torch.copy_many, copies))
+        return transfer
+
+    def _by_parameter(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:
+        mesh_dim = unit.sharding.shard_group
         position = mesh_dim.position(self._communicator.rank)
-        pieces = [flat.piece(position) for flat in flats]
+        own = [
+            (front(flat.piece(position), shard.numel()), shard)
+            for flat, shard in zip(flats, shards, strict=True)
+        ]
+        if not self._communicator.traits.padded:
+            specs = self._layout.specs
+            flats = [FlatBuffer(front(data, specs[p].numel), chunk, p) for data, chunk, p in flats]
+        return self._communicator.all_gather(f"'{unit.name}'", flats, own, mesh_dim)
+
+    def _as_single_message(self, unit: Unit, rows: list[Tensor], shards: list[Tensor]) -> Transfer:
+        mesh_dim, chunks = unit.sharding.shard_group, [own.shape[1] for own in rows]
+        message = self._messages.empty((mesh_dim.size, sum(chunks)), rows[0].dtype)
+        row = message[mesh_dim.position(self._communicator.rank)]
         if unit.packed:
-            chunks = [flat.chunk for flat in flats]
-            message = self._messages.empty((mesh_dim.size, sum(chunks)), flats[0].data.dtype)
-            columns = message.split(chunks, dim=1)
-            wholes = [flat.data.view(mesh_dim.size, -1) for flat in flats]
-            unpack = functools.partial(torch.split_with_sizes_copy, message, chunks, 1, out=wholes)
-            pieces = [column[position] for column in columns]
-            flats = [FlatBuffer(message.view(-1), sum(chunks), flats[0].tag)]
-        elif not self._communicator.traits.padded:
-            flats = [p._replace(data=p.data[: self._layout.specs[p.tag].numel]) for p in flats]
-        own = [(piece[: len(shard)], shard) for piece, shard in zip(pieces, shards, strict=True)]
-        transfer = self._communicator.all_gather(f"'{unit.name}'", flats, own, mesh_dim)
-        transfer.then += filter(None, [unpack])
+            pairs = zip(row.split_with_sizes(chunks), shards, strict=True)
+            own = [(front(piece, shard.numel()), shard.view(-1)) for piece, shard in pairs]
+        else:
+            # These shards are few bytes without padding, so a second copy is the cheaper way.
+            own = [(row, _torch.flatten(shards))]
+        whole = FlatBuffer(message.view(-1), sum(chunks), unit.params[0])
+        transfer = self._communicator.all_gather(f"'{unit.name}'", [whole], own, mesh_dim)
+        unpack = functools.partial(torch.split_with_sizes_copy, message, chunks, 1, out=rows)
+        transfer.then.append(unpack)
         return transfer
 
     def _quantized(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:

@@ -4,6 +4,8 @@ A read gathers the whole unit and ties it into autograd as one node, so its grad
 as one bucket. What autograd would save of a weight is replaced by a note of where to find it.
 """
 
+import contextlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +87,20 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
                 return runtime.activations.unpack(saved)
             return _find(runtime, saved) if isinstance(saved, _WeightNote) else unpack_other(saved)
 
-        vars(pack)["hands_on"] = user_hooks_saved_tensors()
+        vars(pack).update(hands_on=user_hooks_saved_tensors(), zerograph_runtime=runtime)
         super().__init__(pack, unpack)
+
+
+def around_graph(inputs: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    """Spare what a captured graph saves from `SavedWeights`, which costs Python calls for each.
+
+    A graph saves no weight that it reads itself, so only its inputs can be one.
+    """
+    hooks = _torch.saved_tensor_hooks()
+    runtime: Runtime | None = hooks and getattr(hooks[0], "zerograph_runtime", None)  # type: ignore[assignment]
+    if runtime is None or runtime.activations.enabled or any(_note(runtime, x) for x in inputs):
+        return contextlib.nullcontext()
+    return _torch.outer_saved_tensor_hooks()
 
 
 def user_hooks_saved_tensors() -> bool:

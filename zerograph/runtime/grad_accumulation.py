@@ -112,6 +112,7 @@ class GradAccumulator:
         self._dtypes = [spec.grad_dtype for spec in layout.specs]
         self.unannounced: set[int] = set()
         self._params = params
+        self._ever_added: set[int] = set()
         self._zeros: dict[torch.dtype, Tensor] = {}
         self._flush = weakref.WeakMethod(flush)
 
@@ -120,6 +121,12 @@ class GradAccumulator:
         gradient = self._params[param].grad
         waits = isinstance(gradient, UnreducedGrad) and gradient.local is not None
         return gradient if waits else None  # type: ignore[return-value]
+
+    def among(self, params: Iterable[int]) -> set[int]:
+        """Return those of the parameters whose gradients are unreduced."""
+        return {
+            param for param in self._ever_added.intersection(params) if self.of(param) is not None
+        }
 
     def added_already(self, total: Tensor) -> Tensor:
         """Return zeros without memory, in place of a term that a kernel has added to this sum."""
@@ -153,6 +160,7 @@ class GradAccumulator:
         for param, (total, earlier) in started.items():
             self._params[param].grad = UnreducedGrad.of(total, earlier, self._flush)
         self.unannounced.update(started)
+        self._ever_added.update(started)
 
     def expect(self, param: int) -> UnreducedGrad:
         """Make the gradient unreduced, as it is on another rank. This rank's sum may be zero."""

@@ -28,16 +28,17 @@ PARAM_IDS_PER_MODEL = 1 << 24
 
 def is_handle(value: object) -> bool:
     """Whether this is a handle itself. A copy that autograd saved has only the parameter id."""
-    return hasattr(value, "is_zerograph_handle")
+    return hasattr(value, "zerograph_param_id")
 
 
 def param_id_of(handle: Tensor) -> int:
     """Read the parameter id in a handle."""
-    return int(handle.item())
+    known: int | None = vars(handle).get("zerograph_param_id")
+    return int(handle.item()) if known is None else known
 
 
 def _mark(handle: Tensor) -> Tensor:
-    vars(handle)["is_zerograph_handle"] = True
+    vars(handle)["zerograph_param_id"] = int(handle.item())
     return handle
 
 

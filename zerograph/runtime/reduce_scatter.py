@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool, view
+from zerograph.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, Transfer
 from zerograph.comm.reduction_stages import AllReduce, QuantizedHop, ReductionStage, Scatter
 from zerograph.comm.transports import FlatBuffer
@@ -124,7 +124,7 @@ class Reducer:
             self.offload()
             reduction = self._running.pop(0)
             self._communicator.wait(reduction.transfer)
-            with torch.inference_mode(False), torch.no_grad():
+            with _torch.outside_autograd():
                 self._leaving = self._add_means(reduction)
 
     def offload(self) -> None:
@@ -189,7 +189,7 @@ class Reducer:
 
     def shadow(self, request: CollectiveRequest) -> None:
         """Take part in another rank's request, with zeros for this backward's gradients."""
-        with torch.inference_mode(False), torch.no_grad():
+        with _torch.outside_autograd():
             if request.kind == "announce_unreduced":
                 for param in request.params:
                     self.accumulator.expect(param)
@@ -201,9 +201,7 @@ class Reducer:
 
     def unreduced_in(self, unit: int) -> set[int]:
         """Return the unit's parameters that stay unreduced after the running reductions."""
-        unreduced = {
-            p for p in self._layout.units[unit].params if self.accumulator.of(p) is not None
-        }
+        unreduced = self.accumulator.among(self._layout.units[unit].params)
         for reduction in self._running:
             if reduction.unit == unit:
                 unreduced -= reduction.flushed.keys()
@@ -282,7 +280,7 @@ class Reducer:
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
             self._reduce(self._coordinator.take(own), now)
         if gradients:
-            with torch.inference_mode(False), torch.no_grad():
+            with _torch.outside_autograd():
                 self.accumulator.add(gradients)
 
     def _request(
@@ -355,7 +353,7 @@ class Reducer:
                 term = self.pool.empty(shard.shape, shard.dtype if overwrite else wide)
                 leaving.append(CopyRequest(shard, term, overwrite))
                 shard, overwrite = term, True
-            terms = [part[: shard.numel()].view(shard.shape) for part in parts]
+            terms = [front(part, shard.numel()).view_as(shard) for part in parts]
             sums[reduction.scales[param], overwrite].append((shard, terms))
         for (scale, overwrite), alike in sums.items():
             accumulate_sums(alike, scale, overwrite=overwrite)
@@ -444,17 +442,19 @@ class ReductionPlan:
 
     def _scatter(self, gradients: Mapping[int, Tensor]) -> None:
         scale = self._prescale(gradients)
-        if self._unit.packed and len(gradients) > 1:
+        if self._unit.single_message and len(gradients) > 1:
             groups, flats = [list(gradients)], [self._pack(gradients, scale)]
         else:
             groups, flats = [[param] for param in gradients], self._flatten(gradients, scale)
         transport = self._communicator.reducing_over(self._unit.sharding.shard_group)
         stage = Scatter(transport, flats, self._pool)
         for group, terms in zip(groups, stage.terms, strict=True):
-            start = 0
-            for param in group:
-                end = start + self._specs[param].chunk
-                self.terms[param], start = [term[start:end] for term in terms], end
+            if len(group) == 1:
+                self.terms[group[0]] = terms
+                continue
+            chunks = [self._specs[param].chunk for param in group]
+            by_param = zip(*(term.split_with_sizes(chunks) for term in terms), strict=True)
+            self.terms.update(zip(group, map(list, by_param), strict=True))
         self.stages.append(stage)
 
     def _flatten(self, gradients: Mapping[int, Tensor], scale: float) -> list[FlatBuffer]:
@@ -492,8 +492,10 @@ class ReductionPlan:
         traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
         chunk = sum(self._specs[param].chunk for param in gradients)
         # Small gradients that waited are wider than those that did not.
-        common = functools.reduce(torch.promote_types, (g.dtype for g in gradients.values()))
-        sources: Sequence[Tensor] = [g.to(common).contiguous() for g in gradients.values()]
+        common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
+        sources: Sequence[Tensor] = [
+            (g if g.dtype == common else g.to(common)).contiguous() for g in gradients.values()
+        ]
         if scale != 1:
             sources = _torch.foreach_mul(list(sources), scale)
         message = self._pool.empty((size, chunk), traits.dtype_sent(common))

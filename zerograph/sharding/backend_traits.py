@@ -85,7 +85,7 @@ class BackendTraits:
     def _plain_buffers(self, unit: Unit, dtypes: Mapping[ParamSpec, torch.dtype]) -> list[int]:
         size, staging = unit.sharding.shard_group.size, self._staging_bytes(dtypes)
         chunks = [spec.chunk * self.dtype_sent(dtype).itemsize for spec, dtype in dtypes.items()]
-        if unit.packed and len(chunks) > 1:
+        if unit.single_message and len(chunks) > 1:
             staging, chunks = aligned(sum(chunks) * size), [sum(chunks)]
         return [staging, sum(aligned(self.inbox_rows(size) * chunk) for chunk in chunks)]
 
@@ -133,7 +133,7 @@ def gather_buffers(layout: Layout, unit: int) -> list[int]:
     sizes = [sum(aligned(size * s.chunk * s.dtype.itemsize) for s in specs if s.is_strided)]
     if members.sharding.quantized_weights:
         sizes.append(size * WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs))
-    elif members.packed:
+    elif members.single_message:
         sizes.append(size * sum(spec.chunk * spec.dtype.itemsize for spec in specs))
     return [nbytes for nbytes in sizes if nbytes]
 

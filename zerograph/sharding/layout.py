@@ -21,6 +21,8 @@ from zerograph.sharding.units import Use, find_experts, find_uses
 _ALIGNMENT = 256
 # A parameter stays on dimension 0 while its largest shard is at most so many even ones.
 _MOST_IMBALANCE = 1.25
+# Copying this much takes about as long as the host's work for one message.
+SINGLE_MESSAGE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,18 @@ class ParamSpec:
         return self.rows * self.row_numel
 
     @functools.cached_property
+    def geometry(self) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+        """The weight's shape, strides and offset in its unit's buffer, in elements."""
+        sizes = [max(1, size) for size in self.shape]
+        strides = tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+        return self.shape, strides, self.offset // self.dtype.itemsize
+
+    @functools.cached_property
     def is_strided(self) -> bool:
         """Whether the ranks' shards interleave in the whole weight, so collectives need a copy."""
         return self.sharding.shard_group.size > 1 and math.prod(self.shape[: self.dim]) > 1
 
-    @property
+    @functools.cached_property
     def travels(self) -> bool:
         """Whether gathering it takes communication."""
         return self.sharded and self.numel > 0
@@ -137,9 +146,10 @@ class Unit:
     name: str
     params: tuple[int, ...]
     nbytes: int
-    packed: bool  # small parameters from all over the model, sent as one message
+    packed: bool  # small parameters from all over the model
     tied: bool  # read from several places in the model
     sharding: ShardingSpec
+    single_message: bool = False  # whether its shards are copied together, to travel as one
 
     spread = property(lambda self: self.sharding)  # another name, for users' passes
 
@@ -264,10 +274,11 @@ def build_layout(
         params = tuple(index[parameter] for parameter in parameters)
         if isinstance(key, torch.dtype):
             name = f"small {str(key).removeprefix('torch.')}" + " of experts" * (ep_size > 1)
-            units.append(Unit(name, params, nbytes, True, False, sharding))
+            units.append(Unit(name, params, nbytes, True, False, sharding, single_message=True))
         else:
             name = " = ".join(place or "(root)" for place in key)
-            units.append(Unit(name, params, nbytes, False, len(key) > 1, sharding))
+            single = _suits_single_message([specs[p] for p in parameters], config)
+            units.append(Unit(name, params, nbytes, False, len(key) > 1, sharding, single))
 
     def order(uses: list[Use]) -> tuple[int, ...]:
         stops = dict.fromkeys((use.place, specs[use.parameter].unit) for use in uses)
@@ -291,6 +302,19 @@ def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:
         return 0
     imbalances = [-(-size // ranks) * ranks / size for size in shape]
     return 0 if imbalances[0] <= _MOST_IMBALANCE else imbalances.index(min(imbalances))
+
+
+def _suits_single_message(specs: Sequence[ParamSpec], config: Config) -> bool:
+    """Whether a message for each parameter would cost more than copying them all into one.
+
+    That must add no padding, and take nothing from a budget.
+    """
+    size = specs[0].sharding.shard_group.size
+    even = all(spec.chunk * size == spec.numel and not spec.is_strided for spec in specs)
+    alike = size > 1 and len(specs) > 1 and len({spec.dtype for spec in specs}) == 1
+    small = sum(spec.nbytes for spec in specs) <= SINGLE_MESSAGE_BYTES
+    on_device = all(spec.placement == ON_DEVICE for spec in specs)
+    return even and alike and small and on_device and config.memory_budget is None
 
 
 def picked_columns(config: Config, spec: ParamSpec) -> int:
