@@ -18,7 +18,7 @@ _HEADINGS = {
 
 
 def check(path: Path, world_size: int | None) -> dict[str, Any]:
-    """The resolved config, the keys by kind, and what is left to the script."""
+    """Report the resolved config, the file's keys by kind, and what the script must supply."""
 
     def review(fields: Mapping[str, Any]) -> list[str]:
         sizes = batch_sizes.problems_with(fields, world_size) if world_size else []

@@ -110,7 +110,7 @@ def explain_pieces(
 
 
 def _list_graph(graph: fx.Graph, layout: Layout) -> Iterator[dict[str, Any]]:
-    """The schedule nodes and gradient markers of a graph between two passes."""
+    """Yield the schedule nodes and gradient markers of a graph between two passes."""
     node: Any
     for node in graph.nodes:
         if node.target is ir.reduce:

@@ -47,7 +47,7 @@ class Point:
 
 
 def total(terms: Iterable[Formula]) -> Formula:
-    """The sum, at the cost of its distinct terms."""
+    """Add up formulas, with one sympy term for each distinct one."""
     return sympy.Add(*(count * term for term, count in Counter(terms).items()))
 
 
@@ -59,7 +59,7 @@ class Sent(NamedTuple):
 
 
 def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
-    """Of rank 0, whose shard is the largest."""
+    """Count the elements in rank 0's shard, which is the largest."""
     if not spec.travels:
         return spec.numel
     rows = sympy.ceiling(
@@ -118,7 +118,7 @@ def reduction_bytes(
 
 
 def secondary_bytes(layout: Layout) -> int:
-    """What hpZ's shards take."""
+    """Return the bytes of hpZ's secondary shards."""
     return sum(
         u.nbytes // u.sharding.secondary_group.size
         for u in layout.units
@@ -131,7 +131,7 @@ def _ranks(layout: Layout, mesh_dim: MeshDim) -> Formula:
 
 
 def _sum_up(layout: Layout, stages: Sequence[tuple[MeshDim, Formula]]) -> Sent:
-    """Each peer is taken to get an equal part."""
+    """Add up the stages' bytes, of which each peer is taken to get an equal part."""
 
     @functools.cache
     def share_far(mesh_dim: MeshDim) -> Formula:
@@ -143,7 +143,7 @@ def _sum_up(layout: Layout, stages: Sequence[tuple[MeshDim, Formula]]) -> Sent:
 
 
 def postponed_bytes(config: Config, spec: ParamSpec) -> int:
-    """The bytes of the other columns in a full shard, if the picked ones spread evenly."""
+    """Return the bytes of ZenFlow's unpicked columns in a shard, if the picks spread evenly."""
     if not config.zenflow or len(spec.shape) < 2 or not spec.numel:
         return 0
     picked = spec.chunk * picked_columns(config, spec) // math.prod(spec.shape[1:])
@@ -157,7 +157,7 @@ def model_states(
     optimizer_states: int,
     tier: Tier = "device",
 ) -> dict[str, Formula]:
-    """What the stage holds by definition on one tier, by kind."""
+    """Return the bytes of parameters, gradients and optimizer state on one tier."""
     kinds: dict[str, list[Formula]] = {
         kind: [] for kind in ("parameters", "optimizer", "gradients", "weights")
     }
@@ -190,6 +190,6 @@ def model_states(
 
 
 def mirror_bytes(layout: Layout) -> Formula:
-    """What the device keeps of the masters that went to the host with their optimizer."""
+    """Return the bytes of the device's copies of masters that are offloaded with the optimizer."""
     mirrored = (spec for spec in layout.specs if spec.placement.mirrored)
     return total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in mirrored)

@@ -18,7 +18,7 @@ KINDS = {
 
 
 class MemoryTracker:
-    """Bytes as numbers and as formulas, with what they were at the peak."""
+    """Tracks bytes by kind, as numbers and as formulas, and keeps those of the peak."""
 
     def __init__(self, point: Point) -> None:
         self.point = point
@@ -36,7 +36,7 @@ class MemoryTracker:
         self._terms[kind].clear()
 
     def look(self) -> dict[str, int]:
-        """The bytes of each kind, at a moment that may be the peak."""
+        """Return the bytes of each kind, and keep them if they are the peak so far."""
         now = {kind: max(0, nbytes) for kind, nbytes in self.now.items()}
         if sum(now.values()) > sum(self.peak.values()):
             self.peak = now
@@ -56,7 +56,7 @@ class PoolModel:
         self._busy = 0
 
     def take(self, nbytes: int) -> int:
-        """The size of the buffer that serves this request."""
+        """Take a buffer as `BufferPool` would, and return its size."""
         self._idle.sort()
         room = None if self._limit is None else self._limit - self._busy
         chosen, freed = choose_buffer(self._idle, nbytes, room)

@@ -21,7 +21,7 @@ DEFAULT_SEQUENCE = 2048
 def build_model(
     source: str, batch: int | None, sequence: int | None, checkpointing: bool
 ) -> tuple[nn.Module, Example]:
-    """A Hugging Face name or folder, or `package.module:factory`, on the meta device."""
+    """Build a Hugging Face name or folder, or `package.module:factory`, on the meta device."""
     if ":" in source and not Path(source).exists():
         model, example = _from_factory(source, batch, sequence)
     else:
@@ -87,7 +87,7 @@ def _image_shape(config: Any) -> tuple[int, ...] | None:
 
 
 def _instantiate(transformers: Any, config: Any, source: str) -> Any:
-    """The class that the config names, else the first kind of model that its type has."""
+    """Build the class that the config names, or else the first kind of model of its type."""
     for name in config.architectures or ():
         kind = getattr(transformers, name, None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
@@ -136,7 +136,7 @@ def _from_factory(name: str, batch: int | None, sequence: int | None) -> tuple[n
 
 
 def _resizable(inputs: Any, asked: Mapping[Any, int | None]) -> Example:
-    """The first tensor starts with the batch, and if it holds tokens, then with the sequence."""
+    """Make example inputs resizable. The first tensor's dimensions give batch and sequence."""
     tensors = [t for t in _torch.tree_leaves(inputs) if isinstance(t, Tensor) and t.dim()]
     found = {BATCH: tensors[0].shape[0]} if tensors else {}
     if tensors and tensors[0].dim() == (3 if tensors[0].is_floating_point() else 2):

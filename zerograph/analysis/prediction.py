@@ -25,7 +25,7 @@ from zerograph.sharding.placement import Tier
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What the schedules do not say about a step."""
+    """The machine's rates and the step's sizes, which the schedules do not contain."""
 
     micro_steps: int
     bandwidth: float
@@ -37,7 +37,7 @@ class Assumptions:
 
 
 def predict(job: Job, given: Assumptions) -> dict[str, Any]:
-    """All figures are for rank 0, which has the largest shards."""
+    """Predict a step's nodes, memory, traffic and time for rank 0, which has the largest shards."""
     layout, ranks = job.layout, job.layout.world_size
     rates = {BANDWIDTH: given.bandwidth, FLOP_RATE: given.flops}
     config = job.config

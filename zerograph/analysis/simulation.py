@@ -402,7 +402,7 @@ class Copies:
         return bool(params)
 
     def gradients(self, params: Iterable[int], added_to: set[int]) -> None:
-        """These have been reduced. A term that is added to earlier ones travels in fp32."""
+        """Note the offload of reduced gradients. One that is added to another travels in fp32."""
         specs = [(p in added_to, self._specs[p]) for p in params]
         moved = sum(
             spec.chunk * max(4 * adds, spec.grad_dtype.itemsize)
@@ -453,7 +453,7 @@ class Copies:
         self._tracker.add("optimizer", staging, times=-1)
 
     def _zenflow(self) -> None:
-        """A step's mean between selections. With `"auto"`, the host is taken to update in each."""
+        """Note ZenFlow's mean traffic. With `"auto"`, the host is taken to update at each step."""
         config, layout = self._job.config, self._job.layout
         share = sympy.Rational(
             1, interval if type(interval := config.update_interval) is int else 1

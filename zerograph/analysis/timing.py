@@ -60,7 +60,7 @@ class Timing:
 
 
 def time_step(events: Sequence[Event], point: Point) -> Timing:
-    """Every micro-step ends with all its transfers done, so each has a critical path of its own."""
+    """Time the events. A micro-step ends with its transfers done, so each has a critical path."""
     bandwidth, flop_rate = point.values[BANDWIDTH], point.values[FLOP_RATE]
     seconds = [point(e.sent) / bandwidth + point(e.flops) / flop_rate for e in events]
     for position, event in enumerate(events):
@@ -106,7 +106,7 @@ def time_step(events: Sequence[Event], point: Point) -> Timing:
 
 
 def _dependencies(events: dict[int, Event], seconds: Sequence[float]) -> networkx.DiGraph:
-    """A node is the end of an event on a lane. An edge weighs what its target takes."""
+    """Build a graph of the events' ends on their lanes. An edge weighs its target's seconds."""
     graph = networkx.DiGraph()
     host = "host", -1
     latest: dict[str, tuple[str, int]] = {}

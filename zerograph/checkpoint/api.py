@@ -181,7 +181,7 @@ def _add_training(
 
 
 def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any, unchanged: str) -> None:
-    """Only trying shows whether it takes the state, so a failure on any rank is undone."""
+    """Load the scheduler's state, and restore the old one if that fails on any rank."""
     before = None if scheduler is None else copy.deepcopy(scheduler.state_dict())
     try:
         with failing_on_all_ranks(zero_state, unchanged):

@@ -31,7 +31,7 @@ class BackgroundSave:
         self._thread.start()
 
     def done(self) -> bool:
-        """Whether it has ended on all ranks, for better or worse."""
+        """Whether the save has ended on all ranks, with or without an error."""
         if self._outcome is None and not self._thread.is_alive():
             self._outcome = self._read("outcome")
         return self._outcome is not None
@@ -50,7 +50,7 @@ class BackgroundSave:
             raise CheckpointError(self._failure(self._outcome))
 
     def flush(self) -> None:
-        """The same, unless `wait` has told of it."""
+        """Wait for the save, unless `wait` has already reported its outcome."""
         if not self._is_reported:
             self.wait()
 

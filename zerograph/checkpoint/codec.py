@@ -26,7 +26,7 @@ _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {defa
 
 
 def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
-    """`keep` stores a tensor and returns its key. An error calls the value `place`."""
+    """Turn a value into JSON data. `keep` stores each tensor, and errors name `place`."""
     name = _NAMES.get(type(value))
     if value is None or type(value) in (bool, int, str):
         return value
@@ -62,7 +62,7 @@ def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
 
 
 def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
-    """The way back."""
+    """Rebuild the value that `encode` was given."""
     if isinstance(value, list):
         return [decode(item, fetch) for item in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What an export of a model consists of, beside the values of its tensors."""
+"""Describes the files and the tensor names of a model's export."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ from zerograph.errors import UnsupportedError
 
 
 class Description(NamedTuple):
-    """Plain data, so that a checkpoint can carry it."""
+    """An export's files and names as plain data, so that a checkpoint can store them."""
 
     stem: str  # of the files of tensors
     files: dict[str, str]  # the others, with their text
@@ -22,7 +22,7 @@ class Description(NamedTuple):
     left_out: list[str]
 
     def names(self, state_names: Iterable[str]) -> dict[str, str]:
-        """Those of a state dict that are written, each with what it is to be called."""
+        """Map the state dict's names that are exported to their names in the files."""
         if self.only is not None:
             return self.only
         left_out = set(self.left_out)
@@ -30,7 +30,7 @@ class Description(NamedTuple):
 
 
 def describe(model: Any) -> Description:
-    """A model of a library has been made with it, so none needs importing to find out."""
+    """Describe the model's export. Only libraries that are already imported can have made it."""
     peft, transformers = sys.modules.get("peft"), sys.modules.get("transformers")
     if peft is not None and isinstance(model, peft.PeftModel):
         return _adapter(model, model.active_adapter, peft)

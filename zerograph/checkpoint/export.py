@@ -65,7 +65,7 @@ def export(
 
 
 def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None) -> int:
-    """The same from a checkpoint, in one process. Return the number of tensors."""
+    """Export from a checkpoint, in one process, and return the number of tensors."""
     save = Save(folders.newest(path))
     save.verify()
     if "error" in (fields := save.parts[0]["export"]):
@@ -95,7 +95,7 @@ def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None
 def whole_kinds(
     zero_state: ZeroState, model: nn.Module, dtype: torch.dtype | None
 ) -> dict[str, Kind]:
-    """Of the tensors in the state dict, with all ranks' experts. It is collective."""
+    """Return the shapes and dtypes of the state dict, with all ranks' experts. It is collective."""
     return {
         name: _cast((tuple(value.shape), value.dtype), isinstance(value, nn.Parameter) and dtype)
         for names, value in _entries(zero_state, model)
@@ -106,7 +106,7 @@ def whole_kinds(
 def stream(
     zero_state: ZeroState, model: nn.Module, wanted: Any, take: Callable[[str, Tensor], None]
 ) -> Exception | None:
-    """Give the first rank each of the wanted tensors whole, and return what that raised.
+    """Gather each wanted tensor for `take` on rank 0, and return what `take` raised, if anything.
 
     It is collective, so a failure must not end it early.
     """
@@ -128,7 +128,7 @@ def stream(
 
 
 def _entries(zero_state: ZeroState, model: nn.Module) -> Iterator[tuple[list[str], Tensor]]:
-    """Each tensor with its name, or with the names of the experts that ranks hold in its place."""
+    """Yield each tensor with its name, or with the names of all ranks' experts in its place."""
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     everyone = zero_state.coordinator.all_gather_object(tuple(state))
     for names, value in zip(

@@ -19,13 +19,13 @@ _UNFINISHED = ".unfinished-"
 
 
 def saves_in(path: Path) -> list[Path]:
-    """The complete ones, oldest first."""
+    """List the complete saves in a checkpoint, oldest first."""
     numbered = ((_SAVE.fullmatch(child.name), child) for child in path.iterdir())
     return [child for _, child in sorted((int(m[1]), child) for m, child in numbered if m)]
 
 
 def newest(path: Path) -> Path:
-    """The save that a path stands for, which may be the path itself."""
+    """Return a checkpoint's newest save, or the path itself if that is a save."""
     with naming("read", path):
         if saves := saves_in(path):
             return saves[-1]
@@ -70,7 +70,7 @@ def commit(folder: Path, keep: int) -> None:
 
 
 def sync(path: Path) -> None:
-    """Put a file's content, or a folder's entries, on the disk."""
+    """Flush a file's content, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -79,7 +79,7 @@ def sync(path: Path) -> None:
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    """Replace a file in one step."""
+    """Replace a file atomically, and flush it to the disk."""
     with naming("write", path):
         temporary = path.with_name(f"{_UNFINISHED}{path.name}")
         temporary.write_bytes(data)

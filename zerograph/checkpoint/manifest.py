@@ -1,4 +1,4 @@
-"""The file that lists all others of a save, with their checksums, and has one of its own."""
+"""The manifest, which lists a save's files with their checksums and has a checksum itself."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _BLOCK = 2**22
 
 
 class Seal(NamedTuple):
-    """What a file must be."""
+    """A file's expected size and checksum."""
 
     nbytes: int
     crc32: int

@@ -1,4 +1,4 @@
-"""A model's parameters and buffers, into a save and out of one."""
+"""Saves and loads a model's parameters and buffers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from zerograph.unshard.copies import fingerprint
 
 
 def specs_of(zero_state: ZeroState) -> dict[int, ParamSpec]:
-    """By the parameter's identity."""
+    """Map the `id` of each parameter to its `ParamSpec`."""
     return dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
 
 
@@ -50,7 +50,7 @@ def write_into(target: Tensor, values: Tensor) -> None:
 
 
 def buffer_prints(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Each rank has its own statistics, and most other buffers are the same on all."""
+    """Fingerprint the buffers, so that those that are equal on all ranks are written once."""
     return {n: fingerprint(v) for n, v in state.items() if type(v) is Tensor and not v.is_sparse}
 
 
@@ -80,7 +80,7 @@ def collect(
 
 
 class Weights:
-    """What a save has for one rank of a model. Making this checks that it fits."""
+    """One rank's model state in a save. The constructor checks that it fits the model."""
 
     def __init__(self, save: Save, model: nn.Module, zero_state: ZeroState, strict: bool) -> None:
         self._save, self._model = save, model

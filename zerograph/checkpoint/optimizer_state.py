@@ -1,4 +1,4 @@
-"""An optimizer's groups and state, by the parameters' names, into a save and out of one."""
+"""Saves and loads an optimizer's groups and state, by the parameters' names."""
 
 import functools
 import warnings
@@ -69,7 +69,7 @@ def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
 
 
 class OptimizerState:
-    """What a save has for one rank's optimizer. Making this checks it, and takes the room."""
+    """One rank's optimizer state in a save. The constructor checks it, and allocates for it."""
 
     def __init__(self, save: Save, optimizer: Any, model: nn.Module, rank: int) -> None:
         self._save, self._rank = save, rank
@@ -128,7 +128,7 @@ class OptimizerState:
             self._outer.load_own_state(self._settings["own"])
 
     def _prepare(self) -> None:
-        """Decode what is small, and find a tensor for each of the others."""
+        """Decode the small values, and allocate a tensor for each sharded one."""
         wanted: dict[ZeroState, list[tuple[offloaded_state.Wanted, dict[str, Any]]]] = {}
         rows = []
         for position, (member, saved) in enumerate(self._states):
@@ -183,7 +183,7 @@ class OptimizerState:
         )
 
     def _read_unpicked(self, key: str, spec: ParamSpec, picked: Tensor) -> Tensor:
-        """A save has ZenFlow's unpicked columns by themselves, or in the parameter's shape."""
+        """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""
         save, own = self._save, zenflow_columns.OwnColumns(spec, self._rank)
         if save.kind_of(key)[0] == spec.shape:
             return read_shard(save, key, spec, self._rank).flatten(1)[:, ~own.of(picked)]
@@ -197,7 +197,7 @@ def _key_of(value: Any) -> Any:
 
 
 def _layers(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
-    """The optimizer that has the state, and ours if that is around it."""
+    """Return the innermost optimizer, and the `zerograph.Optimizer` that wraps it, if any."""
     outer = None
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
         outer, optimizer = (
@@ -219,6 +219,6 @@ def _members(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[_Me
 
 
 def _family(optimizer: torch.optim.Optimizer) -> str:
-    """Adam for AdamW and its other subclasses, which share a layout of state."""
+    """Name the base class that defines the optimizer's state, such as Adam for AdamW."""
     kinds = type(optimizer).__mro__
     return kinds[max(0, kinds.index(torch.optim.Optimizer) - 1)].__name__

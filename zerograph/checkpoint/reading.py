@@ -16,7 +16,7 @@ from zerograph.checkpoint.writing import index_name
 
 
 class Save:
-    """One that is complete.
+    """A complete save, open for reading.
 
     Attributes:
         parts: What each rank wrote beside its tensors.
@@ -51,7 +51,7 @@ class Save:
         return tuple(first["shape"]), codec.dtype_named(first["dtype"])
 
     def united(self, name: str) -> dict[str, Any]:
-        """A table of which each rank has written some entries."""
+        """Merge a table of which each rank has written some entries."""
         return {k: v for part in reversed(self.parts) for k, v in part.get(name, {}).items()}
 
     def decode(self, value: Any) -> Any:
@@ -88,7 +88,7 @@ class Save:
 
 
 def _box(shape: Sequence[int], dim: int, start: int, length: int) -> list[range]:
-    """A slice's indices along each dimension."""
+    """Return the range of a slice's indices along each dimension."""
     return [range(start, start + length) if d == dim else range(n) for d, n in enumerate(shape)]
 
 
@@ -98,5 +98,5 @@ def _within(outer: Sequence[range], inner: Sequence[range]) -> tuple[slice, ...]
 
 
 def contents(path: Path) -> set[str]:
-    """Which of `"optimizer"` and `"scheduler"` a checkpoint has."""
+    """Return which of `"optimizer"` and `"scheduler"` a checkpoint has."""
     return Save(folders.newest(path)).parts[0].keys() & {"optimizer", "scheduler"}

@@ -30,7 +30,7 @@ _DTYPES = {
 
 
 class TensorFiles:
-    """Nothing in the folder is replaced before all is written."""
+    """Writes an export. Nothing in the folder is replaced before all of it is written."""
 
     def __init__(self, folder: Path, description: Description, kinds: Mapping[str, Kind]) -> None:
         self._folder, self._description, self._kinds = folder, description, kinds
@@ -62,7 +62,7 @@ class TensorFiles:
             file.write(data.numpy().data)
 
     def finish(self) -> None:
-        """Add the small files, and put all in the place of an earlier export."""
+        """Write the small files, and replace an earlier export with this one."""
         stem, texts = self._description.stem, dict(self._description.files)
         weight_map = {name: file_name for name, (file_name, _) in self._places.items()}
         if len(set(weight_map.values())) > 1:
@@ -111,6 +111,6 @@ class TensorFiles:
         return math.prod(shape) * dtype.itemsize
 
     def _main_dtype(self) -> torch.dtype:
-        """The widest of the matrices', so that loading rounds none."""
+        """Return the widest dtype among the matrices, so that loading in it rounds none."""
         dtypes = {d for shape, d in self._kinds.values() if d.is_floating_point and len(shape) > 1}
         return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)

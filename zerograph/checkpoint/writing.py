@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
 @dataclass
 class Part:
-    """What one rank writes."""
+    """The tensors and plain data that one rank writes."""
 
     rank: int
     tensors: dict[str, Rows] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Part:
         return key
 
     def snapshot(self) -> "Part":
-        """A copy on the host, which training no longer changes."""
+        """Return a copy on the host, which training no longer changes."""
         copies = {}
         for key, rows in self.tensors.items():
             values = files.resident(rows.values)
@@ -64,7 +64,7 @@ def index_name(rank: int) -> str:
 
 
 def write_part(folder: Path, part: Part) -> dict[str, Seal]:
-    """This rank's tensors and its index of them."""
+    """Write this rank's tensors and its index of them."""
     rank = part.rank
     items = [
         _item(key, rows.values.dtype, rows.shape, rows.dim, rows.start, _count(rows))
@@ -101,7 +101,7 @@ def write_part(folder: Path, part: Part) -> dict[str, Seal]:
 
 
 def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None:
-    """Add what covers all ranks' files, and make the save the newest."""
+    """Write the files that cover all ranks, and make the save the newest."""
     everything = {name: Seal(*seal) for own in seals for name, seal in own.items()}
     for name, seal in everything.items():
         if not (folder / name).exists() or (folder / name).stat().st_size != seal.nbytes:
@@ -164,12 +164,12 @@ class _Source(dcp.DefaultSavePlanner):
 
 class _Finisher(dcp.FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
-        """Without the folder's name, which is about to change."""
+        """Leave out the folder's name, since the folder is renamed after the write."""
         return StorageMeta()
 
 
 class _Sealing(FileSystem):
-    """Works out each file's checksum as it is written."""
+    """Computes each file's checksum as it is written."""
 
     def __init__(self) -> None:
         self.seals: dict[str, Seal] = {}

@@ -1,1 +1,1 @@
-"""From a constructor to a compiled model."""
+"""Builds sharded models: `zerograph.Init`, the meta device, and `zerograph.compile`."""

@@ -92,7 +92,7 @@ def _shard(
     own_experts: experts.Assignment,
     reserved: dict[ParamSpec, Tensor],
 ) -> None:
-    """Go through all tensors, other ranks' experts too, since rank 0's values win for those."""
+    """Shard rank 0's values. Every rank takes part for every tensor, other ranks' experts too."""
     with experts.only(own_experts):
         specs = dict(zip(map(id, model.parameters()), layout.specs, strict=True))
     for name, old in list(model.named_parameters()):

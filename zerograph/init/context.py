@@ -75,13 +75,13 @@ class Init(contextlib.ContextDecorator):
 
 
 def finish_early(model: nn.Module) -> None:
-    """For a model that is compiled inside a block."""
+    """Shard the parameters of a model that is compiled inside an `Init` block."""
     if work := _work():
         work.pager.finish(model.parameters())
 
 
 def init_group_of(parameter: nn.Parameter) -> InitGroup | None:
-    """Where an open block shards this parameter, if it does."""
+    """Return the group over which an open `Init` block shards this parameter, if any."""
     page = (work := _work()) and work.pager.pages.get(id(parameter))
     return page.init_group if page else None
 
@@ -101,7 +101,7 @@ def _work() -> "_Work | None":
 
 
 class _Work:
-    """What the open blocks share."""
+    """The state that nested `Init` blocks share."""
 
     def __init__(self) -> None:
         self.pager = Pager()
@@ -159,7 +159,7 @@ class _Work:
 
 
 def _hpz_groups(block: Init, group: dist.ProcessGroup, work: _Work) -> list[list[int]]:
-    """The block's, by global ranks. An outer block's must be the same, as far as they reach."""
+    """Return a block's hpZ groups by global rank. They must agree with an outer block's."""
     ranks = dist.get_process_group_ranks(group)
     size = hpz_mesh_dim(block.config, min(len(ranks), block.config.shard_size or len(ranks))).size
     own = [ranks[first : first + size] for first in range(0, len(ranks), size)] if size > 1 else []

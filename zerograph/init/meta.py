@@ -44,7 +44,7 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> l
 
 
 def guard(model: nn.Module, names: list[str]) -> Callable[[], bool]:
-    """Raises while one of these has no values. They may be loaded before the first forward."""
+    """Return a check that raises in a forward while one of these tensors has no values."""
     alive, wanted = weakref.ref(model), set(names)
 
     def all_have_values() -> bool:
@@ -68,7 +68,7 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _reset(module: nn.Module, made: dict[Tensor, Any]) -> None:
-    """Tensors that have values, or are tied to earlier ones, get scratch copies meanwhile."""
+    """Initialise a module's meta tensors. Its other tensors get scratch copies meanwhile."""
     tables = _torch.own_parameters(module), _torch.own_buffers(module)
     olds = {name: old for table in tables for name, old in table.items() if old is not None}
     if not any(old.is_meta for old in olds.values()):

@@ -82,7 +82,7 @@ class Pager(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def follow(self, parameter: nn.Parameter, name: str, init_group: InitGroup) -> None:
-        """Take on a new parameter, and make room."""
+        """Track a new parameter, and shard older ones to make room for it."""
         if id(parameter) in self.pages:
             return
         with _torch.without_any_torch_function():
@@ -153,7 +153,7 @@ class Pager(TorchFunctionMode):
                 self._whole.add(page)
 
     def _make_room(self, needed: list[_Page]) -> None:
-        """All ranks of the group are here, since they run the same constructors."""
+        """Shard all but the latest large parameters. All ranks do so, in the same constructor."""
         if not any(map(_is_large, needed)):
             return
         init_group = needed[0].init_group
@@ -168,7 +168,7 @@ class Pager(TorchFunctionMode):
     def _shard_where_all_agree(
         self, init_group: InitGroup, pages: list[_Page], *, all_of: bool
     ) -> None:
-        """A view, or a garbage collector that has not come yet, may differ between the ranks."""
+        """Shard the parameters that no rank has a view of. That can differ between ranks."""
         offers = {
             (page.number, page.name, tuple(parameter.shape), str(parameter.dtype)): (
                 page,

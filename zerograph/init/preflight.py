@@ -80,7 +80,7 @@ def check_leaves(model: nn.Module, config: Config) -> None:
 
 
 def idle_offloads(config: Config) -> list[str]:
-    """What the stage leaves out. DeepSpeed's files often ask for it."""
+    """List the offload settings that the stage ignores. DeepSpeed's files often have some."""
     return [
         f"'{name}' is ignored at stage {config.stage}. It needs stage {stage}."
         for name, stage in (("offload_optimizer", 1), ("offload_param", 3))
@@ -109,7 +109,7 @@ def check_toolchain(config: Config, device: torch.device) -> None:
 
 
 def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]:
-    """What must be the same on all ranks, under the names by which an error knows it."""
+    """Describe what must be the same on all ranks, under the names that an error gives it."""
     facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items() if k not in PATHS}
     # Two spellings of one amount agree.
     facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)

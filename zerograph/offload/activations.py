@@ -19,7 +19,7 @@ _TRIP = "_zerograph_trip"
 
 @dataclass(eq=False)
 class _Trip:
-    """One storage's. The copy on the host refers to it, and so it dies with that."""
+    """The offload of one storage. The host's copy refers to it, so it is freed with that copy."""
 
     job: WaitFunction
     on_device: Tensor | None = None  # its bytes
@@ -37,7 +37,7 @@ class _Departure:
 
 
 class Saved:
-    """What autograd keeps of a tensor that eager code saved, and of the one before it."""
+    """What autograd keeps of an offloaded tensor, with a link to the one saved before it."""
 
     def __init__(self, on_host: Tensor, previous: "Saved | None") -> None:
         self.on_host = on_host
@@ -45,7 +45,7 @@ class Saved:
 
 
 class Activations:
-    """One model's. A whole storage travels, so views of it keep their strides and share a copy.
+    """Offloads one model's activations. A whole storage moves, so its views share one copy.
 
     Attributes:
         enabled: Whether the running forward offloads.
@@ -59,7 +59,7 @@ class Activations:
         self._latest: Any = lambda: None
 
     def offload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Start copying the large ones, and return the tensors with the copies in their places."""
+        """Start copying the large tensors, and return the list with the copies in their places."""
         group: dict[int, _Departure] = {}
         results = [self._leave(t, group) if self._is_large(t) else t for t in tensors]
         if group:
@@ -79,7 +79,7 @@ class Activations:
         return results
 
     def reload(self, tensor: Tensor) -> None:
-        """Start bringing it back, if it is away."""
+        """Start copying an offloaded tensor back to the device."""
         trip = _trip_of(tensor)
         if trip is None or trip.on_device is not None:
             return
@@ -93,7 +93,7 @@ class Activations:
         trip.job = stream.start(lambda: stream.to_device(target, on_host))
 
     def wait(self, tensor: Tensor) -> Tensor:
-        """The tensor on the device."""
+        """Return the tensor on the device, and wait for its reload if it was offloaded."""
         if (trip := _trip_of(tensor)) is None:
             return tensor
         self.reload(tensor)
@@ -117,7 +117,7 @@ class Activations:
                 _arrived(departure)
 
     def pack(self, tensor: Tensor) -> Saved | None:
-        """For a tensor that eager code saves."""
+        """Offload a tensor that eager code saves, if it is large."""
         if not self._is_large(tensor):
             return None
         saved = Saved(self.offload([tensor])[0], self._latest())
@@ -125,7 +125,7 @@ class Activations:
         return saved
 
     def unpack(self, saved: Saved) -> Tensor:
-        """A backward goes through them in reverse, so the one before starts on its way."""
+        """Return a saved tensor, and start reloading the one before it, which is needed next."""
         self.reload(saved.on_host)
         if saved.previous is not None and (previous := saved.previous()) is not None:
             self.reload(previous.on_host)
@@ -176,7 +176,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _like(tensor: Tensor, data: Tensor) -> Tensor:
-    """The same view, of another storage."""
+    """Make the same view of another storage."""
     result = torch.empty(0, dtype=tensor.dtype, device=data.device)
     geometry: Any = tensor.storage_offset(), tensor.size(), tensor.stride()
     return result.set_(data.untyped_storage(), *geometry)

@@ -29,7 +29,7 @@ _EXTENT = "_zerograph_extent"
 
 
 class _Mapping(mmap.mmap):
-    """Of a whole file, which is removed when the last tensor in it dies."""
+    """The memory mapping of a file, which is removed when the last tensor in it is freed."""
 
     path: Path
     descriptor: int
@@ -58,7 +58,7 @@ class Folder(NamedTuple):
         self.reserve([((1,), torch.uint8)])
 
     def reserve(self, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
-        """Zeros of these shapes and dtypes in a new file, whose room on the disk is taken now."""
+        """Allocate zeros of these shapes and dtypes in a new file, and take its disk space now."""
         counts = [torch.Size(shape).numel() for shape, _ in kinds]
         sizes = (paged(n * dtype.itemsize) for n, (_, dtype) in zip(counts, kinds, strict=True))
         *offsets, nbytes = itertools.accumulate(sizes, initial=0)
@@ -91,12 +91,12 @@ class Folder(NamedTuple):
 
 
 def paged(nbytes: int) -> int:
-    """The size in whole pages."""
+    """Round a size up to whole pages."""
     return -(-nbytes // PAGE) * PAGE
 
 
 def page_aligned(buffer: Tensor) -> Tensor:
-    """A byte tensor from its first page boundary on."""
+    """Return the part of a byte tensor from its first page boundary on."""
     return buffer[-buffer.data_ptr() % PAGE :]
 
 
@@ -115,7 +115,7 @@ def require_whole(tensor: Tensor) -> None:
 
 
 def resident(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy in host memory if it lies in a file."""
+    """Return the tensor, or a copy in host memory if it lies in a file."""
     if not is_in_file(tensor):
         return tensor
     copy = torch.empty_like(tensor)
@@ -137,7 +137,7 @@ def load(target: Tensor, source: Tensor) -> None:
 
 
 def store(target: Tensor, source: Tensor) -> None:
-    """The way back. A target in a file begins at a page, and ends at one or with its tensor."""
+    """Copy a flat tensor to the host or a file. A target in a file is aligned to pages."""
     if not is_in_file(target):
         target.copy_(source)
     elif _goes_straight(source, target):

@@ -1,1 +1,1 @@
-"""The optimizer, and what goes around its step."""
+"""`zerograph.Optimizer`, the updates that it runs, and the hooks around any optimizer's step."""

@@ -17,7 +17,7 @@ from zerograph.optim.step_hooks import is_elementwise
 
 @dataclass(eq=False)
 class Task:
-    """One parameter's update.
+    """The update of one parameter.
 
     Attributes:
         moments: Its elementwise state, with room for what this step adds.
@@ -35,7 +35,7 @@ class Task:
 
 
 class Work(NamedTuple):
-    """Flat tensors of one run, on one device."""
+    """The flat tensors of one range of a parameter's elements, all on one device."""
 
     task: Task
     master: Tensor
@@ -68,7 +68,7 @@ def step(optimizer: Optimizer, works: Sequence[Work], divisor: float, is_adam: b
 def moments_added(
     optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, state: Mapping[str, Any]
 ) -> dict[str, torch.dtype]:
-    """The elementwise state that a step would add to this, found on a stand-in."""
+    """Return the dtypes of the elementwise state that a step would add, by a trial on a dummy."""
     master = torch.ones(2, dtype=parameter.dtype, device="cpu")
     known = {
         k: master.to(v.dtype, copy=True)
@@ -87,7 +87,7 @@ def _step_alone(
     gradient: Tensor,
     state: dict[str, Any],
 ) -> None:
-    """On a twin, so that nothing that the optimizer counts is counted for each run."""
+    """Step one tensor with a copy of the optimizer, so that the original's counters stay."""
     twin: Any = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer))
     # A scheduler puts a `step` on the instance, which calls the original.

@@ -24,7 +24,7 @@ def build_optimizer(
     parameters: Iterable[Any],
     scheduler: Mapping[str, Any] | None = None,
 ) -> Optimizer:
-    """`scheduler` is the block of one that will be built too, and may bring the rates."""
+    """Build the config's optimizer. Its learning rates may come from the `scheduler` block."""
     if block is None:
         raise ConfigError(
             "The config has no 'optimizer'. Add one, such as "
@@ -42,7 +42,7 @@ def build_scheduler(block: Mapping[str, Any], optimizer: Optimizer) -> LRSchedul
 
 
 def problems_in(fields: Mapping[str, Any]) -> list[str]:
-    """Why the two could not be built, found on a stand-in. What is "auto" is let pass."""
+    """List why the optimizer or the scheduler cannot be built. Values of "auto" are accepted."""
     problems: list[str] = []
     scheduler = (fields.get("scheduler") or {}).get("params", {})
     rates = (value for key, value in scheduler.items() if "lr" in key)
@@ -64,7 +64,7 @@ def problems_in(fields: Mapping[str, Any]) -> list[str]:
 
 
 def states_kept(block: Mapping[str, Any] | None) -> int:
-    """How many tensors of a master's size the optimizer keeps. Without a block it is AdamW."""
+    """Count the optimizer's state tensors for each parameter. The default is AdamW's two."""
     if block is None:
         return 2
     resolved = recipes.resolve("optimizer", block, [])

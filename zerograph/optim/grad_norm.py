@@ -19,7 +19,7 @@ _CLIPPING_EPS = 1e-6
 
 
 def global_squares(zero_states: Sequence[ZeroState], parameters: Sequence[Tensor]) -> Tensor:
-    """Each whole gradient's squared norm, on the device. This is the step's one collective."""
+    """Return each gradient's squared norm over all ranks. This is the step's one collective."""
     communicator = zero_states[0].communicator
     gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
     squares = squared_norms(gradients, communicator.device)
@@ -31,12 +31,12 @@ def global_squares(zero_states: Sequence[ZeroState], parameters: Sequence[Tensor
 
 
 def clipping_divisor(norm: float, limit: float | None) -> float:
-    """What the gradients are divided by, for a norm that the host knows."""
+    """Return the divisor that clips the gradients, for a norm that is on the host."""
     return max(1.0, (norm + _CLIPPING_EPS) / limit) if limit else 1.0
 
 
 def clip_on_device(squares: Tensor, limit: float | None) -> GradScale:
-    """The same for squares that the host has not seen, with the check that they are finite."""
+    """Compute the clipping divisor and the flag for a non-finite norm, without a host sync."""
     norm = squares.sum().sqrt()
     divisor = ((norm + _CLIPPING_EPS) / limit).clamp(min=1) if limit else torch.ones_like(norm)
     return GradScale(divisor.float(), norm.isfinite().logical_not().float())
@@ -67,7 +67,7 @@ def _values(gradient: Tensor) -> Tensor:
 
 
 def _distinct_parts(parameter: Tensor, spec: ParamSpec | None) -> int:
-    """How many different things the ranks hold in this parameter's place."""
+    """Count the distinct shards, or experts, that the ranks hold of this parameter."""
     experts = 1 if spec is None else spec.sharding.expert_group.size
     if isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements):
         return experts * int(parameter.device_mesh.size())

@@ -10,7 +10,7 @@ _WIDEST = 2.0**126
 
 
 class LossScale:
-    """Static, or following the overflows. Outside fp16 it is 1."""
+    """A static or dynamic loss scale. Outside fp16 it is 1."""
 
     def __init__(self, config: Config) -> None:
         self.enabled = config.precision == "fp16"
@@ -56,7 +56,7 @@ class LossScale:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A static scale stays as the config has it."""
+        """Load a dynamic scale's state. A static scale stays as the config has it."""
         if self.dynamic:
             self.value = float(state["value"])
             self._clean_steps, self._hysteresis = state["clean_steps"], state["hysteresis"]

@@ -1,4 +1,4 @@
-"""Makes and loads the optimizer's state on the tiers where it lives."""
+"""Allocates and loads the optimizer's state on the host or in files."""
 
 import contextlib
 import copy
@@ -21,7 +21,7 @@ from zerograph.state import ZeroState
 
 
 class Wanted(NamedTuple):
-    """A tensor in the shape of a parameter."""
+    """A state tensor to allocate, in the shape of its parameter."""
 
     param: int
     key: str
@@ -29,7 +29,7 @@ class Wanted(NamedTuple):
 
 
 def offloaded(optimizer: Optimizer, zero_state: ZeroState) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The optimizer's parameters that are not wholly on the device, each with its group."""
+    """Find the optimizer's offloaded parameters, each with its parameter group."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     for param, spec in enumerate(zero_state.layout.specs):
         if (
@@ -78,7 +78,7 @@ def move_to_tiers(optimizer: Optimizer, zero_state: ZeroState) -> None:
 def load(
     optimizer: Optimizer, zero_states: Sequence[ZeroState], state_dict: Mapping[str, Any]
 ) -> None:
-    """As `load_state_dict`, which would bring all to the device, and cast ZenFlow's indices."""
+    """Load a state dict. torch's own method would move all to the device, and cast indices."""
     numbers = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
     number_of = dict(zip(map(id, step_hooks.parameters_of(optimizer)), numbers, strict=False))
     others = dict(state_dict["state"])
@@ -131,7 +131,7 @@ _HALF_APPLIED = (
 
 @contextlib.contextmanager
 def changing(zero_state: ZeroState) -> Iterator[None]:
-    """Around a part of a step. If it fails on any rank, the model refuses further use on all."""
+    """Wrap a part of a step. If it fails on any rank, the model refuses further use on all."""
     zero_state.damage = _HALF_APPLIED
     try:
         with raise_on_all_ranks(zero_state.coordinator, _HALF_APPLIED):

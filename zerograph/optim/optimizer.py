@@ -27,7 +27,7 @@ from zerograph.state import ZeroState
 
 
 def _inner(name: str) -> Any:
-    """An attribute that is the wrapped optimizer's, which replaces some when it loads state."""
+    """Make a property for an attribute of the wrapped optimizer, which may replace it on load."""
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
@@ -35,7 +35,7 @@ def _inner(name: str) -> Any:
 
 
 def _outcome(name: str) -> Any:
-    """An attribute that depends on the gradients' norm, which may still be on the GPU."""
+    """Make a property that first waits for the gradients' norm, which may be on the GPU."""
 
     def get(self: "Optimizer") -> Any:
         self._read_norms(wait=True)
@@ -114,13 +114,13 @@ class Optimizer(torch.optim.Optimizer):
     overflow = property(lambda self: self.step_was_skipped)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss to call `backward` on."""
+        """Return the scaled loss, on which to call `backward`."""
         if not self._scale.enabled:
             return loss
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
 
     def build_scheduler(self) -> LRScheduler:
-        """The scheduler that the config describes. Step it unless `step_was_skipped`."""
+        """Build the config's scheduler. Step it unless `step_was_skipped`."""
         if self._zero_state.config.scheduler is None:
             raise ConfigError("The config has no 'scheduler'. Add one, or build your own.")
         return build_scheduler(self._zero_state.config.scheduler, self)
@@ -178,21 +178,21 @@ class Optimizer(torch.optim.Optimizer):
         self._adopt()
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with this rank's shards, and `"loss_scale"` and `"zenflow"`."""
+        """Return the inner optimizer's sharded state, with `"loss_scale"` and `"zenflow"`."""
         self._zero_state.require_consistent()
         self._zero_state.fold_states()
         own = {key: value for key, value in self.own_state().items() if key != "skipped_steps"}
         return {**self.optimizer.state_dict(), **own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes a plain optimizer's as well, with whole tensors."""
+        """Load this class's state dict, or a plain optimizer's with unsharded tensors."""
         self._zero_state.fold_states()
         inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
         offloaded_state.load(self.optimizer, self._zero_states(), inner)
         self.load_own_state(state_dict)
 
     def own_state(self) -> dict[str, Any]:
-        """What this has beside the inner optimizer's state."""
+        """Return the state that this wrapper adds to the inner optimizer's."""
         own: dict[str, Any] = {"skipped_steps": self.skipped_steps}
         if self._scale.enabled:
             own["loss_scale"] = self._scale.state_dict()
@@ -233,7 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         return zero_states
 
     def _named_parameters(self, zero_states: Sequence[ZeroState]) -> list[tuple[str, Tensor]]:
-        """In the models' order, which unlike that of the groups is the same on all ranks."""
+        """List the parameters in model order, which is the same on all ranks."""
         others = {
             id(parameter): (f"parameter {position} of group {number}", parameter)
             for number, group in enumerate(self.param_groups)
@@ -248,7 +248,7 @@ class Optimizer(torch.optim.Optimizer):
         return [*ours, *others.values()]
 
     def _work_without_waiting(self, zero_states: Sequence[ZeroState]) -> list[updates.Work] | None:
-        """The input of our AdamW kernel, if the GPU can clip and skip this step by itself.
+        """Return the AdamW kernel's input, if the GPU can clip and skip this step by itself.
 
         fp16's next loss scale and an offloaded update need the norm on the host.
         """
@@ -258,7 +258,7 @@ class Optimizer(torch.optim.Optimizer):
         return updates.adam_work(self.optimizer)
 
     def _read_norms(self, *, wait: bool) -> None:
-        """Catch up with the steps that the GPU has decided: all, or those that have arrived."""
+        """Read the norms of the steps that the GPU has decided: all, or those that are ready."""
         while self._unread and (wait or self._unread[0].arrived.query()):
             pending = self._unread.popleft()
             self._note_norm(pending.names, pending.read())

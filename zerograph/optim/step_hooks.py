@@ -1,4 +1,4 @@
-"""What goes before and after any optimizer's step on sharded parameters."""
+"""The hooks that run before and after any optimizer's step on sharded parameters."""
 
 import functools
 import warnings
@@ -66,7 +66,7 @@ def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
 
 
 def whole_tensor_problem(kind: type) -> str | None:
-    """Why this kind of optimizer cannot step shards, if it cannot."""
+    """Return why this kind of optimizer cannot step shards, or `None` if it can."""
     if {base.__name__ for base in kind.__mro__}.isdisjoint(_NEED_WHOLE_TENSORS):
         return None
     return (
@@ -103,7 +103,7 @@ def agree(
 
 
 def count_edits(optimizer: Optimizer) -> None:
-    """A fused step counts no version, and on a GPU it also writes past copy-on-write."""
+    """Raise the stepped parameters' version counters, which a fused step does not do."""
     torch.autograd.graph.increment_version([p for p in _ours(optimizer) if p.grad is not None])
 
 
@@ -119,7 +119,7 @@ def conclude(optimizer: Optimizer, zero_state: ZeroState) -> None:
 
 
 def _facts(optimizer: Optimizer, zero_state: ZeroState) -> dict[str, str]:
-    """What the step does to each parameter. Its shards would drift apart if ranks differed."""
+    """Describe the step's settings, which all ranks must share or their shards drift apart."""
     treatment = {}
     for group in optimizer.param_groups:
         # Reading a tensor would wait for the GPU.
@@ -171,7 +171,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
-    """Speak up if the config asks for what a plain optimizer does not do."""
+    """Warn or raise if the config asks for something that a plain optimizer does not do."""
     config, name = zero_state.config, type(optimizer).__name__
     remedy = "Step through zerograph.Optimizer(model, optimizer)"
     if any(spec.grad_dtype != spec.master_dtype for spec in zero_state.layout.specs):

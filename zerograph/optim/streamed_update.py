@@ -28,10 +28,10 @@ class _Staged(NamedTuple):
 
 
 class Streaming:
-    """One step of one model's offloaded parameters."""
+    """One optimizer step on one model's offloaded parameters."""
 
     def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
-        """Take the room for new state and check the files, so that most faults change nothing."""
+        """Allocate new state and check the files first, so that most faults change nothing."""
         self._optimizer, self._zero_state, self._copy_engine = (
             optimizer,
             zero_state,
@@ -67,7 +67,7 @@ class Streaming:
                 files.require_whole(_torch.local_tensor(tensor))
 
     def run(self, divisor: float) -> list[Tensor]:
-        """Update those that still have their gradients, and return them."""
+        """Update the parameters that still have gradients, and return them."""
         self._tasks = {p: t for p, t in self._tasks.items() if t.parameter.grad is not None}
         schedule = self._zero_state.planner.update
         staged: dict[int, _Staged] = {}

@@ -20,7 +20,7 @@ _UNUSUAL = "amsgrad", "maximize", "differentiable"
 
 
 class Work(NamedTuple):
-    """A parameter that has a gradient."""
+    """A parameter to update, with its gradient."""
 
     parameter: Tensor
     group: int
@@ -45,7 +45,7 @@ def update(optimizer: Optimizer, zero_states: Sequence[ZeroState], divisor: floa
 
 @contextlib.contextmanager
 def _prepared(parameters: Sequence[Tensor], divisor: float) -> Iterator[None]:
-    """Divide the gradients, and meanwhile give 16-bit ones their masters' dtype."""
+    """Divide the gradients, and give 16-bit ones their masters' dtype inside the block."""
     narrow = {p: p.grad for p in parameters if p.grad is not None and p.grad.dtype != p.dtype}
     try:
         for parameter, gradient in narrow.items():
@@ -70,7 +70,7 @@ def is_plain_adam(optimizer: Optimizer) -> bool:
 
 
 def adam_work(optimizer: Optimizer) -> list[Work] | None:
-    """The input of our kernel, or `None` if the optimizer or one of its tensors does not suit it.
+    """Return the AdamW kernel's input, or `None` if the optimizer or a tensor does not suit it.
 
     The state is as torch's fused Adam keeps it, with each step count on its parameter's device.
     """

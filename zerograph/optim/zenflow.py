@@ -1,4 +1,4 @@
-"""ZenFlow's timetable: when columns are selected, and when the host's updates run and land."""
+"""Decides when ZenFlow selects columns, and when the host's updates start and are applied."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def require_adam(optimizer: Optimizer) -> None:
 
 @dataclass
 class _Clock:
-    """It counts steps that were not skipped."""
+    """ZenFlow's counters. Skipped steps do not count."""
 
     steps: int = 0
     selections: int = 0
@@ -38,7 +38,7 @@ class _Clock:
 
 
 class ZenFlow:
-    """For one model's matrices in one optimizer. Its other parameters get ordinary updates."""
+    """Updates one model's matrices in one optimizer. Other parameters get ordinary updates."""
 
     def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
         self._optimizer, self._zero_state, self._config = optimizer, zero_state, zero_state.config
@@ -49,7 +49,7 @@ class ZenFlow:
         zero_state.keepers.add(self)
 
     def step(self, divisor: float, steps_per_epoch: int | None) -> None:
-        """Take the matrices' gradients, except during the warm-up. All ranks call this together."""
+        """Update the matrices, except during the warm-up. All ranks call this together."""
         clock, config = self._clock, self._config
         clock.steps += 1
         if clock.steps <= config.full_warm_up_rounds:
@@ -86,7 +86,7 @@ class ZenFlow:
                 self._boundary(groups, overlap=config.overlap_step)
 
     def fold(self) -> None:
-        """Make the optimizer's state whole. What is pending stays so."""
+        """Write the picked columns' moments into the optimizer's state. Pending updates stay."""
         self._to_host_queue.wait()
         self._update()
         for matrix in self._matrices.values():
@@ -96,7 +96,7 @@ class ZenFlow:
         return asdict(self._clock)
 
     def load_state_dict(self, state: dict[str, int] | None) -> None:
-        """Call this after the optimizer's own. A plain optimizer's state has no such part."""
+        """Load ZenFlow's counters, if there are any, after the optimizer has loaded its state."""
         self._clock, self._matrices = _Clock(**state or {}), {}
         self._to_host_queue.hand_over()
         self._update = lambda: None
@@ -119,7 +119,7 @@ class ZenFlow:
         return config.select_interval * (epoch if config.select_strategy == "epoch" else 1)
 
     def _sizes(self, matrices: Sequence[Columns]) -> dict[Columns, Tensor]:
-        """Over all ranks' shards, and on the host."""
+        """Return each column's sum of absolute gradients over all ranks, on the host."""
         by_mesh_dim = defaultdict(list)
         for matrix in matrices:
             by_mesh_dim[matrix.spec.sharding.shard_group].append(matrix)

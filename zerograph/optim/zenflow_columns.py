@@ -39,18 +39,18 @@ class OwnColumns:
         self.shard_shape = spec.shard_of(torch.empty(spec.shape, device="meta"), rank).shape
 
     def of(self, row: Tensor) -> Tensor:
-        """This rank's entries of a vector that has one for each column."""
+        """Pick this rank's entries from a vector that has one for each column."""
         return self._view(row).flatten()
 
     def padded(self, entries: Tensor) -> Tensor:
-        """The way back, with zeros for the other ranks' columns."""
+        """Expand this rank's entries to all columns, with zeros for the other ranks'."""
         row = entries.new_zeros(math.prod(self._spec.shape[1:]))
         own = self._view(row)
         own.copy_(entries.view(own.shape))
         return row
 
     def unpicked_in(self, whole: Tensor, picked: Tensor) -> Tensor:
-        """This rank's columns of a matrix that has all unpicked ones."""
+        """Pick this rank's columns from a matrix of all unpicked columns."""
         return whole[:, self.padded(torch.ones_like(self.of(picked)))[~picked]].contiguous()
 
     def as_shard(self, unpicked: Tensor, picked: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def reshard(zero_state: ZeroState, param: int, state: Mapping[str, Any]) -> dict
 
 
 class Columns:
-    """All that lasts is in the optimizer's state, beside Adam's own keys.
+    """One matrix under ZenFlow. Its lasting state is in the optimizer's, beside Adam's keys.
 
     | Key | Holds |
     |---|---|
@@ -120,7 +120,7 @@ class Columns:
         return self._own.padded(sizes) if self.spec.dim else sizes
 
     def select(self, sizes: Tensor, number: int) -> None:
-        """Nothing may be postponed or pending. Among equal columns the first wins."""
+        """Pick the largest columns, the first among equals. No update may be outstanding."""
         picked = torch.zeros(len(sizes), dtype=torch.bool, device="cpu")
         picked[sizes.argsort(descending=True, stable=True)[: self._count]] = True
         self.state.update(picked=picked, selection=number)
@@ -135,7 +135,7 @@ class Columns:
         return not postponed < float(sizes[picked].mean())
 
     def step(self, settings: Settings, divisor: float) -> CopyRequest:
-        """Update the picked columns, and give up the gradient for the others' part of it."""
+        """Update the picked columns, and return the copy that offloads the others' gradient."""
         state, mask, (picked, others) = self.state, self._picked(), self._split()
         if not self._moments:
             rows = (files.resident(self._matrix(state[key]))[:, mask] for key in MOMENTS)
@@ -160,7 +160,7 @@ class Columns:
         return CopyRequest(_torch.local_tensor(state["postponed"]), rest, overwrite)
 
     def catch_up(self, settings: Settings) -> Callable[[], None]:
-        """Take what is postponed, and return the work that makes a pending update of it."""
+        """Take the accumulated gradients, and return the job that computes their update."""
         state, others = self.state, ~self._picked()
         total, count = _torch.local_tensor(state.pop("postponed")), state.pop("postponed_steps")
         state.pop("postponed_size", None)
@@ -230,7 +230,7 @@ class Columns:
 
 @contextlib.contextmanager
 def _changing(placements: list[Tensor], columns: Tensor) -> Iterator[list[Tensor]]:
-    """Copies of some columns of matrices on the host or in files, which are written back."""
+    """Yield copies of some columns of offloaded matrices, and write them back afterwards."""
     wholes = [files.resident(placement) for placement in placements]
     parts = [whole.index_select(1, columns) for whole in wholes]
     yield parts

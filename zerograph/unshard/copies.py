@@ -9,7 +9,7 @@ from zerograph.errors import UnsupportedError
 
 
 def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
-    """A plain parameter with the master's attributes. A gradient of it would reach no shard."""
+    """Wrap a whole copy as a plain parameter with the master's attributes. Its backward raises."""
 
     def refuse(_: Tensor) -> NoReturn:
         raise UnsupportedError(
@@ -27,7 +27,7 @@ def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
 
 
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:
-    """Differs between tensors whose bits differ, but for a great coincidence."""
+    """Return a hash of the tensor's bits, by which to detect an edit."""
     if not tensor.numel():
         return tuple(tensor.shape), str(tensor.dtype)
     width = min(4, tensor.element_size())

@@ -60,7 +60,7 @@ class _Gathered(DTensor):
 
 
 class _Loan:
-    """One parameter while it is whole."""
+    """One parameter's state while it is gathered."""
 
     def __init__(self, parameter: Any, spec: ParamSpec, sharder: Sharder) -> None:
         self.parameter, self.spec, self.sharder = parameter, spec, sharder
@@ -74,7 +74,7 @@ class _Loan:
         self.print = fingerprint(self.whole)
 
     def close(self) -> tuple[Tensor, bool]:
-        """Make the parameter what it was. Return what this rank made of it, and if that differs."""
+        """Restore the parameter, and return this rank's whole value and whether it was edited."""
         value, parameter = self.whole.detach(), self.parameter
         edited = fingerprint(value) != self.print
         if isinstance(parameter, _Gathered):
@@ -88,7 +88,7 @@ class _Loan:
         return value, edited
 
     def take_from(self, source: int, value: Tensor) -> None:
-        """Write the value that one rank of the group has."""
+        """Write one rank's whole value into every rank's shard."""
         communicator, spec, parameter = self.sharder.communicator, self.spec, self.parameter
         whole = torch.empty(spec.shape, dtype=parameter.dtype, device=communicator.device)
         if communicator.rank == source:
@@ -201,7 +201,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         return wanted
 
     def _tell(self, loan: _Loan, zero_state: ZeroState, param: int) -> None:
-        """A forward inside the block computes with the shards, so it must not follow an edit."""
+        """Make a forward inside the block raise after an edit, since it uses the shards."""
         alive = weakref.ref(loan)
 
         def is_over() -> bool:

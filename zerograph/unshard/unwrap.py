@@ -113,7 +113,7 @@ def _leave(zero_state: ZeroState, *, together: bool) -> None:
 
 
 def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
-    """Raise on all ranks, before anything is written, if that cannot be done."""
+    """Write edits of the whole weights into the shards, or raise on all ranks before any write."""
     coordinator, specs = zero_state.coordinator, zero_state.layout.specs
     touched = coordinator.all_gather_object(
         [param for param, copy in copies.items() if _torch.may_be_written(copy)]
@@ -152,7 +152,7 @@ def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
 
 
 def _is_undone(copy: Tensor, original: Tensor) -> bool:
-    """Whether no more is left than the rounding of adding something and taking it away again."""
+    """Whether an edit was undone, up to the rounding of an addition and a subtraction."""
     if not (original.is_floating_point() and original.numel()):
         return torch.equal(copy.to(original.device), original)
     rounding = 2 * torch.finfo(original.dtype).eps * original.abs().max()

@@ -123,7 +123,7 @@ def _lane(lane: str, nodes: list[dict[str, Any]], end: float) -> Iterator[str]:
 
 
 def _memory(step: dict[str, Any], end: float) -> Iterator[str]:
-    """Stacked areas, the highest drawn first."""
+    """Draw the memory by kind as stacked areas, the highest first."""
     nodes, memory = step["nodes"], step["memory"]
     top = 1.12 * max(memory["peak_bytes"], 1)
     times = [f"{1000 * node['issued_seconds'] / end:.3f}" for node in nodes] + ["1000"]

@@ -16,7 +16,7 @@ _DETAILS = "sent_bytes", "host_bytes", "nvme_bytes", "flops", "critical"
 
 
 def lanes_of(step: dict[str, Any]) -> list[str]:
-    """Those that the step has something in, and always the first two."""
+    """List the lanes that have events. Compute and the link are always among them."""
     used = {LANES.get(node["op"]) for node in step["nodes"]}
     return [lane for lane, thread in _THREADS.items() if thread <= 2 or lane in used]
 
