@@ -35,9 +35,10 @@ from zerograph.free_memory import FreeMemory
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
-from zerograph.runtime.core import Ran, Runtime
+from zerograph.runtime.core import Runtime
 from zerograph.runtime.grad_accumulation import UnreducedGrad
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
+from zerograph.runtime.orders import Ran
 from zerograph.runtime.token_dispatch import TokenDispatcher
 from zerograph.schedule.nodes import Direction
 from zerograph.sharding.placement import Tier
@@ -193,12 +194,12 @@ class ZeroState:
     @property
     def epoch(self) -> int:
         """How often the schedules were dropped, or planned again for another order."""
-        return self.runtime.epoch
+        return self.runtime.orders.epoch
 
     @property
     def ran(self) -> Mapping[Direction, Ran]:
         """The planned orders of the latest forward and backward, and what the model's code did."""
-        return self.runtime.ran
+        return self.runtime.orders.ran
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Postpone the reductions that the plan has room for, until a backward outside."""
@@ -354,7 +355,8 @@ class ZeroState:
         """Drop every schedule and every gathered weight."""
         self.planner.forget()
         self.read_eagerly.clear()
-        self.runtime.invalidate()
+        self.runtime.orders.invalidate()
+        self.runtime.reset()
         self.refresh()
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:

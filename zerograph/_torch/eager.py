@@ -172,9 +172,9 @@ def _outside_autograd() -> Iterator[None]:
         yield
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
+def flatten(tensors: list[Tensor]) -> Tensor:
     """The tensors' elements, one after the other, in one call."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def next_sequence_number() -> int:

@@ -137,8 +137,8 @@ class Coordinator:
                 self._shadow(first)
             self._negotiate()
 
-    def interruptions(self, model: int) -> int:
-        """Count this rank's barriers and requests so far, but for the model's scheduled kinds."""
+    def foreign_requests(self, model: int) -> int:
+        """Count this rank's barriers and requests, except this model's gathers and reductions."""
         return self._turns.total() - self._turns[model]
 
     def withdraw(self) -> None:

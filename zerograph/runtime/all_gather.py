@@ -62,6 +62,7 @@ class Gatherer:
         self.pool = BufferPool(communicator.device)
         self.launcher = AllGatherLauncher(layout, communicator, self.pool)
         self.sharded_units = layout.sharded_units
+        self.model = communicator.model
         self._layout = layout
         self._params = params
         self._communicator = communicator
@@ -129,7 +130,7 @@ class Gatherer:
 
     def requests_for(self, unit: int, algorithm: Algorithm) -> list[CollectiveRequest]:
         """List the collective that gathering the unit takes, if it takes one."""
-        request = CollectiveRequest("gather", self._communicator.model, unit, algorithm=algorithm)
+        request = CollectiveRequest("gather", self.model, unit, algorithm=algorithm)
         return [request] if unit in self.sharded_units else []
 
     def shadow(self, request: CollectiveRequest) -> None:

@@ -3,8 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,10 +23,11 @@ from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.executor import Schedules
 from zerograph.runtime.handles import Handles
+from zerograph.runtime.orders import Orders
 from zerograph.runtime.reduce_scatter import Reducer
 from zerograph.runtime.tensor_executor import TensorExecutor, profiler_range
-from zerograph.schedule.nodes import Direction, Piece, Segments
-from zerograph.schedule.order import ExecutionOrder, order_of
+from zerograph.schedule.nodes import Segments
+from zerograph.schedule.order import ExecutionOrder
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 
@@ -53,42 +53,8 @@ class Planning(Protocol):
     def make_room_for(self, order: ExecutionOrder) -> None: ...
 
 
-@dataclass
-class PlannedOrder:
-    """The order for which one kind of forward or backward is scheduled, until `invalidate`.
-
-    Attributes:
-        is_guess: Whether it comes from the module tree, and has not yet been compared with a run.
-        was_followed: Whether the latest run followed its schedule exactly, with no other model's
-            collectives between.
-    """
-
-    order: ExecutionOrder
-    is_guess: bool = True
-    was_followed: bool = False
-
-
-class _Run(NamedTuple):
-    """The running forward or backward, with the coordinator's counts at its start."""
-
-    planned: PlannedOrder
-    counts: tuple[int, int]
-
-
-@dataclass
-class Ran:
-    """What the latest forward or backward did. Only `explain` reads it."""
-
-    order: ExecutionOrder | None = None
-    pieces: Sequence[Piece] = field(default_factory=list)
-
-
 class Runtime:
-    """The gathered weights, gradients and schedules that a model's graphs and eager code share.
-
-    Attributes:
-        epoch: How often the schedules were dropped, or planned again for another order.
-    """
+    """The gathered weights, gradients and schedules that a model's graphs and eager code share."""
 
     def __init__(
         self,
@@ -105,7 +71,6 @@ class Runtime:
         self.communicator = communicator
         self.group_state = group_state
         self.compile_log = CompileLog(communicator.rank)
-        self.epoch = 0
         self._measure_budget = measure_budget
         self._stays_whole = config.stage < 3
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
@@ -134,9 +99,7 @@ class Runtime:
         self.coalescing = False
         self.backwards = self.unwraps = 0
         self._no_sync_depth = 0
-        self._orders: dict[tuple[Any, ...], PlannedOrder] = {}
-        self._run: _Run | None = None
-        self.ran: dict[Direction, Ran] = {"forward": Ran(), "backward": Ran()}
+        self.orders = Orders(self.executor, planner.make_room_for, self.compile_log)
         group_state.coordinator.models[communicator.model] = self
 
     @property
@@ -177,16 +140,16 @@ class Runtime:
         if self.group_state.coordinator.phase == Phase.EVALUATION:
             self.group_state.coordinator.edits = self.dirty_state().edits
         self._catch_up()
-        self._begin("forward", scope, training)
+        self.orders.begin("forward", training, scope, backward_follows=training)
 
     def end_forward(self, *, backward_follows: bool) -> None:
         """End an outermost forward. The last units stay gathered if a backward follows."""
-        self._end(keep_weights=backward_follows)
+        self.orders.end(keep_weights=backward_follows)
         self._tidy_up_after_forward()
 
     def abandon_forward(self) -> None:
         """Release the units of a forward that has raised."""
-        self._abandon()
+        self.orders.abandon()
         self.executor.release_all()
         self._tidy_up_after_forward()
 
@@ -213,11 +176,12 @@ class Runtime:
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
             self._adopt_plan()
-            self._begin("backward", None, training=False)
+            # One that runs inside a forward, as for a gradient penalty, is of another kind.
+            self.orders.begin("backward", (self.trainable, self.group_state.coordinator.phase))
 
     def end_backward(self) -> None:
         """Reduce the remaining gradients, and release the gathered units."""
-        self._end(keep_weights=False)
+        self.orders.end(keep_weights=False)
         self.reducer.finish()
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
@@ -229,7 +193,7 @@ class Runtime:
         self.trim_pools()
 
     def abandon_backward(self) -> None:
-        self._abandon()
+        self.orders.abandon()
         self.reducer.abandon()
 
     def drop_zero_filled(self) -> None:
@@ -346,8 +310,7 @@ class Runtime:
 
     def reset(self) -> None:
         """Release every unit, resident ones too."""
-        self._abandon()
-        self.ran = {"forward": Ran(), "backward": Ran()}
+        self.orders.forget_runs()
         self.gatherer.drop_next_buffers()
         self.gatherer.prefetcher.drop()
         if self.gatherer.launcher.has_hpz:
@@ -355,12 +318,6 @@ class Runtime:
             self.gatherer.dirty_tracker.mark_all_dirty()
         for unit in list(self.gatherer.held):
             self.gatherer.release(unit)
-
-    def invalidate(self) -> None:
-        """Release every unit, and forget the orders that runs have shown."""
-        self.epoch += 1
-        self._orders.clear()
-        self.reset()
 
     def free_buffers(self) -> None:
         """Release every unit, and give the memory of all idle buffers back."""
@@ -396,48 +353,6 @@ class Runtime:
             if schedules.plan != before:
                 self.gatherer.adopt(schedules.plan)
                 self.reducer.adopt(schedules.plan)
-
-    def _begin(self, direction: Direction, scope: frozenset[int] | None, training: bool) -> None:
-        executor = self.executor
-        key: tuple[Any, ...] = direction, scope, training
-        if direction == "backward":
-            # One that runs inside a forward, as for a gradient penalty, is of another kind.
-            key = direction, self.trainable, self.group_state.coordinator.phase
-        if key not in self._orders:
-            self._orders[key] = PlannedOrder(executor.schedules.guess(direction, scope))
-        planned = self._orders[key]
-        executor.may_announce_all, planned.was_followed = planned.was_followed, False
-        executor.begin(planned.order, backward_follows=training)
-        self._run = _Run(planned, self._counts())
-        self.ran[direction] = Ran(planned.order, executor.pieces)
-
-    def _end(self, *, keep_weights: bool) -> None:
-        """Finish the schedule. After an order's first run, plan again if that run differed."""
-        executor, run, self._run = self.executor, self._run, None
-        executor.end(keep_weights=keep_weights)
-        pieces, executor.pieces = executor.pieces, []
-        if run is None:
-            return
-        planned, guess = run.planned, run.planned.order
-        planned.was_followed = executor.is_exact and run.counts == self._counts()
-        if planned.is_guess:
-            planned.is_guess = False
-            met = order_of(self.layout, guess.direction, pieces)
-            if not met.equals(guess):
-                self._planner.make_room_for(met)
-                planned.order = self.ran[met.direction].order = met
-            if executor.departure is not None and met.first_difference(guess) is not None:
-                self.epoch += 1
-                self.compile_log.new_order(met.direction, executor.departure.describe(self.layout))
-
-    def _abandon(self) -> None:
-        self._run = None
-        self.executor.leave()
-        self.executor.pieces = []
-
-    def _counts(self) -> tuple[int, int]:
-        coordinator = self.group_state.coordinator
-        return coordinator.interruptions(self.communicator.model), coordinator.withdrawn
 
     def _finish_reductions(self) -> None:
         self.executor.finish_reductions()

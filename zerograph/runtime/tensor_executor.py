@@ -81,6 +81,11 @@ class TensorExecutor(Executor):
             raise
         return [values[r] if isinstance(r, int) else r.value for r in graph.results]
 
+    def interruptions(self) -> int:
+        """Count the collectives and barriers so far that no schedule of this model foresaw."""
+        coordinator = self._group_state.coordinator
+        return coordinator.foreign_requests(self.weights.model) + coordinator.withdrawn
+
     def _compute(
         self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
     ) -> None:

@@ -43,10 +43,9 @@ class ExecutionOrder:
     small_reads: frozenset[int] = _NONE  # units
     small_gradients: frozenset[int] = _NONE  # parameters
 
-    def first_difference(self, other: "ExecutionOrder") -> int | None:
-        """Return the first position at which the two orders use other units, if there is one."""
-        pairs = itertools.zip_longest(*([use.units for use in o.uses] for o in (self, other)))
-        return next((i for i, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
+    def has_units_of(self, other: "ExecutionOrder") -> bool:
+        """Whether both orders use the same units in turn, whatever they do with them."""
+        return [use.units for use in self.uses] == [use.units for use in other.uses]
 
     def equals(self, other: "ExecutionOrder") -> bool:
         return vars(self) == vars(other)
