@@ -1,5 +1,7 @@
 """Graphs with markers, and planners for them, without processes or Dynamo."""
 
+from unittest import mock
+
 import torch
 from hypothesis import strategies as st
 from torch import fx, nn
@@ -18,8 +20,7 @@ from zerograph.schedule.nodes import (
     WaitReductions,
 )
 from zerograph.schedule.order import order_of
-from zerograph.sharding import backend_traits
-from zerograph.sharding.layout import build_layout
+from zerograph.sharding import backend_traits, layout
 
 BLOCKS = 6
 
@@ -44,7 +45,9 @@ def planner_for(widths=(4,) * BLOCKS, ranks=3, via=backend_traits.PAIRWISE, **se
     """For a stack of linear layers: parameter 2i is the weight of block i, and 2i + 1 its bias."""
     model = nn.Sequential(*(nn.Linear(32, width, device="meta") for width in widths))
     config = zerograph.Config(**{"persistence_threshold": 0, **settings})
-    return Planner(config, build_layout(model, config, ranks), via, model)
+    # These tiny units stand for real ones, which travel as a message for each parameter.
+    with mock.patch.object(layout, "SINGLE_MESSAGE_BYTES", 0):
+        return Planner(config, layout.build_layout(model, config, ranks), via, model)
 
 
 def graph_of(reads, gradients=()):

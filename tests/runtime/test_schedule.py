@@ -56,7 +56,7 @@ def listed_nodes(step):
     "settings",
     [
         {"stage": 3},
-        {"stage": 1},
+        slow({"stage": 1}),
         slow({"stage": 0}),
         slow({"stage": 2}),
         slow({"stage": 3, "memory_budget": "2MiB"}),
