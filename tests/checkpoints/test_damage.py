@@ -1,6 +1,8 @@
 """Whatever is wrong with a checkpoint, or happens to a save, is named and loses nothing."""
 
 import errno
+import functools
+import json
 import os
 import pickle
 import random
@@ -20,6 +22,7 @@ from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from zerograph import CheckpointError
 from zerograph.checkpoint.manifest import Manifest, Seal
+from zerograph.checkpoint.writing import index_name
 
 
 def on_first(world, change):
@@ -54,6 +57,48 @@ def test_any_damage_to_any_file_is_named_and_changes_nothing(world, tmp_path):
             on_first(world, damage)
             assert_refused(job, tmp_path, path.name)
             on_first(world, lambda path=path, good=good: path.write_bytes(good))
+    zerograph.load(tmp_path, *job.parts)
+
+
+def drop_a_chunk(chunks):
+    del chunks[next(key for key in chunks if key.endswith("up.weight"))]
+
+
+def change(field, by):
+    def edit(chunks):
+        chunks[[key for key in chunks if key.endswith("down.weight")][-1]][field] += by
+
+    return edit
+
+
+@on_ranks(2)
+def test_an_index_that_is_wrong_under_right_checksums_changes_nothing(world, tmp_path):
+    job = Job(world, make=Block).train(1)
+    zerograph.save(tmp_path, *job.parts)
+    job.train(1)
+    folder = tmp_path / "save-000001"
+    manifest, path = Manifest.read(folder), folder / index_name(1)
+    good = path.read_bytes()
+
+    def rewrite(edit, world_size):
+        index = json.loads(good)
+        edit(index["tensors"])
+        path.write_text(json.dumps(index))
+        Manifest(world_size, {**manifest.files, path.name: Seal.of_file(path)}).write(folder)
+
+    for edit, world_size, match in (
+        (len, 1, "its world size does not match"),
+        (len, 3, "its world size does not match"),
+        (drop_a_chunk, 2, "do not cover .*up.weight"),
+        (change("start", 1), 2, "do not cover"),
+        (change("rows", -1), 2, "do not cover"),
+        (change("offset", 8), 2, "does not account for its bytes"),
+        (change("length", -8), 2, "does not account for its bytes"),
+        (change("shape", [1]), 2, "disagree on the shape"),
+    ):
+        on_first(world, functools.partial(rewrite, edit, world_size))
+        assert_refused(job, tmp_path, match)
+    on_first(world, functools.partial(rewrite, len, 2))
     zerograph.load(tmp_path, *job.parts)
 
 

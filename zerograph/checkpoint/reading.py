@@ -3,7 +3,7 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.manifest import Manifest, Seal, damaged
+from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged
 from zerograph.checkpoint.writing import index_name
 
 
@@ -27,7 +27,14 @@ class Save:
         self._manifest = manifest = Manifest.read(folder)
         self._chunks: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.parts: list[dict[str, Any]] = []
-        for path in (folder / index_name(rank) for rank in range(manifest.world_size)):
+        indexes = [index_name(rank) for rank in range(manifest.world_size)]
+        if (
+            not indexes
+            or index_name(len(indexes)) in manifest.files
+            or set(indexes) - {*manifest.files}
+        ):
+            raise damaged(folder / MANIFEST, "its world size does not match its files")
+        for path in (folder / name for name in indexes):
             with folders.naming("read", path):
                 index = path.read_bytes()
             manifest.check(path, Seal.of([index]))
@@ -36,6 +43,23 @@ class Save:
                 if chunk["file"] not in manifest.files:
                     raise damaged(path, "it names a file that the manifest lacks")
                 self._chunks[key].append(chunk)
+        self._require_complete()
+
+    def _require_complete(self) -> None:
+        """Raise unless the chunks cover each tensor, and fill each file without overlap."""
+        places: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for key, chunks in self._chunks.items():
+            kinds = {(tuple(c["shape"]), c["dtype"], c.get("dim", 0)) for c in chunks}
+            shape, _, dim = next(iter(kinds))
+            if len(kinds) > 1 or dim not in range(len(shape) or 1):
+                raise damaged(self.folder, f"its indexes disagree on the shape or dtype of '{key}'")
+            if shape and not _fill(shape[dim], {(c["start"], c["rows"]) for c in chunks}):
+                raise damaged(self.folder, f"its chunks do not cover '{key}'")
+            for chunk in chunks:
+                places[chunk["file"]].append((chunk["offset"], chunk["length"]))
+        for name, ranges in places.items():
+            if not _fill(self._manifest.files[name].nbytes, ranges):
+                raise damaged(self.folder / name, "its index does not account for its bytes")
 
     def verify(self, position: int = 0, among: int = 1) -> None:
         """Check every byte of this reader's share of the files."""
@@ -84,7 +108,20 @@ class Save:
         values = torch.load(data, map_location="cpu", weights_only=True)
         if type(values) is not Tensor:
             raise damaged(path, "it holds something that is no tensor")
+        box = _box(chunk["shape"], chunk.get("dim", 0), chunk["start"], chunk["rows"])
+        if (list(values.shape), codec.name_of(values.dtype)) != ([*map(len, box)], chunk["dtype"]):
+            raise damaged(path, "it holds a tensor of another shape or dtype than its index says")
         return values
+
+
+def _fill(size: int, ranges: Iterable[tuple[int, int]]) -> bool:
+    """Whether ranges with these starts and lengths follow one another from 0 to `size`."""
+    end = 0
+    for start, length in sorted(each for each in ranges if each[1]):
+        if start != end or length < 0:
+            return False
+        end += length
+    return end == size
 
 
 def _box(shape: Sequence[int], dim: int, start: int, length: int) -> list[range]:
