@@ -128,7 +128,7 @@ def main(words: Sequence[str] | None = None) -> None:
     for note in notes:
         print(f"zerograph: {note.message}", file=sys.stderr)
     try:
-        print(output, flush=True)
+        print(output.encode(errors="backslashreplace").decode(), flush=True)
     except BrokenPipeError:
         # A pager has quit. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -175,6 +175,31 @@ def test_bad_files(tmp_path, text, match):
         read_config(tmp_path / "ds.json")
 
 
+@pytest.mark.parametrize(
+    ("text", "match"),
+    [
+        ("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n", "of Accelerate"),
+        ("compute_environment: LOCAL_MACHINE\nmixed_precision: bf16\n", "of Accelerate"),
+        ('{"architectures": ["Llama"], "hidden_size": 8}', "another tool's .* 'architectures'"),
+        ("base_model: x\nlora_r: 8\ngradient_accumulation_steps: 4\n", "another tool's"),
+    ],
+)
+def test_another_tools_file_is_not_read_as_stage_0(tmp_path, text, match):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=match):
+        read_config(tmp_path / "config.yaml")
+
+
+def test_check_survives_a_lone_surrogate_and_names_an_auto_clipping(tmp_path, capsys):
+    path = tmp_path / "ds.json"
+    path.write_text(
+        '{"zero_optimization": {"stage": 1}, "gradient_clipping": "auto", "\\ud800": 1}'
+    )
+    main(["check", str(path)])
+    printed = capsys.readouterr().out
+    assert "\\ud800" in printed and "'gradient_clipping' is 'auto'" in printed
+
+
 def test_unknown_keys_give_one_warning():
     with pytest.warns(UserWarning, match="'gradient_checkpointing', 'my_own_key'") as warnings:
         read_config({"gradient_checkpointing": True, "my_own_key": 1, "_comment": 2})

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zerograph.config import Config, batch_sizes, recipes
-from zerograph.config.reader import read
+from zerograph.config import batch_sizes, recipes, values
+from zerograph.config.reader import Reading, read
 from zerograph.init.preflight import idle_offloads
 from zerograph.optim import from_config
 
@@ -32,7 +32,7 @@ def check(path: Path, world_size: int | None) -> dict[str, Any]:
         kind: {path: remark for path, (own, remark) in reading.keys.items() if own == kind}
         for kind in _HEADINGS
     }
-    return {"config": config, "keys": keys, "notes": _notes(reading.config)}
+    return {"config": config, "keys": keys, "notes": _notes(reading)}
 
 
 def render(result: dict[str, Any], format: str) -> str:
@@ -49,8 +49,8 @@ def render(result: dict[str, Any], format: str) -> str:
     return "\n\n".join(blocks)
 
 
-def _notes(config: Config) -> list[str]:
-    notes = []
+def _notes(reading: Reading) -> list[str]:
+    config, notes = reading.config, []
     for name, block in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
         resolved = None if block is None else recipes.resolve(name, block, [])
         notes += [
@@ -58,6 +58,10 @@ def _notes(config: Config) -> list[str]:
             for key in (resolved.open if resolved else ())
         ]
     notes += idle_offloads(config)
-    if config.gradient_clipping is None:
+    if config.gradient_clipping is None and values.is_auto(
+        reading.content.get("gradient_clipping")
+    ):
+        notes.append("'gradient_clipping' is 'auto', so nothing is clipped until it is set.")
+    elif config.gradient_clipping is None:
         notes.append(from_config.NO_CLIPPING)
     return notes

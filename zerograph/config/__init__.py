@@ -148,6 +148,8 @@ class Config:
         ]
         if problems := problems or contradictions(values):
             raise ConfigError.of(problems)
+        # torch's clocks overflow at 292 years.
+        object.__setattr__(self, "timeout", min(self.timeout, 10**9))
         for name in ("passes", "leaf_modules"):
             object.__setattr__(self, name, tuple(values[name]))
         for name in PATHS:

@@ -16,6 +16,9 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Kind = Literal["honoured", "hint", "ignored"]
 
 _OWN_BLOCK = "zerograph"
+_ACCELERATE_KEYS = frozenset(
+    ["compute_environment", "distributed_type", "deepspeed_config", "fsdp_config"]
+)
 
 
 @dataclass
@@ -64,7 +67,7 @@ def read(config: ConfigLike, review: Callable[..., list[str]] | None = None) -> 
         if review and (problems := review(vars(config))):
             raise ConfigError.of(problems)
         return Reading({_OWN_BLOCK: config.to_dict()}, config)
-    source = "The config"
+    source, is_file = "The config", isinstance(config, str | os.PathLike)
     if isinstance(config, str | os.PathLike):
         source, config = os.fspath(config), load_file(Path(config))
     if not isinstance(config, Mapping):
@@ -75,11 +78,31 @@ def read(config: ConfigLike, review: Callable[..., list[str]] | None = None) -> 
     require_small(config, source)
     reader = _Reader(config)
     settings = reader.settings()
+    _refuse_foreign(reader.reading, source, is_file)
     problems = reader.problems + contradictions(settings) + (review(settings) if review else [])
     if problems:
         raise ConfigError.of(list(dict.fromkeys(problems)), source)
     reader.reading.config = Config(**settings)
     return reader.reading
+
+
+def _refuse_foreign(reading: Reading, source: str, is_file: bool) -> None:
+    """Raise for another tool's config, which has no stage and so would train at stage 0."""
+    keys = [str(key) for key in reading.content if not str(key).startswith("_")]
+    if "zero_optimization" in keys or _OWN_BLOCK in keys:
+        return
+    if not _ACCELERATE_KEYS.isdisjoint(keys):
+        raise ConfigError(
+            f"{source} is a config of Accelerate, and not of DeepSpeed. Pass the file that its "
+            "'deepspeed_config_file' names, or a config with 'zero_optimization': {'stage': ...}."
+        )
+    foreign = [key for key in keys if key not in KEYS]
+    if is_file and reading.unknown and 2 * len(foreign) > len(keys):
+        raise ConfigError(
+            f"{source} seems to be another tool's config: it has no 'zero_optimization', and most "
+            f"of its keys are not DeepSpeed's, such as {shown(reading.unknown[0])}. Check the "
+            "path, or add 'zero_optimization': {'stage': ...}."
+        )
 
 
 class _Reader:
