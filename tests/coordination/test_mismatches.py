@@ -291,6 +291,32 @@ def test_a_rank_that_dies_is_named_at_once_on_all_others(tmp_path, how, victim, 
         assert re.search(f"RankMismatchError: .*{words}", log), log
 
 
+FROZEN = """
+import os, signal, sys, torch, zerograph, torch._dynamo
+child = os.fork()
+rank = int(child > 0)
+address = f"tcp://127.0.0.1:{sys.argv[1]}"
+torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+model = zerograph.compile(torch.nn.Linear(4, 3), zerograph.Config(backend="eager", timeout=4))
+if rank == 0:
+    os.kill(os.getpid(), signal.SIGSTOP)
+try:
+    zerograph.full_state_dict(model)
+except zerograph.RankMismatchError as error:
+    print(error)
+finally:
+    os.kill(child, signal.SIGKILL)
+"""
+
+
+@pytest.mark.processes
+def test_a_stopped_rank_that_hosts_the_store_is_noticed():
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", FROZEN, str(free_port())]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
+    assert "store does not answer. Its host, which is rank 0" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(("stage", "average"), [(0, "active"), (3, "active"), (1, "all")])
 @on_ranks(3)
 def test_join_finishes_an_uneven_epoch(world, stage, average):

@@ -104,6 +104,15 @@ def timed_out(heartbeats: Mapping[int, Heartbeat | None], timeout: float) -> str
     )
 
 
+def silent_store(rank: int, what: str, timeout: float) -> str:
+    """Build the message for a timeout during which the heartbeats could not be read."""
+    return (
+        f"Rank {rank} waited for {timeout:g} s in {what}, and the process group's store does not "
+        "answer. Its host, which is rank 0 or the launcher, is stopped or cut off. "
+        "Look at that node."
+    )
+
+
 def departed(
     rank: int, what: str, gone: Mapping[int, Heartbeat | None], store_is_gone: bool
 ) -> str:

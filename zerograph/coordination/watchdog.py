@@ -55,6 +55,7 @@ class Watchdog:
         self.latest = "zerograph.compile"
         self.failure: str | None = None
         self._store: dist.Store | None = store
+        self._unanswered: threading.Thread | None = None
         self._rank, self._ranks = rank, ranks
         self._hang_up = hang_up
         self._closing = threading.Lock()
@@ -144,6 +145,8 @@ class Watchdog:
             return desync.departed(
                 own, what, gone, store_is_gone=self._store is None and departed != [0]
             )
+        if self._store_is_silent():
+            return desync.silent_store(own, what, self.timeout)
         return desync.timed_out(heartbeats, self.timeout)
 
     def _post(self, heartbeat: Heartbeat) -> None:
@@ -153,12 +156,31 @@ class Watchdog:
         return self._ask(lambda store: store.get(key).decode() if store.check([key]) else None)
 
     def _ask(self, request: Callable[[dist.Store], T]) -> T | None:
-        """The store's answer, unless it has died with the rank that hosted it."""
-        try:
-            return None if (store := self._store) is None else request(store)
-        except RuntimeError:
-            self._store = None
+        """Return the store's answer, unless the process that hosts it has died or stopped."""
+        if (store := self._store) is None or self._store_is_silent():
             return None
+        answers: list[T] = []
+
+        def ask() -> None:
+            try:
+                answers.append(request(store))
+            except RuntimeError:
+                self._store = None
+
+        # A call to a stopped process never returns, whatever the store's timeout.
+        thread = threading.Thread(target=ask, name="zerograph store", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            # From Python 3.12 on, no thread starts while the process exits.
+            ask()
+        else:
+            thread.join(min(max(2, self.timeout / 4), 30))
+            self._unanswered = thread
+        return answers[0] if answers else None
+
+    def _store_is_silent(self) -> bool:
+        return self._unanswered is not None and self._unanswered.is_alive()
 
 
 _TORCH, _ZEROGRAPH = Path(torch.__file__).parent, Path(__file__).parent.parent
