@@ -332,3 +332,27 @@ def test_the_configs_optimizer_and_misuses(world):
     ):
         with pytest.raises(zerograph.ConfigError, match=match):
             zerograph.Optimizer(world.compile(Stack(), optimizer=recipe))
+
+
+class Averaging(torch.optim.SGD):
+    """Like a schedule-free optimizer, it puts other weights in place for an evaluation."""
+
+    @torch.no_grad()
+    def eval(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.mul_(0.5)
+
+
+@on_ranks(2)
+def test_the_wrapped_optimizers_own_methods_are_passed_on(world):
+    def train(model, over_ranks):
+        optimizer = Averaging(model.parameters(), lr=0.05)
+        if over_ranks == world.own:
+            optimizer = zerograph.Optimizer(model, optimizer)
+        assert not hasattr(optimizer, "train")
+        over_ranks(lambda rank: model(data(rank)).square().mean()).backward()
+        optimizer.step()
+        optimizer.eval()
+        return model(data(9)).detach()
+
+    world.check(Stack(), train, False, stage=2)

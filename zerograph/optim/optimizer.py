@@ -103,6 +103,13 @@ class Optimizer(torch.optim.Optimizer):
         self._adopt()
         zero_state.optimizers.add(optimizer)
 
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the wrapped optimizer's own methods, such as a schedule-free one's `eval`."""
+        inner = vars(self).get("optimizer")
+        if name.startswith("_") or not callable(getattr(type(inner), name, None)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(inner, name)
+
     @property
     def loss_scale(self) -> float:
         """The factor that `scale` applies. Outside fp16 it is 1."""
