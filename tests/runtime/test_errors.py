@@ -10,7 +10,7 @@ from torch import nn
 import zerograph
 from tests.models import Block, Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data
+from tests.world import capture, data, plain_loop
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
@@ -133,3 +133,19 @@ def test_optimizers_that_need_whole_matrices(world, name):
     optimizer = getattr(torch.optim, name)(model.parameters())
     with pytest.raises(zerograph.UnsupportedError, match=f"{name} needs whole tensors"):
         optimizer.step(lambda: 0.0)
+
+
+@on_ranks(2)
+def test_parameters_that_share_memory_are_refused_and_neighbours_are_not(world):
+    model, flat = Stack(), torch.randn(84)
+    first, second = (block.up.weight for block in model.blocks[:2])
+    second.data = first.data
+    with pytest.raises(zerograph.UnsupportedError, match=r"0.up.weight' and .*1.up.weight' share"):
+        world.compile(model)
+    first.data, second.data = flat.view(2, 7, 6)
+    world.compile(model)
+
+
+@on_ranks(2)
+def test_a_timeout_of_any_length(world):
+    world.check(Stack(), plain_loop(steps=1), False, timeout=1e300)

@@ -15,6 +15,7 @@ from zerograph import _torch
 from zerograph.capture.modules import module_state_of
 from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
+from zerograph.init.context import init_group_of
 from zerograph.lookup import current
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
@@ -49,6 +50,7 @@ def check_model(model: nn.Module, config: Config) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
+    _refuse_shared_memory(model)
     taken = {id(parameter) for zero_state in zero_states() for parameter in zero_state.params}
     for name, parameter in model.named_parameters():
         parameter = current(parameter)
@@ -69,6 +71,28 @@ def _is_from_init(parameter: Any) -> bool:
     if not _torch.is_dtensor(parameter):
         return False
     return [type(placement) for placement in parameter.placements] in ([Shard], [Replicate])
+
+
+def _refuse_shared_memory(model: nn.Module) -> None:
+    """Raise for two parameters with the same elements, which sharding would separate."""
+    ranges = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name, p.requires_grad)
+        for name, p in model.named_parameters()
+        if type(p) is nn.Parameter and p.layout == torch.strided and not p.is_meta
+        # An open `Init` block would gather its parameters for this.
+        if p.numel() and p.is_contiguous() and init_group_of(p) is None
+    )
+    for first, second in itertools.pairwise(ranges):
+        (device, _, end, name, trains), (other_device, start, _, other, other_trains) = (
+            first,
+            second,
+        )
+        if device == other_device and start < end and (trains or other_trains):
+            raise UnsupportedError(
+                f"'{name}' and '{other}' share their memory, and sharding would untie them. To "
+                "tie them, assign the parameter itself, as in b.weight = a.weight. Otherwise "
+                "clone one."
+            )
 
 
 def check_leaves(model: nn.Module, config: Config) -> None:
