@@ -146,6 +146,8 @@ class ZeroState:
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
         self.compile_log = self.runtime.compile_log
         self.in_forward = False
+        # The threads that run that forward. To all others, the parameters stay sharded.
+        self.forward_threads: set[int] = set()
         # Whether the running forward is a checkpoint's recomputation of a region.
         self.recomputes_region = False
         # The unsharded copies that the user has at present, by parameter.

@@ -37,10 +37,13 @@ def tracing_settings(graphs: int) -> Iterator[None]:
     config: Any = torch._dynamo.config
     before = config.recompile_limit, config.accumulated_recompile_limit
     config.recompile_limit, config.accumulated_recompile_limit = (max(graphs, n) for n in before)
+    # By default, a graph that was traced without hooks also runs for modules that have some.
+    skips, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
     try:
         yield
     finally:
         config.recompile_limit, config.accumulated_recompile_limit = before
+        config.skip_nnmodule_hook_guards = skips
 
 
 @contextlib.contextmanager

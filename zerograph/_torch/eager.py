@@ -89,6 +89,11 @@ def may_be_written(tensor: Tensor) -> bool:
 # Modules
 
 
+def has_global_module_hooks() -> bool:
+    """Whether a hook is registered on all modules."""
+    return bool(nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters."""
     return module._parameters

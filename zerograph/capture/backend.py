@@ -209,6 +209,9 @@ class Frames:
 
     def compiled(self, function: Any, user: Hashable) -> Callable[..., Any]:
         """A compiled copy of the function, whose graphs are for this user alone."""
+        # Dynamo's guards notice neither such a hook nor which modules it picks out.
+        if _torch.has_global_module_hooks():
+            return function  # type: ignore[no-any-return]
         if (function, user) not in self._compiled:
             name = f"{function.__name__}_{next(_serials)}"
             code = function.__code__.replace(co_name=name)

@@ -1,6 +1,7 @@
 """A module's link to its compiled model, and what happens around an outermost forward."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -85,6 +86,16 @@ class ModuleState:
         """A copy of an unwrapped module is a plain one."""
         return (type(None), ()) if self.is_unwrapped else self.zero_state.__reduce_ex__(protocol)
 
+    def admit_thread(self) -> None:
+        """Count a thread that calls a submodule as part of the running forward."""
+        if not sees_weights(self.zero_state):
+            if self.is_root:
+                raise UnsupportedError(
+                    f"Two threads run a forward of {self.label} at once, and would release each "
+                    "other's weights. Put a lock around the calls, or use one thread."
+                )
+            self.zero_state.forward_threads.add(threading.get_ident())
+
     @torch.compiler.disable
     def read(self, name: str, sharded: Tensor) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
@@ -106,6 +117,7 @@ class ModuleState:
             self._recomputation() if recomputing else self._forward(module),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
+            zero_state.forward_threads = {threading.get_ident()}
             zero_state.in_forward = True
             zero_state.recomputes_region = recomputing and self.role is Role.REGION
             zero_state.compile_log.running = self.label
@@ -196,14 +208,26 @@ class ModuleState:
         return SavedWeights(runtime, releases)
 
 
+def sees_weights(zero_state: ZeroState) -> bool:
+    """Whether the calling code is part of a running forward, and not some other thread."""
+    if not zero_state.in_forward or torch.compiler.is_dynamo_compiling():
+        return zero_state.in_forward
+    return threading.get_ident() in zero_state.forward_threads or _torch.in_backward()
+
+
 def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
     """The whole weight in a forward or a checkpoint's recomputation, else the sharded one."""
-    if not zero_state.in_forward:
+    if not sees_weights(zero_state):
         if not (_torch.in_backward() and torch.is_grad_enabled()):
             return sharded
         zero_state.runtime.enter_backward()
     zero_state.read_eagerly.add(param)
     return read_weight(zero_state.runtime, param)
+
+
+# Between two graphs these run as plain Python, and are no frames to compile.
+_torch.skip_frame(sees_weights.__code__)
+_torch.skip_frame(ModuleState.admit_thread.__code__)
 
 
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ from zerograph.capture.module_state import (
     call_forward,
     call_instance_forward,
     call_module,
+    sees_weights,
 )
 from zerograph.capture.regions import Role, choose_roles
 from zerograph.comm.sharder import Sharder
@@ -28,7 +29,10 @@ from zerograph.errors import UnsupportedError
 from zerograph.state import ZeroState
 
 _IN_A_FORWARD = types.SimpleNamespace(
-    zero_state=types.SimpleNamespace(in_forward=True), sharded_params={}, role=Role.INLINE
+    zero_state=types.SimpleNamespace(in_forward=True, forward_threads=()),
+    sharded_params={},
+    role=Role.INLINE,
+    admit_thread=lambda: None,
 )
 
 
@@ -103,7 +107,7 @@ class _Sharded:
         return self._zerograph.zero_state.no_sync()
 
     def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._zerograph.zero_state.in_forward:
+        if sees_weights(self._zerograph.zero_state):
             return _named_weights(self, *args, **kwargs)
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
@@ -163,7 +167,7 @@ class _ShardedRecurrent(_Sharded):
 def _weight_property(name: str) -> property:
     def weight(module: Any) -> Any:
         module_state = module._zerograph
-        if module_state.zero_state.in_forward and torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and sees_weights(module_state.zero_state):
             sharded = module_state.sharded_params[name]
             return READ(sharded.handle, sharded.description)
         return module_state.read(name, module._parameters.get(name))
@@ -181,6 +185,8 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
         module_state = self._zerograph
         if not module_state.zero_state.in_forward:
             return module_state.enter(call_forward, self, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            module_state.admit_thread()
         if module_state.role is Role.INLINE or (
             module_state.role is Role.REGION and torch.compiler.is_compiling()
         ):

@@ -76,12 +76,15 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, runtime: Runtime, releases: bool) -> None:
         pack_other, unpack_other = _torch.saved_tensor_hooks() or (_pack_plain, _unpack_plain)
 
+        # Code that Dynamo has given up on saves tensors too, and Dynamo would trace these.
+        @torch.compiler.disable
         def pack(tensor: Tensor) -> Any:
             note = _note(runtime, tensor)
             if note is None:
                 return runtime.activations.pack(tensor) or pack_other(tensor)
             return note if releases else pack_other(tensor)
 
+        @torch.compiler.disable
         def unpack(saved: Any) -> Tensor:
             if isinstance(saved, Saved):
                 return runtime.activations.unpack(saved)
