@@ -112,8 +112,8 @@ def choose_buffer(
         nbytes: The size that is asked for.
         room: What a budget leaves of the pool's share beside the buffers in use.
     """
-    # Under a budget, a small unit must not sit in the buffer that a large one will need.
-    largest = 2 * nbytes if room is None else nbytes
+    # A larger buffer would pass from block to block, and add to the peak.
+    largest = nbytes + nbytes // 8 if room is None else nbytes
     chosen = next((i for i, size in enumerate(idle) if nbytes <= size <= largest), None)
     others = [i for i in range(len(idle)) if i != chosen]
     others, freed = others[:_MOST_IDLE], others[_MOST_IDLE:]

@@ -100,3 +100,9 @@ def test_a_buffer_is_not_reused_while_a_view_of_it_lives():
     assert pool.take(100).data_ptr() != address
     del view
     assert pool.take(90).data_ptr() == address
+
+
+def test_a_block_does_not_inherit_the_larger_buffer_of_the_embedding():
+    pool = BufferPool(torch.device("cpu"))
+    pool.take(1600)
+    assert len(pool.take(1200)) == 1200 and len(pool.storages) == 1
