@@ -75,6 +75,18 @@ def test_an_edit_without_a_modifier_raises_and_is_undone(world, stage):
     world.check(Block(), train, False, stage=stage)
 
 
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@on_ranks(2, 3)
+def test_edits_that_all_ranks_make_alike_need_no_modifier_rank(world, stage):
+    def train(model, over_ranks):
+        plain_loop(steps=1)(model, over_ranks)
+        with GatheredParameters(model.parameters()):
+            edit(model.blocks[2])
+        return plain_loop(steps=1, lr=0.01)(model, over_ranks)
+
+    world.check(Stack(), train, False, stage=stage)
+
+
 @on_ranks(2)
 def test_blocks_nest_and_a_forward_inside_is_right_or_raises(world):
     reference = Block()

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -96,10 +96,14 @@ class _Loan:
         communicator.broadcast(f"'{spec.name}'", whole, source)
         # Other ranks may have another expert in this place.
         if source in spec.sharding.data_parallel_group.members(communicator.rank):
-            sharded = isinstance(parameter, DTensor)
-            rows = spec.shard_of(whole, communicator.rank) if sharded else whole
-            _torch.local_tensor(parameter).copy_(rows)
-            torch.autograd.graph.increment_version(parameter)
+            self.keep(whole)
+
+    def keep(self, whole: Tensor) -> None:
+        """Write this rank's part of a whole value into its shard."""
+        parameter, rank = self.parameter, self.sharder.communicator.rank
+        rows = self.spec.shard_of(whole, rank) if isinstance(parameter, DTensor) else whole
+        _torch.local_tensor(parameter).copy_(rows)
+        torch.autograd.graph.increment_version(parameter)
 
 
 class GatheredParameters(contextlib.AbstractContextManager[None]):
@@ -107,8 +111,8 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
 
     Args:
         params: A parameter, or any number of them. Those that nothing shards are left alone.
-        modifier_rank: The global rank whose edits are kept, as the block ends. Without one, an
-            edit raises.
+        modifier_rank: The global rank whose edits are kept, as the block ends. Without one, all
+            ranks must make the same edits.
         fwd_module: Unused, as in DeepSpeed's signature.
         enabled: If false, the block does nothing.
     """
@@ -234,31 +238,45 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 f"the end of {_BLOCK}", loans[0][0].sharder.communicator.timeout
             )
             # An exception leaves an edit half made.
-            own = {i: tuple(v.shape) for i, (_, v, edited) in enumerate(loans) if edited}
-            edits = dict(
-                zip(
-                    coordinator.ranks,
-                    coordinator.all_gather_object({} if raised else own),
-                    strict=True,
-                )
-            )
-            if self._modifier is None:
-                for rank, position in ((r, p) for r, made in edits.items() for p in made):
-                    raise UnsupportedError(
-                        f"rank {rank} has edited {_named(loans, position)} inside {_BLOCK} without "
-                        "a modifier_rank, so the edit is undone. Pass modifier_rank="
-                        f"{rank} to keep it."
-                    )
-                continue
-            for position, shape in edits[self._modifier].items():
-                if shape != loans[position][0].spec.shape:
-                    raise UnsupportedError(
-                        f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit of "
-                        "the block is kept. Give a parameter its shape before it is sharded."
-                    )
-            for position in edits[self._modifier]:
+            own = {
+                position: (tuple(value.shape), fingerprint(value))
+                for position, (_, value, edited) in enumerate(loans)
+                if edited and not raised
+            }
+            edits = coordinator.all_gather_object(own)
+            source = None if self._modifier is None else coordinator.ranks.index(self._modifier)
+            if source is None:
+                _require_alike(loans, edits, coordinator.ranks)
+            for made in edits if source is None else [edits[source]]:
+                for position, (shape, _) in made.items():
+                    if shape != loans[position][0].spec.shape:
+                        raise UnsupportedError(
+                            f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit "
+                            "of the block is kept. Give a parameter its shape before it is sharded."
+                        )
+            for position in own if source is None else edits[source]:
                 loan, value, _ = loans[position]
-                loan.take_from(coordinator.ranks.index(self._modifier), value)
+                if source is None:
+                    loan.keep(value)
+                else:
+                    loan.take_from(source, value)
+
+
+def _require_alike(
+    loans: list[tuple[_Loan, Tensor, bool]], edits: Sequence[dict[int, Any]], ranks: Sequence[int]
+) -> None:
+    """Raise unless all ranks that hold a parameter have made the same edit of it."""
+    for position in sorted(set().union(*edits)):
+        holders = loans[position][0].spec.sharding.data_parallel_group
+        for member, made in enumerate(edits):
+            first = holders.members(member)[0]
+            if made.get(position) != edits[first].get(position):
+                rank = ranks[first if position in edits[first] else member]
+                raise UnsupportedError(
+                    f"rank {rank} has edited {_named(loans, position)} inside {_BLOCK} without a "
+                    "modifier_rank, and not all ranks alike, so the block's edits are undone. Pass "
+                    f"modifier_rank={rank} to keep that rank's."
+                )
 
 
 def _named(loans: list[tuple[_Loan, Tensor, bool]], position: int) -> str:
