@@ -204,6 +204,32 @@ def test_autograd_grad_of_a_parameter_that_one_rank_does_not_reach(world):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+class Pausing(Stack):
+    def forward(self, x, pause):
+        for index, block in enumerate(self.blocks):
+            x = block(x)
+            if index == 0:
+                pause()
+        return x
+
+
+@on_ranks(2)
+def test_a_rank_that_stalls_in_the_middle_of_an_agreed_schedule_is_named(world):
+    def stall():
+        dist.barrier(world.group)
+
+    dist.barrier(world.group)
+    model = world.compile(Pausing(), timeout=TIMEOUT)
+    match = r"rank 1 did not come: it is at test_mismatches.py:\d+ in barrier.*gathering 'blocks.2'"
+    with capture(False):
+        model(data(0), lambda: None).sum().backward()
+        with pytest.raises(RankMismatchError, match=match):
+            model(data(0), stall if world.rank == 1 else lambda: None)
+    if world.rank == 0:
+        stall()
+    world.check(Stack(), plain_loop(), captured=False)
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(3)
 def test_a_rank_that_has_run_out_of_batches_is_named_with_its_line(world, stage):
