@@ -1,19 +1,21 @@
 """A long stack is traced once a kind of block, and communicates as one graph would."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import zerograph
 from tests.capture.test_capture import graphs_compiled
 from tests.hf.test_transformers import DECODER, build, loss_of
 from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
-from tests.world import PARTLY, data, micro_loop, plain_loop, runtime_of
+from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of
 from zerograph.capture import lowering
 from zerograph.capture.regions import Role, choose_roles
 
@@ -124,3 +126,32 @@ def test_hugging_face_checkpointing_leaves_no_block_outside_a_graph(world):
     world.check(model, loop, persistence_threshold=40)
     assert not zerograph.explain(model).read_eagerly
     assert graphs_compiled() - before <= 5
+
+
+def saving_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+
+@pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), (1, False)])
+@on_ranks(2)
+def test_a_selective_checkpoint_around_each_block(world, stage, captured):
+    model = Stack()
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = checkpoint_wrapper(block, context_fn=saving_products)
+    reference = copy.deepcopy(model)
+    plain_loop()(reference, world.mean)
+    with capture(captured):
+        plain_loop()(world.compile(model, stage=stage, capture="blocks"), world.own)
+    torch.testing.assert_close(zerograph.full_state_dict(model), reference.state_dict())
+
+
+class ByName(Stack):
+    def forward(self, x):
+        return super().forward(x) + self.get_parameter("blocks.1.down.bias")
+
+
+@pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
+@on_ranks(2)
+def test_get_parameter_in_a_forward_gives_the_weight(world, captured):
+    model = world.check(ByName(), plain_loop(), captured)
+    assert model.get_parameter("blocks.0.up.weight") is next(model.parameters())

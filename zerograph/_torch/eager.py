@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d
+from torch.utils import _python_dispatch, checkpoint
 
 T = TypeVar("T", bound=Tensor)
 
@@ -162,6 +163,14 @@ def outer_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def outside_selective_checkpoint() -> contextlib.AbstractContextManager[object]:
+    """Hide ops from a selective checkpoint, which wants the same ones in its recomputation."""
+    mode = _python_dispatch._get_current_dispatch_mode()
+    if isinstance(mode, checkpoint._CachingTorchDispatchMode | checkpoint._CachedTorchDispatchMode):
+        return _python_dispatch._pop_mode_temporarily()  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 def outside_autograd() -> contextlib.AbstractContextManager[object]:

@@ -99,7 +99,8 @@ class ModuleState:
     @torch.compiler.disable
     def read(self, name: str, sharded: Tensor) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
-        return eager_view(self.zero_state, self.sharded_params[name].index, sharded)
+        with _torch.outside_selective_checkpoint():
+            return eager_view(self.zero_state, self.sharded_params[name].index, sharded)
 
     @torch.compiler.disable
     def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -195,7 +196,8 @@ class ModuleState:
 
     @contextlib.contextmanager
     def _recomputation(self) -> Iterator[None]:
-        self.zero_state.runtime.enter_backward()
+        with _torch.outside_selective_checkpoint():
+            self.zero_state.runtime.enter_backward()
         try:
             yield
         finally:

@@ -111,6 +111,15 @@ class _Sharded:
             return _named_weights(self, *args, **kwargs)
         return super().named_parameters(*args, **kwargs)  # type: ignore[misc]
 
+    def get_parameter(self: Any, target: str) -> Any:
+        """Inside a forward, return the whole weight, which is no `Parameter`."""
+        if sees_weights(self._zerograph.zero_state):
+            path, _, name = target.rpartition(".")
+            module = self.get_submodule(path)
+            if hasattr(module, "_zerograph") and name in module._zerograph.sharded_params:
+                return getattr(module, name)
+        return super().get_parameter(target)  # type: ignore[misc]
+
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """What `to`, `cuda` and `float` do. They are welcome where they change no parameter."""
         for name, parameter in self.named_parameters(recurse=recurse):
@@ -205,7 +214,7 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
 
     # After a graph break, the frame to compile is the module's own and not one of these.
     methods: Any = initialize, forward, _Sharded._compiled_call_impl, _Sharded.named_parameters
-    for method in methods:
+    for method in (*methods, _Sharded.get_parameter):
         _torch.skip_frame(method.__code__)
     members = {
         **{name: _weight_property(name) for name in names},
