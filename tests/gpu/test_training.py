@@ -42,6 +42,11 @@ def test_shards_on_other_dimensions(world):
 
 
 @on_ranks(2)
+def test_units_that_travel_as_one_message(world):
+    world.check(Stack(hidden=12), plain_loop(late_loss), False, single_messages=True, **LOOSE)
+
+
+@on_ranks(2)
 def test_graph_breaks_and_code_outside_graphs(world):
     model = Stack(BreakInside)
     model.blocks[2] = Uncaptured()
