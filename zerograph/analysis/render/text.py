@@ -53,8 +53,8 @@ def figures(step: dict[str, Any]) -> list[tuple[str, list[tuple[str, str]]]]:
     peak += [(f"  {kind}", format_bytes(n)) for kind, n in memory["at_peak"].items() if n]
     if memory["fits"] is not None:
         spare = format_bytes(abs(memory["device_bytes"] - memory["peak_bytes"]))
-        verdict = f"yes, with {spare} to spare" if memory["fits"] else f"no, {spare} too much"
-        peak += [(f"fits {format_bytes(memory['device_bytes'])}", verdict)]
+        outcome = f"yes, with {spare} to spare" if memory["fits"] else f"no, {spare} too much"
+        peak += [(f"fits {format_bytes(memory['device_bytes'])}", outcome)]
     sent = [
         ("bytes", format_bytes(traffic["sent_bytes_per_step"])),
         ("model sizes", f"{traffic['model_sizes_per_step']:.2f} x (N-1)/N"),
