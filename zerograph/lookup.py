@@ -22,13 +22,13 @@ class RetiredParameter(nn.Parameter):
     """Stands for the parameter that replaced it."""
 
     successor: nn.Parameter
+    stands_in = True
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = _torch.tree_map_only(cls, _current, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _call_with_successors(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -37,6 +37,11 @@ class RetiredParameter(nn.Parameter):
 
 
 @torch.compiler.disable
+def _call_with_successors(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = _torch.tree_map_only(RetiredParameter, _current, (args, kwargs))
+    return func(*args, **kwargs)
+
+
 def _current(retired: RetiredParameter) -> Tensor:
     successor = current(retired)
     sharded = lookup(successor)
@@ -83,12 +88,16 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def zero_state_of(model: nn.Module) -> ZeroState:
+    """Return the model's state, after compiling it again if its parameters have changed."""
     module_state = module_state_of(unwrapped(model))
     if module_state is None:
         raise UnsupportedError(
             f"This {type(model).__name__} is not compiled. Call zerograph.compile on it first."
         )
-    return module_state.zero_state
+    zero_state = module_state.zero_state
+    if not zero_state.in_forward and module_state.parameter_guard.catch_up(zero_state):
+        return zero_state_of(model)
+    return zero_state
 
 
 def require_sharded(parameter: Tensor) -> ShardedParam:

@@ -18,6 +18,7 @@ import contextlib
 import functools
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination.group_state import GroupState
@@ -36,6 +38,7 @@ from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
 from zerograph.runtime.core import Runtime
+from zerograph.runtime.eager import attach_copy
 from zerograph.runtime.grad_accumulation import UnreducedGrad
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.orders import Ran
@@ -60,6 +63,7 @@ class ShardedParam:
         spec: Its shape, dtypes, unit and sharding.
         handle: The tensor that stands for it in graphs.
         description: The weight's device, dtype and shape, for the `read` marker.
+        shares_memory: Whether another master has the same elements, as after `b.data = a.data`.
     """
 
     def __init__(self, zero_state: "ZeroState", index: int) -> None:
@@ -68,6 +72,7 @@ class ShardedParam:
         self.spec = spec = zero_state.layout.specs[index]
         self.handle = zero_state.runtime.handles.of(index)
         self.description = spec.describe(zero_state.device)
+        self.shares_memory = False
         self._zero_state = weakref.ref(zero_state)
         _sharded_params[id(self.master)] = self
 
@@ -98,11 +103,59 @@ class ShardedParam:
 
         An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
         """
+        if self.shares_memory:
+            return None
         return self.zero_state.runtime.gatherer.next_all_gather_input(self.index)
 
     def mark_prefilled(self) -> None:
         """Record that `next_all_gather_input` holds the master's current values."""
         self.zero_state.runtime.gatherer.mark_prefilled(self.index)
+
+    def current_weight(self) -> Tensor | None:
+        """Return the gathered weight, if this rank holds one that is up to date."""
+        return self.zero_state.runtime.gatherer.current_weight(self.index)
+
+    def read(self, dtype: torch.dtype | None) -> Tensor:
+        """All-gather a copy of the master outside a forward. Other ranks shadow that."""
+        whole = self.zero_state.runtime.read(self.index, as_computed=dtype == self.spec.dtype)
+        return whole.to(dtype or whole.dtype)
+
+    def shadow_reads(self) -> None:
+        """Wait as `read` does, for the ranks that lack a copy which this rank has."""
+        if self.current_weight() is None:
+            with self.zero_state.runtime.reading(self.index):
+                pass
+
+    def attach(self, whole: Tensor) -> Tensor:
+        """Tie a whole copy into autograd, so that its gradient is averaged as a weight's is."""
+        self.zero_state.refresh()
+        return attach_copy(self.zero_state.runtime, self.index, whole)
+
+    def widen(self) -> None:
+        """Give a master that is stored in 16 bits its full precision."""
+        self.zero_state.sharder.widen(self.master, self.spec)
+        self._place()
+
+    def set_data(self, data: DTensor) -> bool:
+        """Give the master other memory, and return whether it still fits the model's layout."""
+        spec, local = self.spec, _torch.local_tensor(data)
+        device = self.zero_state.device if spec.placement.master == "device" else local.device
+        is_cast = spec.master_dtype != spec.dtype and local.is_floating_point()
+        dtype = spec.master_dtype if is_cast and local.dtype != self.master.dtype else local.dtype
+        fits = tuple(data.shape) == spec.shape and dtype in (spec.master_dtype, self.master.dtype)
+        _torch.replace_data(
+            self.master, _torch.dtensor_like(data, local.to(device, dtype), self.master.device)
+        )
+        if fits:
+            self._place()
+        else:
+            self.master.grad = None
+            self.zero_state.reshaped.append(spec.name)
+        return fits
+
+    def _place(self) -> None:
+        folder = storage_tiers.folder_of(self.zero_state.config, masters=True)
+        storage_tiers.move([self.master], self.spec.placement.master, folder)
 
     def token_dispatcher(self, counts: Tensor) -> TokenDispatcher:
         """Start an exchange of tokens for the MoE layer whose expert has this parameter."""
@@ -124,7 +177,7 @@ class ZeroState:
         group_state: GroupState,
         sharder: Sharder,
     ) -> None:
-        number = next(_numbers)
+        number = self._number = next(_numbers)
         _zero_states[number] = self
         self.config = planner.config
         self.planner = planner
@@ -138,14 +191,19 @@ class ZeroState:
             number,
             planner,
             params,
-            communicator,
+            sharder,
             group_state,
             functools.partial(ZeroState._measure, weakref.proxy(self)),
+            functools.partial(ZeroState.refresh, weakref.proxy(self)),
         )
         self.copy_engine = self.runtime.copy_engine
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
         self.compile_log = self.runtime.compile_log
         self.in_forward = False
+        # The sharded masters that `set_data` has given another shape or dtype than the layout's.
+        self.reshaped: list[str] = []
+        # Whether backwards to the model's inputs record a graph, once one has shown that.
+        self.differentiates_twice: bool | None = None
         # The threads that run that forward. To all others, the parameters stay sharded.
         self.forward_threads: set[int] = set()
         # Whether the running forward is a checkpoint's recomputation of a region.
@@ -203,6 +261,14 @@ class ZeroState:
         """The planned orders of the latest forward and backward, and what the model's code did."""
         return self.runtime.orders.ran
 
+    def gradient_weight(self) -> float:
+        """Return the factor on the running backward's gradients, from `join` and from an engine."""
+        return self.runtime.handles.weight()
+
+    def scale_gradients_by(self, factor: Callable[[], float]) -> None:
+        """Multiply each backward's gradients by what this method returns then."""
+        self.runtime.handles.missing_scale = weakref.WeakMethod(factor)
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Postpone the reductions that the plan has room for, until a backward outside."""
         return self.runtime.no_sync()
@@ -242,6 +308,11 @@ class ZeroState:
         """Move these kinds of state off the device, until `reload_states` or their next use."""
         runtime = self.runtime
         if not set(WEIGHTS).isdisjoint(kinds):
+            if shared := [p.spec.name for p in self.sharded_params if p.shares_memory]:
+                raise UnsupportedError(
+                    f"'{shared[0]}' shares its memory with another parameter, and offloading "
+                    "would untie them. Assign the parameter itself, as in b.weight = a.weight."
+                )
             runtime.gatherer.release_for_offload(stays_whole=self.config.stage < 3)
             if self.config.stage == 0:
                 self.guards.append(functools.partial(ZeroState._renew_handles, weakref.proxy(self)))
@@ -286,19 +357,53 @@ class ZeroState:
     def refresh(self) -> None:
         """Catch up with changes of `requires_grad`."""
         runtime = self.runtime
-        trainable = frozenset(p for p, master in enumerate(self.params) if master.requires_grad)
+        with _torch.without_torch_function():
+            trainable = frozenset(p for p, master in enumerate(self.params) if master.requires_grad)
         for param in trainable ^ runtime.trainable:
             if param in trainable:
-                master, spec = self.params[param], runtime.layout.specs[param]
-                self.sharder.widen(master, spec)
-                storage_tiers.move(
-                    [master],
-                    spec.placement.master,
-                    storage_tiers.folder_of(self.config, masters=True),
-                )
+                self.sharded_params[param].widen()
             self.sharded_params[param].handle = runtime.handles.of(param)
         if trainable != runtime.trainable:
             runtime.reducer.trainable = self.planner.trainable = trainable
+
+    def find_shared_memory(self) -> None:
+        """Note which masters have the same elements as another."""
+        shards = map(_torch.local_tensor, self.params)
+        places = [(_torch.storage_id(s.untyped_storage()), s.storage_offset()) for s in shards]
+        counts = Counter(places)
+        for sharded, place in zip(self.sharded_params, places, strict=True):
+            # Files hold many masters, and the empty ones take no room there.
+            sharded.shares_memory = counts[place] > 1 and sharded.spec.placement.master == "device"
+
+    def outdated_params(self) -> list[str]:
+        """List the parameters whose shapes or dtypes no longer fit the layout."""
+        if self.config.stage > 0:
+            return self.reshaped
+        with _torch.without_torch_function():
+            return [
+                spec.name
+                for spec, master in zip(self.layout.specs, self.params, strict=True)
+                if master.shape != spec.shape or master.dtype not in (spec.dtype, spec.master_dtype)
+            ]
+
+    def require_whole_model(self, what: str) -> None:
+        """Raise unless the model can be compiled from what this rank has of it."""
+        if self.group_state.busy:
+            raise UnsupportedError(f"{what} cannot run inside a forward or a backward.")
+        if self.splits_experts:
+            raise UnsupportedError(
+                f"{what} needs all experts, and with 'ep_size' above 1 a rank has only its own. "
+                "Build and compile another model, and use load_state_dict."
+            )
+
+    def close(self) -> None:
+        """Give up the masters, so that another `ZeroState` can take them."""
+        del _zero_states[self._number]
+        self.runtime.free_buffers()
+        self.runtime.handles.close()
+        for sharded in self.sharded_params:
+            sharded.handle = sharded.handle.detach()
+            _sharded_params.pop(id(sharded.master), None)
 
     def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
         """Wait until all ranks make this call, and raise on all if they differ in any fact."""
@@ -363,8 +468,8 @@ class ZeroState:
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UnsupportedError(
-            "A compiled model cannot be copied or pickled. Copy it before zerograph.compile, "
-            "or save zerograph.full_state_dict(model)."
+            "A compiled model cannot be pickled. Save zerograph.full_state_dict(model), or use "
+            "zerograph.save."
         )
 
 

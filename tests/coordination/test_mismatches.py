@@ -187,8 +187,8 @@ def test_a_backward_that_raises_unequally_leaves_no_partial_gradient(world, stag
             with pytest.raises(RankMismatchError, match=r"rank 1 raised .* backward.*dropped"):
                 loss_of(model, 0).backward()
         optimizer.step()
-        failing_backward(model, 2 * world.rank)
         with pytest.warns(UserWarning, match="different points"):
+            failing_backward(model, 2 * world.rank)
             optimizer.step()
 
 

@@ -89,7 +89,7 @@ def test_what_autograd_accumulates_ends_up_on_its_tier(world):
         types.SimpleNamespace(specs=[spec]),
         types.SimpleNamespace(coordinator=None),
     )
-    handles = Handles(0, layout, [parameter], reducer, group_state, world.own)
+    handles = Handles(0, layout, [parameter], reducer, group_state, world.own, world.own)
     for count in (1, 2):
         reducer.for_autograd[0] = _torch.dtensor_like(parameter, ROWS.clone())
         handles.of(0).sum().backward()

@@ -1,6 +1,6 @@
 """What cannot work says so, and names the remedy."""
 
-import copy
+import pickle
 
 import pytest
 import torch
@@ -63,7 +63,8 @@ def test_double_backward(world, stage, captured):
     model = world.compile(Stack(), stage=stage)
     x = data(0).requires_grad_()
     with capture(captured), pytest.raises(zerograph.UnsupportedError, match="Double backward"):
-        (gradient,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        # At stages 0 to 2 it works for an input that is a leaf, and this one is not.
+        (gradient,) = torch.autograd.grad(model(2 * x).sum(), x, create_graph=True)
         gradient.square().sum().backward()
 
 
@@ -88,10 +89,9 @@ class EditsItsWeight(Block):
 
 
 @both_ways
-@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(1)
-def test_an_edit_inside_the_forward(world, stage, captured):
-    model = world.compile(Stack(EditsItsWeight), stage=stage)
+def test_an_edit_inside_the_forward_at_stage_3(world, captured):
+    model = world.compile(Stack(EditsItsWeight))
     with (
         capture(captured),
         pytest.raises(zerograph.UnsupportedError, match=r"blocks.0.up.weight' in place"),
@@ -116,13 +116,13 @@ def test_changes_to_a_compiled_model(world):
     model = world.compile(Stack())
     for change, match in (
         (lambda: world.compile(model), "compiled already"),
-        (lambda: copy.deepcopy(model), "full_state_dict"),
+        (lambda: pickle.dumps(model), "full_state_dict"),
         (model.half, "set 'precision'"),
     ):
         with pytest.raises(zerograph.UnsupportedError, match=match):
             change()
-    model.blocks[1].up = nn.Linear(6, 7)
-    with pytest.raises(zerograph.UnsupportedError, match=r"'blocks\.1\.up\.bias' was added"):
+    model.blocks[1] = world.compile(Block(), stage=1)
+    with pytest.raises(zerograph.UnsupportedError, match=r"'blocks\.1\.down\.bias' was added"):
         model(data(0))
 
 
@@ -136,7 +136,7 @@ def test_optimizers_that_need_whole_matrices(world, name):
 
 
 @on_ranks(2)
-def test_parameters_that_share_memory_are_refused_and_neighbours_are_not(world):
+def test_parameters_that_share_memory_are_refused_at_stage_3_and_neighbours_are_not(world):
     model, flat = Stack(), torch.randn(84)
     first, second = (block.up.weight for block in model.blocks[:2])
     second.data = first.data

@@ -6,7 +6,6 @@ import copy
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_
 
 import zerograph
@@ -14,6 +13,7 @@ from tests.models import Awkward, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, capture, data, micro_loop, postponing, runtime_of, whole
 from zerograph.capture.lowering import KernelCache
+from zerograph.tensors.sharded_tensor import ShardedTensor
 
 BLOCKS = ["no_sync", "coalesce"]
 ROOM = {"memory_budget": "1MiB"}
@@ -116,7 +116,7 @@ def an_exception_between_backwards(model, over_ranks, optimizer):
         backward(model, over_ranks, 0)
         backward(model, over_ranks, 1)
         raise ArithmeticError
-    assert {type(p.grad) for p in model.parameters()} <= {DTensor, torch.Tensor}
+    assert {type(p.grad) for p in model.parameters()} <= {ShardedTensor, torch.Tensor}
 
 
 def an_exception_in_a_backward(model, over_ranks, optimizer):
@@ -188,7 +188,7 @@ def hooks_and_autograd_grad(model, over_ranks, optimizer):
 def the_last_backward_uses_less(model, over_ranks, optimizer):
     no_backward_outside(model, over_ranks, optimizer)
     backward(model.blocks[2], over_ranks, 2)
-    assert {type(p.grad) for p in model.parameters()} <= {DTensor, torch.Tensor}
+    assert {type(p.grad) for p in model.parameters()} <= {ShardedTensor, torch.Tensor}
 
 
 def forward_and_backward_on_either_side(model, over_ranks, optimizer):

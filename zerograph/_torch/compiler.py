@@ -25,6 +25,30 @@ def skip_frame(code: types.CodeType) -> None:
     skip_code(code)
 
 
+def skip_frame_and_callees(code: types.CodeType) -> None:
+    """Compile neither this code nor what it calls, at no cost for each call. It can be inlined."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def is_traceable(kind: type) -> bool:
+    """Whether Dynamo may put a tensor subclass into its graphs."""
+    return kind not in torch._dynamo.config.nontraceable_tensor_subclasses
+
+
+def set_traceable(kind: type, traceable: bool) -> None:
+    """Let Dynamo put a tensor subclass into its graphs, or make it treat it as any other object."""
+    untraceable = torch._dynamo.config.nontraceable_tensor_subclasses
+    (untraceable.discard if traceable else untraceable.add)(kind)
+
+
+def run_frame_eagerly(reason: Exception) -> Exception:
+    """The exception with which a backend makes Dynamo leave the frame uncompiled."""
+    return torch._dynamo.exc.SkipFrame(str(reason))
+
+
 def is_never_compiled(function: object) -> bool:
     """Whether the function is under `torch.compiler.disable`."""
     return bool(getattr(function, "_torchdynamo_disable", False))
@@ -39,9 +63,13 @@ def tracing_settings(graphs: int) -> Iterator[None]:
     config.recompile_limit, config.accumulated_recompile_limit = (max(graphs, n) for n in before)
     # By default, a graph that was traced without hooks also runs for modules that have some.
     skips, config.skip_nnmodule_hook_guards = config.skip_nnmodule_hook_guards, False
+    # That check of a graph's first call fails on any tensor subclass among its inputs.
+    aot: Any = torch._functorch.config
+    checks, aot.check_custom_op_aliasing = aot.check_custom_op_aliasing, False
     try:
         yield
     finally:
+        aot.check_custom_op_aliasing = checks
         config.recompile_limit, config.accumulated_recompile_limit = before
         config.skip_nnmodule_hook_guards = skips
 

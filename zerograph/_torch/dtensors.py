@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from zerograph._torch.eager import aten_overloads, without_torch_function
+
 # What gives or writes a view, and has no operator of its name that says so.
 _ALIASING = "data", "T", "H", "__getitem__", "__setitem__", "cuda"
 
@@ -69,10 +71,7 @@ class _Alias(torch.autograd.Function):
 
 @functools.cache
 def _aliases(name: str) -> bool:
-    operator = getattr(torch.ops.aten, name, None)
-    if not isinstance(operator, torch._ops.OpOverloadPacket):
-        return name in _ALIASING
-    return name in _ALIASING or any(getattr(operator, o).is_view for o in operator.overloads())
+    return name in _ALIASING or any(overload.is_view for overload in aten_overloads(name))
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -82,28 +81,60 @@ def is_dtensor(tensor: object) -> bool:
 
 def at_its_rows(tensor: Tensor) -> Tensor:
     """The tensor, or if it is offloaded an alias that names the host, outside autograd."""
-    if not isinstance(tensor, _Offloaded):
+    if not isinstance(tensor, DTensor) or tensor._local_tensor.device == tensor.device:
         return tensor
+    return dtensor_like(tensor, tensor._local_tensor, tensor._local_tensor.device)
+
+
+def plain_dtensor(tensor: DTensor) -> DTensor:
+    """An alias of the class `DTensor` itself, outside autograd."""
     return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
+
+
+def is_sharded_alike(first: DTensor, second: DTensor) -> bool:
+    """Whether both have the same shape, and the same placements over the same ranks."""
+    one, other = first._spec, second._spec
+    if one is other:
+        return True
+    if (one.shape, one.placements) != (other.shape, other.placements):
+        return False
+    return one.mesh is other.mesh or one.mesh.mesh.tolist() == other.mesh.mesh.tolist()
+
+
+def dtensor_dims(tensor: DTensor) -> int:
+    """The number of a DTensor's dimensions, without a call of its `__torch_function__`."""
+    return tensor._local_tensor.dim()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or a plain tensor's data, outside autograd."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor.detach()
+    if isinstance(tensor, DTensor):
+        return tensor._local_tensor
+    if not isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "stands_in"):
+        return tensor.detach()
+    with without_torch_function():
+        return tensor.detach()
 
 
 def dtensor_like(template: DTensor, local: Tensor, device: torch.device | None = None) -> DTensor:
     """A DTensor with the template's shape and placement, at a tenth of `from_local`'s cost.
 
-    It names `device`, by default the template's, wherever `local` is.
+    It names `device`, by default the template's, wherever `local` is. A template with an
+    `adopt_dtensor` method passes its class on.
     """
-    spec, device = template._spec, device or template.device
+    with without_torch_function():
+        spec, device = template._spec, device or template.device
     if spec.tensor_meta is not None and local.dtype != spec.tensor_meta.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
-    if local.device == device:
-        return DTensor(local, spec, requires_grad=False)
-    result = DTensor(stand_in(local, device), spec, requires_grad=False)
-    replace_local(result, local)
+    is_there = local.device == device
+    # `__init__` does nothing, slowly.
+    result = DTensor.__new__(
+        DTensor, local if is_there else stand_in(local, device), spec, requires_grad=False
+    )
+    if not is_there:
+        replace_local(result, local)
+    if hasattr(template, "adopt_dtensor"):
+        template.adopt_dtensor(result)
     return result
 
 
@@ -117,11 +148,23 @@ def accumulate_locally(parameter: Tensor, accumulator: Any) -> None:
         return
 
     def start_from_zero(gradients: tuple[Tensor | None]) -> None:
-        if gradients[0] is not None and parameter.grad is None:
+        if isinstance(gradients[0], DTensor) and parameter.grad is None:
             parameter.grad = dtensor_like(parameter, torch.zeros_like(local_tensor(gradients[0])))
 
     if parameter._local_tensor.numel() * parameter.device_mesh.size() != parameter.numel():
         accumulator.register_prehook(start_from_zero)
+
+
+def forget_accumulator(parameter: Tensor) -> None:
+    """Make the next use of a leaf get a new `AccumulateGrad`, as a change of its dtype does."""
+    with without_torch_function():
+        local = local_tensor(parameter)
+        other = local.new_empty((), dtype=torch.cdouble)
+        pair = other.expand(local.shape), local
+        if isinstance(parameter, DTensor):
+            pair = dtensor_like(parameter, pair[0]), dtensor_like(parameter, local)
+        for data in pair:
+            parameter.data = data
 
 
 def stand_in(tensor: Tensor, device: torch.device) -> Tensor:
@@ -132,7 +175,8 @@ def stand_in(tensor: Tensor, device: torch.device) -> Tensor:
 def replace_local(tensor: Tensor, local: Tensor) -> None:
     """Change where this rank's part lies. A DTensor goes on naming its mesh's device."""
     if not isinstance(tensor, DTensor):
-        tensor.data = local
+        with without_torch_function():
+            tensor.data = local
         return
     tensor._local_tensor = local
     if is_dtensor(tensor):
@@ -141,7 +185,8 @@ def replace_local(tensor: Tensor, local: Tensor) -> None:
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
     """`tensor.data = data`, which DTensor alone would apply to its wrapper only."""
-    tensor.data = data
+    with without_torch_function():
+        tensor.data = data
     if isinstance(tensor, DTensor) and isinstance(data, DTensor):
         tensor._spec = data._spec
         replace_local(tensor, data._local_tensor)

@@ -1,6 +1,11 @@
 """The private interfaces of tensors, modules, autograd, optimizers and collectives."""
 
 import contextlib
+import functools
+import importlib
+import threading
+import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -8,20 +13,71 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._functorch import pyfunctorch
 from torch.autograd.graph import Node
 from torch.distributed import distributed_c10d
+from torch.nn.utils import parametrize, stateless
 from torch.utils import _python_dispatch, checkpoint
 
 T = TypeVar("T", bound=Tensor)
+
+_OWN_HOOK = -1
 
 # Tensors and storages
 
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul
+foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 chunk_cat = torch._chunk_cat
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_any_torch_function = torch._C.DisableTorchFunction
+call_without_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+@functools.cache
+def without_override(func: Any) -> Any:
+    """A copy of one of torch's Python functions that does not hand itself to a tensor subclass.
+
+    Unlike `without_torch_function`, this leaves the functions that it calls as they are.
+    """
+    checks = "has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"
+    names = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def aten_overloads(name: str) -> list[Any]:
+    """The overloads of the ATen operator with this name, if there is one."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Register a tensor subclass for the foreach and fused paths, as `DTensor` registers itself."""
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(name)._foreach_supported_types.append(kind)
+
+
+def make_wrapper(kind: type[T], like: Tensor, device: torch.device) -> T:
+    """An instance of a tensor subclass without memory, with another tensor's geometry and dtype."""
+    return Tensor._make_wrapper_subclass(  # type: ignore[no-any-return, attr-defined, unused-ignore]
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether the tensor's class computes its ops itself, so that its memory may mean anything."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def same_storage(first: Tensor, second: Tensor) -> bool:
+    """Whether both start at the same element of one storage, or are meta views of one."""
+    shared = storage_id(first.untyped_storage()) == storage_id(second.untyped_storage())
+    return shared and (first.is_meta or first.storage_offset() == second.storage_offset())
 
 
 def copy_many(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
@@ -45,7 +101,10 @@ def make_subclass(kind: type[T], data: Tensor) -> T:
 
 def version(tensor: Tensor) -> int:
     """How often autograd has seen the tensor change in place."""
-    return tensor._version
+    if type(tensor) is Tensor:
+        return tensor._version
+    with without_torch_function():
+        return tensor._version
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -100,6 +159,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    """Give the module another table of parameters."""
+    vars(module)["_parameters"] = table
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     """The module's live table of buffers."""
     return module._buffers
@@ -120,12 +184,63 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule)
 
 
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has put other tensors into some module."""
+    code = stateless._functional_call.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def module_class_under_parametrizations(module: nn.Module) -> type:
+    """The module's class, without the subclass that torch adds for its parametrizations."""
+    kind = type(module)
+    return kind.__bases__[0] if kind.__module__ == parametrize.__name__ else kind
+
+
+def set_class_under_parametrizations(module: nn.Module, base: type) -> None:
+    """Change the module's class. The one for its parametrizations stays on top, as torch needs."""
+    kind = type(module)
+    if module_class_under_parametrizations(module) is not kind:
+        base = type(kind.__name__, (base,), dict(vars(kind)))
+    module.__class__ = base
+
+
 # Autograd
+
+
+def in_functorch() -> bool:
+    """Whether a transform of `torch.func`, such as `grad` or `vmap`, is running."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def outside_functorch() -> contextlib.AbstractContextManager[object]:
+    """Hide ops from the running transforms of `torch.func`."""
+    if not in_functorch():
+        return contextlib.nullcontext()
+    return pyfunctorch.temporarily_clear_interpreter_stack()  # type: ignore[no-any-return, no-untyped-call]
+
+
+def outside_functorch_at_both_ends(
+    context: contextlib.AbstractContextManager[None],
+) -> contextlib.AbstractContextManager[None]:
+    """Enter and leave a context outside the running transforms, and run its block inside them."""
+    return _both_ends_outside(context) if in_functorch() else context
+
+
+@contextlib.contextmanager
+def _both_ends_outside(context: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    restore: Any = pyfunctorch.temporarily_restore_interpreter_stack
+    with outside_functorch() as stack, context, restore(stack):
+        yield
 
 
 def in_backward() -> bool:
     """Whether the autograd engine is running on this thread."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def is_foreign_thread() -> bool:
+    """Whether C++ code has started this thread, as autograd does for each device."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
 
 
 def is_profiling() -> bool:
@@ -144,9 +259,23 @@ def will_execute(node: Node) -> bool:
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:
-    """The tensor's hooks that run before and after accumulation."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return list(before.values()) if before else [], list(after.values()) if after else []
+    """The user's hooks on the tensor that run before and after accumulation."""
+    with without_torch_function():
+        before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    users = [hook for key, hook in before.items() if key != _OWN_HOOK] if before else []
+    return users, list(after.values()) if after else []
+
+
+def set_first_gradient_hook(tensor: Tensor, hook: Callable[[Any], Any] | None) -> None:
+    """Set or remove zerograph's one hook on a leaf's gradient, which runs before the user's."""
+    if hook is not None:
+        tensor.register_hook(hook).remove()
+    hooks: Any = {} if tensor._backward_hooks is None else tensor._backward_hooks
+    users = {key: hooks.pop(key) for key in list(hooks)}
+    users.pop(_OWN_HOOK, None)
+    if hook is not None:
+        hooks[_OWN_HOOK] = torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call]
+    hooks.update(users)
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:

@@ -19,7 +19,8 @@ from zerograph.config import Backend
 from zerograph.passes import ir
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
-from zerograph.runtime.eager import around_graph, refuse_double_backward
+from zerograph.runtime.core import refuse_double_backward
+from zerograph.runtime.eager import around_graph
 from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.state import ZeroState, resolve_param_ids
@@ -165,19 +166,29 @@ class _CapturedGraph:
 
 
 def _refuse_edits(module: fx.GraphModule, param_ids: dict[int, int]) -> None:
-    """Raise if the graph writes to a weight, which functionalization would silently drop."""
+    """Refuse a graph that writes to a weight, which functionalization would silently drop.
+
+    At stages 0 to 2 its code runs eagerly, where the edit is kept. An assignment may turn
+    out to change nothing, so eager code decides on that at any stage.
+    """
     placeholders = module.graph.find_nodes(op="placeholder")
     handles = {}
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
         if node.target is READ:
             handles.update(dict.fromkeys(ir.storages(value), node.args[0]))
-        if isinstance(value, torch.Tensor) and handles and _torch.version(value) > 0:
+        # That is how Dynamo records `weight.data = x`.
+        is_assignment = getattr(node.target, "__name__", node.target) == "set_"
+        if is_assignment and node.all_input_nodes[0].target is READ:
+            handles.update(dict.fromkeys(ir.storages(value), node.all_input_nodes[0].args[0]))
+        if isinstance(value, torch.Tensor) and handles and (is_assignment or _torch.version(value)):
             for storage in ir.storages(value) & handles.keys():
                 zero_state, (param,) = resolve_param_ids(
                     [param_ids[placeholders.index(handles[storage])]]
                 )
-                raise edit_error(zero_state.layout.specs[param].name)
+                error = edit_error(zero_state.layout.specs[param].name)
+                is_refused = zero_state.config.stage == 3 and not is_assignment
+                raise error if is_refused else _torch.run_frame_eagerly(error)
 
 
 @functools.cache
@@ -200,17 +211,19 @@ class Frames:
         most_graphs: How many one piece of code may need. Library code, such as a decorator's
             wrapper, is shared by many modules and models, and a region that computes with its
             own number shares no graph with the others.
+        is_off: Whether the latest forward, and so its recomputation, runs eagerly.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
         self.most_graphs = max(64, 8 * regions)
+        self.is_off = False
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def compiled(self, function: Any, user: Hashable) -> Callable[..., Any]:
         """A compiled copy of the function, whose graphs are for this user alone."""
         # Dynamo's guards notice neither such a hook nor which modules it picks out.
-        if _torch.has_global_module_hooks():
+        if self.is_off or _torch.has_global_module_hooks():
             return function  # type: ignore[no-any-return]
         if (function, user) not in self._compiled:
             name = f"{function.__name__}_{next(_serials)}"

@@ -19,27 +19,46 @@ from zerograph.state import ShardedParam, ZeroState, lookup
 
 
 class ParameterSetGuard:
-    """Detects parameters that were added, removed or replaced after `compile`."""
+    """Compiles a model again when parameters were added, removed, replaced or reshaped.
 
-    def __init__(self, model: nn.Module) -> None:
+    Attributes:
+        compile_again: Takes the model and the name of a parameter that has changed.
+        compile_copy: Compiles a copy of the model, or of a part of it, with the same settings.
+        modules: Those that have a `ModuleState`, whether or not they are still in the model.
+        is_substituted: Whether `functional_call` had put other tensors in at the latest look.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        compile_again: Callable[[nn.Module, str], None],
+        compile_copy: Callable[[nn.Module], None],
+    ) -> None:
+        self.compile_again, self.compile_copy = compile_again, compile_copy
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.is_substituted = False
         self._model = weakref.ref(model)
         self._expected = self._parameters(model)
         self._tables = self._table_ids(model)
 
-    def check(self) -> None:
-        """Raise if the model has other parameters now."""
+    def catch_up(self, zero_state: ZeroState) -> bool:
+        """Compile the model again if it has other parameters now, and return whether it has."""
         model = self._model()
-        if model is None or (tables := self._table_ids(model)) == self._tables:
-            return
+        if model is None or zero_state.unsharded:
+            return False
+        tables = self._table_ids(model)
+        outdated = zero_state.outdated_params()
+        is_same = tables == self._tables and not outdated
+        self.is_substituted = not is_same and _torch.in_functional_call()
+        if is_same or self.is_substituted:
+            return False
         found = self._parameters(model)
-        for name in sorted(found.keys() | self._expected.keys()):
-            if found.get(name) is not self._expected.get(name):
-                raise UnsupportedError(
-                    f"'{name}' was added, removed or replaced after zerograph.compile, so it "
-                    "would not be kept in step between ranks. Finish the model before compiling "
-                    "it; to change values, use load_state_dict or an in-place edit."
-                )
+        names = sorted(found.keys() | self._expected.keys())
+        changed = outdated + [n for n in names if found.get(n) is not self._expected.get(n)]
+        if changed:
+            self.compile_again(model, changed[0])
         self._tables = tables
+        return bool(changed)
 
     @staticmethod
     def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -55,11 +74,46 @@ class ParameterSetGuard:
         return ids
 
 
+class ParameterTable(dict[str, Any]):
+    """A module's `_parameters`, which notes where another tensor has taken a master's place.
+
+    `functional_call` and parametrizations change the table in the middle of a forward.
+
+    Attributes:
+        in_place: The parameters whose masters are in the table, by name.
+    """
+
+    def __init__(self, table: dict[str, Any], sharded_params: dict[str, ShardedParam]) -> None:
+        super().__init__(table)
+        self.compiled = sharded_params
+        self.in_place = dict(sharded_params)
+
+    @torch.compiler.disable
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        super().__setitem__(name, tensor)
+        if name in self.compiled and tensor is self.compiled[name].master:
+            self.in_place[name] = self.compiled[name]
+        else:
+            self.in_place.pop(name, None)
+
+    @torch.compiler.disable
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        self.in_place.pop(name, None)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+
 Call = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class ModuleState:
-    """Connects one module to its model's `ZeroState`, and runs its forward in the module's role."""
+    """Connects one module to its model's `ZeroState`, and runs its forward in the module's role.
+
+    Attributes:
+        sharded_params: The module's own parameters whose masters are in its table, by name.
+    """
 
     def __init__(
         self,
@@ -77,7 +131,7 @@ class ModuleState:
         self.role = role
         self.is_root = is_root
         self.is_unwrapped = False
-        self._parameter_guard = parameter_guard
+        self.parameter_guard = parameter_guard
         self._frames = frames
         # Those of the module and its children, found when it is first called by itself.
         self._units: frozenset[int] | None = None
@@ -97,15 +151,23 @@ class ModuleState:
             self.zero_state.forward_threads.add(threading.get_ident())
 
     @torch.compiler.disable
-    def read(self, name: str, sharded: Tensor) -> Tensor:
+    def read(self, name: str) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
-        with _torch.outside_selective_checkpoint():
-            return eager_view(self.zero_state, self.sharded_params[name].index, sharded)
+        sharded = self.sharded_params[name]
+        return eager_view(self.zero_state, sharded.index, sharded.master)
 
     @torch.compiler.disable
     def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run an outermost forward."""
         zero_state, recomputing = self.zero_state, _torch.in_backward()
+        if not recomputing and self.parameter_guard.catch_up(zero_state):
+            return (
+                module(*args, **kwargs) if call is call_module else module.forward(*args, **kwargs)
+            )
+        if not recomputing:
+            self._frames.is_off = (
+                self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
+            )
         dtype = zero_state.config.compute_dtype
         if dtype is not None and (self.is_root or not recomputing):
             args, kwargs = cast_inputs((args, kwargs), dtype)
@@ -115,7 +177,9 @@ class ModuleState:
         if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
             call = self._frames.compiled(call, id(self))
         with (
-            self._recomputation() if recomputing else self._forward(module),
+            _torch.outside_functorch_at_both_ends(
+                self._recomputation() if recomputing else self._forward(module)
+            ),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
             zero_state.forward_threads = {threading.get_ident()}
@@ -161,6 +225,39 @@ class ModuleState:
         finally:
             activations.enabled, log.running = offloads, outer
 
+    def _needs_eager(self, args: Any, kwargs: Any) -> bool:
+        """Whether this forward must not be captured, since a graph's backward has no derivative.
+
+        A gradient penalty shows only in the backward. So a forward whose input is a leaf that
+        requires a gradient runs eagerly, until a backward has shown that there is no penalty.
+        """
+        zero_state = self.zero_state
+        if _torch.in_functorch():
+            if zero_state.config.stage == 3:
+                raise UnsupportedError(
+                    f"A transform of torch.func cannot pass through {self.label} at stage 3, whose "
+                    "weights are released as it goes. Use torch.autograd.grad, or stage 2."
+                )
+            return True
+        if zero_state.config.stage == 3 or zero_state.differentiates_twice is False:
+            return False
+        inputs = (value for value in (*args, *kwargs.values()) if type(value) is Tensor)
+        leaf = next((tensor for tensor in inputs if tensor.requires_grad and tensor.is_leaf), None)
+        if leaf is None or not torch.is_grad_enabled():
+            return False
+        if zero_state.differentiates_twice is None:
+            alive = weakref.ref(zero_state)
+
+            def note(_: Tensor) -> None:
+                hook.remove()
+                if (zero_state := alive()) is not None and not zero_state.differentiates_twice:
+                    zero_state.differentiates_twice = torch.is_grad_enabled()
+                    if not zero_state.differentiates_twice:
+                        zero_state.runtime.orders.invalidate()
+
+            hook = leaf.register_hook(note)
+        return True
+
     @contextlib.contextmanager
     def _forward(self, module: nn.Module) -> Iterator[None]:
         zero_state, runtime = self.zero_state, self.zero_state.runtime
@@ -168,7 +265,6 @@ class ModuleState:
         training = torch.is_grad_enabled() and bool(runtime.trainable)
         try:
             with runtime.forward(f"a forward of {type(module).__name__}", training=training):
-                self._parameter_guard.check()
                 zero_state.require_consistent()
                 zero_state.run_guards()
                 if training:
@@ -188,7 +284,7 @@ class ModuleState:
                 finally:
                     runtime.activations.enabled = False
                 runtime.end_forward(backward_follows=training)
-        except Exception:
+        except BaseException:
             # A second error would hide the first.
             with contextlib.suppress(Exception):
                 runtime.abandon_forward()
@@ -219,12 +315,14 @@ def sees_weights(zero_state: ZeroState) -> bool:
 
 def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
     """The whole weight in a forward or a checkpoint's recomputation, else the sharded one."""
-    if not sees_weights(zero_state):
-        if not (_torch.in_backward() and torch.is_grad_enabled()):
-            return sharded
-        zero_state.runtime.enter_backward()
-    zero_state.read_eagerly.add(param)
-    return read_weight(zero_state.runtime, param)
+    in_forward = sees_weights(zero_state)
+    if not (in_forward or (_torch.in_backward() and torch.is_grad_enabled())):
+        return sharded
+    with _torch.outside_selective_checkpoint(), _torch.outside_functorch():
+        if not in_forward:
+            zero_state.runtime.enter_backward()
+        zero_state.read_eagerly.add(param)
+        return read_weight(zero_state.runtime, param)
 
 
 # Between two graphs these run as plain Python, and are no frames to compile.

@@ -1,6 +1,7 @@
 """Gives each module a subclass in which a parameter's attribute is a marker inside a forward."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -18,13 +19,15 @@ from zerograph.capture.markers import READ
 from zerograph.capture.module_state import (
     ModuleState,
     ParameterSetGuard,
+    ParameterTable,
     call_forward,
     call_instance_forward,
     call_module,
     sees_weights,
 )
 from zerograph.capture.regions import Role, choose_roles
-from zerograph.comm.sharder import Sharder
+from zerograph.capture.save_pretrained import with_whole_weights
+from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.state import ZeroState
 
@@ -36,20 +39,20 @@ _IN_A_FORWARD = types.SimpleNamespace(
 )
 
 
-def install(model: nn.Module, zero_state: ZeroState) -> None:
+def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterSetGuard) -> None:
     """Make the model's calls and parameter reads go through its `ZeroState`."""
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
-    parameter_guard, roles = (
-        ParameterSetGuard(model),
-        choose_roles(model, zero_state.config.capture),
-    )
+    roles = choose_roles(model, zero_state.config.capture)
     frames = Frames(zero_state.config.backend, len(roles))
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
-        own = {
-            n: sharded_params[p] for n, p in _torch.own_parameters(module).items() if p is not None
-        }
+        table = _torch.own_parameters(module)
+        own = {n: sharded_params[p] for n, p in table.items() if p is not None}
+        if own:
+            table = ParameterTable(table, own)
+            _torch.set_own_parameters(module, table)
+            own = table.in_place
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
         role = roles.get(module, Role.INLINE)
@@ -57,15 +60,25 @@ def install(model: nn.Module, zero_state: ZeroState) -> None:
         vars(module)["_zerograph"] = ModuleState(
             zero_state, parameter_guard, frames, own, role, module is model, label
         )
-        module.__class__ = _subclass(type(module), tuple(own))  # type: ignore[arg-type]
+        base = _torch.module_class_under_parametrizations(module)
+        _torch.set_class_under_parametrizations(module, _subclass(base, tuple(own)))
+        parameter_guard.modules.add(module)
+
+
+def uninstall(module: nn.Module) -> None:
+    """Make one module of a compiled model a plain one for good."""
+    if vars(module).pop("_zerograph", None) is not None and isinstance(module, _Sharded):
+        _use_own_class(module)
+        _torch.set_own_parameters(module, dict(_torch.own_parameters(module)))
 
 
 @contextlib.contextmanager
 def uninstalled(model: nn.Module) -> Iterator[None]:
     """Give the modules their own classes back for a while."""
     ours: list[Any] = [(m, type(m)) for m in model.modules() if isinstance(m, _Sharded)]
-    for module, kind in ours:
-        module._zerograph.is_unwrapped, module.__class__ = True, kind.__bases__[1]
+    for module, _ in ours:
+        module._zerograph.is_unwrapped = True
+        _use_own_class(module)
     try:
         yield
     finally:
@@ -73,6 +86,11 @@ def uninstalled(model: nn.Module) -> Iterator[None]:
             module._zerograph.is_unwrapped, module.__class__ = False, kind
             # A recurrent layer has cached the whole weights meanwhile.
             vars(module).get("_flat_weights", []).clear()
+
+
+def _use_own_class(module: nn.Module) -> None:
+    subclass = _torch.module_class_under_parametrizations(module)
+    _torch.set_class_under_parametrizations(module, subclass.__bases__[1])
 
 
 def module_state_of(module: object) -> ModuleState | None:
@@ -105,6 +123,27 @@ class _Sharded:
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Say that more micro-steps follow. Reductions wait as far as stage and budget allow."""
         return self._zerograph.zero_state.no_sync()
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        """Return a compiled copy with shards of its own. All ranks call this together."""
+        self._zerograph.parameter_guard.catch_up(self._zerograph.zero_state)
+        guard = self._zerograph.parameter_guard
+        self._zerograph.zero_state.require_whole_model("copy.deepcopy")
+        with uninstalled(self):
+            twin = copy.deepcopy(self, memo)
+        guard.compile_copy(twin)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._zerograph.zero_state.__reduce_ex__(protocol)
+
+    def register_buffer(self: Any, name: str, tensor: Any, *args: Any, **kwargs: Any) -> None:
+        """Take a master back when a forward removes the parametrization that it put on a weight."""
+        table = _torch.own_parameters(self)
+        if name in getattr(table, "compiled", ()) and sees_weights(self._zerograph.zero_state):
+            table[name] = table.compiled[name].master  # type: ignore[attr-defined]
+        else:
+            super().register_buffer(name, tensor, *args, **kwargs)  # type: ignore[misc]
 
     def named_parameters(self: Any, *args: Any, **kwargs: Any) -> Any:
         if sees_weights(self._zerograph.zero_state):
@@ -139,17 +178,17 @@ class _Sharded:
         self: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         """Takes whole tensors as well as DTensors."""
-        module_state = self._zerograph
+        module_state, zero_state = self._zerograph, self._zerograph.zero_state
         for name, parameter in _torch.own_parameters(self).items():
-            value = state.get(prefix + name)
-            if not (_torch.is_dtensor(parameter) and isinstance(value, Tensor)):
+            value, key = state.get(prefix + name), prefix + name
+            if not isinstance(value, Tensor) or name not in module_state.sharded_params:
                 continue
-            if isinstance(value, DTensor) and name in module_state.sharded_params:
-                state[prefix + name] = module_state.zero_state.reshard(
-                    module_state.sharded_params[name].index, value
-                )
-            elif not isinstance(value, DTensor) and value.shape == parameter.shape:
-                state[prefix + name] = Sharder.shard_like(parameter, value)
+            if isinstance(value, DTensor):
+                value = zero_state.reshard(module_state.sharded_params[name].index, value)
+                if isinstance(parameter, DTensor):
+                    require_own_shard(key, value, parameter)
+            # Loading is no reason to widen a frozen weight that is stored in 16 bits.
+            state[key] = value.to(parameter.dtype)
         # The shards must stay the tensors that the runtime and the optimizer hold.
         metadata = {**metadata, "assign_to_params_buffers": False}
         super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[misc]
@@ -176,13 +215,22 @@ class _ShardedRecurrent(_Sharded):
 def _weight_property(name: str) -> property:
     def weight(module: Any) -> Any:
         module_state = module._zerograph
+        if name not in module_state.sharded_params:
+            return vars(module)[name] if name in vars(module) else module.__getattr__(name)
         if torch.compiler.is_compiling() and sees_weights(module_state.zero_state):
             sharded = module_state.sharded_params[name]
             return READ(sharded.handle, sharded.description)
-        return module_state.read(name, module._parameters.get(name))
+        return module_state.read(name)
+
+    # Pruning replaces the parameter with a plain attribute.
+    def assign(module: Any, value: Any) -> None:
+        vars(module)[name] = value
+
+    def delete(module: Any) -> None:
+        del vars(module)[name]
 
     _torch.skip_frame(weight.__code__)
-    return property(weight)
+    return property(weight, assign, delete)
 
 
 @functools.cache
@@ -250,7 +298,10 @@ def _named_weights(
 
 def wrapped_methods(base: type) -> dict[str, Callable[..., Any]]:
     """Those that this class has, by their names."""
-    wrappers = {"generate": _generating_together, "save_pretrained": _refusing_shards}
+    wrappers: dict[str, Callable[..., Any]] = {
+        "generate": _generating_together,
+        "save_pretrained": functools.partial(with_whole_weights, uninstalled=uninstalled),
+    }
     return {
         name: wrap(method)
         for name, wrap in wrappers.items()
@@ -283,20 +334,3 @@ def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
 
     _torch.skip_frame(wrapper.__code__)
     return functools.wraps(generate)(wrapper)
-
-
-def _refusing_shards(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
-    """It runs on one rank, which has only its own rows."""
-
-    @functools.wraps(save_pretrained)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(save_pretrained).bind(self, *args, **kwargs).arguments
-        state = kwargs.get("state_dict") or given.get("state_dict") or self.state_dict()
-        if any(isinstance(value, DTensor) for value in state.values()):
-            raise UnsupportedError(
-                "save_pretrained would get shards. Call zerograph.export(model, folder) on all "
-                "ranks, or this inside unwrap_model_for_generation."
-            )
-        return save_pretrained(self, *args, **kwargs)
-
-    return checked

@@ -11,6 +11,7 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.transports import FlatBuffer
 from zerograph.config import Config
+from zerograph.errors import CheckpointError
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec, choose_shard_dim
 from zerograph.sharding.mesh import MeshDim
@@ -23,9 +24,13 @@ class Sharder:
         self.communicator = communicator
         self._config = config
 
-    def shard(self, parameter: nn.Parameter, spec: ParamSpec) -> nn.Parameter:
-        """Shard rank 0's values. At stage 0, or after `Init`, the parameter changes in place."""
-        dtype = self._master_dtype(parameter, spec)
+    def shard(self, parameter: nn.Parameter, spec: ParamSpec, narrow: bool = True) -> nn.Parameter:
+        """Shard rank 0's values. At stage 0, or after `Init`, the parameter changes in place.
+
+        With `narrow`, a frozen parameter is stored in the compute dtype.
+        """
+        is_narrow = not parameter.requires_grad and (narrow or parameter.dtype == spec.dtype)
+        dtype = spec.dtype if is_narrow else spec.master_dtype
         gradient, parameter.grad = parameter.grad, None
         sharded = parameter
         if self._config.stage == 0:
@@ -98,8 +103,8 @@ class Sharder:
         )
 
     def widen(self, parameter: nn.Parameter, spec: ParamSpec) -> None:
-        """Give an fp32 master to a parameter that was frozen in 16 bits and now trains."""
-        dtype = self._master_dtype(parameter, spec)
+        """Give an fp32 master to a parameter that was frozen in 16 bits."""
+        dtype = spec.master_dtype
         if parameter.dtype != dtype:
             data = files.resident(_torch.local_tensor(parameter)).to(
                 self.communicator.device, dtype
@@ -132,12 +137,12 @@ class Sharder:
         communicator = self.communicator
         padded = local.new_empty(chunk * mesh_dim.size, dtype=dtype, device=communicator.device)
         flat = FlatBuffer(padded, chunk, tag=0)
-        own = flat.piece(mesh_dim.position(communicator.rank))[: local.numel()], local.reshape(-1)
+        piece = flat.piece(mesh_dim.position(communicator.rank))
+        own = piece[: local.numel()], local.reshape(-1)
+        if local.numel() < chunk:
+            piece[local.numel() :].zero_()
         communicator.wait(communicator.all_gather(f"'{name}'", [flat], [own], mesh_dim))
         return flat.data
-
-    def _master_dtype(self, parameter: Tensor, spec: ParamSpec) -> torch.dtype:
-        return spec.master_dtype if parameter.requires_grad else spec.dtype
 
     def _lies_right(self, parameter: DTensor, spec: ParamSpec) -> bool:
         """Whether all ranks can keep their parts as they are."""
@@ -155,6 +160,23 @@ def as_sharded(spec: ParamSpec, tensor: Tensor) -> ParamSpec:
     if isinstance(placement, Shard) and placement.dim != spec.dim:
         return replace(spec, dim=placement.dim)
     return spec
+
+
+def merge_edit(shard: Tensor, rows: Tensor) -> None:
+    """Write edited rows into a master's shard, which keeps its finer values elsewhere."""
+    rows = rows.to(shard.device)
+    shard.copy_(torch.where(rows == shard.to(rows.dtype), shard, rows.to(shard.dtype)))
+
+
+def require_own_shard(name: str, tensor: DTensor, parameter: DTensor) -> None:
+    """Raise for a shard that another rank has saved."""
+    saved, own = tensor.device_mesh.get_coordinate(), parameter.device_mesh.get_coordinate()
+    if saved and own and list(saved) != list(own) and tensor.placements[0].is_shard():
+        raise CheckpointError(
+            f"The tensor for '{name}' is shard {saved[0]}, which another rank saved, and this rank "
+            f"holds shard {own[0]}. Let each rank load its own file, or save with zerograph.save "
+            "or zerograph.full_state_dict, which cover all shards."
+        )
 
 
 def _placements(spec: ParamSpec) -> list[Placement]:

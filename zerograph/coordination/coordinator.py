@@ -28,6 +28,7 @@ from typing import Any, Protocol
 
 from zerograph.coordination import desync, watchdog
 from zerograph.coordination.control_channel import ControlChannel
+from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import (
     CollectiveRequest,
     DirtyState,
@@ -35,6 +36,7 @@ from zerograph.coordination.requests import (
     RankStatus,
     decide,
     edited_early,
+    must_stop,
 )
 from zerograph.errors import OffloadError, RankMismatchError, ZerographError
 
@@ -92,6 +94,7 @@ class Coordinator:
     def begin(self, phase: Phase, doing: str, timeout: float) -> None:
         """Record the phase that this rank enters, and what error messages should call it."""
         self.phase, self.doing, self.disagreed = phase, doing, False
+        interrupts.note_activity(self)
         if self.channel is not None:
             self.channel.watchdog.latest, self.channel.watchdog.timeout = doing, timeout
 
@@ -159,6 +162,8 @@ class Coordinator:
                 released = self._negotiate(facts, raised)
         finally:
             self._pinned = {}
+        if self.channel is None and interrupts.is_due and self.phase == Phase.FORWARD:
+            interrupts.raise_together()
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Return every rank's value. All ranks must be known to make this call."""
@@ -185,7 +190,11 @@ class Coordinator:
         phase, pending = self.phase or Phase.FLUSH, tuple(self._pending)
         if pending and phase == Phase.EVALUATION:
             facts = self.edits
-        status = RankStatus(phase, self.doing, pending, facts, raised, tuple(self._pinned))
+        ends_forward = not pending and phase in (Phase.FORWARD, Phase.EVALUATION)
+        is_interrupted = interrupts.is_due if ends_forward else interrupts.raised_alone
+        status = RankStatus(
+            phase, self.doing, pending, facts, raised, tuple(self._pinned), is_interrupted
+        )
         what = status.doing
         if pending:
             what += f", to {self._pinned[pending[0].model].describe(pending[0])}"
@@ -203,6 +212,10 @@ class Coordinator:
                 self._shadow(request)
             return False
         self._agreed_order.extend(decision.agreed_order)
+        if not decision.agreed_order and any(each.is_interrupted for each in distinct):
+            interrupts.raised_alone = False
+            if ends_forward and must_stop(distinct):
+                interrupts.raise_together()
         return not decision.agreed_order
 
     def _skip(self) -> None:
@@ -224,7 +237,7 @@ class Coordinator:
     ) -> None:
         """Raise if a rank that ended its evaluation has edited shards that others still gather."""
         for model in sorted(
-            {request.model for request in agreed_order if request.kind == "gather"}
+            {request.model for request in agreed_order if request.kind in ("gather", "read")}
         ):
             early = edited_early(
                 statuses, self.all_gather_object(self._pinned[model].dirty_state())
@@ -263,4 +276,4 @@ def raise_on_all_ranks(
         error, report = raised, str(raised) if ours else f"{type(raised).__name__}: {raised}"
     for rank, first in zip(coordinator.ranks, coordinator.all_gather_object(report), strict=True):
         if first is not None:
-            raise kind(f"On rank {rank}: {first.rstrip('.')}. {consequence}") from error
+            raise kind(f"On rank {rank}: {first.rstrip('.')}. {consequence}".strip()) from error

@@ -59,9 +59,15 @@ class Model(Participant, Protocol):
 class _Backward:
     """One run of autograd, through any number of models."""
 
-    def __init__(self, finish: Callable[[], None], nested: bool, coordinator: Coordinator) -> None:
+    def __init__(
+        self,
+        finish: Callable[[], None],
+        on_failure: Callable[[object], None],
+        nested: bool,
+        coordinator: Coordinator,
+    ) -> None:
         # The engine holds the callback while a backward lives, so this dies if one fails.
-        self.finish: Callable[[], object] = weakref.ref(finish)
+        self.finish: Callable[[], object] = weakref.ref(finish, on_failure)
         self.nested = nested
         self.shadowed, self.withdrawn = coordinator.shadowed, coordinator.withdrawn
         self.entered: list[int] = []
@@ -139,7 +145,7 @@ class GroupState:
             def finish() -> None:
                 self._end_backward()
 
-            self._backward = _Backward(finish, nested, self.coordinator)
+            self._backward = _Backward(finish, self._on_failure, nested, self.coordinator)
             _torch.after_backward(finish)
             if not nested:
                 self.coordinator.begin(Phase.BACKWARD, "a backward", timeout)
@@ -183,6 +189,16 @@ class GroupState:
     def _deliver_leftovers(self) -> None:
         for model in self._models(list(self.coordinator.models)):
             model.deliver_leftovers()
+
+    def _on_failure(self, _: object) -> None:
+        """Tell the other ranks of a failed backward before the script's handler can wait for them.
+
+        On one of autograd's own threads, that would race with the script.
+        """
+        if not _torch.is_foreign_thread():
+            # A second error would hide the first. If the ranks are lost, the next call says so.
+            with contextlib.suppress(Exception), _torch.outside_autograd():
+                self._recover()
 
     def _recover(self) -> None:
         """Tidy up after a backward that raised, and find out whether it did so on all ranks."""

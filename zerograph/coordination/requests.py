@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal[
     "gather",
+    "read",  # of one master outside a forward, whose index is the request's `unit`
     "reduce",  # into `p.grad`
     "reduce_for_autograd",  # into the result of `autograd.grad`
     "announce_unreduced",  # some rank has postponed these parameters' reductions
@@ -70,6 +71,8 @@ class RankStatus:
     raised: str | None = None
     # Those that the rank still has. Garbage collection differs, so they decide no agreement.
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    # Whether it has a Ctrl-C to raise at the end of this forward, or has raised one by itself.
+    is_interrupted: bool = field(default=False, compare=False)
 
 
 class Decision(NamedTuple):
@@ -98,6 +101,14 @@ def edited_early(statuses: Sequence[RankStatus], dirty_states: Sequence[DirtySta
         dirty_state.edits > fewest or (dirty_state.touched and untouched and not now)
         for now, dirty_state in zip(evaluating, dirty_states, strict=True)
     ]
+
+
+def must_stop(statuses: Collection[RankStatus]) -> bool:
+    """Whether the ranks that end a forward now raise an interrupt, with none left training."""
+    phase = min(status.phase for status in statuses)
+    others = [status for status in statuses if status.phase != phase]
+    has_stopped = any(status.is_interrupted for status in others)
+    return has_stopped or not others
 
 
 def decide(statuses: Collection[RankStatus]) -> Decision | None:

@@ -1,19 +1,26 @@
 """`zerograph.compile`."""
 
+import functools
 import itertools
 import warnings
+from collections.abc import Collection
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from zerograph.capture.modules import install
+from zerograph import _torch
+from zerograph.capture.module_state import ParameterSetGuard
+from zerograph.capture.modules import install, module_state_of, uninstall
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.comm.subgroups import contended
+from zerograph.config import Config
 from zerograph.config.reader import ConfigLike, read_config
 from zerograph.coordination.group_state import group_state_of
+from zerograph.coordination.interrupts import interrupts
+from zerograph.errors import UnsupportedError
 from zerograph.init import context, meta, preflight
 from zerograph.lookup import replace_retired, retire
 from zerograph.moe import experts
@@ -23,6 +30,7 @@ from zerograph.planning.planner import Planner
 from zerograph.process_groups import join_group, node_size_in, pick_device, use_share_of_cores
 from zerograph.sharding.layout import Layout, ParamSpec, build_layout
 from zerograph.state import ZeroState
+from zerograph.tensors import sharded_tensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,10 +50,22 @@ def compile(
             from torchrun's variables, else this process alone.
     """
     config = read_config(config)
+    preflight.check_uncompiled(model)
     preflight.check_model(model, config)
     preflight.check_leaves(model, config)
     for message in preflight.idle_offloads(config):
         warnings.warn(message, stacklevel=2)
+    _compile(model, config, process_group)
+    return model
+
+
+def _compile(
+    model: nn.Module,
+    config: Config,
+    process_group: dist.ProcessGroup | None,
+    former_masters: Collection[int] = (),
+) -> None:
+    """Compile a checked model. The former masters, given by their ids, keep their precision."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     devices = (tensor.device for tensor in tensors if not tensor.is_meta)
     device = pick_device(process_group, next(devices, torch.device("cpu")))
@@ -71,18 +91,57 @@ def compile(
     mesh_dims = (mesh_dim for unit in layout.units for mesh_dim in unit.sharding.mesh_dims)
     communicator.open(mesh_dims, contended(layout))
     sharder = Sharder(communicator, config)
+    shared = preflight.find_shared_memory(model, config)
     unset = meta.materialize(model, config, group)
     with context.suspended():
-        _shard(model, layout, sharder, own_experts, reserved)
+        _shard(model, layout, sharder, own_experts, reserved, former_masters)
+        parameters = dict(model.named_parameters())
+        for first, second in shared:
+            _torch.replace_local(parameters[second], _torch.local_tensor(parameters[first]))
         zero_state = ZeroState(
             planner, list(model.parameters()), communicator, group_state, sharder
         )
+        zero_state.find_shared_memory()
+        sharded_tensor.adopt_masters(zero_state)
         if unset:
             zero_state.guards.append(meta.guard(model, unset))
-        install(model, zero_state)
+        compile_copy = functools.partial(_compile_copy, config=config, group=group)
+        install(model, zero_state, ParameterSetGuard(model, _compile_again, compile_copy))
         watch_optimizers()
+        interrupts.install()
         zero_state.gather_ahead(_COMPILE, wait=True)
-    return model
+
+
+def _compile_copy(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
+    for module in model.modules():
+        vars(module).pop("_zerograph", None)
+    _compile(model, config, group, set(map(id, model.parameters())))
+
+
+def _compile_again(model: nn.Module, changed: str) -> None:
+    """Lay out a model whose parameters have changed. Those that stay keep their identities."""
+    found = [state for module in model.modules() if (state := module_state_of(module))]
+    zero_state, config = found[0].zero_state, found[0].zero_state.config
+    doing = f"compiling the model again for the change of '{changed}'"
+    zero_state.require_whole_model(f"Compiling again, for the change of '{changed}',")
+    zero_state.assert_same_across_ranks(doing)
+    # A compiled model that has become a part of this one is taken over.
+    guards = {state.zero_state: state.parameter_guard for state in found}
+    for other in guards:
+        if other.keepers or (other.config, other.group_state) != (config, zero_state.group_state):
+            raise UnsupportedError(
+                f"'{changed}' was added, removed or replaced after zerograph.compile. That works "
+                "neither once ZenFlow steps the model, nor with parts that were compiled with "
+                "other settings. Finish the model before compiling it."
+            )
+    preflight.check_model(model, config, guards)
+    for other, guard in guards.items():
+        other.complete_gradients(doing)
+        other.close()
+        for module in guard.modules:
+            uninstall(module)
+    former_masters = {id(master) for other in guards for master in other.params}
+    _compile(model, config, zero_state.communicator.group, former_masters)
 
 
 def _shard(
@@ -91,6 +150,7 @@ def _shard(
     sharder: Sharder,
     own_experts: experts.Assignment,
     reserved: dict[ParamSpec, Tensor],
+    former_masters: Collection[int],
 ) -> None:
     """Shard rank 0's values. Every rank takes part for every tensor, other ranks' experts too."""
     with experts.only(own_experts):
@@ -100,7 +160,9 @@ def _shard(
             sharder.from_first(name, old)
             continue
         spec = specs[id(old)]
-        if (new := sharder.shard(old, spec)) is not old:
+        for tensor in (old.grad, old):
+            sharded_tensor.release(tensor)
+        if (new := sharder.shard(old, spec, narrow=id(old) not in former_masters)) is not old:
             retire(old, new)
         storage_tiers.place_master(new, spec, reserved)
     replace_retired(model.modules())

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,17 +20,26 @@ from zerograph.init.context import init_group_of
 from zerograph.lookup import current
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
-from zerograph.state import zero_states
+from zerograph.state import ZeroState, zero_states
+from zerograph.tensors.narrowed import NarrowedParameter
+from zerograph.tensors.sharded_tensor import ShardedTensor
+from zerograph.tensors.whole_tensor import WholeTensor
 
 
-def check_model(model: nn.Module, config: Config) -> None:
-    """Raise for a model that cannot be sharded."""
+def check_uncompiled(model: nn.Module) -> None:
+    """Raise unless this is a module of which no part is compiled."""
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     for path, module in model.named_modules():
         what = f"'{path}'" if path else "The model"
         if module_state_of(module) is not None:
             raise UnsupportedError(f"{what} is compiled already. Call zerograph.compile once.")
+
+
+def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] = ()) -> None:
+    """Raise for a model that cannot be sharded. It may have the masters of the `former` states."""
+    for path, module in model.named_modules():
+        what = f"'{path}'" if path else "The model"
         if "FSDPModule" in {kind.__name__ for kind in type(module).__mro__}:
             raise UnsupportedError(f"{what} is sharded by FSDP. Pass the plain module.")
         if _torch.is_compiled_wrapper(module) or isinstance(
@@ -50,8 +60,9 @@ def check_model(model: nn.Module, config: Config) -> None:
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
-    _refuse_shared_memory(model)
-    taken = {id(parameter) for zero_state in zero_states() for parameter in zero_state.params}
+    find_shared_memory(model, config)
+    others = (zero_state for zero_state in zero_states() if zero_state not in former)
+    taken = {id(parameter) for zero_state in others for parameter in zero_state.params}
     for name, parameter in model.named_parameters():
         parameter = current(parameter)
         if isinstance(parameter, DTensor) and config.stage == 0 and id(parameter) not in taken:
@@ -59,7 +70,9 @@ def check_model(model: nn.Module, config: Config) -> None:
                 f"'{name}' is sharded, and stage 0 shards nothing. Choose a higher stage, or "
                 "give Init this config."
             )
-        plain = type(parameter) is nn.Parameter or _is_from_init(parameter)
+        plain = type(parameter) in (nn.Parameter, NarrowedParameter, WholeTensor) or _is_from_init(
+            parameter
+        )
         if not plain or parameter.layout != torch.strided or id(parameter) in taken:
             raise UnsupportedError(
                 f"'{name}' is a {type(parameter).__name__} with layout {parameter.layout}. Only "
@@ -68,31 +81,36 @@ def check_model(model: nn.Module, config: Config) -> None:
 
 
 def _is_from_init(parameter: Any) -> bool:
-    if not _torch.is_dtensor(parameter):
+    if not (_torch.is_dtensor(parameter) or isinstance(parameter, ShardedTensor)):
         return False
     return [type(placement) for placement in parameter.placements] in ([Shard], [Replicate])
 
 
-def _refuse_shared_memory(model: nn.Module) -> None:
-    """Raise for two parameters with the same elements, which sharding would separate."""
+def find_shared_memory(model: nn.Module, config: Config) -> list[tuple[str, str]]:
+    """List the pairs of parameters with the same elements, or raise if they could not stay so."""
     ranges = sorted(
-        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name, p.requires_grad)
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name)
         for name, p in model.named_parameters()
         if type(p) is nn.Parameter and p.layout == torch.strided and not p.is_meta
         # An open `Init` block would gather its parameters for this.
         if p.numel() and p.is_contiguous() and init_group_of(p) is None
     )
-    for first, second in itertools.pairwise(ranges):
-        (device, _, end, name, trains), (other_device, start, _, other, other_trains) = (
-            first,
-            second,
-        )
-        if device == other_device and start < end and (trains or other_trains):
+    parameters, pairs = dict(model.named_parameters()), []
+    offloads = config.stage > 0 and (config.offload_optimizer or config.offload_param)
+    for (device, _, end, name), (other_device, start, _, other) in itertools.pairwise(ranges):
+        first, second = parameters[name], parameters[other]
+        if device != other_device or start >= end:
+            continue
+        kinds = {(p.data_ptr(), p.shape, p.dtype, p.requires_grad) for p in (first, second)}
+        if len(kinds) == 1 and config.stage < 3 and not offloads:
+            pairs.append((name, other))
+        elif first.requires_grad or second.requires_grad:
             raise UnsupportedError(
                 f"'{name}' and '{other}' share their memory, and sharding would untie them. To "
                 "tie them, assign the parameter itself, as in b.weight = a.weight. Otherwise "
                 "clone one."
             )
+    return pairs
 
 
 def check_leaves(model: nn.Module, config: Config) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph import _torch
+from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import zero_state_of
 from zerograph.optim import dispatch, offloaded_state, step_hooks, updates
@@ -76,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):
     skipped_steps = _outcome("_skipped_steps")
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
-        self._zero_state = zero_state = zero_state_of(model)
+        self._model, zero_state = model, zero_state_of(model)
         if optimizer is None:
             optimizer = build_optimizer(zero_state.config.optimizer, model.parameters())
         if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Optimizer):
@@ -111,6 +112,10 @@ class Optimizer(torch.optim.Optimizer):
         return getattr(inner, name)
 
     @property
+    def _zero_state(self) -> ZeroState:
+        return zero_state_of(self._model)
+
+    @property
     def loss_scale(self) -> float:
         """The factor that `scale` applies. Outside fp16 it is 1."""
         self._scale_was_used = True
@@ -132,6 +137,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ConfigError("The config has no 'scheduler'. Add one, or build your own.")
         return build_scheduler(self._zero_state.config.scheduler, self)
 
+    @interrupts.held()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Unscale, clip and update, or skip on all ranks. All ranks call this together."""
         if _torch.in_backward():
@@ -227,12 +233,9 @@ class Optimizer(torch.optim.Optimizer):
         step_hooks.require_elementwise(self.optimizer)
 
     def _zero_states(self) -> list[ZeroState]:
-        zero_states = list(
-            dict.fromkeys([self._zero_state, *step_hooks.zero_states_of(self.optimizer)])
-        )
-        if any(
-            zero_state.group_state is not self._zero_state.group_state for zero_state in zero_states
-        ):
+        own = self._zero_state
+        zero_states = list(dict.fromkeys([own, *step_hooks.zero_states_of(self.optimizer)]))
+        if any(zero_state.group_state is not own.group_state for zero_state in zero_states):
             raise UnsupportedError(
                 "The optimizer has parameters of models in different process groups, which have "
                 "no common norm. Give each model an optimizer of its own."

@@ -17,9 +17,13 @@ from torch.optim.optimizer import (
 
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder
-from zerograph.errors import UnsupportedError
+from zerograph.coordination.interrupts import interrupts
+from zerograph.coordination.requests import Phase
+from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.lookup import RetiredParameter, current
 from zerograph.state import ZeroState, lookup, zero_states
+from zerograph.tensors.local_ops import is_aligned
+from zerograph.tensors.sharded_tensor import ShardedTensor, trace_as_dtensors
 
 _NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
 _STEP = "an optimizer step"
@@ -51,6 +55,26 @@ def adopt(optimizer: Optimizer) -> None:
         for param in zero_state.layout.uneven_params:
             state = optimizer.state.get(zero_state.params[param], {})
             state.update({key: zero_state.reshard(param, value) for key, value in state.items()})
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, ShardedTensor):
+            for value in state.values():
+                if type(value) is DTensor:
+                    _adopt_loaded(parameter, value)
+
+
+def _adopt_loaded(parameter: ShardedTensor, value: DTensor) -> None:
+    """Make a tensor from a file a `ShardedTensor`, or raise on all ranks if it is another's."""
+    sharded = lookup(parameter)
+    try:
+        if is_aligned(value, parameter) and type(_torch.local_tensor(value)) is Tensor:
+            parameter.adopt_dtensor(value)
+    except CheckpointError:
+        if sharded is None:
+            raise
+        # The other ranks are about to complete their gradients, and get the error there.
+        zero_state = sharded.zero_state
+        with zero_state.group_state.activity(Phase.FLUSH, _STEP, zero_state.config.timeout):
+            raise
 
 
 def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
@@ -153,16 +177,19 @@ def watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if optimizer in exempt:
-        return
-    adopt(optimizer)
-    for zero_state in zero_states_of(optimizer):
-        _review_config(optimizer, zero_state)
-        agree(optimizer, zero_state)
-    require_elementwise(optimizer)
+    if optimizer not in exempt:
+        adopt(optimizer)
+        for zero_state in zero_states_of(optimizer):
+            _review_config(optimizer, zero_state)
+            agree(optimizer, zero_state)
+        require_elementwise(optimizer)
+    trace_as_dtensors(True)
+    interrupts.hold(True)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    trace_as_dtensors(False)
+    interrupts.hold(False)
     if optimizer in exempt:
         return
     count_edits(optimizer)

@@ -3,14 +3,16 @@
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, Transfer
+from zerograph.comm.sharder import merge_edit
 from zerograph.comm.transports import FlatBuffer, packets_by_parameter
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import UnsupportedError
@@ -39,11 +41,31 @@ class GatheredUnit:
     attached: dict[int, Tensor] | None = None
 
 
+class Weight(Tensor):
+    """A gathered weight as eager code sees it. An edit through `data` counts as any other."""
+
+    __torch_function__ = _torch.call_without_torch_function
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.detach().copy_(value.detach())
+
+    def set_(self, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """Assign as `data` does. A parametrization assigns a weight to itself, which is no edit."""
+        if source is not self:
+            self.data = source
+        return self
+
+
 def edit_error(name: str) -> UnsupportedError:
     """Build the error for a forward that writes to a weight."""
     return UnsupportedError(
         f"The forward changes '{name}' in place, but it sees a copy, so the change would be "
-        "lost. Edit the parameter between steps, or make it a buffer."
+        "lost at stage 3. Edit the parameter between steps, make it a buffer, or use stage 2."
     )
 
 
@@ -57,6 +79,7 @@ class Gatherer:
         params: Sequence[Tensor],
         communicator: Communicator,
         copy_engine: CopyEngine,
+        keeps_edits: bool,
     ) -> None:
         self.held: dict[int, GatheredUnit] = {}
         self.pool = BufferPool(communicator.device)
@@ -67,6 +90,7 @@ class Gatherer:
         self._params = params
         self._communicator = communicator
         self._plan = plan
+        self._keeps_edits = keeps_edits
         self._resident_pools: dict[int, BufferPool] = {}
         self._unit_in: dict[int, int] = {}
         self._stale_units: set[int] = set()
@@ -164,13 +188,15 @@ class Gatherer:
     def release(self, unit: int) -> None:
         """Drop the unit's weights, so that its buffer returns to the pool."""
         self.wait(unit)
-        self._check_unedited(self.held.pop(unit))
+        self._take_edits(self.held.pop(unit))
 
     def detach(self) -> None:
         """Detach the weights from this forward's autograd graph, so that the next attaches them."""
         for unit, held in list(self.held.items()):
             held.attached = None
-            if any(_torch.version(held.weights[p]) != v for p, v in held.versions.items()):
+            if self._keeps_edits:
+                self._take_edits(held)
+            elif any(_torch.version(held.weights[p]) != v for p, v in held.versions.items()):
                 self.release(unit)
 
     def weight(self, param: int) -> Tensor:
@@ -251,15 +277,24 @@ class Gatherer:
 
     def is_current(self) -> bool:
         """Whether all sharded units are gathered and, as far as this rank knows, up to date."""
-
-        def is_unchanged(param: int, shard: Tensor) -> bool:
-            spec = self._layout.specs[param]
-            own = spec.shard_of(self.wait(spec.unit).weights[param], self._communicator.rank)
-            return torch.equal(own, shard.to(own))
-
         if self._stale_units or self.sharded_units - self.held.keys():
             return False
-        return self.dirty_tracker.verify_clean(self._in_sharded_units, is_unchanged)
+        return self.dirty_tracker.verify_clean(self._in_sharded_units, self._is_unchanged)
+
+    def current_weight(self, param: int) -> Tensor | None:
+        """Return the parameter's weight if it is gathered exactly, and its shard is unedited."""
+        unit = self._layout.specs[param].unit
+        if unit not in self.held or unit in self._stale_units:
+            return None
+        if self._layout.units[unit].sharding.quantized_weights:
+            return None
+        is_clean = self.dirty_tracker.verify_clean([param], self._is_unchanged)
+        return self.wait(unit).weights[param] if is_clean else None
+
+    def _is_unchanged(self, param: int, shard: Tensor) -> bool:
+        spec = self._layout.specs[param]
+        own = spec.shard_of(self.wait(spec.unit).weights[param], self._communicator.rank)
+        return torch.equal(own.to(shard.device), shard.to(own.dtype))
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters."""
@@ -291,7 +326,7 @@ class Gatherer:
         for param in members.params:
             spec, master = layout.specs[param], self._params[param]
             local = _torch.local_tensor(master)
-            if type(master) is torch.nn.Parameter and local.dtype == spec.dtype:
+            if not isinstance(master, DTensor) and local.dtype == spec.dtype:
                 held.weights[param] = local.contiguous()
                 continue
             if spec.dtype not in typed:
@@ -319,10 +354,17 @@ class Gatherer:
             )
         return held
 
-    def _check_unedited(self, held: GatheredUnit) -> None:
+    def _take_edits(self, held: GatheredUnit) -> None:
+        """Write what a forward has changed in these weights into the masters, or raise."""
         for param, version in held.versions.items():
-            if _torch.version(held.weights[param]) != version:
-                raise edit_error(self._layout.specs[param].name)
+            weight, spec = held.weights[param], self._layout.specs[param]
+            if _torch.version(weight) == version:
+                continue
+            if not self._keeps_edits or spec.sharding.quantized_weights:
+                raise edit_error(spec.name)
+            held.versions[param] = _torch.version(weight)
+            shard = _torch.local_tensor(self._params[param])
+            merge_edit(shard, spec.shard_of(weight, self._communicator.rank))
 
 
 class AllGatherLauncher:

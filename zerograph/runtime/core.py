@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.comm.communicator import Communicator
+from zerograph.comm.sharder import Sharder
 from zerograph.compile_log import CompileLog
 from zerograph.config import Config
 from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
+from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import CollectiveRequest, DirtyState, Phase
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.offload import copy_engine
@@ -61,17 +62,19 @@ class Runtime:
         number: int,
         planner: Planning,
         params: Sequence[Tensor],
-        communicator: Communicator,
+        sharder: Sharder,
         group_state: GroupState,
         measure_budget: Callable[[], None],
+        refresh: Callable[[], None],
     ) -> None:
         self.layout = layout = planner.layout
         config = planner.config
         self.params = params
-        self.communicator = communicator
+        self.communicator = communicator = sharder.communicator
+        self._sharder = sharder
         self.group_state = group_state
         self.compile_log = CompileLog(communicator.rank)
-        self._measure_budget = measure_budget
+        self._measure_budget, self._refresh = measure_budget, refresh
         self._stays_whole = config.stage < 3
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
         self._ran_alone = False
@@ -80,12 +83,20 @@ class Runtime:
         self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
         self.activations = Activations(self.copy_engine, config.activation_threshold)
         self.offloaded_states = OffloadedStates(self.copy_engine)
-        self.gatherer = Gatherer(layout, schedules.plan, params, communicator, self.copy_engine)
+        self.gatherer = Gatherer(
+            layout, schedules.plan, params, communicator, self.copy_engine, self._stays_whole
+        )
         self.reducer = Reducer(
             layout, schedules.plan, params, communicator, self.copy_engine, self.flush
         )
         self.handles = Handles(
-            number, layout, params, self.reducer, group_state, self._finish_reductions
+            number,
+            layout,
+            params,
+            self.reducer,
+            group_state,
+            self._finish_reductions,
+            self.add_gradient,
         )
         self.executor = TensorExecutor(
             layout,
@@ -164,7 +175,7 @@ class Runtime:
     def gather_ahead(self, doing: str) -> None:
         """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
         if self._stays_whole and self.gatherer.sharded_units and not self.group_state.busy:
-            with self.forward(doing, training=True):
+            with interrupts.held(), self.forward(doing, training=True):
                 self._catch_up()
             self._return_to_user()
 
@@ -172,6 +183,8 @@ class Runtime:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
         if self.group_state.enter_backward(self.communicator.model, self.communicator.timeout):
             self.offloaded_states.fetch((*WEIGHTS, "lp_grads"))
+            # A forward since this one's, as under `disable_adapter`, may have seen others train.
+            self._refresh()
             self.backwards += 1
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
@@ -223,7 +236,8 @@ class Runtime:
         """Take part in a collective that only other ranks need."""
         # The collective's buffers take the place that the budget has for a running reduction.
         self.reducer.wait()
-        self.offloaded_states.fetch(WEIGHTS if request.kind == "gather" else ("lp_grads",))
+        if request.kind != "read":
+            self.offloaded_states.fetch(WEIGHTS if request.kind == "gather" else ("lp_grads",))
         with torch.inference_mode(False), torch.no_grad():
             if request.kind == "gather":
                 self.gatherer.shadow(request)
@@ -236,6 +250,8 @@ class Runtime:
                     name = self.layout.specs[request.params[0]].name
                     warnings.warn(desync.missed_edit(name), stacklevel=1)
                 self.gatherer.mark_stale(request.params)
+            elif request.kind == "read":
+                self._read(request)
             elif request.kind == "measure":
                 self._measure_budget()
             else:
@@ -246,6 +262,8 @@ class Runtime:
         """Describe the request for an error message, in words that can follow 'to'."""
         if request.kind in _PURPOSES:
             return _PURPOSES[request.kind]
+        if request.kind == "read":
+            return f"gather '{self.layout.specs[request.unit].name}'"
         verb = "gather" if request.kind == "gather" else "reduce the gradients of"
         return f"{verb} '{self.layout.units[request.unit].name}'"
 
@@ -264,6 +282,32 @@ class Runtime:
         with profiler_range("read", [self.layout.units[unit].name]):
             self.executor.read(unit)
         return self.gatherer.held[unit]
+
+    def reading(self, param: int) -> contextlib.AbstractContextManager[None]:
+        """Wrap a use of a whole master outside a forward, which ranks may make differently."""
+        if not self.group_state.busy:
+            self.group_state.coordinator.edits = self.dirty_state().edits
+        doing = f"a read of '{self.layout.specs[param].name}'"
+        return self.group_state.activity(Phase.EVALUATION, doing, self.communicator.timeout)
+
+    def read(self, param: int, *, as_computed: bool) -> Tensor:
+        """All-gather a copy of one master, in its own dtype or at least in the compute dtype."""
+        algorithm = "cast" if as_computed else ""
+        request = CollectiveRequest("read", self.communicator.model, param, algorithm=algorithm)
+        with self.reading(param):
+            return self._read(self.group_state.coordinator.take(request))
+
+    def _read(self, request: CollectiveRequest) -> Tensor:
+        spec = self.layout.specs[request.unit]
+        dtype = spec.dtype if request.algorithm else None
+        return self._sharder.whole(self.params[request.unit], spec, dtype)
+
+    def add_gradient(self, param: int, gradient: Tensor) -> None:
+        """Take this rank's gradient from a use of the master outside the model's forward."""
+        refuse_double_backward(f"'{self.layout.specs[param].name}'")
+        self.enter_backward()
+        spec = self.layout.specs[param]
+        self.executor.add_gradients(spec.unit, {param: gradient.to(spec.dtype)})
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -387,6 +431,16 @@ class Runtime:
         gatherer.drop_stale()
         if self._stays_whole and (missing := gatherer.sharded_units - gatherer.held.keys()):
             self.executor.gather_all(missing)
+
+
+def refuse_double_backward(what: str = "a zerograph model") -> None:
+    """Raise if the running backward is recording a graph of its own."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"Double backward (create_graph=True) cannot pass through {what} here. It works for "
+            "the gradient of an input that is a leaf, at stages 0 to 2. Otherwise leave the model "
+            "that needs it uncompiled."
+        )
 
 
 def _nested(inner: str, outer: str) -> UnsupportedError:

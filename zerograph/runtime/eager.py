@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.errors import UnsupportedError
 from zerograph.offload.activations import Saved
-from zerograph.runtime.core import Runtime
+from zerograph.runtime.all_gather import Weight
+from zerograph.runtime.core import Runtime, refuse_double_backward
 from zerograph.runtime.dirty_tracking import Versions
 
 
@@ -38,26 +38,37 @@ class _Attach(torch.autograd.Function):
         return (None,) * (3 + len(gradients))
 
 
-def refuse_double_backward() -> None:
-    """Raise if the running backward is recording a graph of its own."""
-    if torch.is_grad_enabled():
-        raise UnsupportedError(
-            "Double backward (create_graph=True) cannot pass through a zerograph model, whose "
-            "weights are released as backward goes. Leave the model that needs it uncompiled."
-        )
-
-
 def read_weight(runtime: Runtime, param: int) -> Tensor:
     """Return the parameter's unsharded weight, tied into autograd if it trains."""
     unit = runtime.layout.specs[param].unit
     held = runtime.need(unit)
     if not torch.is_grad_enabled() or param not in runtime.trainable:
-        return held.weights[param]
+        return held.weights[param].as_subclass(Weight)
     if held.attached is None:
         params = [p for p in runtime.layout.units[unit].params if p in runtime.trainable]
         weights = _Attach.apply(runtime, unit, params, *map(runtime.handles.of, params))
+        for weight in weights:
+            weight.__class__ = Weight
         held.attached = dict(zip(params, weights, strict=True))
     return held.attached[param]
+
+
+class _AttachCopy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runtime: Runtime, param: int, whole: Tensor, handle: Tensor) -> Tensor:
+        ctx.runtime, ctx.param = runtime, param
+        return whole.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        ctx.runtime.add_gradient(ctx.param, gradient)
+        return None, None, None, None
+
+
+def attach_copy(runtime: Runtime, param: int, whole: Tensor) -> Tensor:
+    """Tie a whole copy of a master into autograd, for a use outside the model's forward."""
+    attached: Tensor = _AttachCopy.apply(runtime, param, whole, runtime.handles.of(param))
+    return attached
 
 
 class _WeightNote(NamedTuple):
@@ -113,7 +124,7 @@ def user_hooks_saved_tensors() -> bool:
 
 
 def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_conj():
+    if type(tensor) not in (Tensor, Weight) or tensor.layout != torch.strided or tensor.is_conj():
         return None
     unit, cast_of = runtime.gatherer.unit_under(tensor), None
     if unit is None:

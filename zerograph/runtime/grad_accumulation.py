@@ -36,6 +36,7 @@ class UnreducedGrad(Tensor):
 
     local: Tensor | None
     reduced: Tensor | None
+    stands_in = True
     _flush: Callable[[], Callable[[], None] | None]
 
     @classmethod

@@ -4,6 +4,7 @@ A handle holds a parameter id, which names its model and its parameter. Since th
 not a constant, one compiled graph can run every block, and every model, of the same shape.
 """
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.coordination import desync
@@ -58,6 +60,11 @@ class _HandleFunction(torch.autograd.Function):
         return None if handles is None else handles.collect(ctx.param), None, None, None
 
 
+def _on_gradient(alive: Callable[[], "Handles | None"], param: int, gradient: Any) -> Tensor | None:
+    handles = None if gradient is None else alive()
+    return None if handles is None else handles.divert(param, gradient)
+
+
 class Handles:
     """Makes one model's handles, and finds out which gradients a backward asks for."""
 
@@ -69,6 +76,7 @@ class Handles:
         reducer: Reducer,
         group_state: GroupState,
         finish_reductions: Callable[[], None],
+        add_gradient: Callable[[int, Tensor], None],
     ) -> None:
         first = model_number * PARAM_IDS_PER_MODEL
         self._params = params
@@ -76,6 +84,11 @@ class Handles:
         self._reducer = reducer
         self._group_state = group_state
         self._finish_reductions = weakref.WeakMethod(finish_reductions)
+        self._add_gradient = weakref.WeakMethod(add_gradient)
+        # The means that are on their way through autograd to their parameters.
+        self._returned: dict[int, Tensor] = {}
+        # A weak reference to the engine's method that says what a backward's loss lacks.
+        self.missing_scale: Callable[[], Callable[[], float] | None] = lambda: None
         # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
         self._frozen = [
@@ -100,6 +113,8 @@ class Handles:
                 self._attached[param] = _mark(handle)
                 accumulator = self._accumulators[param] = handle.grad_fn.next_functions[0][0]
             _torch.accumulate_locally(parameter, accumulator)
+            hook = functools.partial(_on_gradient, weakref.ref(self), param)
+            _torch.set_first_gradient_hook(parameter, hook)
             if (spec := self._specs[param]).placement != ON_DEVICE:
                 accumulator.register_hook(lambda *_: storage_tiers.place_gradient(parameter, spec))
         return self._attached[param]
@@ -109,6 +124,14 @@ class Handles:
         if param in self._attached:
             self._former[param].add(self._attached.pop(param).grad_fn)
         return self.of(param)
+
+    def close(self) -> None:
+        """Let go of the parameters' autograd nodes, which remember their shapes."""
+        for param in self._attached:
+            _torch.set_first_gradient_hook(self._params[param], None)
+            _torch.forget_accumulator(self._params[param])
+        self._attached.clear()
+        self._accumulators.clear()
 
     def sent(self, params: Iterable[int]) -> list[int]:
         """List those of the parameters whose gradients the running backward asks of this rank.
@@ -132,10 +155,15 @@ class Handles:
                     self._incomplete = True
         return kept if self._group_state.weight else []
 
+    def weight(self) -> float:
+        """Return the factor on the running backward's gradients, from `join` and from an engine."""
+        factor = None if self._reducer.in_autograd_grad else self.missing_scale()
+        return self._group_state.weight * (1.0 if factor is None else factor())
+
     def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """Return the gradients to reduce, scaled by the weight that `join` gives this batch."""
-        weight = self._group_state.weight
+        """Return the gradients to reduce, times their `weight`."""
         dense = {param: gradients[param].detach().to_dense() for param in self.sent(gradients)}
+        weight = self.weight()
         return dense if weight == 1 else {param: g * weight for param, g in dense.items()}
 
     def collect(self, param: int) -> Tensor | None:
@@ -150,20 +178,49 @@ class Handles:
         reducer.autograd_grad_params.discard(param)
         gradient = reducer.for_autograd.pop(param, None)
         # Autograd takes a view of it, out of any subclass's sight.
-        return None if gradient is None else _torch.at_its_rows(gradient)
+        if gradient is not None:
+            gradient = self._returned[param] = _torch.at_its_rows(gradient)
+        return gradient
+
+    def divert(self, param: int, gradient: Tensor) -> Tensor | None:
+        """Send a gradient that reaches the parameter past its handle to the reducer.
+
+        It comes from a use of a plain parameter outside the forward, or from a custom autograd
+        function. The result is what autograd should go on with.
+        """
+        mean = self._returned.pop(param, None)
+        add_gradient = self._add_gradient()
+        if isinstance(gradient, DTensor) or gradient is mean or add_gradient is None:
+            return None
+        add_gradient(param, gradient if mean is None else gradient.to_dense() - mean)
+        if param not in self._reducer.for_autograd:
+
+            def drop(_: Any) -> tuple[None]:
+                hook.remove()
+                return (None,)
+
+            hook = self._accumulators[param].register_prehook(drop)
+            return None
+        own = self.collect(param)
+        self._returned.pop(param, None)
+        if own is None:
+            return torch.zeros_like(self._params[param]) if mean is None else mean
+        return own.to(gradient.dtype) if mean is None else mean + own
 
     def deliver_leftovers(self) -> None:
         """Run the hooks of parameters that only other ranks' backwards reached."""
         reducer = self._reducer
         left = {param: g for param, g in sorted(reducer.for_autograd.items()) if g is not None}
         unreachable = sorted(reducer.autograd_grad_params & left.keys())
+        self._returned.clear()
         reducer.for_autograd.clear()
         reducer.autograd_grad_params.clear()
         if unreachable:
             name = self._specs[unreachable[0]].name
             raise RankMismatchError(desync.unreachable(name, dist.get_rank()))
         for param, gradient in left.items():
-            self._params[param].backward(_torch.at_its_rows(gradient))
+            mean = self._returned[param] = _torch.at_its_rows(gradient)
+            self._params[param].backward(mean)
 
     def _is_reached(self, param: int) -> bool:
         if _torch.will_execute(self._accumulators[param]):

@@ -94,7 +94,7 @@ class TensorExecutor(Executor):
         arguments += map(self.weights.weight, node.weights)
         places = {graph.gradient_of[node.outputs[place]]: place for place in node.products}
         sums: dict[int, Tensor] = {}
-        if places and self._group_state.weight == 1:
+        if places and self._handles.weight() == 1:
             found = self.gradients.open_sums(self._handles.sent(places))
             sums = {places[param]: total for param, total in found.items()}
         with adding_to(sums):

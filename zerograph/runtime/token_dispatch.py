@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from zerograph.coordination.requests import CollectiveRequest
-from zerograph.runtime.core import Runtime
-from zerograph.runtime.eager import refuse_double_backward
+from zerograph.runtime.core import Runtime, refuse_double_backward
 
 
 class TokenDispatcher:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.errors import UnsupportedError
+from zerograph.tensors.sharded_tensor import public_attributes
 
 
 def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
@@ -21,7 +22,9 @@ def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
     copy = nn.Parameter(whole, requires_grad=can_train)
     if can_train:
         copy.register_hook(refuse)
-    vars(copy).update({key: value for key, value in vars(master).items() if key != "_is_param"})
+    vars(copy).update(
+        {key: value for key, value in public_attributes(master).items() if key != "_is_param"}
+    )
     copy.requires_grad_(master.requires_grad)
     return copy
 

@@ -33,6 +33,7 @@ class _Gathered(DTensor):
 
     __slots__ = ()
     whole: nn.Parameter
+    stands_in = True
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -67,6 +68,7 @@ class _Loan:
         self.whole = parameter
         if isinstance(parameter, DTensor):
             self.whole = lend(sharder.whole(parameter, spec), parameter, spec.name, _BLOCK)
+            self._class = type(parameter)
             vars(parameter)["whole"], parameter.__class__ = self.whole, _Gathered
         else:
             # One that is whole already is edited in place. The view keeps Init from parking it.
@@ -78,7 +80,7 @@ class _Loan:
         value, parameter = self.whole.detach(), self.parameter
         edited = fingerprint(value) != self.print
         if isinstance(parameter, _Gathered):
-            self.parameter.__class__ = DTensor
+            self.parameter.__class__ = self._class
             del vars(parameter)["whole"]
             # Its rows may be offloaded, or have come back meanwhile.
             _torch.replace_local(parameter, _torch.local_tensor(parameter))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from zerograph import _torch
 from zerograph.capture.module_state import cast_inputs
 from zerograph.capture.modules import module_state_of, uninstalled
+from zerograph.comm.sharder import merge_edit
 from zerograph.errors import RankMismatchError, UnsupportedError
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
@@ -144,11 +145,8 @@ def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
                 "before the block ends, or use GatheredParameters with a modifier_rank."
             )
     for param in edited:
-        master = zero_state.params[param]
-        shard = _torch.local_tensor(master)
-        rows = specs[param].shard_of(copies[param], zero_state.rank).to(shard.device)
-        # A master is finer than its 16-bit copy, and keeps that where the copy has not changed.
-        shard.copy_(torch.where(rows == shard.to(rows.dtype), shard, rows.to(shard.dtype)))
+        shard = _torch.local_tensor(zero_state.params[param])
+        merge_edit(shard, specs[param].shard_of(copies[param], zero_state.rank))
 
 
 def _is_undone(copy: Tensor, original: Tensor) -> bool:

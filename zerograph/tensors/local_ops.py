@@ -1,0 +1,243 @@
+"""The ops that run on each rank's shard. Each returns `NotImplemented` if it needs whole ones."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from zerograph import _torch
+from zerograph.comm.sharder import require_own_shard
+from zerograph.tensors import shards
+from zerograph.tensors.ops import Op
+from zerograph.tensors.shards import Shard
+from zerograph.tensors.whole_tensor import mark_whole
+
+Function = Callable[..., Any]
+
+
+def is_aligned(tensor: DTensor, reference: Shard) -> bool:
+    """Whether this rank holds the same elements of both. Another rank's shard raises."""
+    if not _torch.is_sharded_alike(tensor, reference):
+        return False
+    if not isinstance(tensor, Shard):
+        require_own_shard(reference._origin.spec.name, tensor, reference)
+    return True
+
+
+def refuse_leaf(tensor: Tensor) -> None:
+    """Raise torch's error for an in-place op on a leaf that requires a gradient."""
+    if tensor.is_leaf and shards.records(tensor):
+        raise RuntimeError(
+            "a leaf Variable that requires grad is being used in an in-place operation."
+        )
+
+
+def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op that works element by element."""
+    values = [*args, *kwargs.values()]
+    operands = [value for value in values if isinstance(value, Tensor)]
+    target = args[0] if op.in_place else kwargs.get("out")
+    reference = _reference(operands, target)
+    if reference is None or (op.name == "where" and len(values) == 1):
+        return NotImplemented
+    is_recorded = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    if isinstance(target, Shard):
+        refuse_leaf(target)
+        is_copy = op.name == "copy_" and isinstance(args[1], Tensor)
+        if op.name != "zero_":
+            shards.widen(target, args[1].dtype if is_copy else None)
+        # As in `p.data.add_(q)`, an edit through an alias of a master is outside autograd.
+        is_recorded &= target._link is None
+    elif is_recorded and not all(map(_differentiates_locally, operands)):
+        return NotImplemented
+    with torch.set_grad_enabled(is_recorded):
+        parts = [_part(v, reference) if isinstance(v, Tensor) else v for v in values]
+        if is_recorded and op.in_place:
+            parts[0] = parts[0].clone()
+        result = func(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :], strict=True)))
+    if target is not None:
+        if is_recorded:
+            shards.assign(cast(Shard, target), result)
+        elif isinstance(target, Shard):
+            shards.note_edit(target)
+        return target
+    if result is parts[0]:
+        return args[0]
+    if not isinstance(result, Tensor):
+        return type(result)([shards.like(reference, part) for part in result])
+    wrapped = shards.like(reference, result)
+    if len(operands) == 1 and operands[0] is args[0]:
+        rest = args[1:]
+        shards.extend_recipe(reference, wrapped, lambda whole: func(whole, *rest, **kwargs))
+    return wrapped
+
+
+def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a foreach op or a fused optimizer's, in one call for all shards."""
+    lists = {
+        position: list(value)
+        for position, value in enumerate(args)
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)
+    }
+    references: list[Shard | None] = []
+    targets = []
+    for index, operands in enumerate(zip(*lists.values(), strict=True)):
+        first = operands[0]
+        if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+            return NotImplemented
+        reference = _reference(operands, first if op.in_place else None)
+        if reference is None and op.in_place and getattr(first, "is_sharded", False):
+            return NotImplemented
+        if reference is not None and op.in_place and isinstance(first, Shard):
+            shards.widen(first, operands[1].dtype if op.name == "_foreach_copy_" else None)
+            targets.append(first)
+        references.append(reference)
+        for parts, operand in zip(lists.values(), operands, strict=True):
+            parts[index] = _plain(operand) if reference is None else _part(operand, reference)
+    plain_args = [lists.get(position) or _plain(value) for position, value in enumerate(args)]
+    result = func(*plain_args, **{key: _plain(value) for key, value in kwargs.items()})
+    if targets:
+        shards.note_edit(*targets)
+    if op.name.startswith("_amp_") and targets:
+        # Each rank has looked for infinities in its own shards only.
+        origin, found = targets[0]._origin, args[1]
+        origin.require_all_ranks("unscales")
+        origin.sharder.communicator.add_up("the flags of overflow", found)
+        found.clamp_(max=1)
+    if op.in_place:
+        return result and args[0]
+    pairs = zip(references, result, strict=True)
+    return tuple(part if like is None else shards.like(like, part) for like, part in pairs)
+
+
+def random(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Draw the whole tensor's values, as a plain tensor would, and keep this rank's."""
+    tensor = args[0]
+    if not isinstance(tensor, Shard) or (shards.records(tensor) and op.in_place):
+        return NotImplemented
+    if op.in_place:
+        shards.widen(tensor)
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    result = func(whole, *args[1:], **kwargs)
+    if not op.in_place:
+        return shards.scatter(tensor, result).requires_grad_(result.requires_grad)
+    shards.write(tensor, result)
+    return tensor
+
+
+def reduction(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Reduce all elements: each rank its shard, and then all ranks the partial results."""
+    tensor, is_norm = args[0], op.name.endswith("norm")
+    options = {k: v for k, v in kwargs.items() if v is not None and v is not False}
+    options.pop("dtype", None)
+    order = [*args[1:], *options.values(), 2][0] if is_norm else None
+    if len(args) - 1 + len(options) > is_norm or not options.keys() <= {"p", "ord"}:
+        return NotImplemented
+    order = 2 if order == "fro" else order
+    if is_norm and not (isinstance(order, int | float) and order > 0):
+        return NotImplemented
+    if op.name == "_foreach_norm":
+        return _norms(tensor, cast(float, order), kwargs.get("dtype"))
+    # With an order, `linalg.norm` is a matrix's norm.
+    if not isinstance(tensor, Shard) or (op.name == "linalg_norm" and (args[1:] or options)):
+        return NotImplemented
+    if not (tensor._origin.is_split and _differentiates_locally(tensor)):
+        return NotImplemented
+
+    def reduce(part: Tensor) -> Tensor:
+        value: Tensor = func(part, *args[1:], **kwargs)
+        return value * (part.numel() / tensor.numel()) if op.name == "mean" else value
+
+    partials = shards.partial_results(tensor, reduce)
+    if is_norm:
+        return mark_whole(torch.linalg.vector_norm(partials, order), ())
+    return mark_whole(
+        partials.sum() if op.name in ("sum", "mean", "count_nonzero") else func(partials), ()
+    )
+
+
+def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> Any:
+    """Compute the norms of many tensors, with one collective for those that are sharded alike."""
+    norms: dict[int, Tensor] = {}
+    groups: dict[Any, dict[int, Shard]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, Shard) and tensor._origin.is_split and not shards.records(tensor):
+            local, origin = shards.local_of(tensor), tensor._origin
+            key = origin.sharder, origin.spec.sharding.shard_group, local.dtype, local.device
+            groups[key][index] = tensor
+        else:
+            norms[index] = torch.linalg.vector_norm(tensor, order, dtype=dtype)
+    for (sharder, mesh_dim, *_), members in groups.items():
+        origin = next(iter(members.values()))._origin
+        parts = [shards.local_of(tensor) for tensor in members.values()]
+        parts = [part if part.numel() else part.new_zeros(1) for part in parts]
+        own = torch.stack(_torch.foreach_norm(parts, order, dtype=dtype))
+        origin.require_all_ranks("takes the norm of", len(own))
+        partials = sharder.join(own, len(own), mesh_dim, origin.spec.name).view(-1, len(own))
+        found = torch.linalg.vector_norm(partials, order, dim=0).unbind()
+        norms.update(zip(members, mark_whole(found, ()), strict=True))
+    return tuple(norms[index] for index in range(len(tensors)))
+
+
+def _reference(operands: Sequence[Tensor], target: Tensor | None) -> Shard | None:
+    """Return the sharded operand whose layout the result can have, if there is one.
+
+    A plain operand may differ between ranks, as an activation does. So it is cut into shards only
+    to edit a sharded tensor, which all ranks do alike.
+    """
+    sharded = [operand for operand in operands if isinstance(operand, Shard)]
+    if not sharded or not isinstance(target, DTensor | None):
+        return None
+    reference = target if isinstance(target, Shard) else max(sharded, key=_torch.dtensor_dims)
+    for operand in operands:
+        if isinstance(operand, Shard) and shards.is_in_forward(operand):
+            return None
+        if operand is reference or (
+            isinstance(operand, DTensor) and is_aligned(operand, reference)
+        ):
+            continue
+        if isinstance(operand, DTensor) and not isinstance(operand, Shard):
+            return None
+        if operand.dim() and not (target is reference and _broadcasts(operand, reference)):
+            return None
+    return reference
+
+
+def _broadcasts(tensor: Tensor, reference: Tensor) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(reference.shape), strict=False)
+    extra = math.prod(tensor.shape[: max(0, tensor.dim() - reference.dim())])
+    return extra == 1 and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _differentiates_locally(tensor: Tensor) -> bool:
+    """Whether the gradient of this operand is the same function of its shard on all ranks."""
+    if not isinstance(tensor, Shard):
+        return isinstance(tensor, DTensor) and not tensor.requires_grad
+    spec = tensor._origin.spec
+    return not shards.records(tensor) or (spec.sharded and spec.sharding.expert_group.size == 1)
+
+
+def _part(operand: Tensor, reference: Shard) -> Tensor:
+    """Return the elements of an operand that meet this rank's shard of the reference."""
+    if operand is reference:
+        return shards.local_with_autograd(reference)
+    if isinstance(operand, DTensor) and _torch.is_sharded_alike(operand, reference):
+        is_ours = isinstance(operand, Shard)
+        part = shards.local_with_autograd(cast(Shard, operand)) if is_ours else operand.to_local()
+    else:
+        part = cast(Tensor, _plain(operand))
+        if not part.dim() and part.device.type == "cpu":
+            return part
+        if part.dim():
+            shape = reference.shape
+            part = reference._origin.own_part(part.reshape(part.shape[-len(shape) :]).expand(shape))
+    return part.to(shards.local_of(reference).device)
+
+
+def _plain(value: Any) -> Any:
+    """Return a whole copy of a sharded tensor or of its view, and anything else as it is."""
+    return value.full_tensor() if getattr(type(value), "is_sharded", False) else value
