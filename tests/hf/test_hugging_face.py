@@ -46,8 +46,6 @@ def test_load_train_and_export(world, tmp_path, name):
     plain_loop(loss_of, steps=1)(reference, world.mean)
     with capture(False):
         plain_loop(loss_of, steps=1)(model, world.own)
-    with pytest.raises(zerograph.UnsupportedError, match=r"zerograph\.export"):
-        model.save_pretrained(tmp_path / "shards")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensor_files, "_LARGEST_FILE", 9000)
         zerograph.export(model, tmp_path / "live")
@@ -146,7 +144,8 @@ def test_lora_with_checkpointing_on_a_frozen_bf16_base(world, tmp_path, reentran
         assert (parameter.grad is not None) == (parameter in optimizers[1].state) == trains
     assert runtime_of(model).communicator.traffic.reductions == 2
     for folder in both_exports(world, model, tmp_path):
-        assert sorted(os.listdir(folder)) == ["adapter_config.json", "adapter_model.safetensors"]
+        names = ["README.md", "adapter_config.json", "adapter_model.safetensors"]
+        assert sorted(os.listdir(folder)) == names
         loaded = peft.PeftModel.from_pretrained(
             AutoModelForCausalLM.from_pretrained(source), folder
         )

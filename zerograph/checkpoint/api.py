@@ -16,6 +16,7 @@ from zerograph.checkpoint.background import BackgroundSave
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks, finish_at_next_call
 from zerograph.checkpoint.description import describe
 from zerograph.checkpoint.reading import Save
+from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import CheckpointError, ConfigError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.state import ZeroState
@@ -24,6 +25,7 @@ _AS_BEFORE = "The path holds what it held before."
 _HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
 
 
+@interrupts.held()
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,

@@ -1,7 +1,7 @@
 """`zerograph.export`, from a model or from a checkpoint."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import folders
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
-from zerograph.checkpoint.description import Description, describe
+from zerograph.checkpoint.description import Description, Piece, cut, describe, needs_its_own_method
 from zerograph.checkpoint.model_state import specs_of
 from zerograph.checkpoint.reading import Save
 from zerograph.checkpoint.tensor_files import Kind, TensorFiles
@@ -39,20 +39,24 @@ def export(
     begin(zero_state, "zerograph.export", folder)
     coordinator, writes = zero_state.coordinator, zero_state.rank == 0
     kinds = whole_kinds(zero_state, model, dtype)
-    names: dict[str, str] = {}
+    pieces: dict[str, list[Piece]] = {}
     with failing_on_all_ranks(zero_state, _KEPT):
-        if writes:
+        is_computed = needs_its_own_method(model) and dtype is None
+        if writes and not is_computed:
             description = describe(model)
-            names = description.names(kinds)
-            files = TensorFiles(
-                folder, description, {new: kinds[old] for old, new in names.items()}
-            )
+            pieces = description.pieces(kinds)
+            files = TensorFiles(folder, description, _kinds_of(pieces, kinds))
+    if is_computed:
+        with failing_on_all_ranks(zero_state, ""):
+            if writes or zero_state.config.stage > 0:
+                model.save_pretrained(folder)  # type: ignore[operator]
+        return
     try:
         failure = stream(
             zero_state,
             model,
-            coordinator.all_gather_object(names)[0],
-            lambda n, t: files.write(names[n], t),
+            set(coordinator.all_gather_object(list(pieces))[0]),
+            lambda name, whole: _write(files, pieces[name], whole),
         )
         with failing_on_all_ranks(zero_state, _KEPT):
             if failure is not None:
@@ -71,25 +75,39 @@ def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None
     if "error" in (fields := save.parts[0]["export"]):
         raise CheckpointError(f"The model of {save.folder} cannot be exported: {fields['error']}")
     description, entries = Description(**fields), save.united("model")
-    keys, kinds = {}, {}
-    for old, new in description.names(entries).items():
-        entry = entries[old]
+    pieces, keys, kinds = description.pieces(entries), {}, {}
+    for name in pieces:
+        entry = entries[name]
         if entry == {"parameter": None}:
             raise CheckpointError(
-                f"{save.folder} was saved without the frozen '{old}'. Load it into its model, and "
+                f"{save.folder} was saved without the frozen '{name}'. Load it into its model, and "
                 "call zerograph.export."
             )
         value = entry.get("value")
         if key := entry.get("parameter") or (isinstance(value, dict) and value.get("tensor")):
-            keys[new], kinds[new] = key, _cast(save.kind_of(key), "parameter" in entry and dtype)
-    files = TensorFiles(folder, description, kinds)
+            keys[name], kinds[name] = key, _cast(save.kind_of(key), "parameter" in entry and dtype)
+    written = _kinds_of({name: pieces[name] for name in keys}, kinds)
+    files = TensorFiles(folder, description, written)
     try:
         for name, key in keys.items():
-            files.write(name, save.tensor(key))
+            _write(files, pieces[name], save.tensor(key))
         files.finish()
     finally:
         files.discard()
-    return len(keys)
+    return len(written)
+
+
+def _kinds_of(pieces: Mapping[str, list[Piece]], kinds: Mapping[str, Kind]) -> dict[str, Kind]:
+    return {
+        new: kinds[name] if geometry is None else (tuple(geometry[0]), kinds[name][1])
+        for name, own in pieces.items()
+        for new, geometry in own
+    }
+
+
+def _write(files: TensorFiles, pieces: list[Piece], whole: Tensor) -> None:
+    for name, geometry in pieces:
+        files.write(name, cut(whole, geometry))
 
 
 def whole_kinds(

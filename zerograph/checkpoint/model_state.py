@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.checkpoint import codec
 from zerograph.checkpoint.reading import Save
-from zerograph.checkpoint.writing import Part, Rows
+from zerograph.checkpoint.writing import Part, Rows, plain_values
 from zerograph.errors import CheckpointError
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec
-from zerograph.state import ZeroState
+from zerograph.state import ShardedParam, ZeroState, lookup
 from zerograph.unshard.copies import fingerprint
 
 
@@ -26,6 +26,9 @@ def specs_of(zero_state: ZeroState) -> dict[int, ParamSpec]:
 def add_shard(part: Part, key: str, tensor: Tensor, spec: ParamSpec) -> None:
     """Add a parameter, or a tensor sharded like it. Only the first of equal copies is written."""
     local, sharding, rank = _torch.local_tensor(tensor), spec.sharding, part.rank
+    local = plain_values(f"'{key}'", local)
+    if not isinstance(tensor, DTensor):
+        local = spec.shard_of(local, rank)
     is_first = sharding.data_parallel_group.position(rank) == 0
     if is_first or (
         spec.travels and local.numel() and sharding.replicate_group.position(rank) == 0
@@ -67,6 +70,8 @@ def collect(
             entries[name] = {"parameter": key if frozen or value.requires_grad else None}
             if entries[name]["parameter"]:
                 add_shard(part, key, value, spec)
+                if not value.requires_grad and value.dtype != spec.dtype:
+                    entries[name]["widened"] = True
         elif name in prints[rank]:
             holders = [other for other, own in enumerate(prints) if name in own]
             writer = next(other for other in holders if prints[other][name] == prints[rank][name])
@@ -90,6 +95,7 @@ class Weights:
         self.names, self.saved_names = set(state), set(entries)
         self._parameters: dict[int, tuple[Tensor, str]] = {}
         self._others: dict[str, Any] = {}
+        self._widened: list[ShardedParam] = []
         for name, value in state.items():
             entry = entries.get(name)
             if entry == {"parameter": None} and not getattr(value, "requires_grad", True):
@@ -101,12 +107,16 @@ class Weights:
             key = entry["parameter"] if "parameter" in entry else _key_in(entry["value"])
             if isinstance(value, Tensor):
                 self._require_fit(name, value, key)
+            if entry.get("widened") and (sharded := lookup(value)) is not None:
+                self._widened.append(sharded)
             if id(value) not in self._specs:
                 self._others[name] = save.tensor(key) if key else save.decode(entry["value"])
             elif self._parameters.setdefault(id(value), (value, key))[1] != key:
                 raise misfit(save, f"has a '{name}' of its own, which this model ties to another")
 
     def apply(self) -> None:
+        for sharded in self._widened:
+            sharded.widen()
         for parameter, key in self._parameters.values():
             write_into(
                 parameter, read_shard(self._save, key, self._specs[id(parameter)], self._rank)

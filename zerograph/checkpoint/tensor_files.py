@@ -69,7 +69,9 @@ class TensorFiles:
             total = {"total_size": sum(map(self._nbytes, self._kinds))}
             index = {"metadata": total, "weight_map": weight_map}
             texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2) + "\n"
-        if "config.json" in texts:
+        if (self._folder / "README.md").exists():
+            texts.pop("README.md", None)
+        if "config.json" in texts and stem == "model":
             config = json.loads(texts["config.json"]) | {"dtype": codec.name_of(self._main_dtype())}
             texts["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
         with folders.naming("write", self._folder):

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class Part:
     def keep(self, tensor: Tensor) -> str:
         """Add a tensor that is this rank's own, and return its key."""
         key = f"rank-{self.rank}.{len(self.tensors)}"
-        self.tensors[key] = Rows(tensor, tuple(tensor.shape))
+        self.tensors[key] = Rows(plain_values("A tensor to save", tensor), tuple(tensor.shape))
         return key
 
     def snapshot(self) -> "Part":
@@ -57,6 +57,20 @@ class Part:
             values = files.resident(rows.values)
             copies[key] = rows._replace(values=values.to("cpu", copy=values is rows.values))
         return Part(self.rank, copies, self.state)
+
+
+def plain_values(what: str, tensor: Tensor) -> Tensor:
+    """Return a tensor's values in torch's own class, which alone can be read without its code."""
+    if hasattr(tensor, "full_tensor"):
+        return cast(Tensor, tensor.full_tensor())
+    if not _torch.has_own_dispatch(tensor) and not tensor.is_quantized and not tensor.is_meta:
+        return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+    if "dequantize" not in vars(type(tensor)):
+        raise CheckpointError(
+            f"{what} is a {type(tensor).__name__} on {tensor.device} in {tensor.dtype}, which "
+            "could not be loaded again. Convert it to a plain tensor."
+        )
+    return tensor.dequantize()
 
 
 def index_name(rank: int) -> str:
