@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import functools
 import gc
 import math
 import types
@@ -279,9 +280,11 @@ def test_misuses_and_destroy(world):
     with capture(False):
         loss_of(engine, 0).backward()
         engine.step()
-        with pytest.raises(UnsupportedError, match=r"plain loss\.backward"):
-            engine.step()
         engine.backward(loss_of(engine, 0))
+        in_fp16, *_ = start(world, Stack(), {"fp16": {"enabled": True}})
+        loss_of(in_fp16, 0).backward()
+        with pytest.raises(UnsupportedError, match=r"plain loss\.backward"):
+            in_fp16.step()
     engine.step()
     weights = zerograph.full_state_dict(engine)
     engine.destroy()
@@ -310,3 +313,40 @@ def test_destroy_frees_zenflows_state(world):
     engine.destroy()
     gc.collect()
     assert moments and all(moment() is None for moment in moments)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_a_plain_backward_is_divided_by_the_micro_steps_too(world, stage):
+    reference = Stack()
+    model = copy.deepcopy(reference)
+    config = {"gradient_accumulation_steps": 4, "optimizer": None, "gradient_clipping": 0}
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+    engine, *_ = start(world, model, config, stage, optimizer=optimizers[0])
+
+    def second_loss(model, *key):
+        return loss_of(model, 1, *key) + 0.1 * sum(p.square().sum() for p in model.parameters())
+
+    for micro in range(4):
+        with capture(False):
+            engine.backward(loss_of(engine, micro, world.rank))
+            second_loss(engine, micro, world.rank).backward()
+        engine.step()
+        for loss in (loss_of, second_loss):
+            (world.mean(functools.partial(loss, reference, micro)) / 4).backward()
+    optimizers[1].step()
+    torch.testing.assert_close(zerograph.full_state_dict(engine), reference.state_dict())
+
+
+class Regression(Stack):
+    def forward(self, x, target):
+        return (super().forward(x) - target).square().mean()
+
+
+@on_ranks(1)
+def test_the_engine_says_once_which_inputs_it_rounds(world):
+    engine, *_ = start(world, Regression(), {"bf16": {"enabled": True}})
+    with capture(False), pytest.warns(UserWarning, match="rounds input 'target'") as caught:
+        for _ in range(2):
+            engine(data(0), target=torch.tensor([1001.5]))
+    assert len(caught) == 1

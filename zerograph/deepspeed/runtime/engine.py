@@ -1,7 +1,8 @@
 """The engine: DeepSpeed's loop over a compiled model and a `zerograph.Optimizer`."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import zerograph
+from zerograph import _torch
+from zerograph.capture.module_state import cast_inputs
 from zerograph.config import batch_sizes
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import Wrapper, zero_state_of
+from zerograph.state import ZeroState
 
 
 class DeepSpeedEngine(Wrapper):
@@ -24,6 +28,9 @@ class DeepSpeedEngine(Wrapper):
         micro_steps: How often `step` was called.
         global_steps: How many of those were at a boundary, skipped ones included.
     """
+
+    # Whether the running backward comes from a loss that some engine has scaled.
+    _in_scaled_backward = False
 
     def __init__(
         self,
@@ -42,7 +49,7 @@ class DeepSpeedEngine(Wrapper):
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
 
         zero_state = zero_state_of(model)
-        self._settings, self._zero_state = zero_state.config, zero_state
+        self._settings = zero_state.config
         communicator = zero_state.communicator
         self.device = communicator.device
         self.data_parallel_group = communicator.group
@@ -54,6 +61,11 @@ class DeepSpeedEngine(Wrapper):
         self._stepped = self._destroyed = False
         # Since the latest update: whether a loss was scaled, and the model's backwards by then.
         self._scaled, self._backwards = False, zero_state.backwards
+        self._rounded: set[str] = set()
+
+    @property
+    def _zero_state(self) -> ZeroState:
+        return zero_state_of(self.module)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -74,10 +86,18 @@ class DeepSpeedEngine(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
+        if not _torch.in_backward():
+            DeepSpeedEngine._in_scaled_backward = False
+        self._zero_state.scale_gradients_by(self._missing_scale)
+        # The first input is the one that meets the weights.
+        named = [(f"number {i}", x) for i, x in enumerate(args, 1)] + [
+            (repr(k), x) for k, x in kwargs.items()
+        ]
+        self._warn_of_rounding(named[1:])
         return self.module(*args, **kwargs)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss as `backward` would use it, for a script that calls `.backward()` itself."""
+        """The loss as `backward` would use it. In fp16, a plain `.backward()` needs that."""
         return self._scaled_up(loss / self._batches.micro_steps)
 
     def backward(
@@ -250,16 +270,46 @@ class DeepSpeedEngine(Wrapper):
 
     def _scaled_up(self, loss: Tensor) -> Tensor:
         optimizer, self._scaled = self._require_optimizer(), True
-        return optimizer.scale(loss)
+        # A view, so that the hook goes with this use of the loss.
+        scaled = optimizer.scale(loss).view_as(loss)
+        if scaled.requires_grad:
+            scaled.register_hook(DeepSpeedEngine._begin_scaled_backward)
+        return scaled
+
+    @staticmethod
+    def _begin_scaled_backward(_: Tensor) -> None:
+        DeepSpeedEngine._in_scaled_backward = True
+        _torch.after_backward(lambda: setattr(DeepSpeedEngine, "_in_scaled_backward", False))
+
+    def _missing_scale(self) -> float:
+        """Return the factor that a plain `loss.backward()` lacks, which DeepSpeed applies too."""
+        if DeepSpeedEngine._in_scaled_backward or self.optimizer is None:
+            return 1.0
+        return self.optimizer.loss_scale / self._batches.micro_steps
 
     def _require_scaled(self) -> None:
-        bare = not self._scaled and self._zero_state.backwards > self._backwards
-        if bare and (self._batches.micro_steps > 1 or self.fp16_enabled()):
+        if (
+            self.fp16_enabled()
+            and not self._scaled
+            and self._zero_state.backwards > self._backwards
+        ):
             raise UnsupportedError(
-                "The gradients come from a plain loss.backward(), which neither divides by "
-                "'gradient_accumulation_steps' nor applies the loss scale. Call "
-                "engine.backward(loss), or engine.scale(loss).backward()."
+                "The gradients come from a plain loss.backward(), so fp16 has rounded them before "
+                "the loss scale. Call engine.backward(loss), or engine.scale(loss).backward()."
             )
+
+    def _warn_of_rounding(self, inputs: Sequence[tuple[str, Any]]) -> None:
+        """Say once which inputs the model casts. DeepSpeed would leave them as they are."""
+        dtype = self._settings.compute_dtype
+        for name, value in inputs:
+            if dtype and name not in self._rounded and cast_inputs(value, dtype) is not value:
+                self._rounded.add(name)
+                warnings.warn(
+                    f"The engine rounds input {name} to {dtype}, as it does all floating inputs. "
+                    "If that is a target which needs its precision, compute the loss outside "
+                    "the forward. Otherwise cast it yourself, which ends this warning.",
+                    stacklevel=5,
+                )
 
     def _require_optimizer(self) -> zerograph.Optimizer:
         self._require_alive()
