@@ -140,6 +140,34 @@ def check_the_mixin_on_trl():
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
+def check_dpo_with_lora():
+    """TRL's defaults checkpoint the blocks, and take the reference from under `disable_adapter`."""
+
+    class Trainer(zerograph.hf.TrainerMixin, trl.DPOTrainer):
+        pass
+
+    texts = [" ".join(f"w{token}" for token in row) for row in ROWS]
+    columns = {"prompt": texts[:8], "chosen": texts[8:16], "rejected": texts[16:24]}
+    data = datasets.Dataset.from_dict({k: [f"{t} " for t in v] for k, v in columns.items()})
+    weights = []
+    for kind, options in ((trl.DPOTrainer, {}), (Trainer, {"zerograph_config": AUTO})):
+        torch.manual_seed(0)
+        settings = {"bf16": False, "eval_strategy": "no", "load_best_model_at_end": False}
+        trainer = kind(
+            model=build("llama"),
+            args=trl.DPOConfig(str(FOLDER / "dpo"), **ARGUMENTS | settings | {"save_steps": 99}),
+            train_dataset=data,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]),
+            **options,
+        )
+        trainer.train()
+        model = trainer.model
+        weights.append(zerograph.full_state_dict(model) if options else model.state_dict())
+    assert any(value.any() for name, value in weights[0].items() if "lora_B" in name)
+    torch.testing.assert_close(weights[1], weights[0], atol=1e-4, rtol=1e-4)
+
+
 def check_the_examples():
     source = FOLDER / "small"
     build("llama").save_pretrained(source)
@@ -156,5 +184,6 @@ if __name__ == "__main__":
     check_the_trainer()
     check_auto_in_a_scheduler_and_in_fp16()
     check_the_mixin_on_trl()
+    check_dpo_with_lora()
     check_the_examples()
     print("passed")

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.comm.sharder import require_own_shard
-from zerograph.tensors import shards
+from zerograph.state import zero_states
+from zerograph.tensors import ops, shards
 from zerograph.tensors.ops import Op
 from zerograph.tensors.shards import Shard
 from zerograph.tensors.whole_tensor import mark_whole
@@ -65,11 +66,18 @@ def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
         elif isinstance(target, Shard):
             shards.note_edit(target)
         return target
-    if result is parts[0]:
+    device = None
+    if op.name in ops.MAY_MOVE and reference.device != shards.local_of(reference).device:
+        probe = torch.empty(0, dtype=reference.dtype, device=reference.device)
+        device = func(probe, *args[1:], **kwargs).device
+        if device == reference.device and result.device == device and result.dtype == probe.dtype:
+            # An offloaded tensor is on its own device already.
+            result = result if kwargs.get("copy") else parts[0]
+    if result is parts[0] and device in (None, reference.device):
         return args[0]
     if not isinstance(result, Tensor):
         return type(result)([shards.like(reference, part) for part in result])
-    wrapped = shards.like(reference, result)
+    wrapped = shards.like(reference, result, device)
     if len(operands) == 1 and operands[0] is args[0]:
         rest = args[1:]
         shards.extend_recipe(reference, wrapped, lambda whole: func(whole, *rest, **kwargs))
@@ -84,8 +92,10 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)
     }
     references: list[Shard | None] = []
-    targets = []
-    for index, operands in enumerate(zip(*lists.values(), strict=True)):
+    targets: list[Shard] = []
+    if _take_alike_shards(list(lists.values()), targets):
+        references += targets
+    for index, operands in enumerate(() if references else zip(*lists.values(), strict=True)):
         first = operands[0]
         if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
             return NotImplemented
@@ -100,7 +110,7 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
             parts[index] = _plain(operand) if reference is None else _part(operand, reference)
     plain_args = [lists.get(position) or _plain(value) for position, value in enumerate(args)]
     result = func(*plain_args, **{key: _plain(value) for key, value in kwargs.items()})
-    if targets:
+    if targets and op.in_place:
         shards.note_edit(*targets)
     if op.name.startswith("_amp_") and targets:
         # Each rank has looked for infinities in its own shards only.
@@ -112,6 +122,36 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
         return result and args[0]
     pairs = zip(references, result, strict=True)
     return tuple(part if like is None else shards.like(like, part) for like, part in pairs)
+
+
+def _take_alike_shards(lists: list[list[Any]], firsts: list[Shard]) -> bool:
+    """Replace the tensors with their shards if nothing else is needed, as in an optimizer's step.
+
+    `firsts` then gets the tensors of the first list.
+    """
+    if not lists or torch.is_grad_enabled() or any(s.in_forward for s in zero_states()):
+        return False
+    kind, tensors = type(lists[0][0]), lists[0]
+    if not issubclass(kind, Shard) or any(type(tensor) is not kind for tensor in tensors):
+        return False
+    origins = [tensor._origin for tensor in tensors]
+    replaced = []
+    for operands in lists:
+        if all(type(operand) is Tensor and not operand.dim() for operand in operands):
+            replaced.append(operands)
+        elif [getattr(operand, "_origin", None) for operand in operands] == origins:
+            replaced.append(list(map(shards.local_of, operands)))
+        else:
+            return False
+    # Offloaded shards may have to move, and frozen 16-bit ones to widen.
+    devices = {part.device for parts in replaced for part in parts if part.dim()}
+    dtypes = zip(replaced[0], origins, strict=True)
+    if len(devices) > 1 or any(part.dtype != origin.spec.master_dtype for part, origin in dtypes):
+        return False
+    firsts += tensors
+    for operands, parts in zip(lists, replaced, strict=True):
+        operands[:] = parts
+    return True
 
 
 def random(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -20,8 +20,6 @@ class Kind(enum.Enum):
 
     METADATA = enum.auto()  # no values
     ALIAS = enum.auto()  # the same shard, outside autograd
-    GET_GRAD = enum.auto()
-    SET_GRAD = enum.auto()
     SET_DATA = enum.auto()
     BACKWARD = enum.auto()  # starts autograd, which calls the script's hooks
     VIEW = enum.auto()  # no values until the view is used
@@ -68,14 +66,14 @@ _NOT_BY_ELEMENT = torch.Tag.data_dependent_output, torch.Tag.nondeterministic_se
 _VIEW_ATTRIBUTES = "T", "mT", "H", "mH", "real", "imag"
 _ATTRIBUTES = {
     ("__get__", "data"): Kind.ALIAS,
-    ("__get__", "grad"): Kind.GET_GRAD,
-    ("__set__", "grad"): Kind.SET_GRAD,
     ("__set__", "data"): Kind.SET_DATA,
     **{("__get__", name): Kind.VIEW for name in _VIEW_ATTRIBUTES},
 }
 
 # These read only the shape, the dtype or the device of their second operand.
 TAKE_A_TEMPLATE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
+# These may put their result on another device.
+MAY_MOVE = frozenset({"to", "cpu", "cuda", "type_as"})
 # These refuse operands of different dtypes, so a master takes the dtype of 16-bit activations.
 NEED_ONE_DTYPE = re.compile(
     r"(bi)?linear\w*|(__r?)?matmul(__)?|(add|badd)?b?mm|(add)?mv|dot|einsum|tensordot|conv\w*"

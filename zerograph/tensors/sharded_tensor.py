@@ -63,6 +63,36 @@ def _torch_dispatch(
         return _run(func, op, args, kwargs)
 
 
+def _direct(name: str) -> property:
+    """Make a property that bypasses `__torch_function__`, for what each step reads many times."""
+    get, assign = getattr(Tensor, name).__get__, getattr(Tensor, name).__set__
+    call = _torch.call_without_torch_function
+    return property(
+        lambda self: call(get, (), (self,)), lambda self, value: call(assign, (), (self, value))
+    )
+
+
+_read_grad, _write_grad = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+
+
+def _get_grad(tensor: "ShardedTensor") -> Any:
+    gradient = _torch.call_without_torch_function(_read_grad, (), (tensor,))
+    # Autograd makes a plain one for a use of `to_local`.
+    if type(gradient) is DTensor:
+        tensor.adopt_dtensor(gradient)
+    return gradient
+
+
+def _set_grad(tensor: "ShardedTensor", gradient: Any) -> None:
+    """Assign a gradient. A whole one is sharded first."""
+    if gradient is not None and type(gradient) is not ShardedTensor:
+        if isinstance(gradient, ShardedView):
+            gradient = gradient.full_tensor()
+        if type(gradient) in (Tensor, WholeTensor) and gradient.shape == tensor.shape:
+            gradient = shards.scatter(tensor, gradient)
+    _torch.call_without_torch_function(_write_grad, (), (tensor, gradient))
+
+
 class _FlattenUnlessMaster:
     """`__tensor_flatten__`, which a master lacks while Dynamo has no use for it.
 
@@ -85,6 +115,9 @@ class ShardedTensor(Shard):
 
     __slots__ = ()
     is_sharded = True
+    grad: Any = property(_get_grad, _set_grad, lambda self: _set_grad(self, None))
+    requires_grad: Any = _direct("requires_grad")
+    is_sparse: Any = _direct("is_sparse")
     __tensor_flatten__ = _FlattenUnlessMaster()  # type: ignore[assignment]
     __torch_function__: Any = classmethod(_torch_function)
     __torch_dispatch__: Any = classmethod(_torch_dispatch)
@@ -255,14 +288,6 @@ def _call_eagerly(func: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _run(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op.kind is Kind.GET_GRAD:
-        gradient = _torch.call_without_torch_function(func, (), args, kwargs)
-        if type(gradient) is DTensor:
-            args[0].adopt_dtensor(gradient)
-        return gradient
-    if op.kind is Kind.SET_GRAD:
-        gradient = args[1] if isinstance(args[1], Shard | None) else _as_gradient(*args)
-        return _torch.call_without_torch_function(func, (), (args[0], gradient), kwargs)
     if op.kind is Kind.BACKWARD:
         return start_backward(func, args, kwargs)
     if "tensor" in kwargs and func.__module__ == "torch.nn.init":
@@ -411,14 +436,6 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
     else:
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value
         shards.rebind(tensor, shards.distribute(tensor, whole.detach()))
-
-
-def _as_gradient(tensor: Tensor, gradient: Any) -> Any:
-    """Shard a whole tensor that is assigned to a sharded tensor's `grad`."""
-    if isinstance(gradient, ShardedView):
-        gradient = gradient.full_tensor()
-    is_whole = type(gradient) in (Tensor, WholeTensor) and gradient.shape == tensor.shape
-    return shards.scatter(tensor, gradient) if is_whole and isinstance(tensor, Shard) else gradient
 
 
 def _as_dtensors(func: Function, args: Any, kwargs: Any) -> Any:

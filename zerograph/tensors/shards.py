@@ -34,7 +34,7 @@ from zerograph.state import ShardedParam, lookup
 _LONGEST_RECIPE = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Origin:
     """The parameter from which a tensor derives, and the ranks that hold its other shards."""
 
@@ -128,15 +128,20 @@ def sharded_param_of(tensor: Shard) -> ShardedParam | None:
 
 def local_of(tensor: Shard) -> Tensor:
     """Return this rank's part. An alias follows its master from one storage tier to another."""
-    master = master_of(tensor)
+    master = None if tensor._link is None else tensor._link.master()
     return _torch.local_tensor(tensor if master is None else master)
 
 
-def like(template: Shard, local: Tensor) -> Shard:
-    """Wrap a local result as a tensor that is sharded like the template."""
+def like(template: Shard, local: Tensor, device: torch.device | None = None) -> Shard:
+    """Wrap a local result as a tensor that is sharded like the template.
+
+    A result that lies where an offloaded template does names the template's device too.
+    """
+    if device is None:
+        device = template.device if local.device == local_of(template).device else local.device
     if local.requires_grad and not local.is_leaf:
-        return cast(Shard, _FromLocal.apply(local, alias(template)))
-    result = cast(Shard, _torch.dtensor_like(template, local.detach(), local.device))
+        return cast(Shard, _FromLocal.apply(local, template_of(template), device))
+    result = cast(Shard, _torch.dtensor_like(template, local.detach(), device))
     return cast(Shard, result.requires_grad_()) if local.requires_grad else result
 
 
@@ -384,26 +389,27 @@ class _ToLocal(torch.autograd.Function):
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, template: Shard) -> Tensor:
-        ctx.template = template_of(template)
-        return like(template, local.detach())
+    def forward(ctx: Any, local: Tensor, template: Shard, device: torch.device) -> Tensor:
+        ctx.template, ctx.device = template, local.device
+        return like(template, local.detach(), device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return local_with_autograd(average(ctx.template, gradient)), None
+        return local_with_autograd(average(ctx.template, gradient)).to(ctx.device), None, None
 
 
 class _Assign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Shard, local: Tensor) -> Tensor:
         ctx.template = template_of(tensor)
+        ctx.device = local.device
         ctx.mark_dirty(tensor)
         local_of(tensor).copy_(local)
         return tensor
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return None, local_with_autograd(average(ctx.template, gradient))
+        return None, local_with_autograd(average(ctx.template, gradient)).to(ctx.device)
 
 
 class _Gather(torch.autograd.Function):

@@ -46,7 +46,7 @@ class WholeTensor(Tensor):
             return func(args[0].as_subclass(Tensor), *args[1:], **kwargs)
         with _torch.without_torch_function():
             result = func(*args, **kwargs)
-            if op.kind in (Kind.METADATA, Kind.GET_GRAD):
+            if op.kind is Kind.METADATA:
                 return result
             return mark_whole(result, _torch.tree_leaves((args, kwargs)))
 
