@@ -123,7 +123,8 @@ _COPIES = (
 )
 
 
-def _is_cheap(node: fx.Node) -> bool:
+def is_cheap(node: fx.Node) -> bool:
+    """Whether the node is a view, a copy or a pointwise op, and draws no random numbers."""
     tags = getattr(node.target, "tags", ())
     if torch.Tag.nondeterministic_seeded in tags:
         return False
@@ -150,6 +151,6 @@ def weight_nodes(graph: fx.Graph, marker: Any = read) -> dict[fx.Node, tuple[fx.
             found[node] = (node,)
             continue
         sources = [s for s in node.all_input_nodes if not (is_symbolic(s) or _is_padding(s, node))]
-        if sources and all(source in found for source in sources) and _is_cheap(node):
+        if sources and all(source in found for source in sources) and is_cheap(node):
             found[node] = tuple(dict.fromkeys(m for source in sources for m in found[source]))
     return found

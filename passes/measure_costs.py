@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
 from zerograph import _torch
+from zerograph.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, chunk_rows
 from zerograph.mm_accumulate import PRODUCT
 from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Cost, Formula
@@ -115,6 +116,8 @@ class _Meter:
                 if spare:
                     freed, new = freed - {spare[0]}, set()
             level, rising = level + self.total(new), rising or bool(new)
+            if node.target is CHUNKED_LOSS:
+                peaks.add(level + self.chunk_bytes(node))
             if freed:
                 if rising:
                     peaks.add(level)
@@ -134,8 +137,23 @@ class _Meter:
                 stored |= _storages(*node.all_input_nodes)
         return candidates - stored
 
+    def chunk_bytes(self, loss: fx.Node) -> Formula:
+        """What a chunk of the loss takes, at the number of tokens with which it was traced."""
+        hidden, weight = (source.meta["val"] for source in loss.all_input_nodes[:2])
+        rows = chunk_rows(int(_torch.size_formula(hidden.shape[0], {})), hidden.device)
+        own = hidden.dtype.itemsize * (loss.args[LOGITS_ARGUMENT] is None)
+        # Triton works in place. torch's ops make an fp32 copy, and a 16-bit result of that.
+        work = 4 if hidden.dtype.itemsize == 4 else 8
+        per_logit = hidden.dtype.itemsize if hidden.is_cuda else own + work
+        return rows * self.shape(weight)[0] * per_logit
+
     def flops(self, node: fx.Node) -> Formula:
         """Those of matrix products, convolutions and attention. The rest is not counted."""
+        if node.target is CHUNKED_LOSS:
+            hidden, weight = (self.shape(source.meta["val"]) for source in node.all_input_nodes[:2])
+            wanted: Any = node.args[-1]
+            products = sum(wanted[:2]) + (node.args[LOGITS_ARGUMENT] is None)
+            return 2 * products * math.prod(hidden) * weight[0]
         # A random op that a checkpoint repeats is an argument of one that saves its seed.
         call = [node.target, *node.args[:2]]
         start = next((i for i, part in enumerate(call) if hasattr(part, "overloadpacket")), 0)

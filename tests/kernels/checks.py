@@ -27,6 +27,7 @@ from zerograph.kernels import (
     quantize,
     quantize_triton,
 )
+from zerograph.kernels.cross_entropy import Transform, cross_entropy, cross_entropy_in_torch
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT
 
 DEVICE = torch.device(sys.argv[1])
@@ -131,6 +132,22 @@ def check_adamw(places, gradient_dtype, hyper, scale, extra, programs):
         assert_same(*pair)
 
 
+def check_cross_entropy():
+    for dtype, classes in ((torch.float32, 3), (torch.bfloat16, 8192), (torch.float32, 8200)):
+        for transform in (Transform(), Transform(0.25), Transform(0.5, 3.0)):
+            logits = (4 * torch.randn(3, classes)).to(DEVICE, dtype)
+            logits[1, 1] = -math.inf
+            targets = torch.tensor([0, 2, classes - 1], device=DEVICE)
+            expected = cross_entropy_in_torch(logits, targets, transform)
+            for overwrite in (False, True):
+                losses, gradient = cross_entropy(logits, targets, transform, overwrite=overwrite)
+                assert (gradient is logits) == overwrite
+                torch.testing.assert_close(losses, expected[0], atol=1e-5, rtol=1e-5)
+                assert_same(gradient, expected[1])
+    losses, _ = cross_entropy(logits, targets + classes, transform, overwrite=False)
+    assert losses.isnan().all()
+
+
 def check_that_many_tensors_take_one_launch():
     shards = [
         adamw.Shard(*torch.rand(4, 8 * size, device=DEVICE), None) for size in range(1, 1000, 90)
@@ -231,6 +248,7 @@ if __name__ == "__main__":
     check_norm()
     check_adamw()
     check_quantize()
+    check_cross_entropy()
     check_that_many_tensors_take_one_launch()
     check_that_training_uses_them()
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] > 32 * 2**30:

@@ -61,6 +61,16 @@ def test_the_quantizing_kernels_compile_with_64_bit_indices(
         assert use == "arith.extsi"
 
 
+@pytest.mark.parametrize(("architecture", "capped"), [(80, False), (90, True)])
+def test_the_loss_compiles(tmp_path, monkeypatch, architecture, capped):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    module = importlib.import_module("zerograph.kernels.cross_entropy_triton")
+    constants = {"classes": 128256, "CAPPED": capped, "BLOCK": module.BLOCK}
+    pointers = ["bf16", "bf16", "i64", "fp32"]
+    code = compile_for(architecture, module, module.kernel, pointers, "fp32", constants)
+    assert "st.global.v4" in code["ptx"]
+
+
 def compile_for(architecture, module, kernel, pointers, scalars, constants):
     """Check that the kernel builds, and return its code."""
     import triton

@@ -243,6 +243,13 @@ def symbols_in(value: Any) -> list[Any]:
     ]
 
 
+def is_known(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes holds for all their values. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def size_formula(size: int | torch.SymInt, names: Mapping[Any, Any]) -> Any:
     """A size as a formula in the symbols that `names` renames, else as its example value."""
     if isinstance(size, int):

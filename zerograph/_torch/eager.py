@@ -302,6 +302,13 @@ def outside_selective_checkpoint() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
+def without_mode(mode: object) -> contextlib.AbstractContextManager[object]:
+    """Take this function mode out of force for the length of the block, if it is the innermost."""
+    if mode is None or torch.overrides._get_current_function_mode() is not mode:  # type: ignore[no-untyped-call]
+        return contextlib.nullcontext()
+    return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return]
+
+
 def outside_autograd() -> contextlib.AbstractContextManager[object]:
     """Record no gradients, and make no inference tensors. In a graph, that holds already."""
     if torch.is_grad_enabled() or torch.is_inference_mode_enabled():

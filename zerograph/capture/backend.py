@@ -13,6 +13,7 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture import lowering
+from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
 from zerograph.capture.markers import READ
 from zerograph.capture.partition import optimize, partition
 from zerograph.config import Backend
@@ -103,15 +104,16 @@ class _CapturedGraph:
                 compiled.plain_kernel(frozenset())
             return _torch.boxed(compiled)
 
-        self._run = _torch.aot_compile(
-            module,
-            inputs,
-            decompose=backend == "inductor",
-            partition=self._partition,
-            forward=compile_forward,
-            backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
-            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
-        )
+        with chunking_losses_of(module):
+            self._run = _torch.aot_compile(
+                module,
+                inputs,
+                decompose=backend == "inductor",
+                partition=self._partition,
+                forward=compile_forward,
+                backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
+                inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
+            )
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         forward, backward = partition(self._backend, *args, **options)
@@ -212,11 +214,13 @@ class Frames:
             wrapper, is shared by many modules and models, and a region that computes with its
             own number shares no graph with the others.
         is_off: Whether the latest forward, and so its recomputation, runs eagerly.
+        loss_chunking: The mode around a root's forward that is not captured itself.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
         self.most_graphs = max(64, 8 * regions)
         self.is_off = False
+        self.loss_chunking: LossChunking | None = None
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from zerograph import _torch
 from zerograph.capture import kv_cache
 from zerograph.capture.backend import Frames
+from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
+from zerograph.chunked_loss import summed_loss
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -154,7 +156,8 @@ class ModuleState:
     def read(self, name: str) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
         sharded = self.sharded_params[name]
-        return eager_view(self.zero_state, sharded.index, sharded.master)
+        with _torch.without_mode(self._frames.loss_chunking):
+            return eager_view(self.zero_state, sharded.index, sharded.master)
 
     @torch.compiler.disable
     def enter(self, call: Call, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -203,9 +206,26 @@ class ModuleState:
     @torch.compiler.disable
     def run_apart(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run the forward of an eager parent or of a region, whose own class is `base`."""
+        frames = self._frames
         if self.role is Role.EAGER_PARENT:
-            return base.forward(module, *args, **kwargs)
-        return self.run_region(_call_region, base, module, args, kwargs)
+            if not (self.is_root and torch.is_grad_enabled()) or frames.is_off:
+                return base.forward(module, *args, **kwargs)
+            # The root's head is a graph of its own, and its loss is eager code. A checkpoint's
+            # recomputation would run without the mode.
+            frames.loss_chunking = LossChunking(lambda: not user_hooks_saved_tensors())
+            try:
+                with frames.loss_chunking:
+                    return base.forward(module, *args, **kwargs)
+            finally:
+                frames.loss_chunking = None
+        result = self.run_region(_call_region, base, module, args, kwargs)
+        if frames.loss_chunking is not None and base.forward is nn.Linear.forward and args:
+
+            def loss(*operands: Any) -> Any:
+                return self.run_region(_call_loss, base, module, (args[0], *operands), {})
+
+            frames.loss_chunking.follow(result, args[0].shape[-1], loss)
+        return result
 
     @torch.compiler.disable
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -218,6 +238,7 @@ class ModuleState:
         try:
             # A checkpoint's recomputation must get the graph that its forward got.
             with (
+                _torch.without_mode(self._frames.loss_chunking),
                 _torch.oldest_graph_first(),
                 kv_cache.bound_to_block(module, (*args, *kwargs.values())),
             ):
@@ -347,6 +368,10 @@ def call_instance_forward(kind: type, module: nn.Module, args: Any, kwargs: Any)
 
 def _call_region(base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return base.forward(module, *args, **kwargs)
+
+
+def _call_loss(kind: type, head: Any, args: Any, kwargs: Any) -> Tensor:
+    return summed_loss(args[0], head.weight, head.bias, *args[1:])
 
 
 def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:

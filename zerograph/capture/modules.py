@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.capture.backend import Frames
+from zerograph.capture.loss_chunking import name_default_loss
 from zerograph.capture.markers import READ
 from zerograph.capture.module_state import (
     ModuleState,
@@ -55,6 +56,7 @@ def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterS
             own = table.in_place
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
+        name_default_loss(module)
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
         vars(module)["_zerograph"] = ModuleState(

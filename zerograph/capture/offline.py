@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from zerograph import _torch
 from zerograph.capture import lowering
 from zerograph.capture.folding import Fold, NotRegular, find_folds
+from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.markers import READ
 from zerograph.capture.module_state import cast_inputs
 from zerograph.capture.partition import partition
@@ -102,6 +103,7 @@ def _capture(
             stack.enter_context(_standing_in(model, weights, zip(places, buffers, strict=True)))
             for fold in folds:
                 stack.enter_context(fold.skipping())
+            stack.enter_context(LossChunking())
             return _loss_of(model(*args, **kwargs))
 
     def hand_out(*args: Any, **options: Any) -> None:

@@ -9,6 +9,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
+from zerograph.capture.loss_chunking import drop_unused_logits
 from zerograph.capture.markers import READ, REDUCE
 from zerograph.config import Backend
 from zerograph.errors import ScheduleError
@@ -50,6 +51,7 @@ def partition(
     backend: Backend, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Run the min-cut partitioner with the markers' constraints."""
+    drop_unused_logits(joint.graph, num_fwd_outputs)
     joint = optimize(joint, backend)
     _sum_before_reducing(joint.graph)
     weights = ir.weight_nodes(joint.graph, READ)

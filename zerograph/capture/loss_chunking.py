@@ -1,0 +1,283 @@
+"""Finds a linear head whose result reaches `cross_entropy`, and computes that loss in chunks.
+
+A `LossChunking` mode follows the head's result through casts, scales, soft caps, shifts and
+reshapes. It runs while AOTAutograd traces a graph, and in the eager code of a model that loops
+over its blocks in its own forward. The plain logits are still made wherever something else uses
+them, and stay differentiable.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointPolicy
+
+from zerograph import _torch
+from zerograph.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, summed_loss
+from zerograph.kernels.cross_entropy import Transform
+from zerograph.passes import ir
+
+# Below these, the logits are no large part of a step's memory.
+FEWEST_CLASSES, FEWEST_LOGITS = 256, 1 << 19
+
+_CASTS = "float", "to", "type_as", "contiguous", "clone"
+_RESHAPES = "view", "reshape", "flatten"
+
+# The sum of the losses for a head's plain result, targets, counted tokens and transform.
+SummedLoss = Callable[[Tensor, Tensor, Tensor, Transform], Tensor]
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """What a tensor is, in terms of a head's plain result.
+
+    Attributes:
+        width: The number of the head's inputs.
+        operands: The head's input, weight and bias, unless a captured graph has read them.
+        plain: Returns that result.
+        tokens: Makes a tensor of this one's shape, without the classes, that numbers its tokens.
+        class_dim: The dimension of the classes, counted from the end.
+    """
+
+    summed_loss: SummedLoss
+    width: int
+    operands: tuple[Tensor, Tensor, Tensor | None] | None
+    plain: Callable[[], Any]
+    tokens: Callable[[Tensor], Tensor] = lambda numbers: numbers
+    transform: Transform = Transform()  # noqa: RUF009, it is immutable
+    class_dim: int = -1
+
+
+class LossChunking(TorchFunctionMode):
+    """Follows the results of linear layers, and replaces a cross entropy of one."""
+
+    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._applies = applies
+        self._known: dict[int, tuple[weakref.ref[Tensor], _Logits]] = {}
+
+    def follow(self, result: Tensor, width: int, loss: SummedLoss, operands: Any = None) -> None:
+        """Follow the result of a head with `width` inputs, if chunks would save memory.
+
+        They keep the weight's gradient in place of the logits, so few tokens gain nothing. fp16
+        could not make its gradients before the loss scale is known.
+        """
+        if not (result.requires_grad and result.dim() > 1 and result.dtype != torch.float16):
+            return
+        if not result.is_floating_point() or result.shape[-1] < FEWEST_CLASSES:
+            return
+        self._note(result, _Logits(loss, width, operands, weakref.ref(result)))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        found = self._find(args[0]) if args else None
+        is_loss = func is F.cross_entropy and self._applies()
+        if is_loss and found and (loss := _chunked(found, *args, **kwargs)) is not None:
+            return loss
+        result = func(*args, **kwargs)
+        if _writes(name, args, kwargs):
+            self._known.clear()
+            if found is not None and name == "add_" and not kwargs:
+                self._follow_sum(found, result, *args)
+        elif name in ("linear", "matmul") and len(args) > 1 and args[1].dim() == 2:
+            weight = args[1] if name == "linear" else args[1].t()
+            self._follow_product(result, args[0], weight, [*args[2:], kwargs.get("bias")][0])
+        elif found is not None and isinstance(result, Tensor) and result is not args[0]:
+            if name == "add" and not kwargs:
+                self._follow_sum(found, result, *args)
+            elif (derived := _derive(found, name, result, args, kwargs)) is not None:
+                plain = found.plain()
+                self._note(result, replace(derived, plain=lambda: plain))
+        return result
+
+    def _follow_product(self, result: Tensor, hidden: Tensor, weight: Tensor, bias: Any) -> None:
+        if bias is None or bias.shape == weight.shape[:1]:
+            loss = functools.partial(summed_loss, hidden, weight, bias)
+            self.follow(result, weight.shape[1], loss, (hidden, weight, bias))
+
+    def _follow_sum(self, found: _Logits, result: Tensor, logits: Tensor, term: Any) -> None:
+        """Follow a bias that is added after the product."""
+        if found.operands is None or found.plain() is not logits or not isinstance(term, Tensor):
+            return
+        if result.dtype != logits.dtype or not 0 < term.dim() <= logits.dim():
+            return
+        if all(_torch.is_known(n == logits.shape[-1]) for n in (term.numel(), term.shape[-1])):
+            hidden, weight, bias = found.operands
+            total = term.flatten() if bias is None else bias + term.flatten()
+            self._follow_product(result, hidden, weight, total)
+
+    def _note(self, tensor: Tensor, logits: _Logits) -> None:
+        # An entry must not outlive its tensor, since it keeps the head's input and result alive.
+        known, key = self._known, id(tensor)
+        known[key] = weakref.ref(tensor, lambda _: known.pop(key, None)), logits
+
+    def _find(self, value: Any) -> _Logits | None:
+        entry = self._known.get(id(value))
+        return None if entry is None else entry[1]
+
+    def __exit__(self, *error: Any) -> None:
+        self._known.clear()
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+
+def _writes(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether an op may change a floating tensor, which a head may have read or made."""
+    in_place = name.endswith("_") and not name.endswith("__")
+    in_place |= name == "__setitem__" or (name.startswith("__i") and not name.startswith("__in"))
+    target = kwargs.get("out", args[0] if args and (in_place or kwargs.get("inplace")) else None)
+    return target is not None and not (
+        isinstance(target, Tensor) and not target.is_floating_point()
+    )
+
+
+def _derive(found: _Logits, name: str, result: Tensor, args: Any, kwargs: Any) -> _Logits | None:
+    """Describe the result of an op on logits, if it still is a function of the head's result."""
+    source, (scale, cap) = args[0], found.transform
+    if name in _CASTS:
+        is_exact = result.is_floating_point() and result.dtype.itemsize >= source.dtype.itemsize
+        return found if is_exact and result.device == source.device else None
+    if name in ("mul", "div", "true_divide") and not kwargs:
+        if not isinstance(args[1], int | float | torch.SymFloat) or not float(args[1]):
+            return None
+        factor = float(args[1]) if name == "mul" else 1 / float(args[1])
+        transform = Transform(scale, cap * factor) if cap else Transform(scale * factor)
+        return replace(found, transform=transform)
+    if name == "tanh":
+        return None if cap else replace(found, transform=Transform(scale, 1.0))
+    if found.class_dim != -1 or result.dim() < 2 or result.dtype != source.dtype:
+        return None
+    before, shape = found.tokens, result.shape
+    if name in ("transpose", "permute") and not kwargs:
+        order = list(range(source.dim()))
+        if name == "transpose":
+            order[args[1]], order[args[2]] = order[args[2]], order[args[1]]
+        else:
+            order = [order[dim] for dim in _torch.tree_leaves(args[1:])]
+        class_dim = order.index(source.dim() - 1)
+        del order[class_dim]
+        return replace(
+            found, tokens=lambda t: before(t).permute(order), class_dim=class_dim - source.dim()
+        )
+    if not _torch.is_known(shape[-1] == source.shape[-1]):
+        return None
+    if name in _RESHAPES:
+        return replace(found, tokens=lambda t: before(t).reshape(shape[:-1]))
+    if name == "__getitem__":
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if all(isinstance(part, slice) or part is ... for part in index):
+            whole = source.shape
+            return replace(
+                found, tokens=lambda t: before(t)[..., None].expand(whole)[index][..., 0]
+            )
+    return None
+
+
+def _chunked(
+    found: _Logits,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """Return the cross entropy with these arguments, or `None` if it cannot go in chunks."""
+    is_unusual = any(option is not None for option in (weight, size_average, reduce))
+    if is_unusual or label_smoothing or reduction not in ("mean", "sum"):
+        return None
+    if found.class_dim + logits.dim() != 1 or target.dtype != torch.int64:
+        return None
+    plain = found.plain()
+    count = plain.numel() // plain.shape[-1]
+    if not torch.is_grad_enabled() or plain.numel() < FEWEST_LOGITS or 2 * count < found.width:
+        return None
+    numbers = torch.arange(count, device=plain.device)
+    tokens = found.tokens(numbers.view(plain.shape[:-1]))
+    if tokens.shape != target.shape or target.device != plain.device:
+        return None
+    # A token that a shift has left out counts as an ignored one.
+    targets = torch.full_like(numbers, ignore_index).scatter(0, tokens.flatten(), target.flatten())
+    counted = targets != ignore_index
+    loss = found.summed_loss(plain, targets.where(counted, 0), counted, found.transform)
+    if reduction == "mean":
+        # As in torch, the mean of no tokens is not a number, and its gradients are zero.
+        total = counted.sum()
+        loss = loss / total.clamp(min=1) + torch.where(total > 0, 0, torch.nan)
+    is_widened = torch.is_autocast_enabled(plain.device.type)
+    return loss if is_widened else loss.to(logits.dtype)
+
+
+def name_default_loss(module: Any) -> None:
+    """Spare a transformers model the log message that would break its graph before the loss."""
+    if hasattr(type(module), "loss_function") and vars(module).get("loss_type", "") is None:
+        module.loss_type = "ForCausalLM"
+
+
+@contextlib.contextmanager
+def chunking_losses_of(module: fx.GraphModule) -> Iterator[None]:
+    """Make a Dynamo graph that has a cross entropy run under the mode, while it is traced."""
+    with contextlib.ExitStack() as stack:
+        graph = module.graph
+        if any(node.target is F.cross_entropy for node in graph.nodes):
+
+            def begin() -> None:
+                stack.enter_context(LossChunking())
+
+            def end() -> None:
+                stack.close()
+
+            first = next(node for node in graph.nodes if node.op != "placeholder")
+            for anchor, function in ((first, begin), (graph.output_node(), end)):
+                with graph.inserting_before(anchor):
+                    graph.call_function(function)
+            module.recompile()
+        yield
+
+
+def drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
+    """Let the chunks compute their own logits if nothing else needs them, and else save none."""
+    for loss in ir.calls(joint, CHUNKED_LOSS):
+        logits: Any = loss.args[LOGITS_ARGUMENT]
+        loss.update_arg(LOGITS_ARGUMENT, None)
+        product = logits
+        while product.op == "call_function" and ir.is_view(product):
+            product = product.all_input_nodes[0]
+        made = _made_from(product)
+        results: Any = joint.output_node().args[0]
+        if product.op == "placeholder" or any(
+            r in made for r in _torch.tree_leaves(results)[:outputs]
+        ):
+            loss.update_arg(LOGITS_ARGUMENT, logits)
+        # A backward through the logits themselves is rare, so it computes them again.
+        for node in made:
+            if (node is product or ir.is_cheap(node)) and _is_as_large(node, product):
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    joint.eliminate_dead_code()
+
+
+def _made_from(product: fx.Node) -> set[fx.Node]:
+    found = {product}
+    for node in product.graph.nodes:
+        if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _is_as_large(node: fx.Node, product: fx.Node) -> bool:
+    value = node.meta.get("val")
+    is_tensor = node.op == "call_function" and isinstance(value, Tensor)
+    return is_tensor and _torch.is_known(value.numel() == product.meta["val"].numel())  # type: ignore[union-attr]

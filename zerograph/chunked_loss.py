@@ -1,0 +1,120 @@
+"""The op that computes a linear head's cross entropy in chunks of tokens.
+
+Each chunk makes its gradients at once, so the op takes the three matrix products of the plain
+forward and backward, and saves the gradients where those would save the logits. The backward only
+scales them, and reads no weight.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerograph.kernels.cross_entropy import Transform, cross_entropy
+
+# Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows.
+_MOST_ROWS = {"cuda": 1024, "cpu": 256}
+_FEWEST_ROWS, _FEWEST_CHUNKS = 32, 4
+LOGITS_ARGUMENT = 3
+
+
+def chunk_rows(tokens: int, device: torch.device) -> int:
+    """Return the number of tokens in a chunk."""
+    most = _MOST_ROWS.get(device.type, _MOST_ROWS["cuda"])
+    return min(most, max(_FEWEST_ROWS, -(-tokens // _FEWEST_CHUNKS)))
+
+
+def summed_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    logits: Tensor,
+    targets: Tensor,
+    counted: Tensor,
+    transform: Transform,
+) -> Tensor:
+    """Return the sum of the counted tokens' losses, where `logits` is the head's plain result."""
+    hidden, weight = hidden.to(logits.dtype).flatten(0, -2), weight.to(logits.dtype)
+    bias = None if bias is None else bias.to(logits.dtype)
+    wanted = [tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
+    known = logits.detach().flatten(0, -2)
+    total: Tensor = CHUNKED_LOSS(hidden, weight, bias, known, targets, counted, *transform, wanted)[
+        0
+    ]
+    return total
+
+
+@torch.library.custom_op("zerograph_ops::chunked_loss", mutates_args=())
+def _chunked_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    logits: Tensor | None,
+    targets: Tensor,
+    counted: Tensor,
+    scale: float,
+    cap: float,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the sum, and its `wanted` gradients. Without `logits`, each chunk computes its own."""
+    total, of_hidden, of_weight, of_bias = _allocate(hidden, weight, wanted)
+    total.zero_()
+    of_bias.zero_()
+    rows = chunk_rows(len(hidden), hidden.device)
+    with torch.autocast(hidden.device.type, enabled=False):
+        for start in range(0, len(hidden), rows):
+            part = slice(start, start + rows)
+            inputs, counts = hidden[part], counted[part]
+            own = (
+                torch.nn.functional.linear(inputs, weight, bias) if logits is None else logits[part]
+            )
+            losses, gradient = cross_entropy(
+                own, targets[part], Transform(scale, cap), overwrite=logits is None
+            )
+            del own
+            total += losses.where(counts, 0).sum()
+            # Masking the narrow factors saves a pass over the chunk.
+            mask = counts.to(gradient.dtype)
+            if wanted[0]:
+                torch.mm(gradient, weight, out=of_hidden[part]).mul_(mask[:, None])
+            if wanted[1]:
+                of_weight.addmm_(gradient.t(), inputs * mask[:, None], beta=int(start > 0))
+            if wanted[2]:
+                of_bias += mask @ gradient
+            del gradient
+    return total, of_hidden, of_weight, of_bias
+
+
+def _allocate(
+    hidden: Tensor, weight: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    return (
+        hidden.new_empty((), dtype=wide),
+        hidden.new_empty(hidden.shape if wanted[0] else 0),
+        weight.new_empty(weight.shape if wanted[1] else 0),
+        weight.new_empty(weight.shape[0] if wanted[2] else 0, dtype=wide),
+    )
+
+
+@_chunked_loss.register_fake
+def _(hidden: Tensor, weight: Tensor, *others: Any) -> Any:
+    return _allocate(hidden, weight, others[-1])
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.wanted, ctx.dtype = inputs[-1], inputs[0].dtype
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:])
+
+
+def _scale_gradients(ctx: Any, factor: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.wanted, strict=True)
+    scaled = [(gradient * factor).to(ctx.dtype) if wanted else None for gradient, wanted in pairs]
+    return *scaled, *[None] * 6
+
+
+_chunked_loss.register_autograd(_scale_gradients, setup_context=_save_gradients)
+
+CHUNKED_LOSS = torch.ops.zerograph_ops.chunked_loss.default
