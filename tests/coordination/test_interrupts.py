@@ -17,6 +17,12 @@ from tests.ranks import on_ranks
 from tests.world import capture, data, loss_of, plain_loop
 
 
+def compile_in_the_foreground(world, model, **settings):
+    """A job that a shell has put in the background starts with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return world.compile(model, **settings)
+
+
 def interrupt():
     os.kill(os.getpid(), signal.SIGINT)
 
@@ -25,7 +31,7 @@ def interrupt():
 @on_ranks(2)
 def test_a_save_after_ctrl_c_holds_the_last_whole_step(world, tmp_path, stage):
     plain = Stack()
-    model = world.compile(copy.deepcopy(plain), stage=stage, timeout=20)
+    model = compile_in_the_foreground(world, copy.deepcopy(plain), stage=stage, timeout=20)
     optimizer, done = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.01), 0
     draw = random.Random(world.rank)
 
@@ -57,7 +63,7 @@ def test_a_save_after_ctrl_c_holds_the_last_whole_step(world, tmp_path, stage):
 
 @on_ranks(2)
 def test_ctrl_c_ends_a_wait_outside_the_training_loop_and_a_second_one_is_immediate(world):
-    model = world.compile(Stack())
+    model = compile_in_the_foreground(world, Stack())
     with capture(False):
         loss_of(model, 0).backward()
     with pytest.raises(KeyboardInterrupt):
