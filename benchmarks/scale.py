@@ -59,7 +59,7 @@ def planning(model_name: str | None, setting: Setting, rounds: int) -> Figures:
     def planner_for(layout: Any) -> Planner:
         return Planner(config, layout, choose_traits("nccl", "cuda", layout.world_size), model)
 
-    cuts = capture(model, example, planner_for(build_layout(model, config, _WORLD_SIZES[0])))
+    cuts = capture(model, example, planner_for(build_layout(model, config, _WORLD_SIZES[0]))).graphs
 
     def laps(ranks: int) -> tuple[float, ...]:
         start = time.perf_counter()

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import flop_registry
 
 from zerograph import _torch
-from zerograph.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, chunk_rows
 from zerograph.mm_accumulate import PRODUCT
 from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Cost, Formula
@@ -19,8 +19,12 @@ aten = torch.ops.aten
 
 # Inductor computes these inside the loop of whatever reads them.
 _INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "constant_pad_nd")
+_DROPOUTS = ("native_dropout", "native_dropout_backward")
 # These read their inputs one element at a time, so the inputs need not be stored.
 _LOOPS = ("sum", "mean", "amax", "amin", "max", "var_mean", "any", "cat", "gather", "slice_scatter")
+
+# For our own ops: the FLOPs and the temporary bytes of a node, given the formulas of a shape.
+OP_COSTS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], tuple[Any, Any]]] = {}
 
 
 def measure_costs(
@@ -82,8 +86,16 @@ class _Meter:
                 dying |= live - saved
             start = self.total(arriving) if compute is computes[0] else 0
             growth = start + self.total(made) - self.total(dying)
-            costs.append(Cost(flops, tuple(start + peak for peak in peaks), growth))
+            peaks = {start + peak for peak in peaks}
+            costs.append(Cost(flops, tuple(peaks), growth, self.recomputed(compute), start))
         return costs
+
+    def recomputed(self, compute: fx.Node) -> Formula | None:
+        """The FLOPs of a backward's ops that were tagged for recomputation, if it has any."""
+        nodes = compute.meta["segment"].graph.nodes if self.outputs is None else ()
+        again = [n for n in nodes if n.meta.get("recompute") is CheckpointPolicy.PREFER_RECOMPUTE]
+        again = [node for node in again if node.op == "call_function" and not ir.is_view(node)]
+        return sum(map(self.flops, again)) if again else None
 
     def walk(self, compute: fx.Node, dying: set[int]) -> tuple[Formula, set[Formula]]:
         """A segment's FLOPs, and its memory wherever that is about to fall."""
@@ -116,8 +128,11 @@ class _Meter:
                 if spare:
                     freed, new = freed - {spare[0]}, set()
             level, rising = level + self.total(new), rising or bool(new)
-            if node.target is CHUNKED_LOSS:
-                peaks.add(level + self.chunk_bytes(node))
+            if node.target in OP_COSTS:
+                peaks.add(level + OP_COSTS[node.target](node, self.shape)[1])
+            elif _name(node) in _DROPOUTS and not _first_value(node).is_cuda:
+                # The CPU's kernel makes a floating copy of the mask.
+                peaks.add(level + self.total(ir.storages(_first_value(node))))
             if freed:
                 if rising:
                     peaks.add(level)
@@ -137,23 +152,10 @@ class _Meter:
                 stored |= _storages(*node.all_input_nodes)
         return candidates - stored
 
-    def chunk_bytes(self, loss: fx.Node) -> Formula:
-        """What a chunk of the loss takes, at the number of tokens with which it was traced."""
-        hidden, weight = (source.meta["val"] for source in loss.all_input_nodes[:2])
-        rows = chunk_rows(int(_torch.size_formula(hidden.shape[0], {})), hidden.device)
-        own = hidden.dtype.itemsize * (loss.args[LOGITS_ARGUMENT] is None)
-        # Triton works in place. torch's ops make an fp32 copy, and a 16-bit result of that.
-        work = 4 if hidden.dtype.itemsize == 4 else 8
-        per_logit = hidden.dtype.itemsize if hidden.is_cuda else own + work
-        return rows * self.shape(weight)[0] * per_logit
-
     def flops(self, node: fx.Node) -> Formula:
         """Those of matrix products, convolutions and attention. The rest is not counted."""
-        if node.target is CHUNKED_LOSS:
-            hidden, weight = (self.shape(source.meta["val"]) for source in node.all_input_nodes[:2])
-            wanted: Any = node.args[-1]
-            products = sum(wanted[:2]) + (node.args[LOGITS_ARGUMENT] is None)
-            return 2 * products * math.prod(hidden) * weight[0]
+        if node.target in OP_COSTS:
+            return OP_COSTS[node.target](node, self.shape)[0]
         # A random op that a checkpoint repeats is an argument of one that saves its seed.
         call = [node.target, *node.args[:2]]
         start = next((i for i, part in enumerate(call) if hasattr(part, "overloadpacket")), 0)
@@ -190,6 +192,10 @@ class _Meter:
 
 def _name(node: fx.Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def _first_value(node: fx.Node) -> Tensor:
+    return _torch.tree_leaves(node.meta["val"])[0]  # type: ignore[no-any-return]
 
 
 def _is_inlinable(node: fx.Node) -> bool:

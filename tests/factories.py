@@ -25,6 +25,11 @@ def deep():
     return Stack(depth=11).to("cpu"), (torch.ones(3, 6),)
 
 
+def alternating():
+    blocks = [Block(hidden=hidden) for _ in range(8) for hidden in (18000, 20000)]
+    return nn.Sequential(*blocks), torch.ones(3, 6)
+
+
 def huge():
     print("a factory that prints")
     return Stack(depth=12, width=2**14, hidden=2**15), {"x": torch.ones(1, 2**14)}

@@ -115,6 +115,20 @@ def check_the_trainer():
     )
 
 
+@torch._dynamo.config.patch(disable=False)
+def check_a_memory_limit():
+    settings = {"eval_strategy": "no", "save_strategy": "no", "load_best_model_at_end": False}
+    settings |= {"num_train_epochs": 1}
+    config = {**AUTO, "zerograph": {"backend": "eager", "memory_limit": "auto"}}
+    stock = make(transformers.Trainer, "free", settings=settings)
+    ours = make(zerograph.hf.Trainer, "limited", settings=settings, zerograph_config=config)
+    torch.testing.assert_close(ours.train().training_loss, stock.train().training_loss)
+    weights = zerograph.full_state_dict(ours.model)
+    torch.testing.assert_close(weights, stock.model.state_dict(), atol=1e-4, rtol=1e-4)
+    explanation = zerograph.explain(ours.model)
+    assert explanation.memory_plan.peak and explanation.graphs and explanation.plan.postponed
+
+
 def check_auto_in_a_scheduler_and_in_fp16():
     params = ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")
     scheduler = {"type": "WarmupDecayLR", "params": dict.fromkeys(params, "auto")}
@@ -182,6 +196,7 @@ def check_the_examples():
 
 if __name__ == "__main__":
     check_the_trainer()
+    check_a_memory_limit()
     check_auto_in_a_scheduler_and_in_fp16()
     check_the_mixin_on_trl()
     check_dpo_with_lora()

@@ -11,14 +11,14 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from zerograph.analysis.explain import (
+from zerograph.analysis.assumptions import (
     DEFAULT_BANDWIDTH,
     DEFAULT_DISK_BANDWIDTH,
     DEFAULT_FLOPS,
     DEFAULT_HOST_BANDWIDTH,
-    explain_pieces,
     read_assumptions,
 )
+from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
 from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
@@ -72,6 +72,8 @@ def explain(
     device_memory: int | str | None = None,
     host_bandwidth: float | str = DEFAULT_HOST_BANDWIDTH,
     disk_bandwidth: float | str = DEFAULT_DISK_BANDWIDTH,
+    inter_node_bandwidth: float | str | None = None,
+    latency: float | str | None = None,
 ) -> Explanation:
     """The schedule in force: that of the latest forward and backward. It does not communicate.
 
@@ -83,6 +85,8 @@ def explain(
         device_memory: What the predicted peak should fit into.
         host_bandwidth: Between the device and the host, in each direction.
         disk_bandwidth: A rank's share of the disk's.
+        inter_node_bandwidth: What a rank sends to other nodes, if that link is another one.
+        latency: What a collective takes beyond its bytes, in seconds or as `"50us"`.
     """
     zero_state = zero_state_of(model)
     return explain_pieces(
@@ -90,12 +94,21 @@ def explain(
         zero_state.planner,
         {direction: ran.pieces for direction, ran in zero_state.ran.items()},
         read_assumptions(
-            micro_steps, bandwidth, flops, device_memory, host_bandwidth, disk_bandwidth
+            micro_steps,
+            bandwidth,
+            flops,
+            device_memory,
+            host_bandwidth,
+            disk_bandwidth,
+            inter_node_bandwidth,
+            latency,
         ),
         optimizer_states=2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
         coalescing=zero_state.coalescing,
         orders={direction: ran.order for direction, ran in zero_state.ran.items()},
         epoch=zero_state.epoch,
+        subject=type(unwrapped(model)).__name__,
+        memory_plan=zero_state.memory_plan,
         read_eagerly=tuple(sorted(zero_state.read_eagerly)),
         traffic=dataclasses.asdict(zero_state.communicator.traffic)
         | {"host_bytes": sum(stream.moved_bytes for stream in zero_state.copy_engine.streams)},

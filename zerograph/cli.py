@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -11,12 +12,14 @@ from pathlib import Path
 from typing import NoReturn
 
 import zerograph
-from zerograph.analysis import config_check, explain
+from zerograph.analysis import assumptions
 from zerograph.analysis.explanation import FORMATS
-from zerograph.analysis.offline_schedule import explain_offline
 from zerograph.checkpoint.export import export_checkpoint
+from zerograph.commands import config_check, plan
+from zerograph.commands.offline_schedule import explain_offline
 from zerograph.config import DTYPES
 from zerograph.errors import ConfigError, ZerographError
+from zerograph.quantities import parse_count
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,36 +33,63 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _tokens(text: str) -> int:
+    if not (count := parse_count(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of tokens, such as 4M")
+    return count
+
+
+def _add_job_arguments(command: argparse.ArgumentParser) -> None:
+    """Add the model and the machine, which `schedule` and `plan` both take."""
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
+    add("--config", type=Path, metavar="FILE", help="a DeepSpeed config file (default: stage 3)")
+    add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
+    add("--ranks-per-node", type=_positive, metavar="L", help="default: the config's, or all")
+    add("--seq", type=_positive, metavar="S", help="the sequence length (default: up to 2048)")
+    add("--lora", type=_positive, metavar="RANK", help="train adapters on all linear layers")
+    add("--gpu", type=str.lower, choices=assumptions.GPUS, help="sets the memory and the rates")
+    add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
+    add("--device-memory", metavar="SIZE", help="what the peak must fit, such as 80GiB")
+    for flag, rate, meaning in (
+        ("--bandwidth", assumptions.DEFAULT_BANDWIDTH, "sent by a rank"),
+        ("--inter-node-bandwidth", "no limit of its own", "sent by a rank to other nodes"),
+        ("--host-bandwidth", assumptions.DEFAULT_HOST_BANDWIDTH, "copied to or from the host"),
+        ("--disk-bandwidth", assumptions.DEFAULT_DISK_BANDWIDTH, "read or written on NVMe"),
+        ("--flops", assumptions.DEFAULT_FLOPS, "computed by a rank"),
+    ):
+        add(flag, metavar="RATE", help=f"{meaning} (default: {rate})")
+    add("--latency", metavar="TIME", help="of a collective, such as 50us (default: none)")
+    add("--transfers-use-cores", action="store_true", help="as on CPUs whose cores all compute")
+
+
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="zerograph", description=zerograph.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=zerograph.__version__)
     summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
     commands = parser.add_subparsers(dest="command", required=True)
     command = commands.add_parser("schedule", help=summary, description=summary, allow_abbrev=False)
+    _add_job_arguments(command)
     add = command.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
-    add("--config", type=Path, metavar="FILE", help="a DeepSpeed config file (default: stage 3)")
-    add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
-    add("--ranks-per-node", type=_positive, metavar="L", help="default: the config's, or all")
     add(
         "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
     )
-    add("--seq", type=_positive, metavar="S", help="the sequence length (default: up to 2048)")
     add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
     add("--memory-budget", metavar="SIZE", help="in place of the config's")
+    add("--memory-limit", metavar="SIZE", help="in place of the config's")
     add("--gradient-checkpointing", action="store_true", help="of a Hugging Face model")
-    add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
-    add("--device-memory", metavar="SIZE", help="say whether the peak fits, such as 80GiB")
-    for flag, rate, meaning in (
-        ("--bandwidth", explain.DEFAULT_BANDWIDTH, "sent by a rank"),
-        ("--host-bandwidth", explain.DEFAULT_HOST_BANDWIDTH, "copied to or from the host"),
-        ("--disk-bandwidth", explain.DEFAULT_DISK_BANDWIDTH, "read or written on NVMe"),
-        ("--flops", explain.DEFAULT_FLOPS, "computed by a rank"),
-    ):
-        add(flag, default=rate, metavar="RATE", help=f"{meaning} (default: {rate})")
     add("--format", choices=FORMATS, default="text")
     add("--formulas", action="store_true", help="add the formulas to the text")
     add("--after-pass", metavar="NAME", help="show the graph as this pass leaves it")
+
+    summary = "search the settings and the micro-batch for the fastest step that fits"
+    command = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
+    _add_job_arguments(command)
+    add = command.add_argument
+    add("--tokens-per-step", type=_tokens, metavar="T", help="of all ranks together, such as 4M")
+    add("--host-memory", metavar="SIZE", help="for a rank's offload (default: twice the device's)")
+    add("--out", type=Path, metavar="FILE", help="write the best settings as a config file")
+    add("--format", choices=("text", "json"), default="text")
 
     summary = "print what a config file resolves to, and what becomes of each key"
     command = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
@@ -107,13 +137,16 @@ def _export(arguments: argparse.Namespace) -> str:
 def main(words: Sequence[str] | None = None) -> None:
     """Run the command. A failure is a line for each problem on standard error, and status 1."""
     arguments = parse_arguments(words)
-    commands = {"schedule": _schedule, "check": _check, "export": _export}
+    commands = {"schedule": _schedule, "plan": plan.run, "check": _check, "export": _export}
     # As with `python -m`, factories and passes may lie in the working directory. But code that
     # came with a model never runs.
-    if arguments.command == "schedule" and Path(arguments.model).resolve() != Path.cwd():
+    if "model" in arguments and Path(arguments.model).resolve() != Path.cwd():
         sys.path.insert(0, os.getcwd())
     # torch logs a traceback for each op that fails on fake tensors, before it raises.
     logging.disable(logging.ERROR)
+    # Tracing makes millions of objects that live on, which the collector would pass many times.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 1000)
     try:
         # What the model's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as notes:
@@ -125,6 +158,7 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(f"zerograph: {kind}{' '.join(str(error).split())}")
     finally:
         logging.disable(logging.NOTSET)
+        gc.set_threshold(*thresholds)
     for note in notes:
         print(f"zerograph: {note.message}", file=sys.stderr)
     try:

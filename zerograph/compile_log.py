@@ -27,15 +27,18 @@ class CompileLog:
 
     Attributes:
         running: The name of the module whose compiled forward runs, until it has been logged.
+        traces: How many frames Dynamo has traced.
     """
 
     def __init__(self, rank: int) -> None:
         self.running: str | None = None
+        self.traces = 0
         self._rank = rank
         self._causes: set[tuple[str, str]] = set()
 
     def forward(self) -> None:
         """Log the trace that Dynamo is starting. One call logs once, whatever its graph breaks."""
+        self.traces += 1
         name, self.running = self.running, None
         if name is None:
             return
@@ -49,6 +52,10 @@ class CompileLog:
         self._log(
             "Compiling the backward of the graph that reads '%s', for its first run.", parameter
         )
+
+    def memory_plan(self, name: str) -> None:
+        """Log the traces on fake tensors from which a memory limit is planned."""
+        self._log("Tracing %s on fake tensors, to plan its 'memory_limit'.", name)
 
     def new_order(self, direction: str, cause: str) -> None:
         """Log a second planning. After an `invalidate`, the same cause is not logged again."""

@@ -32,7 +32,7 @@ class FreeMemory:
         # The first step ran without the optimizer's state, so its rise comes on top of that.
         rise = max(0, peak(device) - self._before)
         place = socket.gethostname(), _identity(device)
-        report = place, free_bytes(device), _cached(device) - rise - promised
+        report = place, free_bytes(device), cached(device) - rise - promised
         reports = self._coordinator.all_gather_object(report)
         places = [place for place, _, _ in reports]
         sharers = {place: places.count(place) for place in set(places)}
@@ -77,7 +77,7 @@ def peak(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _cached(device: torch.device) -> int:
+def cached(device: torch.device) -> int:
     """What this process's allocator holds and does not use."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -22,6 +22,12 @@ def parse_bytes(text: str) -> int | None:
     return None if amount is None else int(amount)
 
 
+def parse_count(text: str) -> int | None:
+    """The number in `4M` or `4e6`. As in batch sizes, `K` is 1,024 and `M` is its square."""
+    amount = _parse(re.sub(r"(?<=[kKmM])$", "i", text.strip().replace(",", "")), {"": 1})
+    return None if amount is None else int(amount)
+
+
 def parse_bandwidth(text: str) -> float | None:
     """The bytes a second in `25GB/s`, `400Gbit/s` or `25e9`."""
     bits = dict.fromkeys(("bit", "bit/s", "bps"), 1 / 8)
@@ -33,6 +39,13 @@ def parse_bandwidth(text: str) -> float | None:
 def parse_flops(text: str) -> float | None:
     """The operations a second in `300T`, `300TFLOPS` or `3e14`."""
     return _parse(text, dict.fromkeys(("", "flop", "flops", "flop/s"), 1))
+
+
+def parse_seconds(text: str) -> float | None:
+    """The seconds in `50us`, `0.2ms` or `1e-4`."""
+    number, unit = re.fullmatch(r"(.*?)\s*([mu]?s)?", text.strip(), re.S).groups()  # type: ignore[union-attr]
+    amount = _parse(number, {"": 1}) if number[-1:].isdigit() else None
+    return None if amount is None else amount * {"ms": 1e-3, "us": 1e-6}.get(unit, 1)
 
 
 def format_bytes(count: float) -> str:

@@ -20,7 +20,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination.group_state import GroupState
-from zerograph.coordination.requests import CollectiveRequest
+from zerograph.coordination.requests import CollectiveRequest, Phase
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.free_memory import FreeMemory
 from zerograph.offload import files, storage_tiers
@@ -44,6 +44,7 @@ from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.orders import Ran
 from zerograph.runtime.token_dispatch import TokenDispatcher
 from zerograph.schedule.nodes import Direction
+from zerograph.schedule.plan import MemoryPlan, smallest_budget
 from zerograph.sharding.placement import Tier
 
 _numbers = itertools.count()
@@ -162,6 +163,18 @@ class ShardedParam:
         return TokenDispatcher(self.zero_state.runtime, self.index, counts)
 
 
+class LimitKeeper(Protocol):
+    """What a model's forward needs of the `MemoryLimit`."""
+
+    def proposal(self) -> int | None: ...
+
+    def before_forward(
+        self, model: nn.Module, zero_state: "ZeroState", inputs: tuple[Any, Any] | None
+    ) -> None: ...
+
+    def after_forward(self, zero_state: "ZeroState", output: Any) -> None: ...
+
+
 class ZeroState:
     """All that zerograph keeps for one model. It is freed with the model.
 
@@ -213,6 +226,9 @@ class ZeroState:
         # Each raises if a forward must not run now. One that returns true has done its job.
         self.guards: list[Callable[[], bool]] = []
         self.read_eagerly: set[int] = set()
+        self.memory_limit: LimitKeeper | None = None
+        # That of the latest training forward, under a memory limit.
+        self.memory_plan: MemoryPlan | None = None
         # How many tensors of a master's size the optimizer keeps, once it has stepped.
         self.optimizer_states: int | None = None
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -220,7 +236,7 @@ class ZeroState:
         self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Why the masters and the optimizer's state no longer belong together.
         self.damage: str | None = None
-        measures = self.config.memory_budget == "auto"
+        measures = self.config.memory_budget == "auto" and self.config.memory_limit is None
         self._headroom = (
             FreeMemory(communicator.device, group_state.coordinator) if measures else None
         )
@@ -448,7 +464,19 @@ class ZeroState:
             self.coordinator.take(CollectiveRequest("measure", self.communicator.model))
             self._measure()
 
+    def agree_on_budget(self, *, has_news: bool) -> int | None:
+        """Return the budget under a memory limit, once all ranks have begun their forwards."""
+        with self.coordinator.at(Phase.FORWARD_START):
+            if has_news:
+                self.coordinator.take(CollectiveRequest("measure", self.communicator.model))
+                self._measure()
+            self.coordinator.barrier()
+        return self.planner.budget
+
     def _measure(self) -> None:
+        if self.memory_limit is not None:
+            proposals = self.coordinator.all_gather_object(self.memory_limit.proposal())
+            self.planner.budget = smallest_budget(proposals)
         # This rank may have shadowed another's measurement while it waited for its own.
         if self._headroom is None:
             return

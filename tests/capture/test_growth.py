@@ -72,7 +72,7 @@ def test_planning_for_4096_ranks_is_no_more_work_than_for_64(settings):
         orders = [order_of(planner.layout, cut.direction, [planner.lower(cut)]) for cut in cuts]
         return planner.update, [planner.scheduler().schedule(order, Start()) for order in orders]
 
-    cuts = capture(model, example, planner_for(64))
+    cuts = capture(model, example, planner_for(64)).graphs
     plan(64)
     assert lines_run(lambda: plan(4096)) < lines_run(lambda: plan(64)) + 1000
 

@@ -14,8 +14,7 @@ from tests.hf.test_transformers import DECODER, NO_DROPOUT, SIZES, VOCABULARY, b
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, data, plain_loop
-from zerograph import chunked_loss
-from zerograph.capture import loss_chunking
+from zerograph.capture import chunked_loss, loss_chunking
 
 
 @contextlib.contextmanager

@@ -1,15 +1,20 @@
 """What a rank holds on its device."""
 
+import copy
+
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import zerograph
+from benchmarks import window
 from tests.gpu.watching import allocated
+from tests.hf.test_transformers import tokens
 from tests.launching import python
 from tests.models import Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data
+from tests.world import capture, data, whole
 
 ON_FAKE_RANKS = """
 import torch, torch.distributed as dist
@@ -49,3 +54,46 @@ def test_the_peak_as_one_of_eight_ranks(tmp_path):
     peaks = python("-m", "tests.gpu.spawned", tmp_path / "fake.py").split()
     # Shards and their gradients are a quarter of the model.
     assert len(peaks) == 3 and all(0.25 < float(peak) < 0.7 for peak in peaks), peaks
+
+
+@pytest.mark.parametrize(("mib", "offloads"), [(24, False), (13, True)])
+@on_ranks(2)
+def test_a_memory_limit_holds_with_equal_results(world, mib, offloads):
+    torch.manual_seed(0)
+    source, x = Stack(depth=12, width=64, hidden=128), data(world.rank, shape=(4096, 64))
+
+    def train(**settings):
+        before, model = allocated(), copy.deepcopy(source)
+        world.compile(model, **settings)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def steps():
+            for _ in range(2):
+                model(x).mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return model, allocated() - before + window.peak_bytes(steps, world.device)
+
+    (plain, free), (model, peak) = train(), train(memory_limit=f"{mib}MiB")
+    assert peak <= mib * 2**20 < free, (peak, free)
+    assert zerograph.explain(model).memory_plan.offloads == offloads
+    torch.testing.assert_close(*map(zerograph.full_state_dict, (model, plain)))
+
+
+@on_ranks(2)
+def test_a_language_models_loss_goes_in_chunks(world):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=4096, num_hidden_layers=1, **sizes)
+    reference = hf.LlamaForCausalLM(config).to(world.device)
+    model = world.compile(copy.deepcopy(reference))
+
+    def loss(model, rank):
+        ids = tokens(rank, length=256)
+        return model(input_ids=ids, labels=ids).loss
+
+    logits = 2 * 256 * 4096 * 4
+    assert window.peak_bytes(lambda: loss(model, world.rank).backward(), world.device) < 2 * logits
+    world.mean(lambda rank: loss(reference, rank)).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad, atol=1e-5, rtol=1e-3)

@@ -12,7 +12,8 @@ import zerograph
 from tests import graphs
 from tests.graphs import BLOCKS, graph_of, planner_for
 from tests.ranks import slow
-from zerograph.analysis.explain import explain_pieces, read_assumptions
+from zerograph.analysis.assumptions import read_assumptions
+from zerograph.analysis.explain import explain_pieces
 
 
 def minimum_in(error):

@@ -3,7 +3,7 @@
 Nothing here patches torch.
 """
 
-from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only  # noqa: F401
+from torch.utils._pytree import tree_any_only, tree_flatten, tree_leaves, tree_map_only  # noqa: F401
 
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.dtensors import *  # noqa: F403

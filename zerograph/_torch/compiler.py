@@ -273,6 +273,13 @@ def fake_mode() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
 
 
+@contextlib.contextmanager
+def still_tracing(mode: Any) -> Iterator[None]:
+    """Let the compiler's passes find the fake mode of a trace that has ended."""
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        yield
+
+
 def symbolic_size(mode: Any, name: str, example: int) -> torch.SymInt:
     """A size that stays a symbol, unless the traced code needs it to equal the example."""
     from torch._dynamo.source import ConstantSource
@@ -293,36 +300,47 @@ def depends_on_data(error: BaseException) -> bool:
 
 
 class _CheckpointTagger(TorchDispatchMode):
-    """Tags the ops under a non-reentrant checkpoint for the partitioner, as Dynamo would."""
+    """Tags the ops under a non-reentrant checkpoint for the partitioner, as Dynamo would.
 
-    def __init__(self) -> None:
+    It passes every node to `tag` too.
+    """
+
+    def __init__(self, tag: Callable[[fx.Node], None]) -> None:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
         super().__init__()
         self._tracing = get_proxy_mode()
         self._regions: dict[Any, int] = {}
+        self._tag = tag
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pack, _ = saved_tensor_hooks() or (None, None)
-        if self._tracing is None or getattr(pack, "__module__", "") != checkpoint.__name__:
+        if self._tracing is None:
             return op(*args, **(kwargs or {}))
         nodes = self._tracing.tracer.graph.nodes
         count = len(nodes)
         result = op(*args, **(kwargs or {}))
         for node in itertools.islice(reversed(nodes), len(nodes) - count):
-            node.meta["recompute"] = checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
-            node.meta["ac_graph_id"] = self._regions.setdefault(pack, len(self._regions))
+            if getattr(pack, "__module__", "") == checkpoint.__name__:
+                node.meta["recompute"] = checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
+                node.meta["ac_graph_id"] = self._regions.setdefault(pack, len(self._regions))
+            self._tag(node)
         return result
 
 
 def aot_trace(
-    function: Callable[..., Any], inputs: Sequence[Any], *, decompose: bool, partition: Any
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    *,
+    decompose: bool,
+    partition: Any,
+    tag: Callable[[fx.Node], None],
 ) -> None:
     """Trace a function's forward and backward on fake tensors, and hand them to `partition`."""
     from torch._functorch.aot_autograd import aot_function
 
     def tagged(*arguments: Any) -> Any:
-        with _CheckpointTagger():
+        with _CheckpointTagger(tag):
             return function(*arguments)
 
     decompositions = _inductor_decompositions() if decompose else None

@@ -1,5 +1,6 @@
 """The private interfaces of tensors, modules, autograd, optimizers and collectives."""
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -174,6 +175,12 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def hide_hooks(module: nn.Module) -> None:
+    """Give the module empty tables of hooks. The caller has its `vars`, to put them back."""
+    for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        vars(module)[name] = collections.OrderedDict()
+
+
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
     """The method that gives a module's own tensors their first values."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
@@ -292,6 +299,14 @@ def outer_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def in_checkpoint() -> bool:
+    """Whether this is a checkpoint's recomputation, or the forward of a non-reentrant one."""
+    pack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    while pack is not None and hasattr(pack[0], "outer_hooks"):
+        pack = pack[0].outer_hooks
+    return in_backward() or (pack is not None and pack[0].__module__ == checkpoint.__name__)
 
 
 def outside_selective_checkpoint() -> contextlib.AbstractContextManager[object]:

@@ -1,58 +1,19 @@
 """Puts an `Explanation` together, for a live model or an offline trace."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
 
+from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.explanation import Explanation
-from zerograph.analysis.prediction import Assumptions, names_in
+from zerograph.analysis.prediction import names_in
 from zerograph.analysis.simulation import Job
-from zerograph.errors import ConfigError
 from zerograph.passes import ir
 from zerograph.planning.planner import Planner
-from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops
 from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece
 from zerograph.schedule.order import ExecutionOrder, order_of
 from zerograph.sharding.layout import Layout
-
-# A 200 Gbit/s link, and what a data-centre GPU sustains in 16 bits, roughly.
-DEFAULT_BANDWIDTH = "25GB/s"
-DEFAULT_FLOPS = "300TFLOP/s"
-# PCIe 4.0 with 16 lanes, and one NVMe drive.
-DEFAULT_HOST_BANDWIDTH = "25GB/s"
-DEFAULT_DISK_BANDWIDTH = "5GB/s"
-
-
-def read_assumptions(
-    micro_steps: int,
-    bandwidth: float | str,
-    flops: float | str,
-    device_memory: int | str | None,
-    host_bandwidth: float | str = DEFAULT_HOST_BANDWIDTH,
-    disk_bandwidth: float | str = DEFAULT_DISK_BANDWIDTH,
-) -> Assumptions:
-    """Check and parse what the user says about the step and the machine."""
-
-    def read(name: str, value: Any, parse: Callable[[str], Any], example: str) -> Any:
-        amount = parse(str(value))
-        if not amount or not math.isfinite(amount):
-            raise ConfigError(f"'{name}' is {value!r}. Set it to an amount such as '{example}'.")
-        return amount
-
-    if type(micro_steps) is not int or micro_steps < 1:
-        raise ConfigError(f"'micro_steps' is {micro_steps!r}. Set it to an integer, 1 or more.")
-    return Assumptions(
-        micro_steps,
-        read("bandwidth", bandwidth, parse_bandwidth, DEFAULT_BANDWIDTH),
-        read("flops", flops, parse_flops, DEFAULT_FLOPS),
-        None
-        if device_memory is None
-        else read("device_memory", device_memory, parse_bytes, "80GiB"),
-        read("host_bandwidth", host_bandwidth, parse_bandwidth, DEFAULT_HOST_BANDWIDTH),
-        read("disk_bandwidth", disk_bandwidth, parse_bandwidth, DEFAULT_DISK_BANDWIDTH),
-    )
 
 
 def explain_pieces(

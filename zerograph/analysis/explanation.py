@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from zerograph.analysis.prediction import Assumptions, predict
+from zerograph.analysis.assumptions import Assumptions
+from zerograph.analysis.prediction import predict
 from zerograph.analysis.render import text
 from zerograph.analysis.render.html import render_html
 from zerograph.analysis.render.trace import render_trace
@@ -17,7 +18,7 @@ from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.quantities import format_bytes
 from zerograph.schedule.nodes import Compute, Direction, Schedule, Segments
-from zerograph.schedule.plan import Plan
+from zerograph.schedule.plan import Level, MemoryPlan, Plan
 from zerograph.sharding.layout import Layout
 
 # Keys may be added within a version. It grows when one is removed or changes its meaning.
@@ -36,6 +37,8 @@ class Explanation:
     has_run: bool = True  # if not, the job follows the expected execution order
     read_eagerly: Sequence[int] = ()
     traffic: Mapping[str, int] = field(default_factory=dict)
+    memory_plan: MemoryPlan | None = None
+    subject: str = ""  # the model, and the sizes of its inputs if they are known
 
     @property
     def config(self) -> Config:
@@ -85,7 +88,9 @@ class Explanation:
             return json.dumps(self._data)
         if format == "trace":
             return json.dumps(render_trace(self._data))
-        return (render_html if format == "html" else text.render_step)(self.summary(), self._data)
+        if format == "html":
+            return render_html(self.subject, self.summary(), self._data)
+        return text.render_step(self.summary(), self._data)
 
     def formulas(self) -> str:
         """The figures as formulas, and the values of their symbols."""
@@ -108,6 +113,15 @@ class Explanation:
             f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
             f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
         ]
+        if (memory := self.memory_plan) is not None:
+            peak = "unknown" if memory.peak is None else format_bytes(memory.peak)
+            lines.append(f"Memory limit {format_bytes(memory.limit)}, planned peak {peak}")
+            for level, count in sorted(Counter(memory.levels.values()).items()):
+                if level is not Level.EVERYTHING:
+                    blocks = text.count(count, "block")
+                    lines.append(f"Recomputed from the saved {level.name.lower()}: {blocks}")
+            lines += ["The saved tensors wait on the host"] * memory.offloads
+            lines += ["The logits are computed at their first use"] * memory.lazy_logits
         for direction in ("forward", "backward"):
             graphs = [graph for graph in self.graphs if graph.direction == direction]
             segments = [n for graph in graphs for n in graph.nodes if isinstance(n, Compute)]
@@ -135,7 +149,8 @@ class Explanation:
 
     @functools.cached_property
     def _data(self) -> dict[str, Any]:
-        specs, plan = self.layout.specs, self.plan
+        specs, plan, memory = self.layout.specs, self.plan, self.memory_plan
+        levels = memory.levels if memory else {}
         step = predict(self.job, self.assumptions)
         step["traffic"] |= self.traffic
         return {
@@ -149,6 +164,12 @@ class Explanation:
                 "shares": plan.shares._asdict(),
                 "prefetch": plan.prefetch,
                 "overlap": plan.overlap,
+                "memory_limit_bytes": memory and memory.limit,
+                "planned_peak_bytes": memory and memory.peak,
+                "lazy_logits": bool(memory and memory.lazy_logits),
+                "offloads_activations": bool(memory and memory.offloads)
+                or self.config.offload_activations,
+                "blocks_save": {block: level.name.lower() for block, level in levels.items()},
             },
             "units": [
                 {

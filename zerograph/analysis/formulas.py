@@ -1,6 +1,5 @@
 """The cost model's symbols, and the bytes that follow from the layout alone."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,12 +17,15 @@ from zerograph.sharding.placement import Tier
 
 RANKS, BATCH, SEQUENCE = sympy.symbols("N B S", positive=True, integer=True)
 BANDWIDTH, FLOP_RATE, HOST_BANDWIDTH, DISK_BANDWIDTH = sympy.symbols("W F H D", positive=True)
+INTER_NODE_BANDWIDTH, LATENCY = sympy.symbols("X L", positive=True)
 
 MEANINGS = {
     RANKS: "world size",
     BATCH: "micro-batch",
     SEQUENCE: "sequence length",
     BANDWIDTH: "bytes a second that a rank sends",
+    INTER_NODE_BANDWIDTH: "bytes a second that a rank sends to other nodes",
+    LATENCY: "seconds that a collective takes beyond its bytes",
     FLOP_RATE: "FLOPs a second",
     HOST_BANDWIDTH: "bytes a second to or from the host",
     DISK_BANDWIDTH: "bytes a second to or from the disk",
@@ -41,9 +43,9 @@ class Point:
     def __call__(self, formula: Formula) -> int:
         if isinstance(formula, int):
             return formula
-        if formula not in self._known:
-            self._known[formula] = int(formula.xreplace(self._exact))
-        return self._known[formula]
+        if (value := self._known.get(formula)) is None:
+            value = self._known[formula] = int(formula.xreplace(self._exact))
+        return value
 
 
 def total(terms: Iterable[Formula]) -> Formula:
@@ -52,10 +54,17 @@ def total(terms: Iterable[Formula]) -> Formula:
 
 
 class Sent(NamedTuple):
-    """The bytes that a rank sends, and those of them that leave its node."""
+    """The bytes that a rank sends.
 
-    all: Formula = 0
+    Attributes:
+        far: Those that are for ranks on other nodes.
+        crossing: Those that pass its own link to other nodes. NCCL's rings carry each byte into a
+            node once, and spread that over the links of the node's ranks.
+    """
+
+    sent: Formula = 0
     far: Formula = 0
+    crossing: Formula = 0
 
 
 def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
@@ -68,7 +77,7 @@ def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
     return rows * spec.row_numel
 
 
-def gather_bytes(layout: Layout, unit: int, near: bool) -> Sent:
+def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, near: bool) -> Sent:
     """What a rank sends to gather a unit, or with `near` to gather it from hpZ's shards."""
     members = layout.units[unit]
     specs = [spec for param in members.params if (spec := layout.specs[param]).travels]
@@ -79,7 +88,7 @@ def gather_bytes(layout: Layout, unit: int, near: bool) -> Sent:
         piece = WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs)
     else:
         piece = total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in specs)
-    return _sum_up(layout, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
+    return _sum_up(layout, traits, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
 
 
 def reduction_bytes(
@@ -114,7 +123,7 @@ def reduction_bytes(
             stages.append((sharding.shard_group, sent * traits.dtype_sent(dtype).itemsize))
         if sharding.replicate_group.size > 1:
             stages.append(all_reduce(sharding.replicate_group, own, dtype))
-    return _sum_up(layout, stages)
+    return _sum_up(layout, traits, stages)
 
 
 def secondary_bytes(layout: Layout) -> int:
@@ -130,16 +139,17 @@ def _ranks(layout: Layout, mesh_dim: MeshDim) -> Formula:
     return RANKS if mesh_dim.size == layout.world_size else sympy.Integer(mesh_dim.size)
 
 
-def _sum_up(layout: Layout, stages: Sequence[tuple[MeshDim, Formula]]) -> Sent:
+def _sum_up(
+    layout: Layout, traits: BackendTraits, stages: Sequence[tuple[MeshDim, Formula]]
+) -> Sent:
     """Add up the stages' bytes, of which each peer is taken to get an equal part."""
-
-    @functools.cache
-    def share_far(mesh_dim: MeshDim) -> Formula:
+    far, crossing = [], []
+    for (mesh_dim, sent), count in Counter(stages).items():
         nearby = min(mesh_dim.size, -(-layout.node_size // mesh_dim.stride))
-        return sympy.Rational(mesh_dim.size - nearby, max(1, mesh_dim.size - 1))
-
-    far = total(share_far(mesh_dim) * sent for mesh_dim, sent in stages if share_far(mesh_dim))
-    return Sent(total(sent for _, sent in stages), far)
+        if nearby < mesh_dim.size:
+            far.append(count * sent * sympy.Rational(mesh_dim.size - nearby, mesh_dim.size - 1))
+            crossing.append(count * sent * sympy.Rational(1, nearby) if traits.sums else far[-1])
+    return Sent(total(sent for _, sent in stages), total(far), total(crossing))
 
 
 def postponed_bytes(config: Config, spec: ParamSpec) -> int:

@@ -19,7 +19,11 @@ DEFAULT_SEQUENCE = 2048
 
 
 def build_model(
-    source: str, batch: int | None, sequence: int | None, checkpointing: bool
+    source: str,
+    batch: int | None,
+    sequence: int | None,
+    checkpointing: bool,
+    lora: int | None = None,
 ) -> tuple[nn.Module, Example]:
     """Build a Hugging Face name or folder, or `package.module:factory`, on the meta device."""
     if ":" in source and not Path(source).exists():
@@ -35,7 +39,18 @@ def build_model(
                 "--gradient-checkpointing is for Hugging Face models. Use checkpoint in the model."
             )
         enable({"use_reentrant": False})
-    return model, example
+    return model if lora is None else _with_adapters(model, lora), example
+
+
+def _with_adapters(model: nn.Module, rank: int) -> nn.Module:
+    try:
+        import peft
+    except ImportError:
+        raise ConfigError("--lora needs peft. Install it.") from None
+    with torch.device("meta"):
+        return peft.inject_adapter_in_model(
+            peft.LoraConfig(r=rank, target_modules="all-linear"), model
+        )
 
 
 def _from_hub(source: str, batch: int, sequence: int | None) -> tuple[nn.Module, Example]:

@@ -1,17 +1,18 @@
 """A step's nodes, memory, traffic and time, as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, get_args
 
 import sympy
 
 from zerograph.analysis import formulas
+from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.formulas import (
     BANDWIDTH,
     DISK_BANDWIDTH,
     FLOP_RATE,
     HOST_BANDWIDTH,
+    INTER_NODE_BANDWIDTH,
+    LATENCY,
     RANKS,
     Point,
     total,
@@ -23,29 +24,24 @@ from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import Tier
 
 
-@dataclass(frozen=True)
-class Assumptions:
-    """The machine's rates and the step's sizes, which the schedules do not contain."""
-
-    micro_steps: int
-    bandwidth: float
-    flops: float
-    device_memory: int | None
-    host_bandwidth: float
-    disk_bandwidth: float
-    sizes: Mapping[Any, int] = field(default_factory=dict)  # the batch and the sequence
+def point_of(job: Job, given: Assumptions) -> Point:
+    """Give the formulas' symbols their values."""
+    rates = {BANDWIDTH: given.bandwidth, FLOP_RATE: given.flops}
+    config = job.config
+    offloads = config.offload_optimizer or config.offload_param or config.offload_activations
+    if offloads or config.memory_limit is not None:
+        rates |= {HOST_BANDWIDTH: given.host_bandwidth, DISK_BANDWIDTH: given.disk_bandwidth}
+    optional = {INTER_NODE_BANDWIDTH: given.inter_node_bandwidth, LATENCY: given.latency}
+    rates |= {symbol: rate for symbol, rate in optional.items() if rate}
+    return Point({RANKS: job.layout.world_size, **given.sizes, **rates})
 
 
 def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     """Predict a step's nodes, memory, traffic and time for rank 0, which has the largest shards."""
-    layout, ranks = job.layout, job.layout.world_size
-    rates = {BANDWIDTH: given.bandwidth, FLOP_RATE: given.flops}
-    config = job.config
-    if config.offload_optimizer or config.offload_param or config.offload_activations:
-        rates |= {HOST_BANDWIDTH: given.host_bandwidth, DISK_BANDWIDTH: given.disk_bandwidth}
-    point = Point({RANKS: ranks, **given.sizes, **rates})
-    events, tracker, departures = simulate(job, given.micro_steps, point)
-    timing = time_step(events, point)
+    layout, ranks, config = job.layout, job.layout.world_size, job.config
+    point = point_of(job, given)
+    events, tracker, departures = simulate(job, given.micro_steps, point, given.uses_no_sync)
+    timing = time_step(events, point, given)
 
     kinds, on_host, on_disk = (
         formulas.model_states(layout, config, job.trainable, job.optimizer_states, tier)
@@ -74,6 +70,8 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
         "assumes": {
             "micro_steps": given.micro_steps,
             "bandwidth": given.bandwidth,
+            "inter_node_bandwidth": given.inter_node_bandwidth,
+            "latency": given.latency,
             "flops": given.flops,
             "host_bandwidth": given.host_bandwidth,
             "disk_bandwidth": given.disk_bandwidth,
@@ -137,6 +135,8 @@ def names_in(layout: Layout, unit: int | None, params: tuple[int, ...]) -> dict[
 
 def _node(layout: Layout, point: Point, event: Event, span: Span) -> dict[str, Any]:
     amount: dict[str, Any] = {"flops": point(event.flops)} if event.op == Compute.op else {}
+    if event.recomputed is not None:
+        amount["recomputed_flops"] = point(event.recomputed)
     if event.op in (AllGather.op, ReduceScatter.op):
         amount = {"sent_bytes": point(event.sent), "via": event.via}
     if event.what:

@@ -85,8 +85,10 @@ class Event:
     params: tuple[int, ...] = ()
     sent: Formula = 0
     far: Formula = 0  # what of that leaves the node
+    crossing: Formula = 0  # this rank's share of what its node sends to others
     via: str = ""
     flops: Formula = 0
+    recomputed: Formula | None = None  # what of that repeats the forward, if any op does
     what: str = ""  # that a copy moves
     moved: Formula = 0  # to or from the host
     disk: Formula = 0  # read or written
@@ -102,16 +104,17 @@ class Simulation(NamedTuple):
     departures: dict[Direction, Departure]
 
 
-def simulate(job: Job, micro_steps: int, point: Point) -> Simulation:
-    """Run a steady step, in which all micro-steps but the last are under `no_sync`."""
+def simulate(job: Job, micro_steps: int, point: Point, uses_no_sync: bool = True) -> Simulation:
+    """Run a steady step, in which all micro-steps but the last may be under `no_sync`."""
     rank = _Rank(job, point)
     # Middle micro-steps are all alike, so one stands for them.
     starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
-    # The step before has left kept units, and under a budget idle buffers.
-    for _ in range(2):
+    # The step before may have left kept units, idle buffers, and copies of frozen weights.
+    has_frozen = len(job.trainable) < len(job.layout.specs)
+    for _ in range(1 + bool(job.plan.kept or job.plan.budget is not None or has_frozen)):
         rank.begin_step()
         for start, end in zip(starts, [*starts[1:], micro_steps], strict=True):
-            rank.micro_step(start, end - start, last=end == micro_steps)
+            rank.micro_step(start, end - start, postponing=uses_no_sync and end < micro_steps)
         rank.phase = StepPart("update", micro_steps - 1, 1)
         rank.copies.update()
     return Simulation(rank.events, rank.tracker, rank.departures)
@@ -134,6 +137,11 @@ class _Rank(Executor):
         super().__init__(job.layout, _Weights(self), _Gradients(self), job.schedules)
         # The gradients that the running graph has computed, and not yet added to a bucket.
         self._computed: set[int] = set()
+        # The forwards that a checkpoint repeats, with the bytes of the inputs that it keeps.
+        graphs = (piece for piece in job.pieces["backward"] if isinstance(piece, Segments))
+        self._repeated: dict[tuple[int, ...], list[Formula]] = {
+            _computes_of(graph)[1]: [] for graph in graphs if graph.direction == "forward"
+        }
         states = formulas.model_states(job.layout, job.config, job.trainable, job.optimizer_states)
         tracker.add("parameters", states["parameters"] + job.buffer_bytes)
         tracker.add("optimizer", states["optimizer"])
@@ -155,9 +163,9 @@ class _Rank(Executor):
         self.copies.begin_step()
         self.events.clear()
 
-    def micro_step(self, number: int, repeats: int, last: bool) -> None:
+    def micro_step(self, number: int, repeats: int, postponing: bool) -> None:
         job = self.job
-        self.gradients.postponing = not last
+        self.gradients.postponing = postponing
         self.phase = StepPart("forward", number, repeats)
         self.weights.drop(self.weights.held.keys() - job.plan.kept)
         if job.config.stage < 3:
@@ -173,7 +181,7 @@ class _Rank(Executor):
                 elif isinstance(piece, EagerGradients):
                     self.add_gradients(piece.unit, dict.fromkeys(piece.params))
                 else:
-                    self.run_graph(piece, dict.fromkeys(piece.values_used))
+                    self._run_captured(piece)
             self.end(keep_weights=backward_follows)
             if self.departure is not None:
                 self.departures[direction] = self.departure
@@ -182,13 +190,25 @@ class _Rank(Executor):
         self.gradients.pool.trim()
         self.tracker.clear("activations")
 
+    def _run_captured(self, graph: Segments) -> None:
+        """Run a graph. A forward that a checkpoint will repeat keeps only its inputs."""
+        computes, params = _computes_of(graph)
+        is_repeated = graph.direction == "forward" and params in self._repeated
+        if is_repeated and self.phase.direction == "backward" and self._repeated[params]:
+            self.tracker.add("activations", self._repeated[params].pop(), times=-1)
+        self.run_graph(graph, dict.fromkeys(graph.values_used))
+        if is_repeated and self.phase.direction == "forward":
+            costs = [compute.cost() for compute in computes]
+            self._repeated[params].append(inputs := sum(cost.saved_inputs for cost in costs))
+            self.tracker.add("activations", inputs - sum(cost.growth for cost in costs))
+
     def _compute(
         self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
     ) -> None:
         cost = node.cost()
         peak = max(cost.peaks, key=self.tracker.point, default=0)
         self.tracker.add("activations", peak)
-        self.note(node.op, params=node.weights, flops=cost.flops)
+        self.note(node.op, params=node.weights, flops=cost.flops, recomputed=cost.recomputed)
         self.tracker.add("activations", peak, times=-1)
         self.tracker.add("activations", cost.growth)
         # Until its last term is there, a gradient counts as an activation.
@@ -206,6 +226,12 @@ class _Rank(Executor):
         new = set(params) - self._computed
         self._computed |= new
         self.tracker.add("unreduced", 1, times=sum(self.layout.specs[p].nbytes for p in new))
+
+
+def _computes_of(graph: Segments) -> tuple[list[Compute], tuple[int, ...]]:
+    """Return a graph's segments, and the parameters that they read."""
+    computes = [node for node in graph.nodes if isinstance(node, Compute)]
+    return computes, tuple(param for compute in computes for param in compute.weights)
 
 
 class _Reduction(NamedTuple):
@@ -263,9 +289,9 @@ class _Gradients:
             p: specs[p].grad_dtype if p in self._unreduced else specs[p].dtype for p in params
         }
         buffers = list(map(self.pool.take, traits.reduction_buffers(layout, dtypes)))
-        sent, far = formulas.reduction_bytes(layout, traits, dtypes)
+        sent = formulas.reduction_bytes(layout, traits, dtypes)._asdict()
         via = layout.units[unit].sharding.reduction
-        self._rank.note(ReduceScatter.op, unit=unit, params=params, sent=sent, far=far, via=via)
+        self._rank.note(ReduceScatter.op, unit=unit, params=params, via=via, **sent)
         # A gradient that was added to an unreduced sum, or copied into a buffer, is gone already.
         packed = layout.units[unit].single_message and algorithm == "plain"
         held = 0
@@ -312,7 +338,9 @@ class _Weights:
         shares = job.plan.shares
         limit = None if job.plan.budget is None else shares.window + shares.messages
         self.pool = PoolModel(rank.tracker, "weights", limit)
-        self._sent = functools.cache(functools.partial(formulas.gather_bytes, job.layout))
+        self._sent = functools.cache(
+            functools.partial(formulas.gather_bytes, job.layout, job.traits)
+        )
 
     def arriving(self) -> Iterable[int]:
         return self._arriving
@@ -345,9 +373,9 @@ class _Weights:
             near = algorithm == "hpz"
             messages = [] if near else gather_buffers(job.layout, unit)
             self._arriving[unit] = [staged, *map(self.pool.take, messages)]
-            sent, far = self._sent(unit, near)
+            sent = self._sent(unit, near)._asdict()
             via = members.sharding.gather(first=not near)
-            self._rank.note(AllGather.op, unit=unit, sent=sent, far=far, via=via)
+            self._rank.note(AllGather.op, unit=unit, via=via, **sent)
             if members.sharding.secondary_group.size > 1:
                 self.secondaries.add(unit)
 

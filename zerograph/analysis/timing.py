@@ -1,18 +1,19 @@
 """When each event of a step runs, on the device and on its links, and what the step waits for."""
 
-import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import networkx
-
+from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.formulas import (
     BANDWIDTH,
     DISK_BANDWIDTH,
     FLOP_RATE,
     HOST_BANDWIDTH,
+    INTER_NODE_BANDWIDTH,
+    LATENCY,
     Point,
     total,
 )
@@ -59,69 +60,102 @@ class Timing:
         return max(0.0, self.step - self.compute)
 
 
-def time_step(events: Sequence[Event], point: Point) -> Timing:
-    """Time the events. A micro-step ends with its transfers done, so each has a critical path."""
-    bandwidth, flop_rate = point.values[BANDWIDTH], point.values[FLOP_RATE]
-    seconds = [point(e.sent) / bandwidth + point(e.flops) / flop_rate for e in events]
-    for position, event in enumerate(events):
-        if event.op in COPIES and not event.hidden:
-            seconds[position] = point(event.moved) / point.values[HOST_BANDWIDTH]
-            seconds[position] += point(event.disk) / point.values[DISK_BANDWIDTH]
-    spans: list[Span] = []
-    clock = 0.0
-    for _, group in itertools.groupby(enumerate(events), lambda item: item[1].phase.micro_step):
-        numbered = dict(group)
-        graph = _dependencies(numbered, seconds)
-        critical = set(networkx.dag_longest_path(graph))
-        done: dict[tuple[str, int], float] = {}
-        for node in networkx.topological_sort(graph):
-            arrivals = (done[source] + edge["weight"] for source, edge in graph.pred[node].items())
-            done[node] = max(arrivals, default=clock)
-        for position, event in numbered.items():
-            lane = _LANES.get(event.op, "host")
-            end, issued = done[lane, position], done["host", position]
-            busy = seconds[position] > 0 and (lane, position) in critical
-            if event.op == Compute.op:
-                issued -= seconds[position]
-            spans.append(Span(issued, end - seconds[position], end, busy))
-        clock = max(done.values())
+# A time, as amounts that are each divided by a rate.
+_Terms = list[tuple[Formula, Formula]]
 
-    def whole(chosen: Sequence[bool]) -> float:
-        return sum(
-            s * e.phase.repeats for s, e, c in zip(seconds, events, chosen, strict=True) if c
-        )
 
-    path = [event for event, span in zip(events, spans, strict=True) if span.critical]
+class _Work(NamedTuple):
+    """An event's time on one lane, with the work for which it has waited longest."""
+
+    event: int
+    terms: _Terms
+    seconds: float
+    end: float
+    after: "_Work | None"
+
+
+def time_step(events: Sequence[Event], point: Point, given: Assumptions) -> Timing:
+    """Time the events, and find the critical path."""
+    works, path = _run(events, point, given)
+    critical = {work.event for work in path if work.seconds}
+    spans = [
+        Span(issue.end - issue.seconds, own.end - own.seconds, own.end, own.event in critical)
+        for issue, own in works
+    ]
+
+    def busy(*ops: str) -> float:
+        pairs = zip(events, works, strict=True)
+        return sum(e.phase.repeats * max(w.seconds for w in own) for e, own in pairs if e.op in ops)
+
+    by_rate = defaultdict(list)
+    for work in path:
+        for amount, rate in work.terms:
+            by_rate[rate].append(events[work.event].phase.repeats * amount)
     return Timing(
         spans,
-        step=whole([span.critical for span in spans]),
-        compute=whole([event.op == Compute.op for event in events]),
-        communication=whole([event.op in TRANSFERS for event in events]),
-        copies=whole([event.op in COPIES for event in events]),
-        formula=total(e.phase.repeats * e.flops for e in path) / FLOP_RATE
-        + total(e.phase.repeats * e.sent for e in path) / BANDWIDTH
-        + total(e.phase.repeats * e.moved for e in path) / HOST_BANDWIDTH
-        + total(e.phase.repeats * e.disk for e in path) / DISK_BANDWIDTH,
+        step=_length(path, events),
+        compute=busy(Compute.op),
+        communication=busy(*TRANSFERS),
+        copies=busy(*COPIES),
+        formula=total(total(amounts) / rate for rate, amounts in by_rate.items()),
     )
 
 
-def _dependencies(events: dict[int, Event], seconds: Sequence[float]) -> networkx.DiGraph:
-    """Build a graph of the events' ends on their lanes. An edge weighs its target's seconds."""
-    graph = networkx.DiGraph()
-    host = "host", -1
-    latest: dict[str, tuple[str, int]] = {}
+def step_seconds(events: Sequence[Event], point: Point, given: Assumptions) -> float:
+    """Return the step's time alone."""
+    return _length(_run(events, point, given)[1], events)
+
+
+def _length(path: Sequence[_Work], events: Sequence[Event]) -> float:
+    return sum(work.seconds * events[work.event].phase.repeats for work in path)
+
+
+def _run(
+    events: Sequence[Event], point: Point, given: Assumptions
+) -> tuple[list[tuple[_Work, _Work]], list[_Work]]:
+    """Return each event's work on the host and on its own lane, and the critical path."""
+    rates = dict(point.values) | ({1 / LATENCY: 1 / given.latency} if given.latency else {})
+    latest = {"host": _Work(0, [], 0.0, 0.0, None)}
     # The reloads of one kind are waited for in their order.
-    running: dict[tuple[Any, ...], deque[tuple[str, int]]] = defaultdict(deque)
-    for position, event in events.items():
-        issue = "host", position
-        graph.add_edge(host, issue, weight=seconds[position] if event.op == Compute.op else 0.0)
-        host = issue
-        if lane := _LANES.get(event.op):
-            transfer = lane, position
-            running[event.op, event.what, event.unit].append(transfer)
-            for source in filter(None, (issue, latest.get(lane))):
-                graph.add_edge(source, transfer, weight=seconds[position])
-            latest[lane] = transfer
-        elif awaited := running[_WAITS_FOR.get(event.op), event.what, event.unit]:
-            graph.add_edge(awaited.popleft(), issue, weight=0.0)
-    return graph
+    running: dict[tuple[Any, ...], deque[_Work]] = defaultdict(deque)
+
+    def add(lane: str, position: int, terms: _Terms, *awaited: _Work) -> _Work:
+        after = max(latest.get(lane, latest["host"]), *awaited, latest["host"], key=_end)
+        seconds = sum(point(amount) / rates[rate] for amount, rate in terms)
+        latest[lane] = _Work(position, terms, seconds, after.end + seconds, after)
+        return latest[lane]
+
+    works = []
+    for position, event in enumerate(events):
+        if position and event.phase.micro_step != events[position - 1].phase.micro_step:
+            # A micro-step ends with its transfers done.
+            latest = {"host": max(latest.values(), key=_end)}
+        on_host, on_lane = _terms(event, point, given)
+        awaited = running[_WAITS_FOR.get(event.op), event.what, event.unit]
+        issue = own = add("host", position, on_host, *([awaited.popleft()] if awaited else ()))
+        if event.op in _LANES:
+            own = add(_LANES[event.op], position, on_lane)
+            running[event.op, event.what, event.unit].append(own)
+        works.append((issue, own))
+    path = [max(latest.values(), key=_end)]
+    while path[-1].after is not None:
+        path.append(path[-1].after)
+    return works, path[:-1]
+
+
+def _end(work: _Work) -> float:
+    return work.end
+
+
+def _terms(event: Event, point: Point, given: Assumptions) -> tuple[_Terms, _Terms]:
+    """Return what an event takes of the compute, and of its own lane."""
+    if event.op in COPIES and not event.hidden:
+        return [], [(event.moved, HOST_BANDWIDTH), (event.disk, DISK_BANDWIDTH)]
+    if event.op not in TRANSFERS:
+        return [(event.flops, FLOP_RATE)], []
+    latency: _Terms = [(1, 1 / LATENCY)] if given.latency and point(event.sent) else []
+    near, far = [(event.sent, BANDWIDTH)], [(event.crossing, INTER_NODE_BANDWIDTH)]
+    if given.transfers_use_cores:
+        return near + latency, far if given.inter_node_bandwidth else []
+    far_seconds = point(event.crossing) / (given.inter_node_bandwidth or math.inf)
+    return [], (far if far_seconds > point(event.sent) / given.bandwidth else near) + latency

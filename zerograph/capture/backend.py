@@ -13,9 +13,11 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture import lowering
+from zerograph.capture.lazy_logits import return_inputs_of_heads
 from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
 from zerograph.capture.markers import READ
 from zerograph.capture.partition import optimize, partition
+from zerograph.capture.recomputation import tag_forward
 from zerograph.config import Backend
 from zerograph.passes import ir
 from zerograph.planning.planner import SegmentedGraph
@@ -24,6 +26,7 @@ from zerograph.runtime.core import refuse_double_backward
 from zerograph.runtime.eager import around_graph
 from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
+from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState, resolve_param_ids
 
 
@@ -80,10 +83,18 @@ class _CompiledGraph:
 class _CapturedGraph:
     """What Dynamo calls in place of a frame's tensor code."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        backend: Backend,
+        level: Level,
+        lazy_logits: bool,
+    ) -> None:
+        self._heads = return_inputs_of_heads(module) if lazy_logits else []
         param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
         _refuse_edits(module, param_ids)
-        self._backend = backend
+        self._backend, self._level = backend, level
         self._backward: _CompiledGraph | None = None
         # Positions among the inputs: all handles, and those whose weights backward reads.
         self._handles = list(param_ids)
@@ -116,6 +127,8 @@ class _CapturedGraph:
             )
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        if self._level is not Level.EVERYTHING:
+            tag_forward(args[0].graph, self._level)
         forward, backward = partition(self._backend, *args, **options)
         self._backward = _CompiledGraph(backward, self._backend, outputs=None)
         self._outputs = options["num_fwd_outputs"]
@@ -135,6 +148,9 @@ class _CapturedGraph:
             node = _torch.find_graph_node([*inputs, *outputs], since)
             if node is not None:
                 self._prepare_backward(self._backward, node, inputs)
+        for head in self._heads:
+            outputs = list(outputs)
+            outputs[head.result] = head.promise(outputs[head.result], inputs)
         return outputs
 
     def _prepare_backward(self, backward: _CompiledGraph, node: Any, inputs: Sequence[Any]) -> None:
@@ -194,11 +210,13 @@ def _refuse_edits(module: fx.GraphModule, param_ids: dict[int, int]) -> None:
 
 
 @functools.cache
-def dynamo_backend(backend: Backend) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
+def dynamo_backend(
+    backend: Backend, level: Level, lazy_logits: bool
+) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
     """The same function for every model, so that Dynamo shares its graphs among them."""
 
     def zerograph(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return _CapturedGraph(module, inputs, backend).__call__
+        return _CapturedGraph(module, inputs, backend, level, lazy_logits).__call__
 
     return zerograph
 
@@ -224,16 +242,23 @@ class Frames:
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
-    def compiled(self, function: Any, user: Hashable) -> Callable[..., Any]:
+    def compiled(
+        self,
+        function: Any,
+        user: Hashable,
+        level: Level = Level.EVERYTHING,
+        lazy_logits: bool = False,
+    ) -> Callable[..., Any]:
         """A compiled copy of the function, whose graphs are for this user alone."""
         # Dynamo's guards notice neither such a hook nor which modules it picks out.
         if self.is_off or _torch.has_global_module_hooks():
             return function  # type: ignore[no-any-return]
-        if (function, user) not in self._compiled:
+        key = function, user, level, lazy_logits
+        if key not in self._compiled:
             name = f"{function.__name__}_{next(_serials)}"
             code = function.__code__.replace(co_name=name)
-            self._compiled[function, user] = torch.compile(
+            self._compiled[key] = torch.compile(
                 types.FunctionType(code, function.__globals__, name),
-                backend=dynamo_backend(self._backend),
+                backend=dynamo_backend(self._backend, level, lazy_logits),
             )
-        return self._compiled[function, user]
+        return self._compiled[key]

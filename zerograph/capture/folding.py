@@ -1,13 +1,14 @@
 """Traces five blocks of a long stack of equal ones, and repeats the middle one's segments.
 
 The blocks at the ends differ from the rest in what they hand on, and a segment may hold some
-small parameters of a neighbour. So the third is the first with plain blocks on both sides.
+small parameters of a neighbour. So the third is the first with plain blocks on both sides. Where
+kinds of blocks alternate, one period of them counts as a block.
 """
 
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from zerograph.sharding.layout import Layout
 
 _TEMPLATE = 2
 _FEWEST_BLOCKS = 8
+_LONGEST_PERIOD = 8
 
 
 class NotRegular(Exception):
@@ -28,7 +30,7 @@ class NotRegular(Exception):
 
 @dataclass(frozen=True)
 class Fold:
-    """A run of equal blocks, with each one's parameters."""
+    """A run of equal periods of blocks, with each period's parameters."""
 
     layout: Layout
     blocks: Sequence[nn.Module]
@@ -51,27 +53,27 @@ class Fold:
             if order and not any(ours is theirs for ours in handed_on for theirs in taken):
                 raise NotRegular
             order.append(index)
-            if not _TEMPLATE < index < len(self.blocks) - 2:
-                latest[0] = base.__call__(block, *args, **kwargs)
+            if not _TEMPLATE < index // period < len(self.params) - 2:
+                latest[0] = bases[index].__call__(block, *args, **kwargs)
             return latest[0]
 
         indices = {block: index for index, block in enumerate(self.blocks)}
-        base = type(self.blocks[0])
-        watched = type(base.__name__, (base,), {"__call__": call})
+        bases, period = list(map(type, self.blocks)), len(self.blocks) // len(self.params)
+        watched = {base: type(base.__name__, (base,), {"__call__": call}) for base in set(bases)}
         try:
-            for block in self.blocks:
-                block.__class__ = watched
+            for block, base in zip(self.blocks, bases, strict=True):
+                block.__class__ = watched[base]
             yield
         finally:
-            for block in self.blocks:
+            for block, base in zip(self.blocks, bases, strict=True):
                 block.__class__ = base
-        if order != list(range(len(self.blocks))):
+        if order and order != list(range(len(self.blocks))):
             raise NotRegular
 
     def unfold(self, graph: fx.Graph, direction: Direction) -> fx.Graph:
         """The cut graph with segments for the skipped blocks. Its values are a plain chain."""
         place = {p: (b, i) for b, params in enumerate(self.params) for i, p in enumerate(params)}
-        after = len(self.blocks) - 2
+        after = len(self.params) - 2
 
         def block_of(compute: fx.Node) -> int | None:
             params = [p for name in ir.PARAMETER_FIELDS for p in ir.field(compute, name)]
@@ -80,6 +82,9 @@ class Fold:
 
         runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
         found = [block for block, _ in runs]
+        if all(block is None for block in found):
+            # Such as a vision tower, where the inputs are text.
+            return graph
         if found.count(_TEMPLATE) > 1 or (direction == "forward" and _TEMPLATE not in found):
             raise NotRegular
 
@@ -117,8 +122,8 @@ class Fold:
         return chain
 
 
-def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
-    """The long runs of blocks that have one type, equal parameters, and units of their own."""
+def find_folds(model: nn.Module, layout: Layout, levels: Mapping[nn.Module, Any]) -> list[Fold]:
+    """The long runs of blocks with one type and level, equal parameters, and their own units."""
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
 
     def params_of(block: nn.Module) -> tuple[int, ...]:
@@ -129,18 +134,35 @@ def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
         if any(len(s.names) > 1 for s in specs) or all(layout.units[s.unit].packed for s in specs):
             return block
         frozen = [not parameter.requires_grad for parameter in block.parameters()]
-        return type(block), [(spec.shape, spec.dtype) for spec in specs], frozen
+        return type(block), levels.get(block), [(spec.shape, spec.dtype) for spec in specs], frozen
 
     folds: list[Fold] = []
     inside: set[nn.Module] = set()
     for stack in model.modules():
         if isinstance(stack, nn.ModuleList | nn.Sequential) and stack not in inside:
-            for _, run in itertools.groupby(stack, kind):
-                blocks = list(run)
-                params = [params_of(block) for block in blocks]
+            for period, run in _periodic_runs(list(map(kind, stack))):
+                blocks = list(stack)[run]
+                starts = range(0, len(blocks), period)
+                params = [sum(map(params_of, blocks[i : i + period]), ()) for i in starts]
                 units = [{layout.specs[param].unit for param in own} for own in params]
                 shared = set.intersection(*units[:2])
-                if len(blocks) >= _FEWEST_BLOCKS and all(layout.units[u].packed for u in shared):
+                if all(layout.units[u].packed for u in shared):
                     folds.append(Fold(layout, blocks, params))
                     inside.update(module for block in blocks for module in block.modules())
     return folds
+
+
+def _periodic_runs(kinds: list[Any]) -> Iterator[tuple[int, slice]]:
+    """Yield the runs in which a pattern repeats often enough, each with the pattern's length."""
+    start = 0
+    while start < len(kinds):
+        for period in range(1, _LONGEST_PERIOD + 1):
+            stop = start + period
+            while kinds[stop : stop + period] == kinds[start : start + period]:
+                stop += period
+            if stop - start >= _FEWEST_BLOCKS * period:
+                yield period, slice(start, stop)
+                start = stop
+                break
+        else:
+            start += 1

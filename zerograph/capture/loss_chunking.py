@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
-from zerograph.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, summed_loss
+from zerograph.capture.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, summed_loss
 from zerograph.kernels.cross_entropy import Transform
 from zerograph.passes import ir
 
@@ -34,6 +34,10 @@ _RESHAPES = "view", "reshape", "flatten"
 SummedLoss = Callable[[Tensor, Tensor, Tensor, Transform], Tensor]
 
 
+def _in_order(numbers: Tensor) -> Tensor:
+    return numbers
+
+
 @dataclass(frozen=True)
 class _Logits:
     """What a tensor is, in terms of a head's plain result.
@@ -44,15 +48,17 @@ class _Logits:
         plain: Returns that result.
         tokens: Makes a tensor of this one's shape, without the classes, that numbers its tokens.
         class_dim: The dimension of the classes, counted from the end.
+        is_linear: Whether the head is one call of `linear`.
     """
 
     summed_loss: SummedLoss
     width: int
     operands: tuple[Tensor, Tensor, Tensor | None] | None
     plain: Callable[[], Any]
-    tokens: Callable[[Tensor], Tensor] = lambda numbers: numbers
+    tokens: Callable[[Tensor], Tensor] = _in_order
     transform: Transform = Transform()  # noqa: RUF009, it is immutable
     class_dim: int = -1
+    is_linear: bool = False
 
 
 class LossChunking(TorchFunctionMode):
@@ -94,6 +100,8 @@ class LossChunking(TorchFunctionMode):
         elif name in ("linear", "matmul") and len(args) > 1 and args[1].dim() == 2:
             weight = args[1] if name == "linear" else args[1].t()
             self._follow_product(result, args[0], weight, [*args[2:], kwargs.get("bias")][0])
+            if name == "linear" and (head := self._find(result)) is not None:
+                self._note(result, replace(head, is_linear=True))
         elif found is not None and isinstance(result, Tensor) and result is not args[0]:
             if name == "add" and not kwargs:
                 self._follow_sum(found, result, *args)
@@ -101,6 +109,11 @@ class LossChunking(TorchFunctionMode):
                 plain = found.plain()
                 self._note(result, replace(derived, plain=lambda: plain))
         return result
+
+    def can_be_lazy(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a pointwise function of a linear layer's result."""
+        found = self._find(tensor)
+        return found is not None and found.is_linear and found.tokens is _in_order
 
     def _follow_product(self, result: Tensor, hidden: Tensor, weight: Tensor, bias: Any) -> None:
         if bias is None or bias.shape == weight.shape[:1]:

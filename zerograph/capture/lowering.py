@@ -61,16 +61,24 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
 
 
 def _drop_terms(graph: fx.Graph, zeros: set[fx.Node]) -> None:
-    """Turn `x + zero` into `x`, where that changes neither shape nor layout."""
+    """Make `x + zero` read only `x`, where that changes no shape or layout that is relied on."""
     for total in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
         rest = [term for term in total.args if term not in zeros]
-        if len(rest) == 1 and isinstance(rest[0], fx.Node) and not total.kwargs:
-            same = _signature(rest[0].meta["val"]) == _signature(total.meta["val"])
+        if len(rest) != 1 or not isinstance(rest[0], fx.Node) or total.kwargs:
+            continue
+        term, value = rest[0].meta["val"], total.meta["val"]
+        is_same = _signature(term) == _signature(value)
+        is_result = [user.op == "output" or user.target is REDUCE for user in total.users]
+        if is_same and not any(is_result):
+            total.replace_all_uses_with(rest[0])
+        elif is_same or (
+            all(is_result) and str((term.shape, term.dtype)) == str((value.shape, value.dtype))
+        ):
             # A result or a gradient must not come to share its memory with another.
-            if same and all(
-                user.op != "output" and user.target is not REDUCE for user in total.users
-            ):
-                total.replace_all_uses_with(rest[0])
+            total.target, total.args = torch.ops.aten.clone.default, (rest[0],)
+            with term.fake_mode:
+                total.meta = {**total.meta, "val": term.clone()}
+            total.meta.pop("tensor_meta", None)
 
 
 def reads_any(module: fx.GraphModule, dead: frozenset[str]) -> bool:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from zerograph import _torch
 from zerograph.capture import kv_cache
 from zerograph.capture.backend import Frames
+from zerograph.capture.chunked_loss import summed_loss
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
-from zerograph.chunked_loss import summed_loss
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
+from zerograph.schedule.plan import Level
 from zerograph.state import ShardedParam, ZeroState, lookup
 
 
@@ -115,6 +116,7 @@ class ModuleState:
 
     Attributes:
         sharded_params: The module's own parameters whose masters are in its table, by name.
+        name: Its name in the model, which is empty for the root.
     """
 
     def __init__(
@@ -124,14 +126,14 @@ class ModuleState:
         frames: Frames,
         sharded_params: dict[str, ShardedParam],
         role: Role,
-        is_root: bool,
+        name: str,
         label: str,
     ) -> None:
         self.zero_state = zero_state
         self.label = label  # what the log calls the module
         self.sharded_params = sharded_params
         self.role = role
-        self.is_root = is_root
+        self.name, self.is_root = name, not name
         self.is_unwrapped = False
         self.parameter_guard = parameter_guard
         self._frames = frames
@@ -177,14 +179,17 @@ class ModuleState:
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
         plain = not self.is_root and _torch.saved_tensor_hooks() is not None
-        if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
-            call = self._frames.compiled(call, id(self))
         with (
             _torch.outside_functorch_at_both_ends(
-                self._recomputation() if recomputing else self._forward(module)
+                self._recomputation() if recomputing else self._forward(module, args, kwargs)
             ),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
+            if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
+                plan = zero_state.memory_plan if self.is_root and torch.is_grad_enabled() else None
+                call = self._frames.compiled(
+                    call, id(self), lazy_logits=plan is not None and plan.lazy_logits
+                )
             zero_state.forward_threads = {threading.get_ident()}
             zero_state.in_forward = True
             zero_state.recomputes_region = recomputing and self.role is Role.REGION
@@ -194,7 +199,7 @@ class ModuleState:
                     _torch.tracing_settings(self._frames.most_graphs),
                     _torch.before_tracing(zero_state.compile_log.forward),
                 ):
-                    return call(module, args, kwargs)
+                    output = call(module, args, kwargs)
             except Exception as error:
                 cause = _torch.backend_failure(error)
                 if isinstance(cause, ZerographError):
@@ -202,6 +207,9 @@ class ModuleState:
                 raise
             finally:
                 zero_state.in_forward = False
+        if zero_state.memory_limit is not None and self.is_root and torch.is_grad_enabled():
+            zero_state.memory_limit.after_forward(zero_state, output)
+        return output
 
     @torch.compiler.disable
     def run_apart(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -233,6 +241,10 @@ class ModuleState:
         activations = self.zero_state.runtime.activations
         offloads = activations.enabled
         activations.enabled = offloads and not user_hooks_saved_tensors()
+        # A block under a checkpoint of the model's own is recomputed already.
+        plan, level = self.zero_state.memory_plan, Level.EVERYTHING
+        if plan is not None and torch.is_grad_enabled() and not _torch.in_checkpoint():
+            level = plan.levels.get(self.name, level)
         log = self.zero_state.compile_log
         outer, log.running = log.running, self.label
         try:
@@ -242,7 +254,7 @@ class ModuleState:
                 _torch.oldest_graph_first(),
                 kv_cache.bound_to_block(module, (*args, *kwargs.values())),
             ):
-                return self._frames.compiled(call, kind)(kind, module, args, kwargs)
+                return self._frames.compiled(call, kind, level)(kind, module, args, kwargs)
         finally:
             activations.enabled, log.running = offloads, outer
 
@@ -280,7 +292,7 @@ class ModuleState:
         return True
 
     @contextlib.contextmanager
-    def _forward(self, module: nn.Module) -> Iterator[None]:
+    def _forward(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
         zero_state, runtime = self.zero_state, self.zero_state.runtime
         zero_state.refresh()
         training = torch.is_grad_enabled() and bool(runtime.trainable)
@@ -290,6 +302,9 @@ class ModuleState:
                 zero_state.run_guards()
                 if training:
                     zero_state.measure_budget()
+                    if zero_state.memory_limit is not None:
+                        inputs = (args, kwargs) if self.is_root else None
+                        zero_state.memory_limit.before_forward(module, zero_state, inputs)
                 zero_state.read_eagerly.clear()
                 if self._units is None:
                     found = filter(None, map(lookup, nn.Module.parameters(module)))
@@ -298,7 +313,9 @@ class ModuleState:
                     )
                 runtime.begin_forward(self._units, training=training)
                 # Hooks of the user's would take the copies for the tensors themselves.
-                offloads = zero_state.config.offload_activations and not user_hooks_saved_tensors()
+                offloads = (
+                    zero_state.planner.offloads_activations and not user_hooks_saved_tensors()
+                )
                 runtime.activations.enabled = offloads and runtime.copy_engine.separate
                 try:
                     yield

@@ -43,7 +43,7 @@ _IN_A_FORWARD = types.SimpleNamespace(
 def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterSetGuard) -> None:
     """Make the model's calls and parameter reads go through its `ZeroState`."""
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
-    roles = choose_roles(model, zero_state.config.capture)
+    roles = choose_roles(model, zero_state.config.capture_mode)
     frames = Frames(zero_state.config.backend, len(roles))
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
@@ -60,7 +60,7 @@ def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterS
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
         vars(module)["_zerograph"] = ModuleState(
-            zero_state, parameter_guard, frames, own, role, module is model, label
+            zero_state, parameter_guard, frames, own, role, name, label
         )
         base = _torch.module_class_under_parametrizations(module)
         _torch.set_class_under_parametrizations(module, _subclass(base, tuple(own)))

@@ -58,12 +58,12 @@ def _containers(module: nn.Module) -> Iterator[nn.Module]:
 def _blocks_in(container: nn.Module, fewest: float) -> list[nn.Module]:
     if not isinstance(container, (*_WITHOUT_FORWARD, nn.Sequential)):
         return []
-    blocks = list(filter(_is_block, container.children()))
+    blocks = list(filter(is_block, container.children()))
     counts = Counter(map(type, blocks))
     return [block for block in blocks if counts[type(block)] >= fewest]
 
 
-def _is_block(module: nn.Module) -> bool:
+def is_block(module: nn.Module) -> bool:
     """A single layer is quickly traced, and should be fused with what surrounds it."""
     is_container = isinstance(module, _WITHOUT_FORWARD)
     return not is_container and any(map(_has_parameters, module.children()))

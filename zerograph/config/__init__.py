@@ -34,6 +34,8 @@ class Config:
         memory_budget: Bytes a rank may spend on gathered weights, unreduced gradients and
             transfer buffers, beyond what its stage holds by definition: a number, a size such
             as `"20GiB"`, or `"auto"`. `None` takes the smallest window that still overlaps.
+        memory_limit: The most that a rank's tensors may take on its device in a step: bytes, a
+            size, or `"auto"` for what the device has. Blocks are recomputed as far as needed.
         timeout: Seconds to wait for another rank.
         persistence_threshold: Parameters with fewer elements travel together, once a forward.
         prefetch: How many units are gathered ahead of the one in use.
@@ -86,6 +88,7 @@ class Config:
     backend: Backend = field(default="inductor", metadata=rules.one_of("inductor", "eager"))
     capture: Capture = field(default="auto", metadata=rules.one_of("auto", "blocks", "model"))
     memory_budget: int | str | None = field(default=None, metadata=rules.BUDGET)
+    memory_limit: int | str | None = field(default=None, metadata=rules.BUDGET)
     timeout: float = field(default=600, metadata=rules.SECONDS)
     persistence_threshold: int = field(default=100_000, metadata=rules.COUNT)
     prefetch: int = field(default=1, metadata=rules.COUNT)
@@ -167,6 +170,18 @@ class Config:
     def budget_bytes(self) -> int | None:
         """The bytes that `memory_budget` names, unless it is `None` or `"auto"`."""
         return parse_bytes(str(self.memory_budget))
+
+    @property
+    def limit_bytes(self) -> int | None:
+        """The bytes that `memory_limit` names, unless it is `None` or `"auto"`."""
+        return parse_bytes(str(self.memory_limit))
+
+    @property
+    def capture_mode(self) -> Capture:
+        """`capture`, where `"auto"` means blocks under a memory limit, which plans by block."""
+        return (
+            "blocks" if self.capture == "auto" and self.memory_limit is not None else self.capture
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain data, with passes and classes by their names."""

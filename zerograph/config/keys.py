@@ -241,6 +241,7 @@ _OWN: Table = {
     **_same("precision grad_accum_dtype", dtype),
     **_same("timeout", number),
     "memory_budget": Sets("memory_budget", lambda v: "auto" if values.is_auto(v) else v),
+    "memory_limit": Sets("memory_limit", lambda v: "auto" if values.is_auto(v) else v),
 }
 
 KEYS: Table = {

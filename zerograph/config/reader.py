@@ -143,7 +143,7 @@ class _Reader:
                 self.problems.append(bad_value(path, value, str(expected)))
 
     def _key(self, path: str, value: Any, use: Any) -> None:
-        if values.is_unset(value) and path != f"{_OWN_BLOCK}.memory_budget":
+        if values.is_unset(value) and not path.startswith(f"{_OWN_BLOCK}.memory_"):
             kind: Kind = "ignored" if isinstance(use, Feature | Switch) else "honoured"
             self._note(path, "hint" if isinstance(use, Hint) else kind, "the default")
         elif isinstance(use, Sets):

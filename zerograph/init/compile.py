@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.analysis.memory_limit import MemoryLimit
 from zerograph.capture.module_state import ParameterSetGuard
 from zerograph.capture.modules import install, module_state_of, uninstall
 from zerograph.comm.communicator import Communicator
@@ -107,6 +108,8 @@ def _compile(
             zero_state.guards.append(meta.guard(model, unset))
         compile_copy = functools.partial(_compile_copy, config=config, group=group)
         install(model, zero_state, ParameterSetGuard(model, _compile_again, compile_copy))
+        if config.memory_limit is not None:
+            zero_state.memory_limit = MemoryLimit(zero_state)
         watch_optimizers()
         interrupts.install()
         zero_state.gather_ahead(_COMPILE, wait=True)

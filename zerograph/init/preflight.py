@@ -155,6 +155,8 @@ def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]
     facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items() if k not in PATHS}
     # Two spellings of one amount agree.
     facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
+    # Each rank plans its own recomputation, so their limits may differ.
+    facts["The config's 'memory_limit'"] = "unset" if config.memory_limit is None else "set"
     facts["The config's 'timeout'"] = f"{config.timeout:g}"
     for spec, parameter in zip(layout.specs, model.parameters(), strict=True):
         state = "" if parameter.requires_grad else ", frozen"

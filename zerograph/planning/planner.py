@@ -77,7 +77,9 @@ class Planner:
         self.layout = layout
         self.traits = traits
         self.trainable = frozenset(i for i, p in enumerate(model.parameters()) if p.requires_grad)
+        # The plan for a memory limit changes these two. Its budget of 0 is the least possible.
         self.budget = config.budget_bytes
+        self.offloads_activations = config.offload_activations
         self._own_passes = [(name_of_pass(own), resolve_pass(own)) for own in config.passes]
         self._requirements = GraphRequirements()
         self._schedulers: dict[tuple[Any, ...], Scheduler] = {}
@@ -93,6 +95,8 @@ class Planner:
     def scheduler(self, coalescing: bool = False) -> Scheduler:
         """Return the maker of that plan's schedules. It is one object for as long as it holds."""
         budget = self.budget
+        # A limit has room for whole gradients only in a budget.
+        coalescing &= budget is not None or self.config.memory_limit is None
         # Without a budget, what the graphs need changes nothing.
         requirements = GraphRequirements() if budget is None else self._requirements
         key = budget, coalescing, self.trainable, requirements
@@ -100,8 +104,10 @@ class Planner:
             memory_model = MemoryModel(
                 self.config, self.layout, self.traits, self.trainable, requirements
             )
-            if budget is not None and self.config.memory_budget == "auto":
+            if budget and self.config.memory_budget == "auto":
                 budget = max(budget, sum(memory_model.default().shares))
+            elif budget is not None and budget != self.config.budget_bytes:
+                budget = max(budget, sum(memory_model.smallest().shares))
             plan = spend_budget(memory_model, budget, coalescing)
             equal = (
                 known
@@ -125,7 +131,8 @@ class Planner:
 
     def may_postpone(self, coalescing: bool) -> bool:
         """Whether a plan of this model may leave gradients unreduced between micro-steps."""
-        return coalescing or self.config.stage < 2 or self.config.memory_budget is not None
+        has_budget = self.budget is not None or self.config.memory_budget is not None
+        return coalescing or self.config.stage < 2 or has_budget
 
     def cut(
         self,
@@ -153,14 +160,15 @@ class Planner:
     ) -> None:
         """Note the segments' costs and large activations. Arguments as `measure_costs`."""
         measure_costs(segmented.graph, outputs, self.config.backend == "inductor", names)
-        if self.config.offload_activations:
+        if self.config.offload_activations or self.config.memory_limit is not None:
             find_activations(segmented.graph, outputs, self.config.activation_threshold, names)
 
     def lower(self, segmented: SegmentedGraph) -> Segments:
         """Return a graph's verified nodes. If it needs more than foreseen, the plan changes."""
         graph = ir.copy_of(segmented.graph)
         insert_buckets(graph, self.layout)
-        offload_activations(graph, segmented.direction)
+        if self.offloads_activations:
+            offload_activations(graph, segmented.direction)
         segments = Segments(segmented.direction, *read_nodes(graph))
         verify_segments(segments)
         self._requirements |= _requirements_of(segments.nodes, self.layout)
@@ -215,7 +223,7 @@ class SegmentsCache:
         cut: Callable[[], SegmentedGraph],
     ) -> Segments:
         """Return the graph's segments for these parameters, and call `cut` if they are new."""
-        key = graph, params, recomputed
+        key = graph, params, recomputed, self._planner.offloads_activations
         if key not in self._segments:
             kind = graph, self._pattern(params)
             if kind not in self._templates:

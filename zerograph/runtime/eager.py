@@ -101,7 +101,11 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
                 return runtime.activations.unpack(saved)
             return _find(runtime, saved) if isinstance(saved, _WeightNote) else unpack_other(saved)
 
-        vars(pack).update(hands_on=user_hooks_saved_tensors(), zerograph_runtime=runtime)
+        vars(pack).update(
+            hands_on=user_hooks_saved_tensors(),
+            zerograph_runtime=runtime,
+            outer_hooks=_torch.saved_tensor_hooks(),
+        )
         super().__init__(pack, unpack)
 
 

@@ -28,6 +28,8 @@ class Cost(NamedTuple):
     flops: Formula = 0
     peaks: tuple[Formula, ...] = ()  # the candidates for its highest point
     growth: Formula = 0  # of the activations, by its end
+    recomputed: Formula | None = None  # the FLOPs that repeat the forward's, if any op does
+    saved_inputs: Formula = 0  # what of a forward's growth is its graph's inputs
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """What holds for a whole step: which units stay, which reductions wait, and what that takes."""
 
+import enum
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +32,33 @@ class Plan:
     resident: frozenset[int]  # those, and the packed units
     postponed: frozenset[int]  # units whose reductions wait while more micro-steps follow
     shares: BudgetBreakdown
+
+
+class Level(enum.IntEnum):
+    """What a block saves for its backward. Each level saves less than the one before."""
+
+    EVERYTHING = enum.auto()  # what `torch.compile` would
+    PRODUCTS = enum.auto()  # the results of matrix products and of attention
+    ATTENTION = enum.auto()  # the results of attention
+    INPUT = enum.auto()  # only its inputs, as gradient checkpointing does
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How a rank stays inside its memory limit, for inputs of one size."""
+
+    limit: int
+    levels: Mapping[str, Level]  # by the blocks' names
+    budget: int | None
+    lazy_logits: bool = False
+    offloads: bool = False  # whether the saved tensors wait on the host
+    peak: int | None = None  # as predicted, if the model can be traced
+    seconds: float = 0.0
+
+    @property
+    def leanest(self) -> Level:
+        """The level of the blocks that save least."""
+        return max(self.levels.values(), default=Level.EVERYTHING)
 
 
 @dataclass(frozen=True)
@@ -68,3 +96,8 @@ class GradientTally:
         spec = self._layout.specs[param]
         lingers = self._layout.units[spec.unit].scattered and self._copies[param] == 1
         return 0 if lingers else spec.nbytes
+
+
+def smallest_budget(budgets: Iterable[int | None]) -> int | None:
+    """Return the one that takes least. A plan without a budget takes more than only that of 0."""
+    return min(budgets, key=lambda budget: 0.5 if budget is None else budget)

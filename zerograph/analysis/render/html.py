@@ -44,14 +44,18 @@ td { padding: 0 20px 0 0; white-space: pre } td + td { text-align: right }
 .lane > span > b { font-weight: 400 } @container (max-width: 70px) { b { display: none } }
 .axis > span { color: #59636e; line-height: 20px; box-shadow: inset 1px 0 #8c959f }
 .lane > .critical { border-bottom: 4px solid #1f2328 }
-.lane > .top { left: 0; height: auto; color: #1f2328; line-height: 18px; container-type: normal }
+.line { position: absolute; left: 0; right: 0; padding: 0 3px; font-size: 11px;
+  border-bottom: 1px dashed }
+.device { color: #b5483a; border-bottom: 2px solid; text-align: right }
+.tick { position: absolute; right: 0; padding-right: 4px; font-size: 11px; line-height: 13px;
+  color: #59636e; border-bottom: 1px solid #8c959f }
 .key { display: inline-block; margin-right: 14px } label { margin-right: 10px }
 .key i { display: inline-block; width: 11px; height: 11px; margin-right: 5px }
 """
 
 
-def render_html(summary: str, step: dict[str, Any]) -> str:
-    title, _, rest = summary.partition("\n")
+def render_html(subject: str, summary: str, step: dict[str, Any]) -> str:
+    title, rest = (subject, summary) if subject else summary.split("\n", 1)
     nodes, micro_steps = step["nodes"], step["assumes"]["micro_steps"]
     end = max((node["end_seconds"] for node in nodes), default=0) or 1
     zooms = "".join(f"#zoom{z}:checked ~ .chart .lanes {{ width: {z}00% }}\n" for z in _ZOOMS)
@@ -70,7 +74,9 @@ def render_html(summary: str, step: dict[str, Any]) -> str:
         ),
         '<div class="chart"><div class="names"><div class="axis"></div>',
         *(f"<div>{lane}</div>" for lane in lanes_of(step)),
-        '<div class="memory">memory</div><div class="axis"></div></div>',
+        '<div class="memory">memory',
+        *_memory_axis(step),
+        '</div><div class="axis"></div></div>',
         '<div class="scroll"><div class="lanes">',
         *_phases(nodes, micro_steps, end),
         *(part for lane in lanes_of(step) for part in _lane(lane, nodes, end)),
@@ -122,10 +128,22 @@ def _lane(lane: str, nodes: list[dict[str, Any]], end: float) -> Iterator[str]:
     yield "</div>"
 
 
+def _memory_top(step: dict[str, Any]) -> float:
+    memory = step["memory"]
+    return float(1.12 * max(memory["peak_bytes"], memory["device_bytes"] or 0, 1))
+
+
+def _memory_axis(step: dict[str, Any]) -> Iterator[str]:
+    top = _memory_top(step)
+    for nbytes in range(0, int(0.97 * top), 1 << max(0, int(top).bit_length() - 3)):
+        yield f'<span class="tick" style="bottom:{100 * nbytes / top:.2f}%">'
+        yield f"{format_bytes(nbytes)}</span>"
+
+
 def _memory(step: dict[str, Any], end: float) -> Iterator[str]:
     """Draw the memory by kind as stacked areas, the highest first."""
     nodes, memory = step["nodes"], step["memory"]
-    top = 1.12 * max(memory["peak_bytes"], 1)
+    top = _memory_top(step)
     times = [f"{1000 * node['issued_seconds'] / end:.3f}" for node in nodes] + ["1000"]
     yield '<div class="lane memory" id="memory">'
     yield '<svg viewBox="0 0 1000 100" preserveAspectRatio="none">'
@@ -139,9 +157,13 @@ def _memory(step: dict[str, Any], end: float) -> Iterator[str]:
         kind = kinds[depth - 1]
         tip = escape(f"{KINDS[kind]}: {format_bytes(memory['at_peak'][kind])} at the peak")
         yield f'<path d="M0 100{outline}V100Z" fill="{_COLOURS[kind]}"><title>{tip}</title></path>'
-    yield f'<path d="M0 {100 - 100 / 1.12:.2f}H1000" stroke="#1f2328" stroke-dasharray="4"'
-    yield ' vector-effect="non-scaling-stroke"/></svg>'
-    yield f'<span class="top">peak {format_bytes(memory["peak_bytes"])}</span></div>'
+    yield "</svg>"
+    marks = {"peak": memory["peak_bytes"], "device": memory["device_bytes"]}
+    for name, nbytes in marks.items():
+        if nbytes is not None:
+            yield f'<div class="line {name}" style="bottom:{100 * nbytes / top:.2f}%">'
+            yield f"{name} {format_bytes(nbytes)}</div>"
+    yield "</div>"
 
 
 def _figures(step: dict[str, Any]) -> Iterator[str]:

@@ -30,7 +30,10 @@ def amount(node: dict[str, Any]) -> str:
         return ", ".join(filter(None, (size, node.get("via"))))
     if tiers := [tier for tier in ("host", "nvme") if node.get(f"{tier}_bytes")]:
         return ", ".join(f"{format_bytes(node[f'{tier}_bytes'])} {tier}" for tier in tiers)
-    return format_decimal(node["flops"], "FLOP") if node.get("flops") else ""
+    parts = [format_decimal(node["flops"], "FLOP")] if node.get("flops") else []
+    if (again := node.get("recomputed_flops")) is not None:
+        parts.append(f"recomputes {format_decimal(again, 'FLOP') if again else 'pointwise ops'}")
+    return ", ".join(parts)
 
 
 def phase_of(node: dict[str, Any], micro_steps: int) -> str:
@@ -76,7 +79,10 @@ def figures(step: dict[str, Any]) -> list[tuple[str, list[tuple[str, str]]]]:
     times = [
         (label, format_seconds(time[f"{label.replace(' ', '_')}_seconds"])) for label in labels
     ]
-    rates = format_decimal(given["bandwidth"], "B/s"), format_decimal(given["flops"], "FLOP/s")
+    link = format_decimal(given["bandwidth"], "B/s")
+    if given["inter_node_bandwidth"] and given["ranks_per_node"] < step["world_size"]:
+        link += f" ({format_decimal(given['inter_node_bandwidth'], 'B/s')} between nodes)"
+    rates = link, format_decimal(given["flops"], "FLOP/s")
     return [
         ("Memory of a rank", peak),
         (f"Sent by a rank in a step of {count(given['micro_steps'], 'micro-step')}", sent),

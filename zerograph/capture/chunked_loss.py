@@ -5,12 +5,15 @@ forward and backward, and saves the gradients where those would save the logits.
 scales them, and reads no weight.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from zerograph.kernels.cross_entropy import Transform, cross_entropy
+from zerograph.passes.measure_costs import OP_COSTS
 
 # Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows.
 _MOST_ROWS = {"cuda": 1024, "cpu": 256}
@@ -18,10 +21,11 @@ _FEWEST_ROWS, _FEWEST_CHUNKS = 32, 4
 LOGITS_ARGUMENT = 3
 
 
-def chunk_rows(tokens: int, device: torch.device) -> int:
-    """Return the number of tokens in a chunk."""
+def chunk_rows(tokens: Any, device: torch.device) -> Any:
+    """Return the number of tokens in a chunk. For the cost model, both may be formulas."""
     most = _MOST_ROWS.get(device.type, _MOST_ROWS["cuda"])
-    return min(most, max(_FEWEST_ROWS, -(-tokens // _FEWEST_CHUNKS)))
+    lower, higher = (min, max) if isinstance(tokens, int) else (sympy.Min, sympy.Max)
+    return lower(most, higher(_FEWEST_ROWS, (tokens + _FEWEST_CHUNKS - 1) // _FEWEST_CHUNKS))
 
 
 def summed_loss(
@@ -118,3 +122,18 @@ def _scale_gradients(ctx: Any, factor: Tensor, *_: Any) -> tuple[Tensor | None, 
 _chunked_loss.register_autograd(_scale_gradients, setup_context=_save_gradients)
 
 CHUNKED_LOSS = torch.ops.zerograph_ops.chunked_loss.default
+
+
+def _cost(loss: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> tuple[Any, Any]:
+    """Return the op's FLOPs, and the bytes that one chunk takes."""
+    hidden, weight = (source.meta["val"] for source in loss.all_input_nodes[:2])
+    (tokens, width), classes = shape_of(hidden), shape_of(weight)[0]
+    makes_logits, size = loss.args[LOGITS_ARGUMENT] is None, hidden.dtype.itemsize
+    wanted: Any = loss.args[-1]
+    # Triton works in place. torch's ops make an fp32 copy, and a 16-bit result of that.
+    per_logit = size if hidden.is_cuda else size * makes_logits + (4 if size == 4 else 8)
+    flops = 2 * (sum(wanted[:2]) + makes_logits) * tokens * width * classes
+    return flops, chunk_rows(tokens, hidden.device) * classes * per_logit
+
+
+OP_COSTS[CHUNKED_LOSS] = _cost

@@ -1,0 +1,135 @@
+"""`zerograph plan`, and the machine that it and `zerograph schedule` assume."""
+
+import json
+
+import pytest
+import sympy
+import transformers as hf
+
+import zerograph
+from tests.hf.test_transformers import tokens
+from tests.ranks import on_ranks
+from zerograph.analysis import model_sources
+from zerograph.capture import offline
+from zerograph.cli import main
+from zerograph.config.reader import read_config
+
+MIB = 2**20
+
+
+def llama_config(layers=2):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 2}
+    return hf.LlamaConfig(vocab_size=128, num_hidden_layers=layers, use_cache=False, **sizes)
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    llama_config().save_pretrained(tmp_path / "llama")
+    (tmp_path / "eager.json").write_text(json.dumps({"zerograph": {"backend": "eager"}}))
+
+    def run(command, flags, format="json", model=None):
+        words = [command, model or tmp_path / "llama", "--config", tmp_path / "eager.json"]
+        main([*map(str, words), "--format", format, *flags.split()])
+        output = capsys.readouterr().out
+        return json.loads(output) if format == "json" else output
+
+    return run
+
+
+def test_the_best_plan_is_written_and_the_schedule_of_that_file_agrees(run, tmp_path):
+    machine = "--gpu h100 --device-memory 60MiB --world-size 16 --seq 1024"
+    machine += " --inter-node-bandwidth 1Gbit/s --host-memory 1"
+    result = run("plan", f"{machine} --tokens-per-step 128K --out {tmp_path}/ds.json")
+    speeds = [plan["tokens_per_second"] for plan in result["plans"]]
+    assert len(speeds) > 2 and speeds == sorted(speeds, reverse=True)
+    assert all(plan["peak_bytes"] < 0.9 * 60 * MIB for plan in result["plans"])
+    assert all(plan["tokens_per_step"] == 2**17 for plan in result["plans"])
+    # With so slow a link between the nodes, the shards stay inside each.
+    best = result["plans"][0]
+    assert best["shard_size"] == 8 and best["micro_batch"] * best["micro_steps"] == 8
+    config = read_config(tmp_path / "ds.json")
+    assert (config.shard_size, config.backend, config.ranks_per_node) == (8, "eager", 8)
+    flags = machine.removesuffix(" --host-memory 1")
+    step = run("schedule", f"{flags} --config {tmp_path}/ds.json")
+    assert step["memory"]["peak_bytes"] == pytest.approx(best["peak_bytes"], rel=0.05)
+    assert step["time"]["step_seconds"] == pytest.approx(best["step_seconds"], rel=0.05)
+    assert any("recomputed_flops" in node for node in step["nodes"])
+
+
+def test_where_nothing_fits_it_names_the_fewest_gpus(run, tmp_path):
+    flags = "--device cpu --device-memory 24MiB --seq 16 --world-size"
+    fewest = run("plan", f"{flags} 1")["fewest_gpus"]
+    assert fewest > 2 and run("plan", f"{flags} {fewest}")["plans"]
+    with pytest.raises(SystemExit, match=f"fewest GPUs that would fit are {fewest}.*not written"):
+        run("plan", f"{flags} {fewest - 1} --out {tmp_path}/ds.json")
+    assert not (tmp_path / "ds.json").exists()
+
+
+def test_adapters_fit_where_the_whole_model_does_not(run):
+    text = run(
+        "plan", "--device cpu --device-memory 24MiB --seq 16 --world-size 1 --lora 4", "text"
+    )
+    assert "llama, sequence 16, on 1 rank of 21.6 MiB" in text and "stage 3" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "Give --gpu or --device-memory"),
+        ("--gpu H100 --tokens-per-step 16", "one sequence on each rank is 4,096"),
+        ("--gpu h100 --latency soon", "'latency' is 'soon'"),
+        ("--gpu h100 --host-memory much", "--host-memory is 'much'"),
+    ],
+)
+def test_what_cannot_be_planned_is_named(run, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        run("plan", f"--world-size 2 {flags}")
+
+
+def test_each_link_and_the_latency_count(run):
+    def step(flags):
+        machine = "--world-size 16 --ranks-per-node 8 --bandwidth 1GB/s --flops 1e30"
+        return run("schedule", f"{machine} --device cuda {flags}", model="tests.factories:deep")
+
+    plain, slow, late = step(""), step("--inter-node-bandwidth 25MB/s"), step("--latency 1ms")
+    seconds = plain["traffic"]["sent_bytes_per_step"] / 1e9
+    assert plain["time"]["step_seconds"] == pytest.approx(seconds)
+    # Each of a node's eight links carries an eighth.
+    assert slow["time"]["step_seconds"] == pytest.approx(seconds * 40 / 8, rel=0.01)
+    collectives = sum(plain["traffic"][f"{op}_per_step"] for op in ("all_gathers", "reductions"))
+    assert late["time"]["step_seconds"] == pytest.approx(seconds + collectives * 1e-3)
+    for each in (slow, late):
+        values = {name: symbol["value"] for name, symbol in each["symbols"].items()}
+        formula = sympy.sympify(each["formulas"]["step_seconds"], locals=values)
+        assert float(formula) == pytest.approx(each["time"]["step_seconds"], rel=0.01)
+
+
+def test_the_page_names_the_job_and_draws_the_devices_memory(run):
+    page = run("schedule", "--world-size 8 --batch 3 --seq 64 --device-memory 64MiB", "html")
+    assert "<h1>llama, micro-batch 3, sequence 64</h1>" in page
+    assert "device 64 MiB</div>" in page and "32 MiB</span>" in page
+
+
+def test_alternating_blocks_are_traced_for_five_periods(run, monkeypatch):
+    flags = "--world-size 4 --device cpu"
+    folded = run("schedule", flags, model="tests.factories:alternating")
+    model, _ = model_sources.build_model("tests.factories:alternating", None, None, False)
+    layout = zerograph.sharding.layout.build_layout(model, zerograph.Config(), 4)
+    assert [len(fold.params) for fold in offline.find_folds(model, layout, {})] == [8]
+    monkeypatch.setattr(offline, "find_folds", lambda *_: [])
+    assert folded == run("schedule", flags, model="tests.factories:alternating")
+
+
+@on_ranks(2)
+def test_compile_trains_with_the_file_that_was_written(world, tmp_path):
+    folder = tmp_path / str(world.rank)
+    llama_config().save_pretrained(folder)
+    (folder / "base.json").write_text('{"zerograph": {"backend": "eager"}}')
+    flags = f"--world-size 2 --device cpu --device-memory 48MiB --seq 64 --out {folder}/ds.json"
+    main(["plan", str(folder), "--config", f"{folder}/base.json", *flags.split()])
+    model = hf.LlamaForCausalLM(llama_config())
+    zerograph.compile(model, folder / "ds.json", process_group=world.group)
+    ids = tokens(world.rank, length=64)
+    model(input_ids=ids, labels=ids).loss.backward()
+    plan = zerograph.explain(model).to_dict()["plan"]
+    assert plan["planned_peak_bytes"] < plan["memory_limit_bytes"] == int(0.9 * 48 * MIB)

@@ -1,0 +1,108 @@
+"""What the cost model assumes of the machine and the step, which the schedules do not contain."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from zerograph.errors import ConfigError
+from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops, parse_seconds
+
+# A 200 Gbit/s link, and what a data-centre GPU sustains in 16 bits, roughly.
+DEFAULT_BANDWIDTH = "25GB/s"
+DEFAULT_FLOPS = "300TFLOP/s"
+# PCIe 4.0 with 16 lanes, and one NVMe drive.
+DEFAULT_HOST_BANDWIDTH = "25GB/s"
+DEFAULT_DISK_BANDWIDTH = "5GB/s"
+
+
+class Gpu(NamedTuple):
+    """A GPU in its usual server, with the rates that training sustains in bf16."""
+
+    device_memory: str
+    flops: str
+    bandwidth: str
+    inter_node_bandwidth: str
+    host_bandwidth: str
+    latency: str = "50us"
+
+
+# The rates are estimates: about half the data sheet's dense FLOPs, and four fifths of its links.
+GPUS = {
+    "a100-40gb": Gpu("39.5GiB", "170TFLOP/s", "230GB/s", "20GB/s", "20GB/s"),
+    "a100": Gpu("79GiB", "180TFLOP/s", "230GB/s", "20GB/s", "20GB/s"),
+    "h100": Gpu("79GiB", "500TFLOP/s", "360GB/s", "40GB/s", "45GB/s"),
+    "h200": Gpu("139GiB", "520TFLOP/s", "360GB/s", "40GB/s", "45GB/s"),
+    "b200": Gpu("178GiB", "1100TFLOP/s", "720GB/s", "40GB/s", "45GB/s"),
+    "l40s": Gpu("44GiB", "170TFLOP/s", "20GB/s", "2.5GB/s", "20GB/s"),
+    "a10g": Gpu("22GiB", "45TFLOP/s", "10GB/s", "1.25GB/s", "12GB/s"),
+    "rtx4090": Gpu("23.5GiB", "110TFLOP/s", "10GB/s", "0.3GB/s", "20GB/s"),
+}
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """The machine's rates, and the step's sizes.
+
+    Attributes:
+        inter_node_bandwidth: That of a rank's link to other nodes, if it is a limit of its own.
+        latency: The seconds that a collective takes beyond its bytes.
+        transfers_use_cores: Whether a transfer takes its time at `bandwidth` from the compute, as
+            on CPUs whose cores all compute.
+        uses_no_sync: Whether all micro-steps but the last run under `no_sync`.
+        sizes: The values of the symbols in the inputs' shapes.
+    """
+
+    micro_steps: int
+    bandwidth: float
+    flops: float
+    device_memory: int | None
+    host_bandwidth: float
+    disk_bandwidth: float
+    inter_node_bandwidth: float | None = None
+    latency: float = 0.0
+    transfers_use_cores: bool = False
+    uses_no_sync: bool = True
+    sizes: Mapping[Any, int] = field(default_factory=dict)
+
+
+def read_assumptions(
+    micro_steps: int,
+    bandwidth: float | str = DEFAULT_BANDWIDTH,
+    flops: float | str = DEFAULT_FLOPS,
+    device_memory: int | str | None = None,
+    host_bandwidth: float | str = DEFAULT_HOST_BANDWIDTH,
+    disk_bandwidth: float | str = DEFAULT_DISK_BANDWIDTH,
+    inter_node_bandwidth: float | str | None = None,
+    latency: float | str | None = None,
+) -> Assumptions:
+    """Check and parse what the user says about the step and the machine."""
+
+    def read(name: str, value: Any, parse: Callable[[str], Any], example: str) -> Any:
+        amount = parse(str(value))
+        if amount is None or not math.isfinite(amount) or not (amount or name == "latency"):
+            raise ConfigError(f"'{name}' is {value!r}. Set it to an amount such as '{example}'.")
+        return amount
+
+    def optional(name: str, value: Any, parse: Callable[[str], Any], example: str) -> Any:
+        return None if value is None else read(name, value, parse, example)
+
+    if type(micro_steps) is not int or micro_steps < 1:
+        raise ConfigError(f"'micro_steps' is {micro_steps!r}. Set it to an integer, 1 or more.")
+    return Assumptions(
+        micro_steps,
+        read("bandwidth", bandwidth, parse_bandwidth, DEFAULT_BANDWIDTH),
+        read("flops", flops, parse_flops, DEFAULT_FLOPS),
+        optional("device_memory", device_memory, parse_bytes, "80GiB"),
+        read("host_bandwidth", host_bandwidth, parse_bandwidth, DEFAULT_HOST_BANDWIDTH),
+        read("disk_bandwidth", disk_bandwidth, parse_bandwidth, DEFAULT_DISK_BANDWIDTH),
+        optional("inter_node_bandwidth", inter_node_bandwidth, parse_bandwidth, "400Gbit/s"),
+        optional("latency", latency, parse_seconds, "50us") or 0.0,
+    )
+
+
+def usual_assumptions(device: str, micro_steps: int) -> Assumptions:
+    """Return the rates with which a live model weighs recomputation against transfers."""
+    if device == "cuda":
+        return read_assumptions(micro_steps)
+    return replace(read_assumptions(micro_steps, "1GB/s", "50GFLOP/s"), transfers_use_cores=True)

@@ -1,0 +1,48 @@
+"""The levels at which a block's backward graph computes its forward's results again.
+
+The recomputation is part of the backward graph, whose unit is gathered anyway. So a level changes
+no collective, and each rank chooses its own.
+"""
+
+from collections import Counter
+
+from torch import fx, nn
+from torch.utils.checkpoint import CheckpointPolicy
+
+from zerograph.capture.regions import Role, is_block
+from zerograph.schedule.plan import Level
+
+_ATTENTION = "scaled_dot_product", "flash_attention", "flex_attention"
+_PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"
+
+
+def tag(node: fx.Node, level: Level) -> None:
+    """Tell the partitioner whether to save a forward node, unless a checkpoint has done so."""
+    if level is Level.EVERYTHING or node.op != "call_function" or "recompute" in node.meta:
+        return
+    # The items of a tuple share its fate.
+    source = node.args[0] if getattr(node.target, "__name__", "") == "getitem" else node
+    name = str(
+        getattr(getattr(getattr(source, "target", None), "overloadpacket", None), "__name__", "")
+    )
+    is_saved = level <= Level.ATTENTION and any(part in name for part in _ATTENTION)
+    is_saved |= level <= Level.PRODUCTS and name in _PRODUCTS
+    policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+    node.meta["recompute"] = policy
+
+
+def tag_forward(joint: fx.Graph, level: Level) -> None:
+    """Tag all nodes of a block's joint graph that do not depend on a gradient."""
+    backward = {node for node in joint.find_nodes(op="placeholder") if "tangents" in node.name}
+    for node in joint.nodes:
+        if backward.isdisjoint(node.all_input_nodes):
+            tag(node, level)
+        else:
+            backward.add(node)
+
+
+def find_stacks(roles: dict[nn.Module, Role]) -> list[list[nn.Module]]:
+    """List the blocks that are captured by themselves, in a list for each class."""
+    regions = [module for module, role in roles.items() if role is Role.REGION and is_block(module)]
+    counts = Counter(map(type, regions))
+    return [[m for m in regions if type(m) is kind] for kind, n in counts.items() if n > 1]

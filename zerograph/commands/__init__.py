@@ -1,0 +1,1 @@
+"""What the commands `zerograph schedule` and `zerograph check` do."""

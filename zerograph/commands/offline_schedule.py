@@ -1,0 +1,134 @@
+"""`zerograph schedule`: plans a step in one process, with no ranks or weights."""
+
+import argparse
+import contextlib
+import dataclasses
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from zerograph.analysis import model_sources
+from zerograph.analysis.assumptions import GPUS, Assumptions, Gpu, read_assumptions
+from zerograph.analysis.explain import explain_pieces
+from zerograph.analysis.explanation import Explanation
+from zerograph.analysis.formulas import BATCH, SEQUENCE
+from zerograph.analysis.fused_kernels import assuming_fused_kernels
+from zerograph.analysis.memory_limit import SHARE_OF_FREE
+from zerograph.analysis.memory_planning import MemoryPlanner, Traces
+from zerograph.capture.offline import capture
+from zerograph.config import Config, batch_sizes
+from zerograph.config.reader import read_config
+from zerograph.errors import ConfigError
+from zerograph.init import preflight
+from zerograph.optim.from_config import states_kept
+from zerograph.planning.planner import Planner
+from zerograph.sharding.backend_traits import choose_traits
+from zerograph.sharding.layout import build_layout
+
+
+def explain_offline(arguments: argparse.Namespace) -> Explanation:
+    """Trace and plan what the arguments describe."""
+    config = read_config(arguments.config)
+    # A file is written for one world size, and may be tried here at others.
+    _, batch, micro_steps = batch_sizes.solve(vars(config), arguments.world_size)
+    optimizer_states = states_kept(config.optimizer)
+    flags = {n: getattr(arguments, n) for n in ("memory_budget", "memory_limit")}
+    flags["ranks_per_node"] = node_size_of(arguments, config)
+    config = dataclasses.replace(config, **{n: v for n, v in flags.items() if v is not None})
+    given = read_machine(arguments, arguments.micro_steps or micro_steps)
+
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        model, example = model_sources.build_model(
+            arguments.model,
+            arguments.batch or batch,
+            arguments.seq,
+            arguments.gradient_checkpointing,
+            arguments.lora,
+        )
+        stack.enter_context(assuming_fused_kernels(model))
+        given = dataclasses.replace(given, sizes=example.sizes)
+        preflight.check_model(model, config)
+        device = device_of(arguments)
+        planner = build_planner(model, config, device, arguments.world_size)
+        if arguments.after_pass is not None:
+            planner.require_pass(arguments.after_pass)
+        plan = None
+        if config.memory_limit is not None:
+            traces, is_gpu = Traces(example.make), device == "cuda"
+            plan = MemoryPlanner(
+                model, planner, traces, given, optimizer_states, has_host_link=is_gpu
+            ).fastest(limit_of(config, given))
+            planner.budget = plan.budget
+            planner.offloads_activations |= plan.offloads
+        trace = capture(
+            model,
+            example,
+            planner,
+            levels={model.get_submodule(n): v for n, v in plan.levels.items()} if plan else None,
+            lazy_logits=plan is not None and plan.lazy_logits,
+        )
+
+    pieces = {cut.direction: [planner.lower(cut)] for cut in trace.graphs}
+    subject = describe(arguments.model, given)
+
+    def explain() -> Explanation:
+        return explain_pieces(
+            model, planner, pieces, given, optimizer_states, memory_plan=plan, subject=subject
+        )
+
+    # Without a device to measure, "auto" shows the first step, which has no budget.
+    if config.memory_budget == "auto" and plan is None and given.device_memory is not None:
+        planner.spend_headroom(given.device_memory - explain().to_dict()["memory"]["peak_bytes"])
+    return explain()
+
+
+def read_machine(arguments: argparse.Namespace, micro_steps: int) -> Assumptions:
+    """Read the memory and the rates. One that is given by itself overrides the GPU's."""
+    values = GPUS[arguments.gpu]._asdict() if arguments.gpu else {}
+    for name in (*Gpu._fields, "disk_bandwidth"):
+        if getattr(arguments, name) is not None:
+            values[name] = getattr(arguments, name)
+    given = read_assumptions(micro_steps, **values)
+    return dataclasses.replace(given, transfers_use_cores=arguments.transfers_use_cores)
+
+
+def device_of(arguments: argparse.Namespace) -> str:
+    """Return the type of the device for which to plan."""
+    return arguments.device or ("cuda" if arguments.gpu or torch.cuda.is_available() else "cpu")
+
+
+def node_size_of(arguments: argparse.Namespace, config: Config) -> int | None:
+    """Return the ranks on a node. With `--gpu`, a node has eight unless it is told otherwise."""
+    usual = 8 if arguments.gpu and not arguments.world_size % 8 else None
+    size: int | None = arguments.ranks_per_node or config.ranks_per_node or usual
+    return size
+
+
+def build_planner(model: nn.Module, config: Config, device: str, ranks: int) -> Planner:
+    """Lay the model out as `compile` would on so many ranks."""
+    traits = choose_traits("nccl" if device == "cuda" else "gloo", device, ranks)
+    return Planner(config, build_layout(model, config, ranks), traits.configured(config), model)
+
+
+def limit_of(config: Config, given: Assumptions) -> int:
+    """Return the bytes of the config's `memory_limit`, or else what `"auto"` would find."""
+    if config.limit_bytes is not None:
+        return config.limit_bytes
+    if given.device_memory is None:
+        raise ConfigError("The device's memory is not known. Give --gpu or --device-memory.")
+    return int(SHARE_OF_FREE * given.device_memory)
+
+
+def name_of(source: str) -> str:
+    """Return a folder's own name, or any other model's whole one."""
+    return Path(source).resolve().name if Path(source).exists() else source
+
+
+def describe(source: str, given: Assumptions) -> str:
+    """Name the model and the sizes of its inputs."""
+    labels = {BATCH: "micro-batch", SEQUENCE: "sequence"}
+    return ", ".join(
+        [name_of(source), *(f"{labels[symbol]} {n:,}" for symbol, n in given.sizes.items())]
+    )

@@ -1,0 +1,190 @@
+"""`zerograph plan`: prints the fastest settings that fit, and writes the best as a config file."""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import json
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from zerograph.analysis import model_sources
+from zerograph.analysis.formulas import SEQUENCE
+from zerograph.analysis.fused_kernels import assuming_fused_kernels
+from zerograph.analysis.memory_planning import ACCUMULATING, Traces
+from zerograph.analysis.render import text
+from zerograph.analysis.settings_search import Candidate, Search, Settings
+from zerograph.commands import offline_schedule
+from zerograph.config import batch_sizes
+from zerograph.config.reader import read, read_config
+from zerograph.errors import ConfigError
+from zerograph.init import preflight
+from zerograph.planning.planner import Planner
+from zerograph.quantities import format_bytes, format_seconds, parse_bytes
+
+_SHOWN = 5
+# The keys that the search decides, wherever the given config has them.
+_SEARCHED = (
+    *batch_sizes.NAMES,
+    *Settings._fields,
+    *("zero_hpz_partition_size", "mics_shard_size", "cpu_offload", "cpu_offload_param"),
+    *("memory_limit", "ranks_per_node"),
+)
+
+
+def run(arguments: argparse.Namespace) -> str:
+    """Search, write the file if one was asked for, and return what to print."""
+    with warnings.catch_warnings(action="ignore"):
+        result = search(arguments)
+    if arguments.out is not None:
+        if not result["plans"]:
+            raise ConfigError(f"{_nothing_fits(result)} '{arguments.out}' was not written.")
+        arguments.out.write_text(json.dumps(result["plans"][0]["config"], indent=2) + "\n")
+    if arguments.format == "json":
+        return json.dumps(result)
+    written = [] if arguments.out is None else ["", f"Wrote the first to {arguments.out}"]
+    return text.printable("\n".join([*_render(result), *written]))
+
+
+def search(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the best settings as plain data, or else the fewest ranks on which some would fit."""
+    device, ranks = offline_schedule.device_of(arguments), arguments.world_size
+    reading = read(
+        {"bf16": {"enabled": device == "cuda"}} if arguments.config is None else arguments.config
+    )
+    node_size = offline_schedule.node_size_of(arguments, reading.config)
+    given = offline_schedule.read_machine(arguments, ACCUMULATING)
+    limit = offline_schedule.limit_of(reading.config, given)
+    host_limit = parse_bytes(arguments.host_memory or str(2 * (given.device_memory or limit)))
+    if host_limit is None:
+        raise ConfigError(f"--host-memory is '{arguments.host_memory}'. Set it to a size.")
+    model, example = model_sources.build_model(
+        arguments.model, None, arguments.seq, False, arguments.lora
+    )
+    preflight.check_model(model, reading.config)
+    tokens = example.sizes.get(SEQUENCE, 1)
+    samples = arguments.tokens_per_step and round(arguments.tokens_per_step / (ranks * tokens))
+    if samples == 0:
+        raise ConfigError(
+            f"--tokens-per-step is {arguments.tokens_per_step:,}, and one sequence on each rank is "
+            f"{ranks * tokens:,} already. Raise it, or lower --seq or --world-size."
+        )
+
+    def content_of(settings: Settings) -> dict[str, Any]:
+        own: dict[str, Any] = {
+            "memory_limit": limit,
+            **({"ranks_per_node": node_size} if node_size else {}),
+        }
+        own |= {"communication_data_type": "bf16"} if settings.bf16_reductions else {}
+        return _with_settings(reading.content, settings, own)
+
+    @functools.cache
+    def planner_for(settings: Settings, ranks: int) -> Planner:
+        config = read_config(content_of(settings))
+        return offline_schedule.build_planner(model, config, device, ranks)
+
+    def describe(found: Candidate) -> dict[str, Any]:
+        sizes = dict(
+            zip(batch_sizes.NAMES[1:], (found.micro_batch, found.micro_steps), strict=True)
+        )
+        step_tokens, plan = ranks * found.micro_batch * found.micro_steps * tokens, found.plan
+        return {
+            **found.settings._asdict(),
+            "micro_batch": found.micro_batch,
+            "micro_steps": found.micro_steps,
+            "blocks_save": Counter(level.name.lower() for level in sorted(plan.levels.values())),
+            "offloads_activations": plan.offloads,
+            "lazy_logits": plan.lazy_logits,
+            "budget_bytes": plan.budget,
+            "peak_bytes": plan.peak,
+            "host_bytes": found.host_bytes,
+            "step_seconds": found.seconds,
+            "tokens_per_step": step_tokens,
+            "tokens_per_second": ranks * tokens * found.speed,
+            "config": sizes | content_of(found.settings),
+        }
+
+    given = dataclasses.replace(
+        given, sizes=example.sizes, micro_steps=min(samples or 1, ACCUMULATING)
+    )
+    traces, is_gpu = Traces(example.make, assuming_fused_kernels), device == "cuda"
+    space = Search(model, traces, planner_for, given, limit, host_limit, is_gpu)
+    found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
+    return {
+        "version": 1,
+        "model": offline_schedule.name_of(arguments.model),
+        "sequence": example.sizes.get(SEQUENCE),
+        "world_size": ranks,
+        "memory_limit_bytes": limit,
+        "plans": list(map(describe, found)),
+        "fewest_gpus": None if found else space.fewest_ranks(ranks, node_size or 1),
+    }
+
+
+def _with_settings(
+    content: Mapping[str, Any], settings: Settings, own: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return a config file's content with these settings in place of those that it has."""
+
+    def rest(block: Any) -> dict[str, Any]:
+        entries = block.items() if isinstance(block, Mapping) else ()
+        return {key: copy.deepcopy(value) for key, value in entries if key not in _SEARCHED}
+
+    chosen = {
+        "stage": settings.stage,
+        "zero_hpz_partition_size": settings.hpz_partition_size,
+        "mics_shard_size": settings.shard_size,
+        "offload_optimizer": settings.offload_optimizer and {"device": "cpu"},
+        "offload_param": settings.offload_param and {"device": "cpu"},
+    }
+    zero = rest(content.get("zero_optimization")) | {k: v for k, v in chosen.items() if v}
+    return rest(content) | {
+        "zero_optimization": zero,
+        "zerograph": rest(content.get("zerograph")) | {**own},
+    }
+
+
+def _nothing_fits(result: Mapping[str, Any]) -> str:
+    limit, ranks = format_bytes(result["memory_limit_bytes"]), result["world_size"]
+    start = f"Nothing fits on {text.count(ranks, 'GPU')} of {limit}."
+    if result["fewest_gpus"] is None:
+        return f"{start} No number of GPUs would: use a shorter --seq, or GPUs with more memory."
+    return f"{start} The fewest GPUs that would fit are {result['fewest_gpus']}."
+
+
+def _render(result: Mapping[str, Any]) -> Iterator[str]:
+    sequence = f", sequence {result['sequence']:,}" if result["sequence"] else ""
+    ranks, limit = text.count(result["world_size"], "rank"), result["memory_limit_bytes"]
+    yield from (f"{result['model']}{sequence}, on {ranks} of {format_bytes(limit)} each", "")
+    if not result["plans"]:
+        yield _nothing_fits(result)
+        return
+    rows = [("settings", "micro-batches", "peak", "step", "tokens a second", "blocks save")]
+    rows += [
+        (
+            _name(plan),
+            f"{plan['micro_steps']} of {plan['micro_batch']}",
+            format_bytes(plan["peak_bytes"]),
+            format_seconds(plan["step_seconds"]),
+            f"{plan['tokens_per_second']:,.0f}",
+            ", ".join(f"{level} ({count})" for level, count in plan["blocks_save"].items())
+            + ", on the host" * plan["offloads_activations"],
+        )
+        for plan in result["plans"]
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield from ("", f"A step of the first has {result['plans'][0]['tokens_per_step']:,} tokens.")
+
+
+def _name(plan: Mapping[str, Any]) -> str:
+    parts = [f"stage {plan['stage']}"]
+    parts += [f"hpZ of {plan['hpz_partition_size']}"] * bool(plan["hpz_partition_size"])
+    parts += [f"hybrid in groups of {plan['shard_size']}"] * bool(plan["shard_size"])
+    parts += ["reductions in bf16"] * plan["bf16_reductions"]
+    if plan["offload_optimizer"]:
+        what = "optimizer and parameters" if plan["offload_param"] else "optimizer"
+        parts.append(f"{what} on the host ({format_bytes(plan['host_bytes'])})")
+    return ", ".join(parts)
