@@ -7,6 +7,7 @@ from torch import fx
 
 from zerograph.passes import ir
 from zerograph.passes.choose_collectives import choose_collectives
+from zerograph.passes.repeat_by_layer import repeat_by_layer
 from zerograph.schedule.nodes import (
     Accumulate,
     AllGather,
@@ -30,7 +31,7 @@ def adapt_to_start(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     if context.start.postponing:
         _accumulate(graph, context)
     _wait_by_unit(graph, context)
-    return graph
+    return repeat_by_layer(graph, context)
 
 
 def _finish(graph: fx.Graph, context: ir.Context) -> None:

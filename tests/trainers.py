@@ -119,14 +119,16 @@ def check_the_trainer():
 def check_a_memory_limit():
     settings = {"eval_strategy": "no", "save_strategy": "no", "load_best_model_at_end": False}
     settings |= {"num_train_epochs": 1}
-    config = {**AUTO, "zerograph": {"backend": "eager", "memory_limit": "auto"}}
+    own = {"backend": "eager", "memory_limit": "auto", "memory_budget": "64KiB"}
+    config = {**AUTO, "zerograph": own}
     stock = make(transformers.Trainer, "free", settings=settings)
     ours = make(zerograph.hf.Trainer, "limited", settings=settings, zerograph_config=config)
+    ours.train_dataset = stock.train_dataset = DATA.select(range(24))
     torch.testing.assert_close(ours.train().training_loss, stock.train().training_loss)
     weights = zerograph.full_state_dict(ours.model)
     torch.testing.assert_close(weights, stock.model.state_dict(), atol=1e-4, rtol=1e-4)
     explanation = zerograph.explain(ours.model)
-    assert explanation.memory_plan.peak and explanation.graphs and explanation.plan.postponed
+    assert explanation.memory_plan.peak and explanation.graphs and explanation.job.group_size == 3
 
 
 def check_auto_in_a_scheduler_and_in_fp16():

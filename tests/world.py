@@ -205,6 +205,30 @@ def plain_loop(loss=loss_of, steps=3, lr=0.1):
     return train
 
 
+def by_layer_loop(loss=loss_of, steps=3, micro_steps=3, lr=0.02):
+    """SGD after `zerograph.accumulate`, with the loss scale where there is one."""
+
+    def train(model, over_ranks):
+        is_sharded = module_state_of(model) is not None
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        optimizer = zerograph.Optimizer(model, optimizer) if is_sharded else optimizer
+
+        def loss_fn(key):
+            return over_ranks(lambda rank: loss(model, *key, rank)) / micro_steps
+
+        for step in range(steps):
+            keys = [(step, micro) for micro in range(micro_steps)]
+            if is_sharded:
+                zerograph.accumulate(model, lambda key: optimizer.scale(loss_fn(key)), keys)
+                assert zerograph.explain(model).job.group_size == micro_steps
+            else:
+                sum(map(loss_fn, keys)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return train
+
+
 def postponing(model, block):
     """`no_sync`, `coalesce` or `plain`. The oracle has nothing to postpone."""
     if module_state_of(model) is None or block == "plain":

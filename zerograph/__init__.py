@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from zerograph.accumulation import accumulate
 from zerograph.analysis.explanation import Explanation
 from zerograph.api import (
     barrier,
@@ -55,6 +56,7 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "ZerographError",
+    "accumulate",
     "barrier",
     "coalesce_grad_reduction",
     "compile",

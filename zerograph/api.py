@@ -106,6 +106,7 @@ def explain(
         optimizer_states=2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
         coalescing=zero_state.coalescing,
         orders={direction: ran.order for direction, ran in zero_state.ran.items()},
+        group_size=zero_state.ran["backward"].micro_batches,
         epoch=zero_state.epoch,
         subject=type(unwrapped(model)).__name__,
         memory_plan=zero_state.memory_plan,

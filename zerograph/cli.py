@@ -75,6 +75,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
     )
     add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
+    add("--by-layer", action="store_true", help="run the micro-steps as zerograph.accumulate does")
     add("--memory-budget", metavar="SIZE", help="in place of the config's")
     add("--memory-limit", metavar="SIZE", help="in place of the config's")
     add("--gradient-checkpointing", action="store_true", help="of a Hugging Face model")

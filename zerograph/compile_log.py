@@ -57,6 +57,12 @@ class CompileLog:
         """Log the traces on fake tensors from which a memory limit is planned."""
         self._log("Tracing %s on fake tensors, to plan its 'memory_limit'.", name)
 
+    def plain_loop(self, cause: str) -> None:
+        """Log once why `accumulate` runs the micro-batches one after the other."""
+        if ("accumulate", cause) not in self._causes:
+            self._causes.add(("accumulate", cause))
+            self._log("The micro-batches run one after the other, since %s.", cause)
+
     def new_order(self, direction: str, cause: str) -> None:
         """Log a second planning. After an `invalidate`, the same cause is not logged again."""
         if (direction, cause) not in self._causes:

@@ -174,6 +174,22 @@ class LimitKeeper(Protocol):
 
     def after_forward(self, zero_state: "ZeroState", output: Any) -> None: ...
 
+    def expect(self, zero_state: "ZeroState", micro_steps: int) -> None: ...
+
+    def group_size(
+        self, model: nn.Module, zero_state: "ZeroState", inputs: Any, most: int
+    ) -> int: ...
+
+
+class Pausable(Protocol):
+    """What a model's forward needs of the `MicroBatch` that runs it."""
+
+    def can_share(self) -> bool: ...
+
+    def sharing(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+
+    def pause_at(self, region: nn.Module) -> None: ...
+
 
 class ZeroState:
     """All that zerograph keeps for one model. It is freed with the model.
@@ -226,6 +242,7 @@ class ZeroState:
         # Each raises if a forward must not run now. One that returns true has done its job.
         self.guards: list[Callable[[], bool]] = []
         self.read_eagerly: set[int] = set()
+        self.micro_batch: Pausable | None = None  # that `accumulate` is running
         self.memory_limit: LimitKeeper | None = None
         # That of the latest training forward, under a memory limit.
         self.memory_plan: MemoryPlan | None = None
@@ -292,6 +309,31 @@ class ZeroState:
     def coalesce(self) -> contextlib.AbstractContextManager[None]:
         """Postpone all reductions that fit, until the end of the block."""
         return self.runtime.coalesce()
+
+    @contextlib.contextmanager
+    def by_layer(self, micro_batches: int) -> Iterator[None]:
+        """Say that the block's forward and backward are those of a group of micro-batches."""
+        if micro_batches > 1:
+            self.planner.make_room_for_sums()
+        self.runtime.micro_batches = micro_batches
+        try:
+            yield
+        finally:
+            self.runtime.micro_batches = 1
+
+    @property
+    def group_size(self) -> int:
+        """How many micro-batches share the running forward and backward."""
+        return self.runtime.micro_batches
+
+    def shadow_backwards(self, doing: str) -> None:
+        """Take part in the other ranks' forwards and backwards, with none of one's own."""
+        more_follow = self.in_no_sync or self.coalescing
+        with self.group_state.activity(
+            Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END, doing, self.config.timeout
+        ):
+            if not more_follow:
+                self.runtime.reducer.flush()
 
     def complete_gradients(self, doing: str) -> None:
         """Reload all offloaded state and finish the postponed reductions. This is collective."""

@@ -24,12 +24,12 @@ def counted(model, work):
     return {f"{k}_per_step": v - before[k] for k, v in dataclasses.asdict(traffic).items()}
 
 
-def offline(world, name, micro_steps, settings):
+def offline(world, name, micro_steps, settings, flags=""):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ds.json")
         path.write_text(json.dumps({"zerograph": {"stage": 3, **settings}}))
         words = f"schedule tests.factories:{name} --world-size {world.size} --device cpu"
-        words += f" --config {path} --micro-steps {micro_steps}"
+        words += f" --config {path} --micro-steps {micro_steps} {flags}"
         return cli.explain_offline(cli.parse_arguments(words.split())).to_dict()
 
 

@@ -19,7 +19,16 @@ from tests.models import (
 )
 from tests.moe.test_moe import Mixture, training
 from tests.ranks import on_ranks
-from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of, whole
+from tests.world import (
+    PARTLY,
+    by_layer_loop,
+    capture,
+    data,
+    micro_loop,
+    plain_loop,
+    runtime_of,
+    whole,
+)
 from zerograph.comm import subgroups
 from zerograph.sharding.mesh import MeshDim
 
@@ -72,6 +81,12 @@ def test_checkpointed_blocks(world, reentrant):
 @on_ranks(2)
 def test_postponed_reductions(world, block, settings):
     world.check(Stack(), micro_loop(block, late_loss, clip=0.5), **LOOSE, **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"offload_param": "cpu"}], ids=str)
+@on_ranks(2)
+def test_accumulation_by_layer(world, settings):
+    world.check(Stack(), by_layer_loop(late_loss), **LOOSE, **settings)
 
 
 @pytest.mark.parametrize("settings", [{"shard_size": 2}, {"hpz_partition_size": 2}], ids=str)

@@ -7,9 +7,9 @@ import importlib
 import threading
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -299,6 +299,62 @@ def outer_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+class ThreadState(NamedTuple):
+    """What torch keeps for each thread, and a forward may change."""
+
+    grad_modes: tuple[bool, bool]
+    autocast: dict[str, tuple[bool, torch.dtype]]
+    caches_casts: bool
+    stacks: tuple[list[Any], ...]  # of saved-tensor hooks, function modes and dispatch modes
+
+
+def take_thread_state(devices: Iterable[str]) -> ThreadState:
+    """Return this thread's state, and empty its stacks and its cache of casts."""
+    hooks = []
+    while (top := saved_tensor_hooks()) is not None:
+        hooks.append(top)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    functions = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    dispatches = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    torch.clear_autocast_cache()
+    return ThreadState(
+        (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()),
+        {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices},
+        torch.is_autocast_cache_enabled(),
+        (hooks, functions, dispatches),
+    )
+
+
+def restore_thread_state(state: ThreadState) -> None:
+    """Put a state in force, on a thread whose own has been taken."""
+    torch._C._set_grad_enabled(state.grad_modes[0])
+    torch._C._set_fwd_grad_enabled(state.grad_modes[1])
+    for device, (enabled, dtype) in state.autocast.items():
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+    torch.set_autocast_cache_enabled(state.caches_casts)
+    hooks, functions, dispatches = map(reversed, state.stacks)
+    for pair in hooks:
+        torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+    for mode in functions:
+        torch._C._push_on_torch_function_stack(mode)
+    for mode in dispatches:
+        _python_dispatch._push_mode(mode)
+
+
+def sequence_number(node: Node) -> int:
+    """The number by which autograd orders its nodes."""
+    return node._sequence_nr()
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """The hooks around the module's forward and backward."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    return [hook for table in (*tables, module._backward_pre_hooks) for hook in table.values()]
 
 
 def in_checkpoint() -> bool:

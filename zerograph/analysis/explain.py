@@ -24,11 +24,13 @@ def explain_pieces(
     optimizer_states: int,
     coalescing: bool = False,
     orders: Mapping[Direction, ExecutionOrder | None] | None = None,
+    group_size: int = 1,
     **facts: Any,
 ) -> Explanation:
     """Explain a micro-step that runs these pieces, by the schedules for these orders.
 
-    Without an order, the schedule is that for the pieces. What has not run is predicted.
+    Without an order, the schedule is that for the pieces. What has not run is predicted. With
+    orders, the pieces are those of a whole group of micro-batches, and else those of one.
     """
     has_run, layout = any(pieces.values()), planner.layout
     ran: dict[Direction, Sequence[Piece]] = {}
@@ -43,6 +45,8 @@ def explain_pieces(
         order = orders[direction] if orders and own else None
         planned[direction] = order or order_of(layout, direction, own)
         planner.make_room_for(planned[direction])
+    if group_size > 1:
+        planner.make_room_for_sums()
     scheduler = planner.scheduler(coalescing)
     job = Job(
         planner.config,
@@ -55,6 +59,8 @@ def explain_pieces(
         optimizer_states,
         sum(buffer.nbytes for buffer in model.buffers()),
         planner.update,
+        group_size,
+        1 if orders else group_size,
     )
 
     def nodes_after(name: str) -> list[dict[str, Any]]:

@@ -113,6 +113,8 @@ class Explanation:
             f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
             f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
         ]
+        if self.job.group_size > 1:
+            lines.append(f"Groups of {self.job.group_size} micro-batches pass each block together")
         if (memory := self.memory_plan) is not None:
             peak = "unknown" if memory.peak is None else format_bytes(memory.peak)
             lines.append(f"Memory limit {format_bytes(memory.limit)}, planned peak {peak}")
@@ -164,6 +166,7 @@ class Explanation:
                 "shares": plan.shares._asdict(),
                 "prefetch": plan.prefetch,
                 "overlap": plan.overlap,
+                "group_size": self.job.group_size,
                 "memory_limit_bytes": memory and memory.limit,
                 "planned_peak_bytes": memory and memory.peak,
                 "lazy_logits": bool(memory and memory.lazy_logits),

@@ -11,7 +11,7 @@ import gc
 import sys
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -63,6 +63,7 @@ class MemoryLimit:
         # The most that all inputs so far leave for the budget, and what the ranks know of that.
         self._proposal = self._proposed = _UNLIMITED
         self._is_checked = False
+        self._micro_batches = 1
         self._traces_seen = 0
         _torch.set_traceable(LazyLogits, False)
 
@@ -81,49 +82,19 @@ class MemoryLimit:
         self._collect_garbage(zero_state)
         if not self._is_checked and zero_state.memory_plan is not None:
             self._check_latest_step(model, zero_state)
-        held = self._observe(zero_state)
-        leaves, structure = _torch.tree_flatten(inputs)
-        device = zero_state.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        kind = structure, *map(_kind_of, leaves), model.training, autocast
-        if kind not in self._inputs:
-            self._inputs[kind] = _Inputs(inputs, zero_state.device, autocast)
-        known, sizes = self._inputs[kind], _sizes_of(leaves)
-        rounded = known.rounded(sizes)
-        facts = kind, self._loop, held, zero_state.planner.trainable
-
-        @functools.cache
-        def planner_for(sizes: tuple[int, ...]) -> MemoryPlanner:
-            traces, symbols = known.traces_for(sizes)
-            given = usual_assumptions(device, self._loop.micro_steps)
-            return MemoryPlanner(
-                model,
-                zero_state.planner,
-                traces,
-                dataclasses.replace(given, sizes=symbols, uses_no_sync=self._loop.uses_no_sync),
-                self._loop.optimizer_states,
-                has_host_link=zero_state.copy_engine.separate,
-                coalescing=self._loop.coalescing,
-                held_outputs=held,
-            )
-
-        if (facts, rounded) not in self._plans and (facts, sizes) not in self._plans:
-            if not self._plans:
-                zero_state.compile_log.memory_plan(type(model).__name__)
-            if rounded != sizes and known.failure is None:
-                with contextlib.suppress(ConfigError, UnsupportedError):
-                    self._plans[facts, rounded] = planner_for(rounded).fastest(self._limit)
-            if (facts, rounded) not in self._plans:
-                self._plans[facts, sizes] = self._fastest(planner_for(sizes), known, held)
-        sizes = rounded if (facts, rounded) in self._plans else sizes
-        plan = self._plans[facts, sizes]
+        size = zero_state.group_size
+        forward = self._describe(model, zero_state, inputs)
+        sizes, plan = self._plan_for(
+            forward, size, lambda planner: planner.in_groups(size).fastest(self._limit)
+        )
         self._proposal = smallest_budget([self._proposal, plan.budget])
         budget = zero_state.agree_on_budget(has_news=self._proposal != self._proposed)
         if budget != plan.budget and plan.peak is not None:
-            if (facts, sizes, budget) not in self._plans:
-                smaller = planner_for(sizes).within(self._limit, budget)
-                self._plans[facts, sizes, budget] = smaller or plan
-            plan = self._plans[facts, sizes, budget]
+            key = forward.facts, sizes, size, budget
+            if key not in self._plans:
+                smaller = forward.planner_for(sizes).in_groups(size).within(self._limit, budget)
+                self._plans[key] = smaller or plan
+            plan = self._plans[key]
         zero_state.memory_plan = plan
         zero_state.planner.offloads_activations = (
             plan.offloads or zero_state.config.offload_activations
@@ -136,6 +107,75 @@ class MemoryLimit:
         storages = {t.untyped_storage() for t in plain if t.device == zero_state.device}
         self._outputs = list(map(weakref.ref, storages))
 
+    def expect(self, zero_state: ZeroState, micro_steps: int) -> None:
+        """Note that `accumulate` is about to run so many micro-batches."""
+        has_gradients = any(param.grad is not None for param in zero_state.params)
+        self._micro_batches = micro_steps
+        steps = max(self._loop.micro_steps, micro_steps * (1 + has_gradients))
+        self._set_loop(self._loop._replace(micro_steps=steps, uses_no_sync=steps > 1))
+
+    def group_size(self, model: nn.Module, zero_state: ZeroState, inputs: Any, most: int) -> int:
+        """Return how many micro-batches with inputs up to these should go together."""
+        count = min(most, self._micro_batches)
+
+        def choose(planner: MemoryPlanner) -> MemoryPlan:
+            return planner.fastest_grouping(self._limit, count) or planner.fastest(self._limit)
+
+        try:
+            forward = self._describe(model, zero_state, tuple(inputs))
+            return self._plan_for(forward, ("groups of", count), choose)[1].group_size
+        except ConfigError:
+            # The forward raises this, which the other ranks then learn.
+            return 1
+
+    def _describe(self, model: nn.Module, zero_state: ZeroState, inputs: Any) -> "_Forward":
+        held = self._observe(zero_state)
+        leaves, structure = _torch.tree_flatten(inputs)
+        device = zero_state.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        kind = structure, *map(_kind_of, leaves), model.training, autocast
+        if kind not in self._inputs:
+            zero_state.compile_log.memory_plan(type(model).__name__)
+            self._inputs[kind] = _Inputs(inputs, zero_state.device, autocast)
+        known, loop = self._inputs[kind], self._loop
+
+        def planner_for(sizes: tuple[int, ...]) -> MemoryPlanner:
+            traces, symbols = known.traces_for(sizes)
+            given = usual_assumptions(device, loop.micro_steps)
+            return MemoryPlanner(
+                model,
+                zero_state.planner,
+                traces,
+                dataclasses.replace(given, sizes=symbols, uses_no_sync=loop.uses_no_sync),
+                loop.optimizer_states,
+                has_host_link=zero_state.copy_engine.separate,
+                coalescing=loop.coalescing,
+                held_outputs=held,
+            )
+
+        facts = kind, loop, held, zero_state.planner.trainable
+        return _Forward(facts, known, _sizes_of(leaves), held, planner_for)
+
+    def _plan_for(
+        self, forward: "_Forward", topic: Hashable, choose: Callable[[MemoryPlanner], MemoryPlan]
+    ) -> tuple[tuple[int, ...], MemoryPlan]:
+        """Return the rounded sizes with their plan if they fit, or else the exact ones."""
+        rounded = forward.inputs.rounded(forward.sizes)
+        keys = {sizes: (forward.facts, sizes, topic) for sizes in (rounded, forward.sizes)}
+        for sizes, key in keys.items():
+            if key in self._plans:
+                return sizes, self._plans[key]
+        if rounded != forward.sizes and forward.inputs.failure is None:
+            with contextlib.suppress(ConfigError, UnsupportedError):
+                plan = self._plans[keys[rounded]] = choose(forward.planner_for(rounded))
+                return rounded, plan
+        plan = self._plans[keys[forward.sizes]] = self._at_worst(forward, choose)
+        return forward.sizes, plan
+
+    def _set_loop(self, loop: _Loop) -> None:
+        if loop != self._loop:
+            self._loop, self._proposal = loop, _UNLIMITED
+
     def _observe(self, zero_state: ZeroState) -> int | None:
         """Catch up with the loop, and return the bytes of the earlier outputs that it keeps."""
         held = sum(storage.nbytes() for ref in self._outputs if (storage := ref()) is not None)
@@ -144,21 +184,24 @@ class MemoryLimit:
         waits = zero_state.in_no_sync or zero_state.coalescing
         waits |= any(param.unreduced_grad is not None for param in zero_state.sharded_params)
         accumulates = waits or any(param.grad is not None for param in zero_state.params)
-        self._loop = _Loop(
-            max(loop.micro_steps, ACCUMULATING * accumulates),
+        seen = _Loop(
+            ACCUMULATING if accumulates and loop.micro_steps == 1 else loop.micro_steps,
             loop.uses_no_sync or waits,
             loop.coalescing or zero_state.coalescing,
             2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
             loop.holds_outputs or bool(held),
         )
-        if self._loop != loop:
-            self._proposal = _UNLIMITED
+        self._set_loop(seen)
         return held if self._loop.holds_outputs else None
 
-    def _fastest(self, planner: MemoryPlanner, inputs: "_Inputs", held: int | None) -> MemoryPlan:
+    def _at_worst(
+        self, forward: "_Forward", choose: Callable[[MemoryPlanner], MemoryPlan]
+    ) -> MemoryPlan:
+        """Choose a plan. Where none can be promised, warn and take the leanest."""
+        planner, inputs, held = forward.planner_for(forward.sizes), forward.inputs, forward.held
         try:
             if inputs.failure is None:
-                return planner.fastest(self._limit)
+                return choose(planner)
         except UnsupportedError as error:
             inputs.failure = str(error)
         except ConfigError:
@@ -212,6 +255,16 @@ class MemoryLimit:
                 "TORCH_LOGS=graph_breaks shows them.",
                 stacklevel=2,
             )
+
+
+class _Forward(NamedTuple):
+    """A forward that needs a plan."""
+
+    facts: Hashable  # all that decides the plan, but the sizes
+    inputs: "_Inputs"
+    sizes: tuple[int, ...]
+    held: int | None
+    planner_for: Callable[[tuple[int, ...]], MemoryPlanner]
 
 
 class _Inputs:

@@ -7,6 +7,7 @@ tensors, and a leaner level that pays for kept and postponed units, are taken wh
 finds them faster. Only if nothing fits are the logits made lazy, and then overlap is given up.
 """
 
+import bisect
 import contextlib
 import copy
 import dataclasses
@@ -98,6 +99,7 @@ class _Step(NamedTuple):
     outputs: int
     in_update: int  # the peak of an optimizer step that makes a temporary for each master
     seconds: float
+    exposed: float
     called: Collection[nn.Module]  # some blocks of each stack that runs
 
 
@@ -143,9 +145,14 @@ class MemoryPlanner:
         self._may_be_lazy = model not in roles
         self._steps: dict[tuple[_Trial, Hashable], _Step] = {}
         self._jobs: dict[tuple[offline.Trace, _Trial], Job] = {}
+        self._group_size = 1
+        self._note_window()
+
+    def _note_window(self) -> None:
         self._window = self._spent(None)
-        cap = config.budget_bytes
+        cap = self._config.budget_bytes
         self._least_budget = cap if cap is not None and cap < self._window else None
+        vars(self).pop("_most_budget", None)
 
     def resized(self, sizes: Mapping[Any, int], micro_steps: int) -> "MemoryPlanner":
         """Return a planner for other inputs, which shares this one's schedules."""
@@ -153,6 +160,48 @@ class MemoryPlanner:
         other._given = dataclasses.replace(self._given, sizes=sizes, micro_steps=micro_steps)
         other._steps = {}
         return other
+
+    def in_groups(self, size: int) -> "MemoryPlanner":
+        """Return a planner for micro-batches that pass each block in groups of this size."""
+        if size == self._group_size:
+            return self
+        other = self.resized(self._given.sizes, self._given.micro_steps)
+        other._group_size = size
+        other._planner = Planner(
+            self._config, self._planner.layout, self._planner.traits, self._model
+        )
+        other._planner.make_room_for_sums()
+        other._jobs = {}
+        other._note_window()
+        return other
+
+    def fastest_grouping(self, limit: int, micro_batches: int) -> MemoryPlan | None:
+        """Choose between the fewest groups that fit, and single micro-batches that keep units."""
+        alone = self.fastest_if_any(limit)
+        if alone is None or self._config.stage < 2 or not self._stacks:
+            return alone
+        if alone.exposed <= _LEAST_GAIN * alone.seconds:
+            return alone
+        sizes = sorted({-(-micro_batches // count) for count in range(1, micro_batches)})
+        planner_for = functools.cache(self.in_groups)
+
+        def is_too_large(size: int) -> bool:
+            planner = planner_for(size)
+            trial = _Trial(
+                self._levels[-1], self._least_budget, alone.lazy_logits, self._may_offload
+            )
+            return not planner._fits(limit, trial)
+
+        sizes = sizes[: bisect.bisect_left(sizes, True, key=is_too_large)]
+        while sizes:
+            size, steps = sizes[-1], self._given.micro_steps
+            plan = planner_for(size).fastest_if_any(limit)
+            # The last group may be a smaller one.
+            seconds = plan.seconds * steps / (size * -(-steps // size)) if plan else math.inf
+            if plan is not None and seconds < (1 - _LEAST_GAIN) * alone.seconds:
+                return dataclasses.replace(plan, seconds=seconds)
+            sizes = [smaller for smaller in sizes if 2 * smaller <= size]
+        return alone
 
     def can_fit(self, limit: int) -> bool:
         """Whether any plan fits."""
@@ -231,7 +280,7 @@ class MemoryPlanner:
         """
         if not trial.budget:
             return self._predict(trial).peak
-        steps = max(ACCUMULATING, self._given.micro_steps)
+        steps = max(ACCUMULATING * self._group_size, self._given.micro_steps)
         given = dataclasses.replace(self._given, micro_steps=steps, uses_no_sync=True)
         step = self._predict(trial, given)
         return max(step.peak, step.in_update * (trial.budget != self._least_budget))
@@ -239,7 +288,9 @@ class MemoryPlanner:
     def _uniform(self, limit: int, trial: _Trial) -> MemoryPlan:
         step = self._predict(trial)
         levels = {block: trial.level for stack in self._stacks_run(step) for block in stack}
-        return MemoryPlan(limit, levels, *trial[1:], step.peak, step.seconds)
+        return MemoryPlan(
+            limit, levels, *trial[1:], step.peak, step.seconds, step.exposed, self._group_size
+        )
 
     def _stacks_run(self, step: _Step) -> list[list[str]]:
         return [s for s in self._stacks if any(self._blocks[name] in step.called for name in s)]
@@ -295,8 +346,8 @@ class MemoryPlanner:
         return None
 
     def _lean_trials(self) -> Iterator[_Trial]:
-        ways = (self._least_budget, 0), {False, self._may_be_lazy}, {False, self._may_offload}
-        yield from (_Trial(self._levels[-1], *way) for way in itertools.product(*ways))
+        for lazy, budget in itertools.product({False, self._may_be_lazy}, (self._least_budget, 0)):
+            yield _Trial(self._levels[-1], budget, lazy, self._may_offload)
         # Where the weights take most, recomputation only raises the peak.
         yield _Trial(self._levels[0], self._least_budget)
 
@@ -314,7 +365,13 @@ class MemoryPlanner:
             planner.offloads_activations = trial.offloads or self._config.offload_activations
             pieces = {cut.direction: [planner.lower(cut)] for cut in trace.graphs}
             self._jobs[trace, trial] = explain_pieces(
-                self._model, planner, pieces, self._given, self._optimizer_states, self._coalescing
+                self._model,
+                planner,
+                pieces,
+                self._given,
+                self._optimizer_states,
+                self._coalescing,
+                group_size=self._group_size,
             ).job
         return self._jobs[trace, trial]
 
@@ -332,17 +389,20 @@ class MemoryPlanner:
         peak = sum(tracker.peak.values())
         # What the backward has not freed is the outputs.
         computes = (node for graph in trace.graphs for node in ir.calls(graph.graph, Compute))
-        outputs = sum(point(node.meta["cost"]().growth) for node in computes)
+        outputs = self._group_size * sum(point(node.meta["cost"]().growth) for node in computes)
         if self._held_outputs is not None:
             highest = max(sum(memory.values()) for memory in forward)
             peak = max(peak, highest + max(outputs, self._held_outputs))
         in_update = sum(tracker.now.values()) + tracker.now["gradients"]
+        seconds = step_seconds(events, point, given)
+        compute = sum(event.phase.repeats * point(event.flops) for event in events) / given.flops
         return _Step(
             peak,
             backward[0]["activations"],
             outputs,
             in_update,
-            step_seconds(events, point, given),
+            seconds,
+            seconds - compute,
             trace.called,
         )
 

@@ -69,6 +69,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     return {
         "assumes": {
             "micro_steps": given.micro_steps,
+            "group_size": job.group_size,
             "bandwidth": given.bandwidth,
             "inter_node_bandwidth": given.inter_node_bandwidth,
             "latency": given.latency,

@@ -81,8 +81,10 @@ class Search:
         ]
 
         def fits(count: int) -> bool:
-            leanest = [Settings(), *self._offloading(), *self._rounding(count)]
-            return any(self._fits(self.planner_for(settings, count)) for settings in leanest)
+            by_memory = reversed([Settings(), *self._offloading(), *self._rounding(count)])
+            planners = (self.planner_for(settings, count) for settings in by_memory)
+            leanest = next(filter(self._holds_states, planners), None)
+            return leanest is not None and self._fits(leanest)
 
         powers = range(len(counts).bit_length() + 1 if counts else 0)
         doubling = (min(1 << power, len(counts)) - 1 for power in powers)
@@ -129,7 +131,7 @@ class Search:
         update = 2 * on_host / self.given.host_bandwidth
         for batch in _micro_batches(samples) if BATCH in self.given.sizes else [1]:
             steps = samples // batch if samples else 1
-            plan = memory.resized(self._sizes(batch), steps).fastest_if_any(self.limit)
+            plan = memory.resized(self._sizes(batch), steps).fastest_grouping(self.limit, steps)
             if plan is None:
                 break
             found = Candidate(settings, batch, steps, plan, plan.seconds + update, on_host)

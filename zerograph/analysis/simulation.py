@@ -1,5 +1,6 @@
 """Runs one optimizer step on the training's own executor, with sizes in place of tensors."""
 
+import dataclasses
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -59,6 +60,8 @@ class Job:
     optimizer_states: int = 2  # tensors of a master's size
     buffer_bytes: int = 0
     update: UpdateSchedule = field(default_factory=UpdateSchedule)
+    group_size: int = 1  # how many micro-batches pass each block together
+    repeats: int = 1  # for how many of those each piece stands
 
     @property
     def plan(self) -> Plan:
@@ -106,7 +109,7 @@ class Simulation(NamedTuple):
 
 def simulate(job: Job, micro_steps: int, point: Point, uses_no_sync: bool = True) -> Simulation:
     """Run a steady step, in which all micro-steps but the last may be under `no_sync`."""
-    rank = _Rank(job, point)
+    rank, micro_steps = _Rank(job, point), -(-micro_steps // job.group_size)
     # Middle micro-steps are all alike, so one stands for them.
     starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
     # The step before may have left kept units, idle buffers, and copies of frozen weights.
@@ -173,7 +176,11 @@ class _Rank(Executor):
         for direction, pieces in job.pieces.items():
             self.phase = StepPart(direction, number, repeats)
             backward_follows = direction == "forward" and bool(job.pieces["backward"])
-            self.begin(job.orders[direction], backward_follows=backward_follows)
+            self.begin(
+                job.orders[direction],
+                backward_follows=backward_follows,
+                micro_batches=job.group_size,
+            )
             for piece in pieces:
                 self.captured = isinstance(piece, Segments)
                 if isinstance(piece, EagerRead):
@@ -205,17 +212,26 @@ class _Rank(Executor):
     def _compute(
         self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
     ) -> None:
-        cost = node.cost()
-        peak = max(cost.peaks, key=self.tracker.point, default=0)
-        self.tracker.add("activations", peak)
-        self.note(node.op, params=node.weights, flops=cost.flops, recomputed=cost.recomputed)
-        self.tracker.add("activations", peak, times=-1)
-        self.tracker.add("activations", cost.growth)
+        cost, repeats, tracker = node.cost(), self.job.repeats, self.tracker
+        peak = max(cost.peaks, key=tracker.point, default=0)
+        # The last micro-batch of a forward comes on top of the others, and the second of a backward
+        # finds the first one's sums.
+        before = 0 if repeats == 1 else (repeats - 1 if tracker.point(cost.growth) > 0 else 1)
+        sums = self.gradients.missing_sums(node.gradients) if repeats > 1 else 0
+        if sums + before * tracker.point(cost.growth) < 0:
+            before = sums = 0
+        tracker.add("activations", peak + before * cost.growth)
+        tracker.add("unreduced", sums)
+        recomputed = None if cost.recomputed is None else repeats * cost.recomputed
+        self.note(node.op, params=node.weights, flops=repeats * cost.flops, recomputed=recomputed)
+        tracker.add("unreduced", sums, times=-1)
+        tracker.add("activations", peak + before * cost.growth, times=-1)
+        tracker.add("activations", cost.growth, times=repeats)
         # Until its last term is there, a gradient counts as an activation.
         self._count_gradients(p for p in node.gradients if graph.last_terms[p] is node)
 
     def _copy_activations(self, node: Copy, values: dict[int, Any]) -> None:
-        self.copies.activations(node)
+        self.copies.activations(dataclasses.replace(node, nbytes=self.job.repeats * node.nbytes))
 
     def _wanted(self, gradients: dict[int, Any]) -> dict[int, Any]:
         self._count_gradients(gradients)
@@ -252,6 +268,8 @@ class _Gradients:
         # The parameters with a sharded gradient, and those with an unreduced sum.
         self.reduced: set[int] = set()
         self._unreduced: set[int] = set()
+        # Those whose terms in the buckets have been added to their sums.
+        self._summed: set[int] = set()
         self._running: list[_Reduction] = []
         # The parameters of the latest reduction, and those among them that had a gradient before.
         self._leaving: tuple[Collection[int], set[int]] = (), set()
@@ -266,25 +284,36 @@ class _Gradients:
 
     def add(self, unit: int, gradients: Mapping[int, None]) -> None:
         bucket = self.buckets.setdefault(unit, {})
-        if summed := bucket.keys() & gradients.keys():
+        if summed := (bucket.keys() & gradients.keys()) - self._summed:
             self._tracker.look()
             self._tracker.add("unreduced", 1, times=-sum(self._specs[p].nbytes for p in summed))
+        self._summed -= gradients.keys()
         bucket.update(gradients)
 
+    def missing_sums(self, params: Iterable[int]) -> int:
+        """Return the bytes of the unreduced sums that these parameters do not have yet."""
+        first = (self._specs[param] for param in params if param not in self._unreduced)
+        return sum(spec.numel * spec.grad_dtype.itemsize for spec in first)
+
+    def sum(self, unit: int) -> None:
+        params = self.buckets[unit].keys() - self._summed
+        terms = sum(self._specs[param].nbytes for param in params)
+        self._tracker.add("unreduced", 1, times=self.missing_sums(params) - terms)
+        self._unreduced |= params
+        self._summed |= params
+
     def accumulate(self, unit: int) -> None:
-        if params := tuple(sorted(self.buckets.pop(unit, ()))):
+        if params := tuple(sorted(self.buckets.get(unit, ()))):
             self._rank.note(Accumulate.op, unit=unit, params=params)
-            first = (self._specs[param] for param in params if param not in self._unreduced)
-            sums = sum(spec.numel * spec.grad_dtype.itemsize for spec in first)
-            terms = sum(self._specs[param].nbytes for param in params)
-            self._tracker.add("unreduced", 1, times=sums - terms)
-            self._unreduced.update(params)
+            self.sum(unit)
+            self._summed -= self.buckets.pop(unit).keys()
 
     def reduce(self, unit: int, algorithm: Algorithm) -> None:
         if not (params := tuple(sorted(self.buckets.pop(unit, ())))):
             return
         specs, layout, traits = self._specs, self._job.layout, self._job.traits
-        fresh = sum(specs[param].nbytes for param in params)
+        fresh = sum(specs[param].nbytes for param in params if param not in self._summed)
+        self._summed -= set(params)
         dtypes = {
             p: specs[p].grad_dtype if p in self._unreduced else specs[p].dtype for p in params
         }

@@ -179,10 +179,13 @@ class ModuleState:
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
         plain = not self.is_root and _torch.saved_tensor_hooks() is not None
+        bracket = self._recomputation() if recomputing else self._forward(module, args, kwargs)
+        micro_batch = zero_state.micro_batch
+        is_training = torch.is_grad_enabled() and not (recomputing or self._frames.is_off)
+        if micro_batch is not None and is_training and micro_batch.can_share():
+            bracket = micro_batch.sharing(bracket, module, args, kwargs)
         with (
-            _torch.outside_functorch_at_both_ends(
-                self._recomputation() if recomputing else self._forward(module, args, kwargs)
-            ),
+            _torch.outside_functorch_at_both_ends(bracket),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
             if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
@@ -217,7 +220,9 @@ class ModuleState:
         frames = self._frames
         if self.role is Role.EAGER_PARENT:
             if not (self.is_root and torch.is_grad_enabled()) or frames.is_off:
-                return base.forward(module, *args, **kwargs)
+                output = base.forward(module, *args, **kwargs)
+                self._let_others_catch_up(module)
+                return output
             # The root's head is a graph of its own, and its loss is eager code. A checkpoint's
             # recomputation would run without the mode.
             frames.loss_chunking = LossChunking(lambda: not user_hooks_saved_tensors())
@@ -238,6 +243,7 @@ class ModuleState:
     @torch.compiler.disable
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
+        self._let_others_catch_up(module)
         activations = self.zero_state.runtime.activations
         offloads = activations.enabled
         activations.enabled = offloads and not user_hooks_saved_tensors()
@@ -254,9 +260,24 @@ class ModuleState:
                 _torch.oldest_graph_first(),
                 kv_cache.bound_to_block(module, (*args, *kwargs.values())),
             ):
-                return self._frames.compiled(call, kind, level)(kind, module, args, kwargs)
+                output = self._frames.compiled(call, kind, level)(kind, module, args, kwargs)
         finally:
             activations.enabled, log.running = offloads, outer
+        # A reentrant checkpoint makes the next block's autograd node before that block pauses.
+        self._let_others_catch_up(module)
+        return output
+
+    @property
+    def most_graphs(self) -> int:
+        """How many graphs one piece of the model's code may need."""
+        return self._frames.most_graphs
+
+    def _let_others_catch_up(self, module: nn.Module) -> None:
+        """Under `accumulate`, wait here for the other micro-batches of the group."""
+        if (micro_batch := self.zero_state.micro_batch) is not None:
+            own = self._frames.loss_chunking, self._frames.is_off
+            micro_batch.pause_at(module)
+            self._frames.loss_chunking, self._frames.is_off = own
 
     def _needs_eager(self, args: Any, kwargs: Any) -> bool:
         """Whether this forward must not be captured, since a graph's backward has no derivative.

@@ -336,3 +336,11 @@ def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
 
     _torch.skip_frame(wrapper.__code__)
     return functools.wraps(generate)(wrapper)
+
+
+def capture_by_blocks(model: nn.Module) -> bool:
+    """Capture each block by itself from now on, and return whether the model has blocks."""
+    roles = choose_roles(model, "blocks")
+    for module, role in roles.items():
+        module._zerograph.role = role  # type: ignore[union-attr]
+    return bool(roles)

@@ -54,12 +54,16 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
         planner = build_planner(model, config, device, arguments.world_size)
         if arguments.after_pass is not None:
             planner.require_pass(arguments.after_pass)
-        plan = None
+        can_group = arguments.by_layer and config.stage > 1 and config.capture != "model"
+        plan, group_size = None, given.micro_steps if can_group else 1
         if config.memory_limit is not None:
             traces, is_gpu = Traces(example.make), device == "cuda"
-            plan = MemoryPlanner(
+            memory = MemoryPlanner(
                 model, planner, traces, given, optimizer_states, has_host_link=is_gpu
-            ).fastest(limit_of(config, given))
+            )
+            limit = limit_of(config, given)
+            plan = memory.fastest_grouping(limit, group_size) or memory.fastest(limit)
+            group_size = plan.group_size
             planner.budget = plan.budget
             planner.offloads_activations |= plan.offloads
         trace = capture(
@@ -75,7 +79,14 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
 
     def explain() -> Explanation:
         return explain_pieces(
-            model, planner, pieces, given, optimizer_states, memory_plan=plan, subject=subject
+            model,
+            planner,
+            pieces,
+            given,
+            optimizer_states,
+            group_size=group_size,
+            memory_plan=plan,
+            subject=subject,
         )
 
     # Without a device to measure, "auto" shows the first step, which has no budget.

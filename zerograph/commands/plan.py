@@ -94,6 +94,7 @@ def search(arguments: argparse.Namespace) -> dict[str, Any]:
             **found.settings._asdict(),
             "micro_batch": found.micro_batch,
             "micro_steps": found.micro_steps,
+            "group_size": plan.group_size,
             "blocks_save": Counter(level.name.lower() for level in sorted(plan.levels.values())),
             "offloads_activations": plan.offloads,
             "lazy_logits": plan.lazy_logits,
@@ -165,7 +166,8 @@ def _render(result: Mapping[str, Any]) -> Iterator[str]:
     rows += [
         (
             _name(plan),
-            f"{plan['micro_steps']} of {plan['micro_batch']}",
+            f"{plan['micro_steps']} of {plan['micro_batch']}"
+            + f", {plan['group_size']} together" * (plan["group_size"] > 1),
             format_bytes(plan["peak_bytes"]),
             format_seconds(plan["step_seconds"]),
             f"{plan['tokens_per_second']:,.0f}",
@@ -177,6 +179,8 @@ def _render(result: Mapping[str, Any]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     yield from ("", f"A step of the first has {result['plans'][0]['tokens_per_step']:,} tokens.")
+    if any(plan["group_size"] > 1 for plan in result["plans"]):
+        yield "Micro-batches go together under zerograph.accumulate, and in zerograph.hf.Trainer."
 
 
 def _name(plan: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 import warnings
@@ -14,6 +15,7 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
+from zerograph.capture.interleaving import SharedStateError
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents
 from zerograph.config.reader import ConfigLike
@@ -59,6 +61,8 @@ class TrainerMixin:
         self.accelerator.backward = lambda loss, **options: backward(
             self.optimizer.scale(loss), **options
         )
+        # The micro-batches that wait for the last of their step, unless each runs at once.
+        self._waiting: list[Any] | None = None
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """Compiling moves the shards alone."""
@@ -81,11 +85,57 @@ class TrainerMixin:
             return torch.autocast(self.args.device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
+    # Accumulation by layer
+
+    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Under a memory limit, run a step's micro-batches together when the last one comes."""
+        step = functools.partial(super().training_step, model)  # type: ignore[misc]
+        if self._waiting is None:
+            return step(inputs, *args, **kwargs)
+        self._waiting.append(functools.partial(step, inputs, *args, **kwargs))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        steps, self._waiting = self._waiting, []
+        try:
+            return self._accumulate(steps)
+        except SharedStateError as error:
+            warnings.warn(f"{error} The Trainer does so from now on.", stacklevel=2)
+            self._waiting = None
+            self.optimizer.zero_grad()
+            return self._accumulate(steps, group_size=1)
+
+    def _accumulate(self: Any, steps: list[Any], group_size: int | None = None) -> Any:
+        """Run the Trainer's own steps, with their backwards left to `accumulate`."""
+        losses: list[torch.Tensor] = []
+        reported, backward = [], self.accelerator.backward
+
+        def loss_of(step: Any) -> Any:
+            reported.append(step())
+            return self.optimizer.scale(losses.pop() / self.accelerator.gradient_accumulation_steps)
+
+        self.accelerator.backward = lambda loss, **_: losses.append(loss)
+        try:
+            zerograph.accumulate(self.model, loss_of, steps, group_size=group_size)
+        finally:
+            self.accelerator.backward = backward
+        return sum(reported)
+
+    def _can_accumulate(self: Any) -> bool:
+        """Whether there is a limit, and no subclass does more in a step than compute the loss."""
+        config = module_state_of(self._compiled_model()).zero_state.config  # type: ignore[union-attr]
+        methods = {"training_step", "_prepare_inputs"}
+        owners = {kind.__name__ for kind in type(self).__mro__ if methods & vars(kind).keys()}
+        is_plain = owners <= {"TrainerMixin", "Trainer", "SFTTrainer"}
+        is_plain &= type(self).training_step is TrainerMixin.training_step
+        has_steps = self.args.gradient_accumulation_steps > 1
+        return config.memory_limit is not None and is_plain and has_steps
+
     # The optimizer
 
     def set_initial_training_values(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = super().set_initial_training_values(*args, **kwargs)  # type: ignore[misc]
         self._steps_per_epoch = values[1]
+        self._waiting = [] if self._can_accumulate() else None
         return values
 
     def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -202,7 +252,7 @@ def _load_hub_kernels(model: Any) -> None:
 def _require_overridden_methods() -> None:
     """An override of a method that was renamed never runs, and then both sides would clip."""
     methods = {name for name, member in vars(TrainerMixin).items() if inspect.isfunction(member)}
-    overrides = methods - {"_compiled_model", "_save_shards"}
+    overrides = methods - {"_compiled_model", "_save_shards", "_accumulate", "_can_accumulate"}
     if missing := sorted(name for name in overrides if not hasattr(transformers.Trainer, name)):
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no "

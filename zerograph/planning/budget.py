@@ -13,7 +13,7 @@ from dataclasses import replace
 from zerograph.config import Config
 from zerograph.errors import ConfigError
 from zerograph.quantities import format_bytes
-from zerograph.schedule.plan import BudgetBreakdown, GraphRequirements, Plan
+from zerograph.schedule.plan import BudgetBreakdown, GraphRequirements, Plan, widening
 from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
 from zerograph.sharding.layout import Layout, aligned
 
@@ -44,6 +44,7 @@ class MemoryModel:
         gradients = [sum(specs[p].nbytes for p in params) for params in trained]
         self._open = max([requirements.gradients, *gradients])
         self._lingering = sum(size for size, u in zip(gradients, units, strict=True) if u.scattered)
+        self._widening = widening(layout) * requirements.sums
         messages = [sum(gather_buffers(layout, unit)) for unit in range(len(units))]
         self._messages = sum(messages[unit] for unit in self.packed)
         self._arrivals = [size for unit, size in enumerate(messages) if unit not in self.packed]
@@ -85,12 +86,14 @@ class MemoryModel:
         staged = sum(
             heapq.nlargest(3 if stage < 3 else arriving + 1 + len(self.packed), self._staged)
         )
+        gradients = self._open * (2 if plan.overlap else 1)
+        sums = int(self._widening * (gradients + self._lingering))
         shares = BudgetBreakdown(
             resident=sum(units[u].nbytes for u in resident) if stage == 3 else 0,
             window=sum(heapq.nlargest(plan.prefetch + 1, stops)),
             messages=self._messages + sum(heapq.nlargest(arriving, self._arrivals)) + staged,
-            waiting=sum(self._waiting[u] for u in plan.postponed) if stage >= 2 else 0,
-            gradients=self._open * (2 if plan.overlap else 1),
+            waiting=sums + sum(self._waiting[u] for u in plan.postponed) if stage >= 2 else 0,
+            gradients=gradients,
             lingering=self._lingering,
             transfers=self._transfers + self._outgoing,
         )

@@ -132,7 +132,7 @@ class Planner:
     def may_postpone(self, coalescing: bool) -> bool:
         """Whether a plan of this model may leave gradients unreduced between micro-steps."""
         has_budget = self.budget is not None or self.config.memory_budget is not None
-        return coalescing or self.config.stage < 2 or has_budget
+        return coalescing or self.config.stage < 2 or has_budget or self._requirements.sums
 
     def cut(
         self,
@@ -179,6 +179,10 @@ class Planner:
         context = ir.Context(self.layout, order.direction, self.plan(), self.trainable)
         graph = insert_reductions(build_graph(order, self.layout), context)
         self._requirements |= _requirements_of(read_nodes(graph)[0], self.layout)
+
+    def make_room_for_sums(self) -> None:
+        """Change the plan, so that micro-batches can add up each unit's gradients."""
+        self._requirements |= GraphRequirements(sums=True)
 
     def require_pass(self, name: str) -> None:
         """Raise unless the pipeline has a pass of this name."""

@@ -108,6 +108,7 @@ class Runtime:
             group_state,
         )
         self.coalescing = False
+        self.micro_batches = 1  # that share the running forward and backward
         self.backwards = self.unwraps = 0
         self._no_sync_depth = 0
         self.orders = Orders(self.executor, planner.make_room_for, self.compile_log)
@@ -151,7 +152,9 @@ class Runtime:
         if self.group_state.coordinator.phase == Phase.EVALUATION:
             self.group_state.coordinator.edits = self.dirty_state().edits
         self._catch_up()
-        self.orders.begin("forward", training, scope, backward_follows=training)
+        self.orders.begin(
+            "forward", training, self.micro_batches if training else 1, scope, training
+        )
 
     def end_forward(self, *, backward_follows: bool) -> None:
         """End an outermost forward. The last units stay gathered if a backward follows."""
@@ -190,7 +193,9 @@ class Runtime:
             self.reducer.in_autograd_grad = False
             self._adopt_plan()
             # One that runs inside a forward, as for a gradient penalty, is of another kind.
-            self.orders.begin("backward", (self.trainable, self.group_state.coordinator.phase))
+            self.orders.begin(
+                "backward", (self.trainable, self.group_state.coordinator.phase), self.micro_batches
+            )
 
     def end_backward(self) -> None:
         """Reduce the remaining gradients, and release the gathered units."""

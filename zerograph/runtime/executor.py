@@ -81,6 +81,8 @@ class Gradients(GradientState, Protocol):
 
     def accumulate(self, unit: int) -> None: ...
 
+    def sum(self, unit: int) -> None: ...
+
     def wait_for(self, unit: int | None) -> None: ...
 
     def offload(self) -> None: ...
@@ -126,20 +128,25 @@ class Executor(ABC):
         self._order = schedules.guess("forward")
         self._schedule: Schedule | None = None
         self._position = -1
+        self._sums = False
         self._dynamic: DynamicPath | None = None
         # Whether the other ranks count on this one for all remaining collectives of the schedule.
         self._has_announced_all = False
 
-    def begin(self, order: ExecutionOrder, *, backward_follows: bool = False) -> None:
-        """Start on the schedule for this order."""
+    def begin(
+        self, order: ExecutionOrder, *, backward_follows: bool = False, micro_batches: int = 1
+    ) -> None:
+        """Start on the schedule for this order, which so many micro-batches may share."""
         start = Start(
             frozenset(self.weights.held),
             frozenset(self.weights.arriving()),
             frozenset(self.weights.secondaries),
             order.direction == "backward" and self.gradients.postponing,
             backward_follows,
+            micro_batches,
         )
         self._order, self._schedule = order, self.schedules.schedule(order, start)
+        self._sums = self._schedule.sums_gradients
         self._position, self._dynamic, self._has_announced_all = -1, None, False
         self.pieces, self.departure, self.is_exact = [], None, True
 
@@ -161,6 +168,7 @@ class Executor(ABC):
                 gradients = take(values, node.inputs, last_uses)
                 self._add(node.unit, dict(zip(node.params, gradients, strict=True)))
                 del gradients
+                self._sum(node.unit)
             elif isinstance(node, Copy):
                 with self._range(node):
                     self._copy_activations(node, values)
@@ -177,6 +185,7 @@ class Executor(ABC):
         """Take the gradients that eager code has computed."""
         self.pieces.append(EagerGradients(unit, tuple(gradients)))
         self._add(unit, gradients)
+        self._sum(unit)
 
     def finish_reductions(self) -> None:
         """Reduce or accumulate all that is in the buckets now, and wait for it."""
@@ -225,6 +234,10 @@ class Executor(ABC):
         self.gradients.add(unit, self._wanted(gradients))
         gradients.clear()
         self._run(self._dynamic_path().after_gradients(unit))
+
+    def _sum(self, unit: int) -> None:
+        if self._sums and unit in self.gradients.buckets:
+            self.gradients.sum(unit)
 
     def _follows(self, units: frozenset[int], adds_to_bucket: bool) -> bool:
         """Run the nodes up to the use of these units, and return whether the schedule has one."""

@@ -135,6 +135,11 @@ class GradAccumulator:
             self._zeros[total.dtype] = total.new_zeros(())
         return self._zeros[total.dtype].expand(total.shape)
 
+    def is_placeholder(self, term: Tensor) -> bool:
+        """Whether `added_already` has made this."""
+        zero = self._zeros.get(term.dtype)
+        return zero is not None and term.untyped_storage() is zero.untyped_storage()
+
     def add(self, gradients: Mapping[int, Tensor]) -> None:
         """Add a term to this rank's sum of each of these parameters."""
         first: list[Pair] = []
@@ -188,5 +193,4 @@ class GradAccumulator:
         return closed
 
     def _add_terms(self, pairs: Iterable[Pair]) -> None:
-        placeholders = {id(zero.untyped_storage()) for zero in self._zeros.values()}
-        accumulate(pair for pair in pairs if id(pair[1].untyped_storage()) not in placeholders)
+        accumulate(pair for pair in pairs if not self.is_placeholder(pair[1]))

@@ -30,6 +30,7 @@ class Ran(NamedTuple):
 
     order: ExecutionOrder | None = None
     pieces: Sequence[Piece] = ()
+    micro_batches: int = 1
 
 
 class Orders:
@@ -57,18 +58,21 @@ class Orders:
         self,
         direction: Direction,
         kind: Hashable,
+        micro_batches: int,
         scope: frozenset[int] | None = None,
         backward_follows: bool = False,
     ) -> None:
         """Start the schedule for this kind of run, of a module with the units in `scope`."""
-        executor, key = self._executor, (direction, kind, scope)
+        executor, key = self._executor, (direction, kind, micro_batches, scope)
         if key not in self._planned:
             self._planned[key] = _Planned(executor.schedules.guess(direction, scope))
         planned = self._running = self._planned[key]
         executor.may_announce_all, planned.was_followed = planned.was_followed, False
-        executor.begin(planned.order, backward_follows=backward_follows)
+        executor.begin(
+            planned.order, backward_follows=backward_follows, micro_batches=micro_batches
+        )
         self._interruptions = executor.interruptions()
-        self.ran[direction] = Ran(planned.order, executor.pieces)
+        self.ran[direction] = Ran(planned.order, executor.pieces, micro_batches)
 
     def end(self, *, keep_weights: bool) -> None:
         """Finish the schedule. After an order's first run, plan again if that run differed."""
@@ -84,7 +88,10 @@ class Orders:
         met = order_of(executor.layout, guess.direction, pieces)
         if not met.equals(guess):
             self._make_room_for(met)
-            planned.order, self.ran[met.direction] = met, Ran(met, pieces)
+            planned.order, self.ran[met.direction] = (
+                met,
+                self.ran[met.direction]._replace(order=met),
+            )
         if executor.departure is not None and not met.has_units_of(guess):
             self.epoch += 1
             self._log.new_order(met.direction, executor.departure.describe(executor.layout))

@@ -96,7 +96,7 @@ class Reducer:
         """Add gradients to their unit's bucket."""
         for param, gradient in gradients.items():
             bucket = self.buckets.setdefault(unit, {})
-            if param not in bucket:
+            if param not in bucket or self.accumulator.is_placeholder(bucket[param]):
                 bucket[param] = gradient
             # A gradient may be another op's too.
             elif _torch.is_sole_owner(bucket[param]):
@@ -111,6 +111,20 @@ class Reducer:
     def accumulate(self, unit: int) -> None:
         """Add the unit's bucket to this rank's unreduced sums."""
         self._empty_bucket(unit, None)
+
+    def sum(self, unit: int) -> None:
+        """Add the bucket's terms to the unreduced sums, and leave the bucket to its node.
+
+        So the terms of a group's micro-batches add up in one buffer, and in the gradients' dtype.
+        """
+        if any(reduction.unit == unit for reduction in self._running):
+            self.wait()
+        bucket, accumulator = self.buckets[unit], self.accumulator
+        params = [] if self.in_autograd_grad else list(bucket.keys() - self.for_autograd.keys())
+        with _torch.outside_autograd():
+            accumulator.add({param: bucket.pop(param) for param in params})
+        for param in params:
+            bucket[param] = accumulator.added_already(accumulator.of(param).local)  # type: ignore[arg-type,union-attr]
 
     def running(self) -> list[tuple[int, Collection[int]]]:
         return [(reduction.unit, tuple(reduction.parts)) for reduction in self._running]

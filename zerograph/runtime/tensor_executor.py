@@ -148,6 +148,8 @@ class TensorExecutor(Executor):
                 if params := set(reducer.buckets.get(node.unit, ()) if is_due else node.params):
                     if node.unit not in unreduced:
                         unreduced[node.unit] = reducer.unreduced_in(node.unit)
+                    if self._sums and not is_due:
+                        unreduced[node.unit] |= params
                     algorithm = node.algorithm if isinstance(node, ReduceScatter) else None
                     found = reducer.requests_for(node.unit, params, unreduced[node.unit], algorithm)
                     yield from filter(None, found)

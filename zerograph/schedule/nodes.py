@@ -64,7 +64,8 @@ class Compute:
 
     It makes a gradient, or a term of one, for each parameter in `gradients`. It adds up the
     terms in `absorbs`, which earlier segments made. The outputs at the places in `products` are
-    gradients that it can add to their waiting sums itself.
+    gradients that it can add to their waiting sums itself. In a schedule it runs once for each
+    of its `micro_batches`, whose gradients add up in one sum.
     """
 
     op: ClassVar[str] = "compute"
@@ -73,6 +74,7 @@ class Compute:
     outputs: tuple[int, ...] = ()
     gradients: tuple[int, ...] = ()
     absorbs: tuple[int, ...] = ()
+    micro_batches: int = 1
     products: tuple[int, ...] = field(default=(), compare=False, repr=False)
     kernel: Kernel | None = field(default=None, compare=False, repr=False)
     cost: Callable[[], Cost] = field(default=Cost, compare=False, repr=False)
@@ -217,6 +219,7 @@ class Start(NamedTuple):
     secondaries: frozenset[int] = frozenset()  # the units that have hpZ's secondary shards
     postponing: bool = False  # whether more micro-steps follow this backward
     backward_follows: bool = False  # this forward
+    micro_batches: int = 1  # that pass each unit together
 
 
 @dataclass(frozen=True)
@@ -230,6 +233,13 @@ class Schedule:
     results: tuple[int | Constant, ...] = ()
     gradients: frozenset[int] = frozenset()  # the parameters that get a gradient
     start: Start = field(default_factory=Start)
+
+    @functools.cached_property
+    def sums_gradients(self) -> bool:
+        """Whether several micro-batches add to each gradient before it is reduced."""
+        return any(
+            isinstance(n, Compute) and n.gradients and n.micro_batches > 1 for n in self.nodes
+        )
 
     @functools.cached_property
     def between_computes(self) -> tuple[tuple[Node, ...], ...]:

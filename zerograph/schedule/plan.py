@@ -15,7 +15,7 @@ class BudgetBreakdown(NamedTuple):
     resident: int  # weights that are not released between uses
     window: int  # other gathered weights
     messages: int  # that carry small, strided, quantized or offloaded parameters
-    waiting: int  # gradients whose reduction is postponed
+    waiting: int  # sums of gradients, whose reduction is postponed or waits for a group
     gradients: int  # others, from the op that makes them to the end of their reduction
     lingering: int  # those of tied and small parameters, which come from all over the model
     transfers: int  # the buffers of one reduction, and of gradients that leave for the host
@@ -54,6 +54,8 @@ class MemoryPlan:
     offloads: bool = False  # whether the saved tensors wait on the host
     peak: int | None = None  # as predicted, if the model can be traced
     seconds: float = 0.0
+    exposed: float = 0.0  # the seconds of those that the compute waits
+    group_size: int = 1  # how many micro-batches pass each block together
 
     @property
     def leanest(self) -> Level:
@@ -67,9 +69,12 @@ class GraphRequirements:
 
     stops: frozenset[frozenset[int]] = frozenset()  # units that one segment reads together
     gradients: int = 0  # bytes that are made before any of them can be reduced
+    sums: bool = False  # whether micro-batches add up a unit's gradients before its reduction
 
     def __or__(self, other: "GraphRequirements") -> "GraphRequirements":
-        return GraphRequirements(self.stops | other.stops, max(self.gradients, other.gradients))
+        return GraphRequirements(
+            self.stops | other.stops, max(self.gradients, other.gradients), self.sums or other.sums
+        )
 
 
 class GradientTally:
@@ -101,3 +106,8 @@ class GradientTally:
 def smallest_budget(budgets: Iterable[int | None]) -> int | None:
     """Return the one that takes least. A plan without a budget takes more than only that of 0."""
     return min(budgets, key=lambda budget: 0.5 if budget is None else budget)
+
+
+def widening(layout: Layout) -> float:
+    """Return how many times a gradient's bytes its sum takes at most."""
+    return max((spec.grad_dtype.itemsize / spec.dtype.itemsize for spec in layout.specs), default=1)

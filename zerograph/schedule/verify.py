@@ -21,7 +21,7 @@ from zerograph.schedule.nodes import (
     WaitReductions,
     WaitReload,
 )
-from zerograph.schedule.plan import GradientTally
+from zerograph.schedule.plan import GradientTally, widening
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.placement import ON_DEVICE
 from zerograph.sharding.portions import STAGED
@@ -40,6 +40,7 @@ def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> No
     - Each gradient is reduced or accumulated once, and each reduction is waited for or handed over.
     - A collective uses an algorithm that its unit's sharding has buffers and groups for.
     - Offloaded weights are reloaded once for each gather.
+    - Each compute runs for all micro-batches that share the schedule.
     - Gathered weights and unreduced gradients stay within their shares of the budget.
 
     The error blames `culprit`, a user's pass, if one is given.
@@ -162,6 +163,7 @@ class _Walk:
                 self.whole.remove(unit)
             case Compute():
                 self.compute(node)
+                self.sums(node)
             case ReduceScatter():
                 self.reduce(node)
                 self.reducing.append((node.unit, node.params))
@@ -186,6 +188,13 @@ class _Walk:
                 self.handed_over = True
             case _:
                 raise _Fault("a schedule cannot do that")
+
+    def sums(self, node: Compute) -> None:
+        plan = self.schedule.plan
+        _require(node.micro_batches == self.schedule.start.micro_batches, "it skips micro-batches")
+        if node.micro_batches > 1 and node.gradients and plan.budget is not None:
+            nbytes = widening(self.layout) * self.unreduced.nbytes
+            _require(nbytes <= plan.shares.waiting, "the gradients' sums exceed their share")
 
     def choice(self, node: AllGather | ReduceScatter) -> None:
         sharding = self.layout.units[node.unit].sharding

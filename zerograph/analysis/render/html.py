@@ -56,7 +56,7 @@ td { padding: 0 20px 0 0; white-space: pre } td + td { text-align: right }
 
 def render_html(subject: str, summary: str, step: dict[str, Any]) -> str:
     title, rest = (subject, summary) if subject else summary.split("\n", 1)
-    nodes, micro_steps = step["nodes"], step["assumes"]["micro_steps"]
+    nodes, micro_steps = step["nodes"], text.passes_of(step)
     end = max((node["end_seconds"] for node in nodes), default=0) or 1
     zooms = "".join(f"#zoom{z}:checked ~ .chart .lanes {{ width: {z}00% }}\n" for z in _ZOOMS)
     listing = "\n".join(text.render_nodes(nodes, micro_steps)).strip()

@@ -48,6 +48,11 @@ def phase_of(node: dict[str, Any], micro_steps: int) -> str:
     return f"{node['direction']} of {which}"
 
 
+def passes_of(step: dict[str, Any]) -> int:
+    """How many forwards a step has, if a group of micro-batches counts as one."""
+    return int(-(-step["assumes"]["micro_steps"] // step["assumes"]["group_size"]))
+
+
 def figures(step: dict[str, Any]) -> list[tuple[str, list[tuple[str, str]]]]:
     """The predictions, as headed lists of labelled figures."""
     memory, traffic, time, given = (step[key] for key in ("memory", "traffic", "time", "assumes"))
@@ -91,7 +96,7 @@ def figures(step: dict[str, Any]) -> list[tuple[str, list[tuple[str, str]]]]:
 
 
 def render_step(summary: str, step: dict[str, Any]) -> str:
-    lines = [summary, *render_nodes(step["nodes"], step["assumes"]["micro_steps"])]
+    lines = [summary, *render_nodes(step["nodes"], passes_of(step))]
     for heading, rows in figures(step):
         lines += ["", heading, *(f"  {label:<24}{value}" for label, value in rows)]
     return printable("\n".join(lines))
