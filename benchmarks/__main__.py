@@ -20,17 +20,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import nodes, offload, prediction, report, scale, startup, worker
+from benchmarks import limits, nodes, offload, prediction, report, scale, startup, worker
 from benchmarks.contenders import CONTENDERS, Setting, available, suits
 from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
     *("speed", "traffic", "window", "prediction", "roll-call", "update", "agreement"),
-    *("generation", "nodes", "offload", "offload-memory", "zenflow", "checkpoint"),
+    *("generation", "nodes", "offload", "offload-memory", "zenflow", "checkpoint", "limits"),
 )
 ON_GPUS = ("speed", "prediction", "update", "kernels", "generation", "offload", "zenflow")
-MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale")
+MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -115,7 +115,7 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
     for name in arguments.workloads:
         workload = sized(name)
         # A prediction is compared with the run that measures speed, or with one of its own.
-        predicts = "prediction" in measures and not (workload.link or workload.checkpointing)
+        predicts = "prediction" in measures
         chosen = [n for n in names if suits(n, workload)] if "speed" in measures else ["zerograph"]
         if not predicts and "speed" not in measures:
             continue
@@ -132,7 +132,9 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
         yield results
         if predicts and "zerograph" in timings:
             setting = Setting(workload, torch.device(arguments.device), arguments.bf16)
-            figures = prediction.compare(model, setting, ranks, timings["zerograph"])
+            if "limit" in timings and ranks > 1 and "link" not in results:
+                results["link"] = run("link", "single")
+            figures = prediction.compare(model, setting, ranks, timings, results.get("link"))
             results.setdefault("prediction", {})[name] = figures
             yield results
     for measure in measures:
@@ -154,6 +156,11 @@ def measure_part(
             peers = [n for n in names if n != "limit" and suits(n, WORKLOADS["accumulate"])]
             peaks = {name: run("memory", "accumulate", contender=name) for name in peers}
             return {"peak_resident_bytes": peaks}
+        case "limits":
+            return {"limits": report.compare(run("limits", "long"), None)["contenders"]}
+        case "longest":
+            cases = limits.SEQUENCE_CASES
+            return {"longest": {case: run("longest", "long", contender=case) for case in cases}}
         case "traffic":
             return {"model_sizes_sent": run("traffic", "single")}
         case "window":
@@ -223,6 +230,8 @@ def main() -> None:
         return
     report.print_tables(results)
     report.draw_chart(results, arguments.out / "benchmark.png")
+    if "limits" in results:
+        limits.draw_curve(results["limits"], arguments.out / "limits.png")
     note(f"Wrote the results to {arguments.out}/")
     if not all(summary.get("losses_agree", True) for summary in results["speed"].values()):
         raise SystemExit("The contenders' losses disagree, so the timings compare different work.")

@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import expert
-from benchmarks.workloads import Workload, blocks_of
+from benchmarks.workloads import Workload, blocks_of, enable_checkpointing
 
 Step = Callable[[list[Tensor]], Tensor]
 
 EXPERTS = ("fsdp2-expert", "fsdp2-expert-chunked")
-PEERS = (*EXPERTS, "fsdp2", "fsdp2-compile", "deepspeed")
+# The expert with all micro-batches as one batch, with checkpointing and a chunked loss.
+ONE_BATCH = "fsdp2-expert-one-batch"
+PEERS = (*EXPERTS, ONE_BATCH, "fsdp2", "fsdp2-compile", "deepspeed")
 CONTENDERS = ("zerograph", *PEERS, "limit")
 
 
@@ -39,11 +41,18 @@ def suits(name: str, workload: Workload) -> bool:
     """The chunked loss needs several chunks, and only some contenders have offload here."""
     if workload.offload and name not in ("zerograph", *EXPERTS):
         return False
+    if name == ONE_BATCH:
+        return workload.by_layer
     tokens = workload.batch * workload.sequence
     return name != "fsdp2-expert-chunked" or tokens > 2 * expert.CHUNK_TOKENS["cpu"]
 
 
 def build(name: str, model: Any, setting: Setting) -> Step:
+    if name == ONE_BATCH:
+        enable_checkpointing(model)
+        workload = replace(setting.workload, checkpointing=True)
+        whole = build("fsdp2-expert-chunked", model, replace(setting, workload=workload))
+        return lambda batches: whole([torch.cat(batches)])
     if name.startswith("fsdp2"):
         step = _fsdp2(name, model, setting)
     else:
@@ -90,6 +99,8 @@ def zerograph_config(setting: Setting) -> dict[str, Any]:
     fields: dict[str, Any] = {"stage": setting.stage, "memory_budget": workload.budget}
     if setting.bf16:
         fields["precision"] = "bf16"
+    if workload.limit:
+        fields["memory_limit"] = workload.limit
     if workload.shards_all:
         fields["persistence_threshold"] = 0
     if workload.offload:
@@ -104,7 +115,18 @@ def _zerograph(model: Any, setting: Setting) -> Step:
     optimizer = _adamw(_trainable(model))
     if setting.wraps or setting.workload.offload:
         optimizer = zerograph.Optimizer(model, optimizer)
-    return _plain_loop(model, model.no_sync, optimizer)
+    if not setting.workload.by_layer:
+        return _plain_loop(model, model.no_sync, optimizer)
+
+    def step(batches: list[Tensor]) -> Tensor:
+        losses = zerograph.accumulate(
+            model, lambda ids: model(input_ids=ids, labels=ids).loss / len(batches), batches
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack(losses).sum()
+
+    return step
 
 
 def _fsdp2(name: str, model: Any, setting: Setting) -> Step:

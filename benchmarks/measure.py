@@ -48,9 +48,9 @@ class Runner:
         self.wrapping_seconds = time.perf_counter() - start
         self._held_bytes += self._live_bytes() - before
 
-    def warm_up(self) -> None:
+    def warm_up(self, steps: int = WARM_UP_STEPS) -> None:
         before = self._live_bytes()
-        for _ in range(WARM_UP_STEPS):
+        for _ in range(steps):
             self.step()
         self._held_bytes += self._live_bytes() - before
         self._step_bytes = 0
@@ -73,6 +73,10 @@ class Runner:
         self.losses.append(loss.item())
         self._step_bytes = max(self._step_bytes, allocator.peak_bytes(device) - allocated)
 
+    @property
+    def peak_bytes(self) -> int:
+        return self._held_bytes + self._step_bytes
+
     def result(self) -> dict[str, Any]:
         workload = self.setting.workload
         result: dict[str, Any] = {
@@ -80,7 +84,7 @@ class Runner:
             "seconds": self.seconds[WARM_UP_STEPS:],
             "losses": self.losses,
             "tokens_a_rank": workload.micro_steps * workload.batch * workload.sequence,
-            "peak_tensor_bytes": self._held_bytes + self._step_bytes,
+            "peak_tensor_bytes": self.peak_bytes,
         }
         if self.link:
             result["sent_bytes"] = statistics.median(self.sent_bytes[WARM_UP_STEPS:])

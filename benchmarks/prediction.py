@@ -1,19 +1,47 @@
-"""What `zerograph schedule` predicts, beside the bytes on the wire and the allocator's peak."""
+"""What `zerograph schedule` predicts, beside the bytes on the wire, the peak and the time."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import Setting, zerograph_config
 from benchmarks.sizes import as_folder
-from benchmarks.workloads import model_config
+from benchmarks.workloads import LORA_RANK, model_config
 from zerograph import cli
+from zerograph.analysis.explanation import Explanation
+from zerograph.quantities import parse_bandwidth
 
 
 def compare(
-    model: str | None, setting: Setting, ranks: int, measured: dict[str, Any]
+    model: str | None,
+    setting: Setting,
+    ranks: int,
+    timings: dict[str, Any],
+    link: dict[str, float] | None,
 ) -> dict[str, tuple[float, float]]:
-    """For each figure, the prediction and the measurement."""
+    """For each figure, the prediction and the measurement. The time needs measured rates."""
+    explanation, measured = explain(model, setting, ranks), timings["zerograph"]
+    step = explanation.to_dict()
+    figures = {
+        "sent (MiB)": (step["traffic"]["sent_bytes_per_step"], measured.get("sent_bytes", 0)),
+        "peak (MiB)": (step["memory"]["peak_bytes"], measured["peak_tensor_bytes"]),
+    }
+    figures = {name: (ours / 2**20, real / 2**20) for name, (ours, real) in figures.items()}
+    if link is not None and "limit" in timings:
+        flops = step["time"]["compute_seconds"] * step["assumes"]["flops"]
+        # The limit runs the same compute, and no collective.
+        rates = {**link, "flops": flops / timings["limit"]["median_seconds"]}
+        if setting.workload.link:
+            rates["inter_node_bandwidth"] = parse_bandwidth(setting.workload.link) / ranks
+        rates["transfers_use_cores"] = setting.device.type == "cpu"
+        given = dataclasses.replace(explanation.assumptions, **rates)
+        time = dataclasses.replace(explanation, assumptions=given).to_dict()["time"]
+        figures["step (s)"] = time["step_seconds"], measured["median_seconds"]
+    return figures
+
+
+def explain(model: str | None, setting: Setting, ranks: int) -> Explanation:
     workload = setting.workload
     with as_folder(model_config(model, workload.shape)) as folder:
         config = Path(folder, "zerograph.json")
@@ -21,14 +49,14 @@ def compare(
         flags = {
             "--config": config,
             "--world-size": workload.fake_ranks or ranks,
+            "--ranks-per-node": workload.link and 1,
             "--batch": workload.batch,
             "--seq": workload.sequence,
             "--micro-steps": workload.micro_steps,
             "--device": setting.device.type,
+            "--lora": workload.lora and LORA_RANK,
         }
-        words = ["schedule", folder, *(f"{flag}={value}" for flag, value in flags.items())]
-        step = cli.explain_offline(cli.parse_arguments(words)).to_dict()
-    return {
-        "sent": (step["traffic"]["sent_bytes_per_step"], measured.get("sent_bytes", 0)),
-        "peak": (step["memory"]["peak_bytes"], measured["peak_tensor_bytes"]),
-    }
+        words = ["schedule", folder, *(f"{flag}={value}" for flag, value in flags.items() if value)]
+        words += ["--gradient-checkpointing"] * workload.checkpointing
+        words += ["--by-layer"] * workload.by_layer
+        return cli.explain_offline(cli.parse_arguments(words))

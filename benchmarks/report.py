@@ -10,8 +10,14 @@ from rich.table import Table
 from benchmarks.contenders import EXPERTS, PEERS
 
 CPU_NOTE = "CPU figures. Of the peers, only the experts have zerograph's gloo transport."
-_FURTHER = {"nodes": "two hosts, with what one sends to the other", "offload": "offload"}
+_FURTHER = {
+    "nodes": "two hosts, with what one sends to the other",
+    "offload": "offload",
+    "limits": "long, under memory limits",
+}
 _FIGURES = {
+    "longest": "the longest sequence in 512 MiB",
+    "link": "bytes a second and seconds of a collective",
     "generation": "unwrap_model_for_generation",
     "disk": "direct I/O",
     "offload_memory": "resident bytes of a rank",
@@ -99,12 +105,12 @@ def print_tables(report: dict[str, Any]) -> None:
             console.print(_table(title, ("case", "in model sizes"), rows))
     if predictions := report.get("prediction"):
         rows = [
-            (name, figure, f"{ours / 2**20:.1f}", f"{real / 2**20:.1f}", f"{ours / real - 1:+.1%}")
+            (name, figure, f"{ours:.2f}", f"{real:.2f}", f"{ours / real - 1:+.1%}")
             for name, figures in predictions.items()
             for figure, (ours, real) in figures.items()
             if real
         ]
-        columns = "workload", "figure", "predicted (MiB)", "measured (MiB)", "error"
+        columns = "workload", "figure", "predicted", "measured", "error"
         console.print(_table("zerograph schedule against a run", columns, rows))
     if costs := report.get("roll_call"):
         rows = [

@@ -46,6 +46,12 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
     match job["measure"]:
         case "speed":
             return measure.speed(job["contenders"], model, setting, rounds, job["isolated"])
+        case "limits":
+            return module("limits").curve(model, setting, rounds)
+        case "longest":
+            return module("limits").longest_sequence(job["contender"], model, setting)
+        case "link":
+            return module("rates").link(device, rounds)
         case "memory":
             return measure.resident_memory(job["contender"], model, setting, steps=6)
         case "traffic":

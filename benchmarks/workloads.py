@@ -20,6 +20,8 @@ class Workload:
     shape: str = "small"  # a key of `SHAPES`, unless the user names a model
     shards_all: bool = False  # whether zerograph shards its small parameters too
     offload: bool = False  # whether the optimizer's state and step are on the host
+    by_layer: bool = False  # whether zerograph runs the micro-steps through `accumulate`
+    limit: str | None = None  # zerograph's `memory_limit`
     fake_ranks: int | None = None  # run as the first of so many, whose collectives move nothing
 
 
@@ -35,12 +37,16 @@ SHAPES = {
     "tiny": _llama(64, 32, 16, 32, 2),
 }
 
+LORA_RANK = 16
 _LONG = Workload(batch=2, sequence=1024, micro_steps=1, shape="1B / 8")
 _BILLION = Workload(batch=1, sequence=4096, micro_steps=1, shape="1B")
 
 WORKLOADS = {
     "accumulate": Workload(batch=1, sequence=128, micro_steps=4),
     "slow-link": Workload(batch=1, sequence=128, micro_steps=4, link="4gbit"),
+    "by-layer": Workload(batch=1, sequence=128, micro_steps=4, by_layer=True),
+    "by-layer-slow-link": Workload(1, 128, micro_steps=4, link="4gbit", by_layer=True),
+    "by-layer-16": Workload(1, 128, micro_steps=16, link="4gbit", by_layer=True, limit="378MiB"),
     "single": Workload(batch=2, sequence=256, micro_steps=1),
     "spare": Workload(batch=1, sequence=128, micro_steps=4, budget="1GiB"),
     "checkpointing": Workload(batch=1, sequence=128, micro_steps=4, checkpointing=True),
@@ -73,17 +79,23 @@ def build_model(name: str | None, workload: Workload | None = None, device: Any 
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config)
     if workload is not None and workload.checkpointing:
-        # transformers has renamed it.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        enable_checkpointing(model)
     if workload is not None and workload.lora:
         import peft
 
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear")
+        )
     # Without dropout, the contenders' losses can be compared. Only training blocks checkpoint.
     model.eval()
     for block in blocks_of(model):
         block.training = True
     return model
+
+
+def enable_checkpointing(model: Any) -> None:
+    # transformers has renamed it.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:

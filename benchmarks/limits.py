@@ -1,0 +1,123 @@
+"""Speed against `memory_limit`, and the longest sequence that fits, beside the peers' settings."""
+
+import gc
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import zerograph
+from benchmarks import measure
+from benchmarks.contenders import Setting
+from benchmarks.measure import Runner
+
+MIB = 2**20
+LIMITS = 700, 500, 380, 260
+SEQUENCE_LIMIT = 512 * MIB
+# Each with its contender, and whether the model checkpoints its blocks.
+PEERS = {
+    "expert": ("fsdp2-expert", False),
+    "expert, chunked loss": ("fsdp2-expert-chunked", False),
+    "expert, checkpointing": ("fsdp2-expert", True),
+    "expert, both": ("fsdp2-expert-chunked", True),
+}
+_STOCK = {"FSDP2": ("fsdp2", False), "FSDP2, checkpointing": ("fsdp2", True)}
+_OURS = {"zerograph": ("zerograph", False), "zerograph, memory_limit": ("zerograph", False)}
+SEQUENCE_CASES = _OURS | PEERS | _STOCK
+_GRID = 128
+
+
+def _setting(setting: Setting, checkpointing: bool, limit: int | None = None) -> Setting:
+    workload = replace(setting.workload, checkpointing=checkpointing)
+    return replace(setting, workload=workload, options={"memory_limit": limit} if limit else {})
+
+
+def curve(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
+    """Step zerograph under each limit, and the expert with each of its settings, in turn."""
+    ours = {"zerograph": None} | {f"{mib} MiB": mib * MIB for mib in LIMITS}
+    runners = {n: Runner("zerograph", model, _setting(setting, False, v)) for n, v in ours.items()}
+    runners |= {n: Runner(kind, model, _setting(setting, on)) for n, (kind, on) in PEERS.items()}
+    results = measure.in_turn(runners, rounds)
+    for name, limit in ours.items():
+        plan = zerograph.explain(runners[name].model).to_dict()["plan"]
+        results[name] |= {"limit_bytes": limit, "plan": plan}
+    return results
+
+
+def longest_sequence(case: str, model: str | None, setting: Setting) -> dict[str, int]:
+    """Find the longest multiple of 128 tokens whose second step stays inside the limit.
+
+    A peak grows in a line with the length. So two short runs give the length, and a third shows
+    that it fits. Under `memory_limit`, the length is the longest that zerograph accepts.
+    """
+    kind, checkpointing = SEQUENCE_CASES[case]
+    limit = SEQUENCE_LIMIT if "memory_limit" in case else None
+
+    def runner_at(length: int) -> Runner:
+        torch.compiler.reset()
+        own = replace(setting, workload=replace(setting.workload, sequence=length))
+        return Runner(kind, model, _setting(own, checkpointing, limit))
+
+    def peak_at(length: int) -> int:
+        gc.collect()
+        runner = runner_at(length)
+        runner.warm_up(steps=1)
+        runner.step()
+        return measure.largest(runner.peak_bytes)
+
+    if limit is None:
+        short, long = (512, 1024) if checkpointing else (256, 384)
+        low, high = peak_at(short), peak_at(long)
+        length = int(long + (SEQUENCE_LIMIT - high) / (high - low) * (long - short))
+    else:
+        length = _longest_accepted(runner_at(_GRID), setting.workload.batch)
+    length -= length % _GRID
+    while (peak := peak_at(length)) > SEQUENCE_LIMIT:
+        length -= _GRID * max(1, int(length * (1 - SEQUENCE_LIMIT / peak) / _GRID))
+    return {"tokens": length, "peak (MiB)": round(peak / MIB)}
+
+
+class _Accepted(BaseException):
+    """Ends a forward that has got past the planning."""
+
+
+def _longest_accepted(runner: Runner, batch: int) -> int:
+    def stop(*_: Any) -> None:
+        raise _Accepted
+
+    runner.model.register_forward_pre_hook(torch.compiler.disable(stop))
+    fits, too_long = 1, 512
+    while too_long - fits > 1:
+        middle = (fits + too_long) // 2
+        ids = torch.zeros(batch, middle * _GRID, dtype=torch.long, device=runner.setting.device)
+        try:
+            runner.model(input_ids=ids, labels=ids)
+        except _Accepted:
+            fits = middle
+        except zerograph.ConfigError:
+            too_long = middle
+    return fits * _GRID
+
+
+def draw_curve(results: dict[str, Any], path: Path) -> None:
+    """Draw each case's speed, as a share of zerograph's without a limit, over its peak."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.2, 4.2), layout="constrained")
+    axes = figure.subplots()
+    points = {n: (r["peak_tensor_bytes"] / MIB, 100 / r["ratio"]) for n, r in results.items()}
+    ours = [point for name, point in points.items() if name not in PEERS]
+    axes.plot(*zip(*ours, strict=True), "o-", color="#1f6feb", label="zerograph, by memory_limit")
+    theirs = zip(*(points[name] for name in PEERS), strict=True)
+    axes.plot(*theirs, "s", color="#57606a", label="FSDP2, as an expert sets it up")
+    for name, point in points.items():
+        label = "no limit" if name == "zerograph" else name.removeprefix("expert, ")
+        above, colour = (-14, "#57606a") if name in PEERS else (7, "#1f6feb")
+        style = {"textcoords": "offset points", "ha": "center", "color": colour, "fontsize": 9}
+        axes.annotate(label, point, (0, above), **style)
+    axes.set(xlabel="Peak of a rank's tensors (MiB)", ylabel="Speed (% of no limit)")
+    axes.margins(0.1, 0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(path, dpi=110)
