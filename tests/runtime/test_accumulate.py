@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -18,7 +19,7 @@ from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import by_layer_loop, capture, data, whole
 from zerograph import UnsupportedError
-from zerograph.capture.modules import module_state_of
+from zerograph.offload.copy_engine import CopyStream
 
 
 def squared(model, batch):
@@ -114,16 +115,16 @@ def test_training_with_a_loss_scale_a_second_mesh_dimension_or_offload(world, se
 @on_ranks(2)
 def test_offloaded_weights_are_fetched_as_for_one_micro_batch(world):
     model = world.compile(Stack(), offload_param="cpu", capture="blocks")
-    copy_engine = module_state_of(model).zero_state.copy_engine
 
-    def moved(count):
-        before = copy_engine.moved_bytes
-        zerograph.accumulate(model, partial(squared, model), [data(0)] * count)
+    def fetches(count):
+        counting = {"autospec": True, "side_effect": CopyStream.to_device}
+        with mock.patch.object(CopyStream, "to_device", **counting) as spy:
+            zerograph.accumulate(model, partial(squared, model), [data(0)] * count)
         model.zero_grad()
-        return copy_engine.moved_bytes - before
+        return spy.call_count
 
-    moved(1), moved(4)
-    assert moved(4) == moved(1) > 0
+    fetches(1), fetches(4)
+    assert fetches(4) == fetches(1) > 0
 
 
 @pytest.mark.parametrize("lora", [False, True])
