@@ -119,7 +119,8 @@ def check_the_trainer():
 def check_a_memory_limit():
     settings = {"eval_strategy": "no", "save_strategy": "no", "load_best_model_at_end": False}
     settings |= {"num_train_epochs": 1}
-    own = {"backend": "eager", "memory_limit": "auto", "memory_budget": "64KiB"}
+    # The budget has no room to keep a unit, so micro-batches are faster together.
+    own = {"backend": "eager", "memory_limit": "auto", "memory_budget": "36KiB"}
     config = {**AUTO, "zerograph": own}
     stock = make(transformers.Trainer, "free", settings=settings)
     ours = make(zerograph.hf.Trainer, "limited", settings=settings, zerograph_config=config)

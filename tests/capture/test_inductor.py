@@ -34,13 +34,16 @@ def test_a_deep_llama_with_the_defaults_is_captured_by_blocks(world):
 
 
 class Head(nn.Module):
+    """With label smoothing, the loss is not computed in chunks."""
+
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(6, 4096)
 
     def forward(self, x):
         logits = self.linear(x)
-        return nn.functional.cross_entropy(logits, torch.arange(len(x))), logits
+        labels = torch.arange(len(x))
+        return nn.functional.cross_entropy(logits, labels, label_smoothing=0.1), logits
 
 
 @on_ranks(2)
