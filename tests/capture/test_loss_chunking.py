@@ -86,7 +86,7 @@ def loss_of(model, step, rank):
     return model(data(step, rank, shape=(2, length, 6)), labels)
 
 
-@pytest.mark.parametrize("capture", ["model", "blocks"])
+@pytest.mark.parametrize("capture", [slow("model"), "blocks"])
 @on_ranks(2)
 def test_hand_written_losses(world, capture):
     for name, loss in (CHUNKED | PLAIN).items():

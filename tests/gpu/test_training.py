@@ -18,7 +18,7 @@ from tests.models import (
     Uncaptured,
 )
 from tests.moe.test_moe import Mixture, training
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.world import (
     PARTLY,
     by_layer_loop,
@@ -62,7 +62,7 @@ def test_graph_breaks_and_code_outside_graphs(world):
     world.check(model, plain_loop(late_loss), PARTLY, capture="blocks", **LOOSE)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, slow(True)])
 @on_ranks(2)
 def test_checkpointed_blocks(world, reentrant):
     world.check(Checkpointed(reentrant), plain_loop(late_loss), capture="blocks", **LOOSE)

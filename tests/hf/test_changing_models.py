@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import zerograph
 from tests.hf.test_transformers import VOCABULARY, build, loss_of, tokens
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.world import capture, plain_loop, whole
 
 
@@ -42,7 +42,7 @@ def test_resize_token_embeddings(world, tmp_path, name, stage):
     assert len(type(model).from_pretrained(tmp_path).lm_head.weight) == VOCABULARY + 4
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, slow(True)])
 @on_ranks(2)
 def test_dpo_with_lora_and_checkpointing(world, reentrant):
     def make():

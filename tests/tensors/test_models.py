@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import zerograph
 from tests.models import Block, Stack
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, REFUSED, capture, data, loss_of, plain_loop, whole
 
 STAGES = pytest.mark.parametrize("stage", [0, 2, 3])
@@ -139,7 +139,7 @@ CHANGES = {
 }
 
 
-@STAGES
+@pytest.mark.parametrize("stage", [slow(0), slow(2), 3])
 @on_ranks(2)
 def test_a_model_whose_parameters_change_is_compiled_again(world, stage):
     for name, change in CHANGES.items():
