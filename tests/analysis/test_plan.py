@@ -10,6 +10,7 @@ import zerograph
 from tests.hf.test_transformers import tokens
 from tests.ranks import on_ranks
 from zerograph.analysis import model_sources
+from zerograph.analysis.settings_search import fewest_that_fit
 from zerograph.capture import offline
 from zerograph.cli import main
 from zerograph.config.reader import read_config
@@ -63,6 +64,22 @@ def test_where_nothing_fits_it_names_the_fewest_gpus(run, tmp_path):
     with pytest.raises(SystemExit, match=f"fewest GPUs that would fit are {fewest}.*not written"):
         run("plan", f"{flags} {fewest - 1} --out {tmp_path}/ds.json")
     assert not (tmp_path / "ds.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("fitting", "unfit", "node_size", "expected"),
+    [
+        (range(3, 10**5), 1, 8, 3),
+        (range(41, 10**5), 16, 8, 48),
+        (range(41, 10**5), 40, 6, 42),
+        # DeepSeek-V3's 256 experts need further buffers on other numbers of ranks.
+        ((128, 256), 16, 8, 128),
+        ((128, 256), 512, 8, 128),
+        ((), 16, 8, None),
+    ],
+)
+def test_the_fewest_gpus_are_found_where_more_would_not_fit(fitting, unfit, node_size, expected):
+    assert fewest_that_fit(fitting.__contains__, unfit, node_size) == expected
 
 
 def test_adapters_fit_where_the_whole_model_does_not(run):

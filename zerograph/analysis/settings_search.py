@@ -75,10 +75,7 @@ class Search:
         return sorted(filter(None, found), key=lambda each: -each.speed)
 
     def fewest_ranks(self, ranks: int, node_size: int) -> int | None:
-        """Find the fewest ranks above these, in whole nodes beyond the first, on which any fits."""
-        counts = [
-            n for n in range(ranks + 1, _MOST_RANKS + 1) if n < node_size or not n % node_size
-        ]
+        """Find the fewest ranks on which any settings fit, given that none do on these."""
 
         def fits(count: int) -> bool:
             by_memory = reversed([Settings(), *self._offloading(), *self._rounding(count)])
@@ -86,13 +83,7 @@ class Search:
             leanest = next(filter(self._holds_states, planners), None)
             return leanest is not None and self._fits(leanest)
 
-        powers = range(len(counts).bit_length() + 1 if counts else 0)
-        doubling = (min(1 << power, len(counts)) - 1 for power in powers)
-        if (
-            last := next((position for position in doubling if fits(counts[position])), None)
-        ) is None:
-            return None
-        return counts[bisect.bisect_left(counts, True, (last + 1) // 2, last, key=fits)]
+        return fewest_that_fit(fits, ranks, node_size)
 
     def _settings(self, ranks: int, node_size: int) -> Iterator[Settings]:
         yield from map(Settings, (3, 2, 1) if ranks > 1 else (3,))
@@ -164,6 +155,22 @@ class Search:
         optimizer_states = states_kept(config.optimizer)
         kinds = formulas.model_states(layout, config, planner.trainable, optimizer_states, tier)
         return Point({RANKS: layout.world_size})(formulas.total(kinds.values()))
+
+
+def fewest_that_fit(fits: Callable[[int], bool], unfit: int, node_size: int) -> int | None:
+    """Find the fewest ranks that fit, in whole nodes beyond the first.
+
+    More ranks do not always need less: a unit whose first dimension they do not divide needs
+    further buffers. So this tries powers of two, and at last those below the `unfit` number.
+    """
+    counts = [n for n in range(1, _MOST_RANKS + 1) if n < node_size or not n % node_size]
+    nodes = (n for n in counts if (n if n < node_size else n // node_size).bit_count() == 1)
+    powers = sorted(set(nodes) - {unfit}, key=lambda n: (n < unfit, n))
+    if (enough := next(filter(fits, powers), None)) is None:
+        return None
+    too_few = max((n for n in (*powers, unfit) if n < enough), default=0)
+    between = [n for n in counts if too_few < n <= enough]
+    return between[bisect.bisect_left(between, True, hi=len(between) - 1, key=fits)]
 
 
 def _micro_batches(samples: int | None) -> Iterator[int]:
