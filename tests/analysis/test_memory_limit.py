@@ -196,6 +196,15 @@ def test_lazy_logits_are_differentiable_and_raise_after_a_step(world):
 
 
 @on_ranks(2)
+def test_logits_stay_lazy_when_the_length_changes(world):
+    """With its logits, the longer batch would need 20 MiB."""
+    model = world.compile(llama(), memory_limit="17MiB", hostile=False)
+    batches = [tokens(world.rank, length=length) for length in (448, 512)]
+    assert train(model, batches, lambda model, ids: model(input_ids=ids, labels=ids)) <= 17 * MIB
+    assert zerograph.explain(model).to_dict()["plan"]["lazy_logits"]
+
+
+@on_ranks(2)
 def test_the_minimum_in_the_error_is_enough_and_room_recomputes_nothing(world):
     source, x = Stack(Wide, depth=6), data(0, shape=(2048, 32))
     least = minimum_for(world, source, x)

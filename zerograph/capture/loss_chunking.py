@@ -269,6 +269,7 @@ def drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
         product = logits
         while product.op == "call_function" and ir.is_view(product):
             product = product.all_input_nodes[0]
+        _read_sizes_elsewhere(joint, _made_from(product))
         made = _made_from(product)
         results: Any = joint.output_node().args[0]
         if product.op == "placeholder" or any(
@@ -280,6 +281,17 @@ def drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
             if (node is product or ir.is_cheap(node)) and _is_as_large(node, product):
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
     joint.eliminate_dead_code()
+
+
+def _read_sizes_elsewhere(graph: fx.Graph, nodes: set[fx.Node]) -> None:
+    """Take these nodes' dynamic sizes from earlier nodes, since a size is no use of a value."""
+    first: dict[str, fx.Node] = {}
+    for node in list(graph.nodes):
+        if isinstance(size := node.meta.get("val"), torch.SymInt):
+            earlier = first.setdefault(str(size), node)
+            if earlier is not node and node in nodes:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)
 
 
 def _made_from(product: fx.Node) -> set[fx.Node]:
