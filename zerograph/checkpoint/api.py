@@ -11,11 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerograph.checkpoint import codec, folders, model_state, optimizer_state, randomness, writing
+from zerograph.checkpoint import (
+    codec,
+    folders,
+    model_state,
+    optimizer_state,
+    randomness,
+    reading,
+    writing,
+)
 from zerograph.checkpoint.background import BackgroundSave
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks, finish_at_next_call
 from zerograph.checkpoint.description import describe
-from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import CheckpointError, ConfigError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of
@@ -104,7 +112,8 @@ def load(
     All files and shapes are checked before anything is changed.
 
     Args:
-        path: What `save` was given, or one of the saves in it.
+        path: What `save` was given, or one of the saves in it. Or a checkpoint of DeepSpeed's or
+            FSDP2's, whose `extra` is all that it has beside the model and the optimizer.
         model: A compiled model.
         optimizer: With the same parameters in the same groups.
         scheduler: Of the same class.
@@ -120,36 +129,37 @@ def load(
     begin(zero_state, "zerograph.load", path, optimizer, scheduler, strict)
     unchanged = "Nothing was loaded."
     with failing_on_all_ranks(zero_state, unchanged):
-        name = folders.newest(path).relative_to(path) if communicator.rank == 0 else None
-    folder = path / coordinator.all_gather_object(name and str(name))[0]
+        found = str(reading.locate(path)) if communicator.rank == 0 else None
+    folder = Path(coordinator.all_gather_object(found)[0])
     with failing_on_all_ranks(zero_state, unchanged):
-        stored = Save(folder)
+        stored = reading.open_save(folder, communicator.rank)
         stored.verify(communicator.rank, communicator.size)
     with failing_on_all_ranks(zero_state, unchanged), torch.inference_mode(False), torch.no_grad():
         zero_state.reload_states()
         # After a failed step it would only raise again.
         with contextlib.suppress(Exception):
             zero_state.fold_states()
+        stored.fit(model, optimizer)
         pieces: list[Any] = [model_state.Weights(stored, model, zero_state, strict)]
         if optimizer is not None:
             pieces.append(
                 optimizer_state.OptimizerState(stored, optimizer, model, communicator.rank)
             )
         own = stored.parts[communicator.rank % len(stored.parts)]
-        extra, generators = stored.decode(own["extra"]), stored.decode(own["random"])
+        extra, generators = stored.extra(communicator.rank), stored.decode(own.get("random"))
     for piece in pieces[not strict :]:
         # A rank has only its own experts.
         if spare := piece.saved_names.difference(
             *coordinator.all_gather_object(sorted(piece.names))
         ):
-            raise model_state.misfit(stored, f"has '{min(spare)}', which is not here")
+            raise misfit(stored, f"has '{min(spare)}', which is not here")
 
     _load_scheduler(zero_state, stored, scheduler, unchanged)
     zero_state.damage, earlier = _HALF_LOADED, zero_state.damage
     with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
         for piece in pieces:
             piece.apply()
-        if random_state:
+        if random_state and generators is not None:
             randomness.restore(generators, communicator.device)
     # Weights alone do not mend an optimizer that has taken half a step.
     zero_state.damage = None if optimizer is not None or earlier == _HALF_LOADED else earlier
@@ -188,11 +198,7 @@ def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any, unchang
     try:
         with failing_on_all_ranks(zero_state, unchanged):
             if scheduler is not None:
-                saved = stored.parts[0].get("scheduler", {"class": "no scheduler"})
-                if saved["class"] != type(scheduler).__name__:
-                    ours = type(scheduler).__name__
-                    raise model_state.misfit(stored, f"has {saved['class']}, and this is a {ours}")
-                scheduler.load_state_dict(stored.decode(saved["state"]))
+                scheduler.load_state_dict(stored.scheduler_state(scheduler))
     except CheckpointError:
         if scheduler is not None:
             scheduler.load_state_dict(before)

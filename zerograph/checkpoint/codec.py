@@ -2,9 +2,12 @@
 
 import argparse
 import base64
+import dataclasses
+import enum
 import math
+import warnings
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -22,6 +25,7 @@ _SEQUENCES: dict[str, Any] = {
     "size": torch.Size,
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_LEAVES = bool, bytes, PurePath, Tensor, torch.Size, torch.device, torch.dtype
 _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
 
@@ -59,6 +63,39 @@ def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
         f"{place} is a {type(value).__name__}, and loading one could run code. Turn it into "
         "numbers, strings, lists, dicts, whole tensors or arrays."
     )
+
+
+def simplified(value: Any, place: str) -> Any:
+    """Turn a client's own containers, enums and dataclasses into what `encode` takes.
+
+    Any other object becomes `None` with a warning, since it is no reason to lose a checkpoint.
+    """
+    if isinstance(value, enum.Enum):
+        return simplified(value.value, place)
+    if value is None or isinstance(value, _LEAVES):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value if value.dtype.kind in "biufc" else simplified(value.tolist(), place)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, argparse.Namespace):
+        return argparse.Namespace(**simplified(vars(value), place))
+    if isinstance(value, Mapping):
+        items = {simplified(k, place): simplified(v, f"{place}[{k!r}]") for k, v in value.items()}
+        return _MAPPINGS[_NAMES.get(type(value), "dict")](items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value))
+        return simplified({name: getattr(value, name, None) for name in names}, place)
+    if isinstance(value, Sequence | Set):
+        kind = next((kind for kind in (tuple, set, frozenset) if isinstance(value, kind)), list)
+        return kind(simplified(item, f"{place}[{i}]") for i, item in enumerate(value))
+    warnings.warn(
+        f"{place} is a {type(value).__name__}. Loading one could run code, so None is saved.",
+        stacklevel=2,
+    )
+    return None
 
 
 def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zerograph.checkpoint import folders
+from zerograph.checkpoint import reading
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.description import Description, Piece, cut, describe, needs_its_own_method
-from zerograph.checkpoint.model_state import specs_of
-from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.model_state import key_of, specs_of
 from zerograph.checkpoint.tensor_files import Kind, TensorFiles
 from zerograph.errors import CheckpointError
 from zerograph.lookup import unwrapped, zero_state_of
@@ -70,8 +69,7 @@ def export(
 
 def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None) -> int:
     """Export from a checkpoint, in one process, and return the number of tensors."""
-    save = Save(folders.newest(path))
-    save.verify()
+    save = reading.open_alone(path)
     if "error" in (fields := save.parts[0]["export"]):
         raise CheckpointError(f"The model of {save.folder} cannot be exported: {fields['error']}")
     description, entries = Description(**fields), save.united("model")
@@ -83,8 +81,7 @@ def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None
                 f"{save.folder} was saved without the frozen '{name}'. Load it into its model, and "
                 "call zerograph.export."
             )
-        value = entry.get("value")
-        if key := entry.get("parameter") or (isinstance(value, dict) and value.get("tensor")):
+        if key := key_of(entry):
             keys[name], kinds[name] = key, _cast(save.kind_of(key), "parameter" in entry and dtype)
     written = _kinds_of({name: pieces[name] for name in keys}, kinds)
     files = TensorFiles(folder, description, written)

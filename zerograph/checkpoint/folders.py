@@ -24,16 +24,10 @@ def saves_in(path: Path) -> list[Path]:
     return [child for _, child in sorted((int(m[1]), child) for m, child in numbered if m)]
 
 
-def newest(path: Path) -> Path:
-    """Return a checkpoint's newest save, or the path itself if that is a save."""
-    with naming("read", path):
-        if saves := saves_in(path):
-            return saves[-1]
-    if (path / MANIFEST).exists() or _SAVE.fullmatch(path.name):
-        return path
-    raise CheckpointError(
-        f"{path} holds no checkpoint. Give the path that zerograph.save was given."
-    )
+def is_save(path: Path) -> bool:
+    """Whether this is one of a checkpoint's saves, though it may be damaged or renamed."""
+    marks = path / MANIFEST, path / "rank-0.json"
+    return bool(_SAVE.fullmatch(path.name)) or any(mark.exists() for mark in marks)
 
 
 def begin(path: Path, token: str) -> Path:

@@ -9,9 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import Part, Rows, plain_values
-from zerograph.errors import CheckpointError
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -70,6 +69,8 @@ def collect(
             entries[name] = {"parameter": key if frozen or value.requires_grad else None}
             if entries[name]["parameter"]:
                 add_shard(part, key, value, spec)
+                if not value.requires_grad:
+                    entries[name]["frozen"] = True
                 if not value.requires_grad and value.dtype != spec.dtype:
                     entries[name]["widened"] = True
         elif name in prints[rank]:
@@ -104,7 +105,7 @@ class Weights:
                 if strict:
                     raise misfit(save, f"has no '{name}'")
                 continue
-            key = entry["parameter"] if "parameter" in entry else _key_in(entry["value"])
+            key = key_of(entry)
             if isinstance(value, Tensor):
                 self._require_fit(name, value, key)
             if entry.get("widened") and (sharded := lookup(value)) is not None:
@@ -135,9 +136,9 @@ class Weights:
             raise misfit(self._save, f"has '{name}' as {shape} {dtype}, and this model as {ours}")
 
 
-def misfit(save: Save, how: str) -> CheckpointError:
-    return CheckpointError(f"{save.folder} {how}. Load it into what it was saved from.")
-
-
-def _key_in(value: Any) -> Any:
+def key_of(entry: Mapping[str, Any]) -> Any:
+    """Return the key of the tensor that a save has for a name, or `None` if it has no tensor."""
+    if "parameter" in entry:
+        return entry["parameter"]
+    value = entry["value"]
     return value.get("tensor") if isinstance(value, dict) else None

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.model_state import add_shard, misfit, read_shard, write_into
-from zerograph.checkpoint.reading import Save
+from zerograph.checkpoint.model_state import add_shard, read_shard, write_into
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import Part
 from zerograph.errors import CheckpointError
 from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
@@ -26,7 +26,9 @@ _IMPLEMENTATION = "fused", "foreach", "capturable"
 _MEMBERS = "params", "param_names"
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
+    """A parameter of an optimizer."""
+
     name: str
     group: int
     parameter: Tensor
@@ -40,9 +42,9 @@ class _Member(NamedTuple):
 def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
     """Add the optimizer to what this rank writes."""
     keep = part.keep
-    inner, outer = _layers(optimizer)
+    inner, outer = layers_of(optimizer)
     entries: dict[str, Any] = {}
-    for member in _members(inner, model):
+    for member in members_of(inner, model):
         name, parameter, spec, state = member.name, member.parameter, member.spec, {}
         for key, value in inner.state.get(parameter, {}).items():
             picked = (
@@ -63,7 +65,7 @@ def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
     settings = {"groups": groups, "own": outer.own_state() if outer else {}}
     part.state["optimizer_state"] = entries
     part.state["optimizer"] = {
-        "family": _family(inner),
+        "family": family_of(inner),
         "settings": codec.encode(settings, "The optimizer's settings", keep),
     }
 
@@ -73,14 +75,14 @@ class OptimizerState:
 
     def __init__(self, save: Save, optimizer: Any, model: nn.Module, rank: int) -> None:
         self._save, self._rank = save, rank
-        self._inner, self._outer = inner, outer = _layers(optimizer)
+        self._inner, self._outer = inner, outer = layers_of(optimizer)
         saved = save.parts[0].get("optimizer")
         if saved is None:
             raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
         self._settings = save.decode(saved["settings"])
         theirs, ours = (
             (saved["family"], len(self._settings["groups"])),
-            (_family(inner), len(inner.param_groups)),
+            (family_of(inner), len(inner.param_groups)),
         )
         if theirs != ours:
             raise misfit(
@@ -88,10 +90,10 @@ class OptimizerState:
             )
         entries = save.united("optimizer_state")
         entries |= save.parts[rank % len(save.parts)]["optimizer_state"]
-        members = list(_members(inner, model))
+        members = list(members_of(inner, model))
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
-        self._states: list[tuple[_Member, dict[str, Any]]] = []
+        self._states: list[tuple[Member, dict[str, Any]]] = []
         # Each tensor to fill, with the function that reads its values.
         self._reads: list[tuple[Tensor, Callable[[], Tensor]]] = []
         for member in members:
@@ -164,7 +166,7 @@ class OptimizerState:
                 state[each.key] = allocate[each]
         self._reads = [(state[name], read) for state, name, read in rows]
 
-    def _small(self, member: _Member, key: str, value: Any) -> Any:
+    def _small(self, member: Member, key: str, value: Any) -> Any:
         value, spec = self._save.decode(value), member.spec
         if not isinstance(value, Tensor) or (spec is not None and spec.placement != ON_DEVICE):
             return value
@@ -196,7 +198,7 @@ def _key_of(value: Any) -> Any:
     return value.get("rows") if isinstance(value, dict) else None
 
 
-def _layers(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
+def layers_of(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
     """Return the innermost optimizer, and the `zerograph.Optimizer` that wraps it, if any."""
     outer = None
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
@@ -209,16 +211,16 @@ def _layers(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
     return optimizer, outer
 
 
-def _members(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[_Member]:
+def members_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[Member]:
     step_hooks.adopt(optimizer)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     for number, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
             name = names.get(id(parameter), f"parameter {position} of group {number}")
-            yield _Member(name, number, parameter, lookup(parameter))
+            yield Member(name, number, parameter, lookup(parameter))
 
 
-def _family(optimizer: torch.optim.Optimizer) -> str:
+def family_of(optimizer: torch.optim.Optimizer) -> str:
     """Name the base class that defines the optimizer's state, such as Adam for AdamW."""
     kinds = type(optimizer).__mro__
     return kinds[max(0, kinds.index(torch.optim.Optimizer) - 1)].__name__

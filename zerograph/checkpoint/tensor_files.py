@@ -29,30 +29,44 @@ _DTYPES = {
 }
 
 
+def split_into_files(stem: str, kinds: Mapping[str, Kind], largest: float) -> dict[str, list[str]]:
+    """Map each file's stem, numbered as transformers does, to the names of its tensors."""
+    batches: list[list[str]] = [[]]
+    filled = 0
+    for name, (shape, dtype) in kinds.items():
+        nbytes = math.prod(shape) * dtype.itemsize
+        if batches[-1] and filled + nbytes > largest:
+            batches.append([])
+            filled = 0
+        batches[-1].append(name)
+        filled += nbytes
+    if len(batches) == 1:
+        return {stem: batches[0]}
+    return {f"{stem}-{n:05}-of-{len(batches):05}": names for n, names in enumerate(batches, 1)}
+
+
 class TensorFiles:
     """Writes an export. Nothing in the folder is replaced before all of it is written."""
 
-    def __init__(self, folder: Path, description: Description, kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        description: Description,
+        kinds: Mapping[str, Kind],
+        largest_file: float | None = None,
+    ) -> None:
         self._folder, self._description, self._kinds = folder, description, kinds
         self._draft = folders.unfinished(folder, "export")
         self._places: dict[str, tuple[str, int]] = {}
         for name, (_, dtype) in kinds.items():
             if dtype not in _DTYPES:
                 raise CheckpointError(f"safetensors has no {dtype} for '{name}'. Use a checkpoint.")
-        batches: list[list[str]] = [[]]
-        filled = 0
-        for name in kinds:
-            if batches[-1] and filled + self._nbytes(name) > _LARGEST_FILE:
-                batches.append([])
-                filled = 0
-            batches[-1].append(name)
-            filled += self._nbytes(name)
         with folders.naming("write", folder):
             shutil.rmtree(self._draft, ignore_errors=True)
             self._draft.mkdir(parents=True)
-            for number, names in enumerate(batches, 1):
-                place = f"-{number:05}-of-{len(batches):05}" * (len(batches) > 1)
-                self._begin(f"{description.stem}{place}.safetensors", names)
+            largest = largest_file or _LARGEST_FILE
+            for stem, names in split_into_files(description.stem, kinds, largest).items():
+                self._begin(f"{stem}.safetensors", names)
 
     def write(self, name: str, tensor: Tensor) -> None:
         file_name, offset = self._places[name]

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import zerograph
-from zerograph.checkpoint import export, folders
+from zerograph.checkpoint import codec, export, folders
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
-from zerograph.checkpoint.reading import contents
+from zerograph.checkpoint.deepspeed_save import COUNTERS, LATEST
+from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.errors import UnsupportedError
 from zerograph.lookup import zero_state_of
 from zerograph.offload import files
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str]
 
-_LATEST = "latest"
-_COUNTERS = "global_steps", "global_samples", "skipped_steps", "micro_steps"
+_COUNTERS = *COUNTERS, "micro_steps"
 
 
 def save_checkpoint(
@@ -36,12 +36,13 @@ def save_checkpoint(
     """Save to `save_dir/tag`, and then name that in `save_dir/latest`. It is collective."""
     tag = f"global_step{self.global_steps}" if tag is None else str(tag)
     counters = {name: getattr(self, name) for name in _COUNTERS}
-    extra = {"engine": counters, "client_state": dict(client_state or {})}
+    client_state = codec.simplified(client_state or {}, "'client_state'")
+    extra = {"engine": counters, "client_state": dict(client_state)}
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
     zerograph.save(path, self.module, self.optimizer, self.lr_scheduler, extra, frozen=frozen)
     with failing_on_all_ranks(zero_state_of(self), f"The checkpoint itself is whole, at {path}."):
         if save_latest and self.get_data_parallel_rank() == 0:
-            folders.write_durably(Path(save_dir, _LATEST), tag.encode())
+            folders.write_durably(Path(save_dir, LATEST), tag.encode())
             folders.sync(Path(save_dir))
     return True
 
@@ -56,19 +57,23 @@ def load_checkpoint(
     load_module_only: bool = False,
     custom_load_fn: None = None,
 ) -> tuple[str | None, dict[str, Any] | None]:
-    """Return the path and the client's state, or `(None, None)` if nothing was saved yet."""
+    """Return the path and the client's state, or `(None, None)` if nothing was saved yet.
+
+    It also takes DeepSpeed's own checkpoints, and all others that `zerograph.load` reads.
+    """
     if custom_load_fn is not None:
         raise UnsupportedError("'custom_load_fn' would get shards. Use load_module_strict=False.")
-    zero_state, latest = zero_state_of(self), Path(load_dir, _LATEST)
+    zero_state, latest = zero_state_of(self), Path(load_dir, LATEST)
     begin(zero_state, "load_checkpoint", Path(load_dir))
     with failing_on_all_ranks(zero_state, "Nothing was loaded."):
         if tag is None and latest.exists():
             tag = latest.read_text().strip()
-        held = None if tag is None else contents(Path(load_dir, str(tag)))
+        path = Path(load_dir, "" if tag is None else str(tag))
+        held = contents(path) if tag is not None or holds_checkpoint(path) else None
     if held is None:
         warnings.warn(f"There is no {latest}, so no checkpoint is loaded.", stacklevel=2)
         return None, None
-    path, resumes = Path(load_dir, str(tag)), not load_module_only
+    resumes = not load_module_only
     optimizer = self.optimizer if resumes and load_optimizer_states else None
     wanted = resumes and load_lr_scheduler_states and "scheduler" in held
     extra = zerograph.load(
@@ -77,14 +82,24 @@ def load_checkpoint(
         random_state=resumes,
     )
     zero_state.drop_gradients()
-    if not (isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}):
+    if "counters" in held:
+        client_state = extra
+        counters = {name: extra[name] for name in COUNTERS if name in extra}
+        counters["micro_steps"] = extra["global_steps"] * self.gradient_accumulation_steps()
+    elif is_engine_extra(extra):
+        counters, client_state = extra["engine"], extra["client_state"]
+    else:
         return str(path), extra
-    counters = extra["engine"]
-    for name in _COUNTERS if resumes else ():
+    for name in counters if resumes else ():
         setattr(self, name, counters[name])
     # Gradients are not saved, so a step that was under way begins again.
     self.micro_steps -= self.micro_steps % self.gradient_accumulation_steps()
-    return str(path), {**counters, **extra["client_state"]}
+    return str(path), {**counters, **client_state}
+
+
+def is_engine_extra(extra: Any) -> bool:
+    """Whether this is the `extra` of a save that `save_checkpoint` has made."""
+    return isinstance(extra, dict) and extra.keys() == {"engine", "client_state"}
 
 
 def save_16bit_model(

@@ -1,0 +1,287 @@
+"""Reads what FSDP jobs save with `torch.distributed.checkpoint`.
+
+`.metadata` lists each entry's path in the saved dict, each tensor's chunks, and where in the
+`.distcp` files `torch.save` has written each chunk or other value. The layout of that dict is up to
+the script, so the model, the optimizer and the scheduler are recognized by their content.
+"""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.checkpoint import unpickling
+from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, unwrapped_name
+from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.optimizer_state import Member
+from zerograph.checkpoint.stored import Box, Extent, assemble, box_of, overlap
+from zerograph.checkpoint.unpickling import FileTensor, LazyTensor
+from zerograph.errors import CheckpointError
+
+_METADATA = ".metadata"
+# What accelerate and the Trainer write: a folder each, or with FULL_STATE_DICT a file each.
+_MODEL_FOLDER, _OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
+_MODEL_FILE, _OPTIMIZER_FILE = "pytorch_model_fsdp.bin", "optimizer.bin"
+_MODEL_KEYS = "model", "state_dict", "module", "model_state_dict", "model_state"
+
+Tree = dict[Any, Any]
+
+
+class _Place(NamedTuple):
+    path: Path
+    start: int
+    length: int
+
+
+@dataclasses.dataclass
+class _Chunked(LazyTensor):
+    """A tensor that is stored as boxes, each by the rank that held it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: dict[_Place, Box]
+
+    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
+        chunks = ((box, functools.partial(self._read, at)) for at, box in self.chunks.items())
+        return assemble(box_of(self.shape, dim, extent), self.dtype, chunks)
+
+    def open_chunk(self, place: _Place) -> FileTensor:
+        chunk, shape = unpickling.load_torch(*place), tuple(map(len, self.chunks[place]))
+        if not isinstance(chunk, FileTensor) or (chunk.shape, chunk.dtype) != (shape, self.dtype):
+            raise damaged(place.path, f"its chunk of '{self.name}' is not what {_METADATA} says")
+        return chunk
+
+    def is_covered(self) -> bool:
+        """Whether the chunks fill the tensor without overlap."""
+        boxes = sorted(self.chunks.values(), key=lambda box: [side.start for side in box])
+        whole = box_of(self.shape)
+        for position, box in enumerate(boxes):
+            if overlap(box, whole) != box:
+                return False
+            for later in range(position + 1, len(boxes)):
+                if box and boxes[later][0].start >= box[0].stop:
+                    break
+                if all(overlap(box, boxes[later])):
+                    return False
+        return sum(math.prod(map(len, box)) for box in boxes) == self.numel()
+
+    def _read(self, place: _Place, part: tuple[slice, ...]) -> Tensor:
+        return self.open_chunk(place).read_part(part)
+
+
+class DcpSave(ForeignSave):
+    """A folder that `dcp.save` has written, or one with accelerate's FSDP files in it."""
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        marks = _METADATA, _MODEL_FOLDER, _MODEL_FILE
+        return any((folder / name).exists() for name in marks) or any(folder.glob("*.distcp"))
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._chunked: list[_Chunked] = []
+        self._values: list[_Place] = []
+        self._whole_files: list[Path] = []
+        with self.parsing():
+            self._tree = self._read_tree()
+            self._optimizers = [node for _, node in _nodes(self._tree) if _is_optimizer(node)]
+            schedulers = [node for key, node in _nodes(self._tree) if _is_scheduler(key, node)]
+            self.scheduler = schedulers[0] if schedulers else None
+            if (scaler := self._read_file("scaler.pt")) and "scale" in scaler:
+                scale = {"value": scaler["scale"], "clean_steps": scaler["_growth_tracker"]}
+                self.wrapper_state["loss_scale"] = scale | {"hysteresis": 1}
+
+    def verify(self, position: int = 0, among: int = 1) -> None:
+        for tensor in self._chunked[position::among]:
+            if not tensor.is_covered():
+                raise damaged(self.folder, f"its chunks do not cover '{tensor.name}'")
+            for place in tensor.chunks:
+                unpickling.verify_torch(*place)
+                tensor.open_chunk(place)
+        for place in self._values[position::among]:
+            unpickling.verify_torch(*place)
+        for path in self._whole_files[position::among]:
+            unpickling.verify_torch(path)
+
+    def contents(self) -> set[str]:
+        held = {"optimizer": self._optimizers, "scheduler": self.scheduler}
+        return {name for name, found in held.items() if found}
+
+    def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
+        names = set() if model is None else set(map(unwrapped_name, model.state_dict()))
+
+        def likeness(candidate: tuple[Any, Tree]) -> tuple[int, bool, int]:
+            key, node = candidate
+            tensors = [str(name) for name, item in node.items() if isinstance(item, LazyTensor)]
+            matches = len(names.intersection(map(unwrapped_name, tensors)))
+            return matches, bool(tensors) and key in _MODEL_KEYS, len(tensors)
+
+        key, node = max(_nodes(self._tree), key=likeness)
+        if not likeness((key, node))[-1]:
+            raise CheckpointError(f"{self.folder} has no model. Give the folder that has it.")
+
+        def is_weight(name: str) -> bool:
+            if node is not self._tree or unwrapped_name(name) in names:
+                return True
+            # At the top, the weights lie among the script's own entries.
+            return isinstance(node[name], LazyTensor) and ("." in name or not names)
+
+        self.weights = {name: node[name] for name in filter(is_weight, node)}
+        self._model_node = node
+        super().fit(model, optimizer)
+
+    def extra(self, rank: int) -> Any:
+        sharded: list[str] = []
+        self.script_state = self._rest_of(self._tree, sharded)
+        if sharded:
+            warnings.warn(
+                f"{self.folder} has sharded tensors beside the model and the optimizer, such as "
+                f"'{sharded[0]}'. They are left out of what load returns.",
+                stacklevel=3,
+            )
+        return super().extra(rank)
+
+    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+        candidates = [_unflattened(node) for node in self._optimizers]
+        names = {unwrapped_name(member.name) for member in members}
+
+        def likeness(saved: Tree) -> int:
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            return len(names.intersection(unwrapped_name(str(key)) for key in keys))
+
+        return self.groups_in(max(candidates, key=likeness), members) if candidates else None
+
+    def _rest_of(self, node: Tree, sharded: list[str]) -> Tree:
+        """Return a dict without the model, the optimizers and other sharded tensors."""
+        rest = {}
+        for key, item in node.items():
+            if node is self._model_node and key in self.weights:
+                continue
+            if isinstance(item, _Chunked) and len(item.chunks) > 1:
+                sharded.append(item.name)
+            elif type(item) is not dict or not item:
+                rest[key] = item
+            elif not _is_optimizer(item) and (inner := self._rest_of(item, sharded)):
+                rest[key] = inner
+        return rest
+
+    # The files
+
+    def _read_tree(self) -> Tree:
+        folder = self.folder
+        if (folder / _MODEL_FOLDER).exists():
+            tree = self._read_folder(folder / _MODEL_FOLDER)
+            if (folder / _OPTIMIZER_FOLDER).exists():
+                tree |= self._read_folder(folder / _OPTIMIZER_FOLDER)
+        elif (folder / _MODEL_FILE).exists():
+            tree = {"model": self._read_file(_MODEL_FILE)}
+            if optimizer := self._read_file(_OPTIMIZER_FILE):
+                tree["optimizer"] = optimizer
+        else:
+            # Lightning keeps the rest of its checkpoint in this file.
+            return (self._read_file("meta.pt") or {}) | self._read_folder(folder)
+        scheduler = self.scheduler_in(folder)
+        return tree if scheduler is None else tree | {"scheduler": scheduler}
+
+    def _read_file(self, name: str) -> Any:
+        if not (path := self.folder / name).is_file():
+            return None
+        self._whole_files.append(path)
+        return unpickling.load_torch(path)
+
+    def _read_folder(self, folder: Path) -> Tree:
+        """Rebuild the dict that was saved, with lazy tensors."""
+        if not (folder / _METADATA).exists():
+            raise CheckpointError(
+                f"{folder} is incomplete: it lacks {_METADATA}, which is written last, and not at "
+                "all with use_collectives=False. Load an earlier save."
+            )
+        metadata = getattr(unpickling.load_pickle(folder / _METADATA), "state", None)
+        if not isinstance(metadata, dict):
+            raise damaged(folder / _METADATA, "it is no index of a distributed checkpoint")
+        places = {
+            (index.state["fqn"], tuple(index.state.get("offset") or ())): self._place(folder, info)
+            for index, info in metadata["storage_data"].items()
+        }
+        tree: Tree = {}
+        for name, entry in metadata["state_dict_metadata"].items():
+            if entry.origin.endswith(".TensorStorageMetadata"):
+                self._chunked.append(value := _chunked(name, entry.state, places))
+            else:
+                self._values.append(places[name, ()])
+                value = unpickling.load_torch(*places[name, ()])
+            *parents, last = (metadata.get("planner_data") or {}).get(name, (name,))
+            functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = (
+                value
+            )
+        return dict(_with_lists(tree))
+
+    def _place(self, folder: Path, info: unpickling.Record) -> _Place:
+        name = info.state["relative_path"]
+        if name != Path(name).name:
+            raise damaged(folder / _METADATA, "it lists a file outside its folder")
+        if transforms := info.state.get("transform_descriptors"):
+            what = f"was written through the extension {transforms[0]}"
+            raise self.unsupported(what, "Save it again without extensions.")
+        return _Place(folder / name, info.state["offset"], info.state["length"])
+
+
+def _chunked(name: str, entry: Tree, places: dict[Any, _Place]) -> _Chunked:
+    properties, chunks = entry["properties"].state, {}
+    for chunk in (record.state for record in entry["chunks"]):
+        sides = zip(chunk["offsets"], chunk["sizes"], strict=True)
+        if all(box := [range(start, start + size) for start, size in sides]):
+            chunks[places[name, tuple(chunk["offsets"])]] = box
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    return _Chunked(name, tuple(entry["size"]), dtype, chunks)
+
+
+def _with_lists(node: Any) -> Any:
+    """Restore the lists, whose indices are the only keys in a path that are not strings."""
+    if type(node) is not dict:
+        return node
+    if node and all(type(key) is int for key in node):
+        # An item that is missing was an empty dict.
+        return [_with_lists(node.get(index, {})) for index in range(max(node) + 1)]
+    return {key: _with_lists(item) for key, item in node.items()}
+
+
+def _nodes(node: Any, key: Any = None) -> Iterator[tuple[Any, Tree]]:
+    """Yield each dict with its key, outermost first, but none from inside an optimizer."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _nodes(item, key)
+    elif isinstance(node, dict):
+        yield key, node
+        if not _is_optimizer(node):
+            for inner_key, item in node.items():
+                yield from _nodes(item, inner_key)
+
+
+def _is_optimizer(node: Tree) -> bool:
+    return any(str(key).partition(".")[0] == "param_groups" for key in node)
+
+
+def _is_scheduler(key: Any, node: Tree) -> bool:
+    is_named = "sched" in str(key) and not all(isinstance(item, dict) for item in node.values())
+    return is_named or node.keys() >= {"last_epoch", "base_lrs"}
+
+
+def _unflattened(optimizer: Tree) -> Tree:
+    """Undo `flatten_optimizer_state_dict`, which repeats a group's settings for each parameter."""
+    if "param_groups" in optimizer:
+        return optimizer
+    tables: dict[str, Tree] = {"state": {}, "param_groups": {}}
+    for path, value in optimizer.items():
+        table, _, rest = path.partition(".")
+        name, _, key = rest.rpartition(".")
+        tables[table].setdefault(name, {})[key] = value
+    groups = [settings | {"params": [name]} for name, settings in tables["param_groups"].items()]
+    return {"state": tables["state"], "param_groups": groups}

@@ -1,0 +1,369 @@
+"""Matches another library's save to a model, an optimizer and a scheduler.
+
+Such a save says less than ours. It names no classes, may store tied weights twice, and may have
+dropped empty groups or numbered its parameters. `ForeignSave.fit` fills that in from the job that
+loads, and lays the result out as our own index, so that the same code checks and loads both.
+"""
+
+import contextlib
+import dataclasses
+import re
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.checkpoint import codec, unpickling
+from zerograph.checkpoint.description import Description
+from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.optimizer_state import Member, family_of, layers_of, members_of
+from zerograph.checkpoint.stored import Extent, Save, misfit
+from zerograph.checkpoint.unpickling import LazyTensor
+from zerograph.errors import CheckpointError
+from zerograph.optim import step_hooks
+
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\."
+)
+# The settings that tell one kind of optimizer from another, and the state that torch's need.
+_TELLING_SETTINGS = {"betas", "eps", "momentum", "alpha", "rho", "max_coeff", "use_muon"}
+_NEEDED_STATE = {
+    **{family: {"step", "exp_avg", "exp_avg_sq"} for family in ("Adam", "RAdam")},
+    "NAdam": {"step", "exp_avg", "exp_avg_sq", "mu_product"},
+    "Adamax": {"step", "exp_avg", "exp_inf"},
+    "Adagrad": {"step", "sum"},
+    "Adadelta": {"step", "square_avg", "acc_delta"},
+    "RMSprop": {"step", "square_avg"},
+}
+# The lists in a scheduler's state that have an item for each of the optimizer's groups.
+_BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
+
+
+@dataclasses.dataclass
+class SavedGroup:
+    """A parameter group, with each parameter's state under its name."""
+
+    settings: dict[str, Any]
+    states: dict[str, dict[str, Any]]
+
+
+class ForeignSave(Save):
+    """What the readers of DeepSpeed's and of torch's format share.
+
+    Attributes:
+        weights: The model's state dict, with lazy tensors.
+        buffers: The names among those that are known not to be parameters.
+        frozen: Those that are known not to train.
+        wrapper_state: The loss scale and the skipped steps, as `Optimizer.own_state` has them.
+        scheduler: The scheduler's state, if there is one.
+        script_state: What `extra` returns, with lazy tensors.
+        outer_folder: Where a Trainer would have put the model's config.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = self.outer_folder = folder
+        self.parts = []
+        self.weights: dict[str, Any] = {}
+        self.buffers: set[str] = set()
+        self.frozen: set[str] = set()
+        self.wrapper_state: dict[str, Any] = {}
+        self.scheduler: Any = None
+        self.script_state: dict[str, Any] = {}
+        self._tensors: dict[str, LazyTensor | Tensor] = {}
+        # For each of the loading optimizer's groups, the saved group that it continues.
+        self._sources: list[int | None] = []
+        self._saved_group_count = 0
+
+    @abstractmethod
+    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+        """Return the groups of the saved optimizer that these parameters belong to."""
+
+    def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
+        state = {} if model is None else model.state_dict(keep_vars=True)
+        part: dict[str, Any] = {"export": self._description()._asdict(), "optimizer_state": {}}
+        if model is not None and optimizer is not None:
+            inner = layers_of(optimizer)[0]
+            members = list(members_of(inner, model))
+            with self.parsing():
+                groups = self.saved_groups(members)
+            if groups is not None:
+                part |= self._fit_optimizer(groups, inner, members, state)
+        self.parts = [part | {"model": self._fit_model(model, state)}]
+
+    def kind_of(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+        return tuple(self._tensors[key].shape), self._tensors[key].dtype
+
+    def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
+        tensor = self._tensors[key]
+        if isinstance(tensor, LazyTensor):
+            return tensor.read(dim, extent)
+        return (tensor if extent is None else tensor.narrow(dim, *extent)).clone()
+
+    def extra(self, rank: int) -> Any:
+        replaced: set[str] = set()
+        extra = unpickling.as_data(self.script_state, replaced)
+        if replaced:
+            warnings.warn(
+                f"{self.folder} has objects of {', '.join(sorted(replaced))}. Loading them could "
+                "run code, so they come back as plain data.",
+                stacklevel=3,
+            )
+        return extra
+
+    def scheduler_state(self, scheduler: Any) -> Any:
+        kind, own = type(scheduler).__name__, scheduler.state_dict()
+        if not isinstance(self.scheduler, dict):
+            raise misfit(self, f"has no scheduler, and this is a {kind}")
+        saved = unpickling.as_data(self.scheduler, set())
+        # DeepSpeed's schedulers save nothing else, and ours have it as a property.
+        if saved.keys() == {"last_batch_iteration"} and hasattr(scheduler, "last_batch_iteration"):
+            return saved
+        if others := [k for k in saved if k not in (*own, "verbose") and not k.startswith("_")]:
+            raise misfit(self, f"has a scheduler with '{others[0]}', which this {kind} lacks")
+        return self._overlaid(own, saved)
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """A block in which data of an unexpected structure raises a `CheckpointError`."""
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            how = f"its files have an unknown structure ({type(error).__name__}: {error})"
+            raise damaged(self.folder, how) from error
+
+    def unsupported(self, what: str, remedy: str) -> CheckpointError:
+        return CheckpointError(f"{self.folder} {what}, which zerograph cannot read. {remedy}")
+
+    def scheduler_in(self, folder: Path) -> Any:
+        """Read the scheduler that the Trainer or accelerate has saved to a file of its own."""
+        paths = (folder / name for name in ("scheduler.pt", "scheduler.bin"))
+        return next((unpickling.load_torch(path) for path in paths if path.is_file()), None)
+
+    def by_position(
+        self, groups: Sequence[Any], members: Sequence[Member]
+    ) -> list[tuple[Any, list[Member]]]:
+        """Pair the saved groups with this optimizer's, for a save that has no names for them."""
+        own: dict[int, list[Member]] = {}
+        for member in members:
+            own.setdefault(member.group, []).append(member)
+        if len(groups) != len(own):
+            raise misfit(self, f"has {len(groups)} parameter groups, and this has {len(own)}")
+        return list(zip(groups, own.values(), strict=True))
+
+    def groups_in(self, state_dict: Any, members: Sequence[Member]) -> list[SavedGroup]:
+        """Read an optimizer's state dict, which has the parameters' names or their numbers."""
+        # A distributed checkpoint turns the numbers into strings.
+        states = {str(key): state for key, state in state_dict.get("state", {}).items()}
+        groups = [group for group in state_dict["param_groups"] if group["params"]]
+        if all(isinstance(key, str) for group in groups for key in group["params"]):
+            names = [group["params"] for group in groups]
+        else:
+            names = [
+                [member.name for member in own] for _, own in self.by_position(groups, members)
+            ]
+        result = []
+        for group, own in zip(groups, names, strict=True):
+            if len(own) != len(keys := group["params"]):
+                raise misfit(
+                    self, f"has {len(keys)} parameters in a group that here has {len(own)}"
+                )
+            pairs = zip(own, keys, strict=True)
+            result.append(SavedGroup(group, {n: states.get(str(key), {}) for n, key in pairs}))
+        return result
+
+    # The model
+
+    def _fit_model(self, model: nn.Module | None, state: Mapping[str, Any]) -> dict[str, Any]:
+        entries, keys = {}, {}
+        for name, value in self.weights.items():
+            if not isinstance(value, LazyTensor):
+                entries[name] = {"value": self._encode(value, f"The model's '{name}'")}
+                continue
+            if id(value) not in keys:
+                keys[id(value)] = self._keep(value, f"model.{name}")
+            if name in self.buffers:
+                entries[name] = {"value": {"tensor": keys[id(value)]}}
+            else:
+                entries[name] = {"parameter": keys[id(value)], "frozen": name in self.frozen}
+        own_names = {unwrapped_name(name): name for name in state}
+        adapter_names = _adapter_names(model, state)
+        is_adapter = any(unwrapped_name(name) in adapter_names for name in entries)
+        own_names |= adapter_names if is_adapter else {}
+        entries = {own_names.get(n := unwrapped_name(name), n): e for name, e in entries.items()}
+
+        ties: dict[int, list[str]] = {}
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                ties.setdefault(id(value), []).append(name)
+        # Either all frozen parameters were left out, or each that is missing is a fault.
+        is_frozen = [n for n, *_ in ties.values() if _is_frozen_parameter(state[n])]
+        lacks_frozen = entries.keys().isdisjoint(is_frozen)
+        for names in ties.values():
+            self._tie(names, entries)
+            value = state[names[0]]
+            if names[0] in entries:
+                continue
+            if not value.numel():
+                empty = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+                entries |= dict.fromkeys(names, {"parameter": self._keep(empty)})  # noqa: RUF024
+            elif is_adapter or (lacks_frozen and _is_frozen_parameter(value)):
+                entries |= {name: {"parameter": None} for name in names}
+        return entries
+
+    def _tie(self, names: Sequence[str], entries: dict[str, Any]) -> None:
+        """Give a tied weight's names one tensor, unless the save has different values for them."""
+        saved = [name for name in names if entries.get(name, {}).get("parameter")]
+        if len(names) == 1 or not saved:
+            return
+        tensors = {name: self._tensors[entries[name]["parameter"]] for name in saved}
+        # One of them may be the master, and the others its 16-bit copy.
+        source = max(saved, key=lambda name: tensors[name].dtype.itemsize)
+        for name in names:
+            if name not in entries or (
+                name in saved and look_equal(tensors[source], tensors[name])
+            ):
+                entries[name] = entries[source]
+
+    def _description(self) -> Description:
+        paths = (self.outer_folder / name for name in ("config.json", "generation_config.json"))
+        return Description("model", {p.name: p.read_text() for p in paths if p.is_file()}, None, [])
+
+    # The optimizer
+
+    def _fit_optimizer(
+        self,
+        groups: Sequence[SavedGroup],
+        optimizer: torch.optim.Optimizer,
+        members: Sequence[Member],
+        model_state: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        """Give each of the optimizer's groups the settings that its parameters were saved with."""
+        # A tied weight may have been saved under any of its names.
+        by_id = {id(member.parameter): member.name for member in members}
+        own_names = {unwrapped_name(n): by_id.get(id(value), n) for n, value in model_state.items()}
+        saved = {
+            own_names.get(unwrapped_name(name), name): (number, state)
+            for number, group in enumerate(groups)
+            for name, state in group.states.items()
+        }
+        saved_settings = [unpickling.as_data(group.settings, set()) for group in groups]
+        entries: dict[str, Any] = {name: {} for name, (_, state) in saved.items() if state}
+        settings: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
+        self._sources, self._saved_group_count = [None] * len(settings), len(groups)
+        for member in members:
+            entries[member.name] = {"group": member.group, "state": {}}
+            if member.name not in saved:
+                if member.parameter.requires_grad and member.parameter.numel():
+                    raise misfit(self, f"has no '{member.name}' in its optimizer")
+                continue
+            number, state = saved[member.name]
+            own = self._fit_settings(saved_settings[number], optimizer, member.group)
+            if self._sources[member.group] is None:
+                self._sources[member.group], settings[member.group] = number, own
+            elif self._sources[member.group] != number and own != settings[member.group]:
+                raise misfit(
+                    self,
+                    f"has other settings for '{member.name}' than for the rest of the optimizer's "
+                    f"group {member.group}",
+                )
+            if state and "step" in saved_settings[number]:
+                state = {"step": saved_settings[number]["step"]} | state  # as apex's Adam has it
+            entries[member.name]["state"] = self._fit_state(state, member, family_of(optimizer))
+        encoded = self._encode({"groups": settings, "own": self.wrapper_state}, "The optimizer")
+        summary = {"family": family_of(optimizer), "settings": encoded}
+        return {"optimizer": summary, "optimizer_state": entries}
+
+    def _fit_settings(
+        self, saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, group: int
+    ) -> dict[str, Any]:
+        """Keep the settings that the optimizer knows. Those that the save lacks do not change."""
+        own, kind = optimizer.param_groups[group], type(optimizer).__name__
+        differences = (saved.keys() ^ own.keys()) & _TELLING_SETTINGS
+        # DeepSpeed's elastic checkpoints have no settings to tell by.
+        if differences and saved.keys() - {"lr", "step"}:
+            key = min(differences)
+            how = "with" if key in saved else "without"
+            raise misfit(self, f"has an optimizer {how} '{key}', and this is {kind}")
+        if not saved.get("bias_correction", True) and "bias_correction" not in own:
+            raise misfit(self, f"has an optimizer without bias correction, and this is {kind}")
+        known = {*own, "initial_lr"} - {"params", "param_names"}
+        return {key: value for key, value in saved.items() if key in known}
+
+    def _fit_state(self, saved: Mapping[str, Any], member: Member, family: str) -> dict[str, Any]:
+        if saved and (missing := _NEEDED_STATE.get(family, set()) - saved.keys()):
+            raise misfit(self, f"has no '{min(missing)}' for '{member.name}', which {family} needs")
+        state = {}
+        for key, value in saved.items():
+            place = f"optimizer.{member.name}.{key}"
+            if isinstance(value, LazyTensor):
+                stand_in = torch.empty(value.shape, device="meta")
+                if value.numel() > 1 or step_hooks.is_elementwise(key, stand_in, member.parameter):
+                    state[key] = {"rows": self._keep(value, place)}
+                    continue
+            elif key == "step" and hasattr(torch.optim, family):
+                # DeepSpeed's optimizers count in an integer, and torch's in a tensor.
+                value = torch.tensor(float(value), device="cpu")
+            state[key] = self._encode(value, f"'{place}'")
+        return state
+
+    def _overlaid(self, own: Any, saved: Any, key: Any = None) -> Any:
+        """Lay a scheduler's saved state over its present one.
+
+        A distributed checkpoint has made strings of the keys, and has lost the empty dicts.
+        """
+        if isinstance(own, dict) and isinstance(saved, dict):
+            if type(own) is not dict or not all(isinstance(name, str) for name in own):
+                numbered = {int(k) if str(k).isdecimal() else k: v for k, v in saved.items()}
+                return type(own)(numbered)
+            return own | {k: self._overlaid(own.get(k), item, k) for k, item in saved.items()}
+        if not (isinstance(own, list) and isinstance(saved, list)):
+            return saved
+        if key in _BY_GROUP:
+            if (len(saved), len(own)) == (self._saved_group_count, len(self._sources)):
+                pairs = zip(own, self._sources, strict=True)
+                saved = [item if source is None else saved[source] for item, source in pairs]
+            elif len(saved) != len(own):
+                return own
+        if len(saved) != len(own):
+            return saved
+        return [self._overlaid(*pair) for pair in zip(own, saved, strict=True)]
+
+    def _encode(self, value: Any, place: str) -> Any:
+        return codec.encode(unpickling.as_data(value, set()), place, self._keep)
+
+    def _keep(self, tensor: LazyTensor | Tensor, key: str | None = None) -> str:
+        key = key or str(len(self._tensors))
+        self._tensors[key] = tensor
+        return key
+
+
+def unwrapped_name(name: str) -> str:
+    """Remove what `torch.compile`, activation checkpointing and others add to a name."""
+    return _WRAPPERS.sub("", name)
+
+
+def look_equal(wide: Any, narrow: Any) -> bool:
+    """Whether two lazy tensors have one shape, and the first's top rows round to the other's."""
+    if wide is narrow or wide.shape != narrow.shape or not wide.numel():
+        return bool(wide.shape == narrow.shape)
+    rows = wide.shape[0] if wide.shape else 1
+    extent = 0, min(rows, 1 + 4096 * rows // wide.numel())
+    first, second = wide.read(0, extent).to(narrow.dtype), narrow.read(0, extent)
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def _is_frozen_parameter(value: Tensor) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
+
+
+def _adapter_names(model: Any, state: Mapping[str, Any]) -> dict[str, str]:
+    """Map the names in PEFT's state dict of the active adapter to the model's own."""
+    adapter = getattr(model, "active_adapter", None)
+    if not isinstance(adapter, str):
+        return {}
+    own_part = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?![^.])")
+    return {own_part.sub("", unwrapped_name(n)): n for n in state if own_part.search(n)}

@@ -1,0 +1,125 @@
+"""Reads a save in zerograph's own format. It never opens the pickled `.metadata`."""
+
+import functools
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.checkpoint import codec, folders
+from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged
+from zerograph.checkpoint.stored import Box, Extent, Save, assemble, box_of, misfit
+from zerograph.checkpoint.writing import index_name
+
+
+class OwnSave(Save):
+    """What `zerograph.save` has written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._manifest = manifest = Manifest.read(folder)
+        self._chunks: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.parts = []
+        indexes = [index_name(rank) for rank in range(manifest.world_size)]
+        if (
+            not indexes
+            or index_name(len(indexes)) in manifest.files
+            or set(indexes) - {*manifest.files}
+        ):
+            raise damaged(folder / MANIFEST, "its world size does not match its files")
+        for path in (folder / name for name in indexes):
+            with folders.naming("read", path):
+                index = path.read_bytes()
+            manifest.check(path, Seal.of([index]))
+            self.parts.append(json.loads(index))
+            for key, chunk in self.parts[-1].pop("tensors").items():
+                if chunk["file"] not in manifest.files:
+                    raise damaged(path, "it names a file that the manifest lacks")
+                self._chunks[key].append(chunk)
+        self._require_complete()
+
+    def _require_complete(self) -> None:
+        """Raise unless the chunks cover each tensor, and fill each file without overlap."""
+        places: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for key, chunks in self._chunks.items():
+            kinds = {(tuple(c["shape"]), c["dtype"], c.get("dim", 0)) for c in chunks}
+            shape, _, dim = next(iter(kinds))
+            if len(kinds) > 1 or dim not in range(len(shape) or 1):
+                raise damaged(self.folder, f"its indexes disagree on the shape or dtype of '{key}'")
+            if shape and not _fill(shape[dim], {(c["start"], c["rows"]) for c in chunks}):
+                raise damaged(self.folder, f"its chunks do not cover '{key}'")
+            for chunk in chunks:
+                places[chunk["file"]].append((chunk["offset"], chunk["length"]))
+        for name, ranges in places.items():
+            if not _fill(self._manifest.files[name].nbytes, ranges):
+                raise damaged(self.folder / name, "its index does not account for its bytes")
+
+    def verify(self, position: int = 0, among: int = 1) -> None:
+        largest_first = sorted(self._manifest.files.items(), key=lambda pair: -pair[1].nbytes)
+        for name, _ in largest_first[position::among]:
+            self._manifest.check(self.folder / name, Seal.of_file(self.folder / name))
+
+    def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
+        """The save has the names and the groups already."""
+
+    def contents(self) -> set[str]:
+        return self.parts[0].keys() & {"optimizer", "scheduler"}
+
+    def extra(self, rank: int) -> Any:
+        return self.decode(self.parts[rank % len(self.parts)]["extra"])
+
+    def scheduler_state(self, scheduler: Any) -> Any:
+        saved, ours = self.parts[0].get("scheduler"), type(scheduler).__name__
+        if saved is None or saved["class"] != ours:
+            theirs = saved["class"] if saved else "no scheduler"
+            raise misfit(self, f"has {theirs}, and this is a {ours}")
+        return self.decode(saved["state"])
+
+    def kind_of(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+        first = self._chunks[key][0]
+        return tuple(first["shape"]), codec.dtype_named(first["dtype"])
+
+    def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
+        shape, dtype = self.kind_of(key)
+        chunks, wanted = self._chunks[key], box_of(shape, dim, extent)
+        boxes = [_box(chunk) for chunk in chunks]
+        if wanted in boxes:
+            return self._read(chunks[boxes.index(wanted)])
+        readers = [functools.partial(self._read_part, chunk) for chunk in chunks]
+        return assemble(wanted, dtype, zip(boxes, readers, strict=True))
+
+    def _read_part(self, chunk: dict[str, Any], part: tuple[slice, ...]) -> Tensor:
+        return self._read(chunk)[part]
+
+    def _read(self, chunk: dict[str, Any]) -> Tensor:
+        path = self.folder / chunk["file"]
+        with folders.naming("read", path), path.open("rb") as file:
+            file.seek(chunk["offset"])
+            data = io.BytesIO(file.read(chunk["length"]))
+        values = torch.load(data, map_location="cpu", weights_only=True)
+        if type(values) is not Tensor:
+            raise damaged(path, "it holds something that is no tensor")
+        box = _box(chunk)
+        if (list(values.shape), codec.name_of(values.dtype)) != ([*map(len, box)], chunk["dtype"]):
+            raise damaged(path, "it holds a tensor of another shape or dtype than its index says")
+        return values
+
+
+def _fill(size: int, ranges: Iterable[tuple[int, int]]) -> bool:
+    """Whether ranges with these starts and lengths follow one another from 0 to `size`."""
+    end = 0
+    for start, length in sorted(each for each in ranges if each[1]):
+        if start != end or length < 0:
+            return False
+        end += length
+    return end == size
+
+
+def _box(chunk: dict[str, Any]) -> Box:
+    # Version 1 has only slices along dimension 0.
+    return box_of(chunk["shape"], chunk.get("dim", 0), (chunk["start"], chunk["rows"]))

@@ -1,0 +1,97 @@
+"""What `load` and `export` need of a save, whichever library wrote it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.checkpoint import codec
+from zerograph.errors import CheckpointError
+
+Box = list[range]  # a slice's indices along each dimension
+Extent = tuple[int, int]  # a slice's start and length along one dimension
+
+
+class Save(ABC):
+    """A complete save, open for reading. Call `verify`, then `fit`, and then read.
+
+    Attributes:
+        folder: Where it lies.
+        parts: What each rank wrote beside its tensors, as in our format's `rank-R.json`.
+    """
+
+    folder: Path
+    parts: list[dict[str, Any]]
+
+    @abstractmethod
+    def verify(self, position: int = 0, among: int = 1) -> None:
+        """Check this reader's share of the files against their checksums."""
+
+    @abstractmethod
+    def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
+        """Put `parts` in terms of this model's names and this optimizer's groups."""
+
+    @abstractmethod
+    def contents(self) -> set[str]:
+        """Return which of `"optimizer"`, `"scheduler"` and DeepSpeed's `"counters"` it has."""
+
+    @abstractmethod
+    def kind_of(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
+        """Return a tensor's whole shape and its dtype."""
+
+    @abstractmethod
+    def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
+        """Read a tensor to the host, or the slice with this start and length along `dim`."""
+
+    @abstractmethod
+    def extra(self, rank: int) -> Any:
+        """Return what the training script has saved of its own."""
+
+    @abstractmethod
+    def scheduler_state(self, scheduler: Any) -> Any:
+        """Return the state for this scheduler, or raise if the save has another's."""
+
+    def united(self, name: str) -> dict[str, Any]:
+        """Merge a table of which each rank has written some entries."""
+        return {k: v for part in reversed(self.parts) for k, v in part.get(name, {}).items()}
+
+    def decode(self, value: Any) -> Any:
+        return codec.decode(value, self.tensor)
+
+
+def misfit(save: Save, how: str) -> CheckpointError:
+    return CheckpointError(f"{save.folder} {how}. Load it into what it was saved from.")
+
+
+def box_of(shape: Sequence[int], dim: int = 0, extent: Extent | None = None) -> Box:
+    """Return the box of a whole tensor, or of its slice along `dim`."""
+    box = [range(size) for size in shape]
+    if box and extent is not None:
+        box[dim] = range(extent[0], extent[0] + extent[1])
+    return box
+
+
+def overlap(first: Box, second: Box) -> Box:
+    sides = zip(first, second, strict=True)
+    return [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides]
+
+
+def assemble(
+    wanted: Box,
+    dtype: torch.dtype,
+    chunks: Iterable[tuple[Box, Callable[[tuple[slice, ...]], Tensor]]],
+) -> Tensor:
+    """Copy a box of a tensor from its chunks, each given with a function that reads part of it."""
+    result = torch.empty([len(side) for side in wanted], dtype=dtype, device="cpu")
+    for box, read in chunks:
+        if all(common := overlap(wanted, box)):
+            result[_within(wanted, common)] = read(_within(box, common))
+    return result
+
+
+def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
+    sides = zip(outer, inner, strict=True)
+    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in sides)
