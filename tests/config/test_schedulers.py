@@ -1,4 +1,4 @@
-"""The warm-up schedulers, against rates worked out from their definitions."""
+"""DeepSpeed's schedulers, against rates worked out from their definitions."""
 
 import math
 
@@ -9,6 +9,7 @@ from zerograph.optim.from_config import build_scheduler
 
 LOG = [0, 0, 0.5, math.log(3, 4), 1]
 LINEAR = [0, 0, 0.25, 0.5, 0.75]
+CYCLE = {"cycle_min_lr": 1, "cycle_max_lr": 5, "cycle_first_step_size": 2}
 COSINE = [(1 + math.cos(math.pi * p / 4)) / 2 for p in (1, 2, 3, 4, 4, 4)]
 
 
@@ -29,6 +30,22 @@ COSINE = [(1 + math.cos(math.pi * p / 4)) / 2 for p in (1, 2, 3, 4, 4, 4)]
             {"warmup_min_ratio": 0.5, "cos_min_ratio": 0.1, "total_num_steps": 8},
             [1 + share for share in LOG] + [0.2 + 1.8 * share for share in COSINE],
         ),
+        (
+            "LRRangeTest",
+            {"lr_range_test_min_lr": 1, "lr_range_test_step_size": 2, "lr_range_test_step_rate": 3},
+            [1, 2.5, 4, 5.5],
+        ),
+        (
+            "LRRangeTest",
+            {"lr_range_test_step_size": 2, "lr_range_test_staircase": True},
+            [0.001, 0.001, 0.002, 0.002, 0.003],
+        ),
+        (
+            "OneCycle",
+            {**CYCLE, "cycle_second_step_size": 4, "decay_lr_rate": 1, "decay_step_size": 1},
+            [1, 3, 5, 4, 3, 2, 1, 1 / 2, 1 / 3],
+        ),
+        ("OneCycle", {**CYCLE, "cycle_first_stair_count": 1}, [1, 1, 5, 1, 1, 1]),
         ("steplr", {"step_size": "2", "gamma": "0.5"}, [2, 2, 1, 1, 0.5]),
     ],
 )
@@ -49,3 +66,12 @@ def test_rates_also_across_a_restart(kind, params, rates):
         for each, state in zip(pair, states, strict=True):
             each.load_state_dict(state)
     assert seen == pytest.approx(rates)
+
+
+def test_one_cycle_moves_adams_momentum_against_the_rate():
+    optimizer, seen = torch.optim.Adam([torch.zeros(1)]), []
+    scheduler = build_scheduler({"type": "OneCycle", "params": CYCLE}, optimizer)
+    for _ in range(6):
+        seen.append(optimizer.param_groups[0]["betas"][0])
+        scheduler.step()
+    assert seen == pytest.approx([0.8, 0.85, 0.8, 0.85, 0.9, 0.9])
