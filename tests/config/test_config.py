@@ -178,7 +178,7 @@ def test_bad_files(tmp_path, text, match):
 @pytest.mark.parametrize(
     ("text", "match"),
     [
-        ("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n", "of Accelerate"),
+        ("distributed_type: MULTI_GPU\nnum_processes: 8\n", "of Accelerate"),
         ("compute_environment: LOCAL_MACHINE\nmixed_precision: bf16\n", "of Accelerate"),
         ('{"architectures": ["Llama"], "hidden_size": 8}', "another tool's .* 'architectures'"),
         ("base_model: x\nlora_r: 8\ngradient_accumulation_steps: 4\n", "another tool's"),
@@ -336,7 +336,7 @@ def test_check_finds_what_could_not_be_built(tmp_path, config, match):
 def test_the_manual_lists_every_key():
     def names(table):
         for key, use in table.items():
-            yield key.removeprefix("stage3_")
+            yield key.rpartition(".")[2].removeprefix("stage3_")
             yield from names(use) if isinstance(use, dict) else ()
 
     pages = "".join((ROOT / "docs" / page).read_text() for page in ("keys.md", "configuration.md"))

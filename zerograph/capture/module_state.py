@@ -15,6 +15,7 @@ from zerograph.capture.backend import Frames
 from zerograph.capture.chunked_loss import summed_loss
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
+from zerograph.config import DTYPES
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
 from zerograph.schedule.plan import Level
@@ -185,6 +186,8 @@ class ModuleState:
         if micro_batch is not None and is_training and micro_batch.can_share():
             bracket = micro_batch.sharing(bracket, module, args, kwargs)
         with (
+            # A checkpoint restores the autocast of its forward by itself.
+            contextlib.nullcontext() if recomputing else autocast_of(zero_state),
             _torch.outside_functorch_at_both_ends(bracket),
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
@@ -410,6 +413,13 @@ def _call_region(base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _call_loss(kind: type, head: Any, args: Any, kwargs: Any) -> Tensor:
     return summed_loss(args[0], head.weight, head.bias, *args[1:])
+
+
+def autocast_of(zero_state: ZeroState) -> contextlib.AbstractContextManager[Any]:
+    """Return the autocast that the config asks for."""
+    if (name := zero_state.config.torch_autocast) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(zero_state.device.type, DTYPES[name])
 
 
 def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:

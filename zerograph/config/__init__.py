@@ -28,6 +28,7 @@ class Config:
     Attributes:
         stage: The ZeRO stage, 0 to 3.
         precision: The dtype to compute in. `None` keeps the model's own dtypes.
+        torch_autocast: Run each forward under `torch.autocast` to this dtype.
         backend: `"eager"` runs the same schedule without generating kernels.
         capture: Trace the `"model"` as a whole, or its equal `"blocks"` once for all.
             `"auto"` does the latter for stacks of eight or more.
@@ -80,11 +81,15 @@ class Config:
         train_batch_size: For the engine: the product of the next two and the number of ranks.
         train_micro_batch_size_per_gpu: The samples in one rank's forward.
         gradient_accumulation_steps: The micro-steps in one optimizer step.
+        managed_gradient_accumulation: If false, each `engine.step()` updates.
         dataloader_drop_last: Whether the engine's loader leaves out a short last batch.
     """
 
     stage: int = field(default=3, metadata=rules.STAGE)
     precision: Precision | None = field(default=None, metadata=rules.DTYPE)
+    torch_autocast: Literal["bf16", "fp16"] | None = field(
+        default=None, metadata=rules.one_of("bf16", "fp16", None)
+    )
     backend: Backend = field(default="inductor", metadata=rules.one_of("inductor", "eager"))
     capture: Capture = field(default="auto", metadata=rules.one_of("auto", "blocks", "model"))
     memory_budget: int | str | None = field(default=None, metadata=rules.BUDGET)
@@ -140,6 +145,7 @@ class Config:
     train_batch_size: int | None = field(default=None, metadata=rules.SIZE)
     train_micro_batch_size_per_gpu: int | None = field(default=None, metadata=rules.SIZE)
     gradient_accumulation_steps: int | None = field(default=None, metadata=rules.SIZE)
+    managed_gradient_accumulation: bool = field(default=True, metadata=rules.SWITCH)
     dataloader_drop_last: bool = field(default=False, metadata=rules.SWITCH)
 
     def __post_init__(self) -> None:
@@ -165,6 +171,11 @@ class Config:
     def compute_dtype(self) -> torch.dtype | None:
         """The dtype that `precision` names."""
         return DTYPES[self.precision] if self.precision else None
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether the model computes in fp16, whose gradients need a loss scale."""
+        return "fp16" in (self.precision, self.torch_autocast)
 
     @property
     def budget_bytes(self) -> int | None:

@@ -118,6 +118,13 @@ def _compile_offloads(value: Any) -> dict[str, Any]:
     return {field: setting for key in asked for field, setting in meanings[key].items()}
 
 
+def _autocast(value: Any) -> dict[str, Any]:
+    if not _switched_on(value):
+        return {}
+    given = value.get("dtype") if isinstance(value, Mapping) else None
+    return {"torch_autocast": "fp16" if is_unset(given) else dtype(given)}
+
+
 def _precision(name: str) -> Sets:
     return Sets("precision", lambda value: name if flag(value) else None)
 
@@ -221,7 +228,7 @@ _BF16: Table = {
 
 _LOOP: Table = {
     **_same("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", count),
-    **_same("dataloader_drop_last", flag),
+    **_same("dataloader_drop_last managed_gradient_accumulation", flag),
     **_same("communication_data_type", dtype),
     "gradient_clipping": Sets("gradient_clipping", _clipping),
     "optimizer": Recipe("optimizer"),
@@ -238,7 +245,7 @@ _OWN: Table = {
     **_same("offload_ratio", number),
     **_same("activation_threshold", count),
     **_ZENFLOW_FIELDS,
-    **_same("precision grad_accum_dtype", dtype),
+    **_same("precision torch_autocast grad_accum_dtype", dtype),
     **_same("timeout", number),
     "memory_budget": Sets("memory_budget", lambda v: "auto" if values.is_auto(v) else v),
     "memory_limit": Sets("memory_limit", lambda v: "auto" if values.is_auto(v) else v),
@@ -273,7 +280,7 @@ KEYS: Table = {
         seq_parallel_communication_data_type"""
     ),
     **_features(
-        """tensor_parallel pipeline expert_parallel amp torch_autocast hybrid_engine
+        """tensor_parallel pipeline expert_parallel amp hybrid_engine
         compression_training quantize_training progressive_layer_drop curriculum_learning
         data_efficiency elasticity autotuning eigenvalue nebula datastates""",
         _switched_on,
@@ -282,5 +289,10 @@ KEYS: Table = {
     **_features("sequence_parallel_size", _above_one),
     "compile": Switch(_compile_offloads),
     **_features("gradient_allreduce_op", lambda value: word(value) != "mean"),
-    **_features("managed_gradient_accumulation", lambda value: not flag(value)),
+    "torch_autocast": Switch(_autocast, _hints("enabled dtype lower_precision_safe_modules")),
+    # TRL writes these into the top level, where DeepSpeed does not read them either.
+    **_hints(
+        """zero_optimization.reduce_bucket_size zero_optimization.stage3_prefetch_bucket_size
+        zero_optimization.stage3_param_persistence_threshold"""
+    ),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from zerograph.config import Config, contradictions, expected_of, recipes, values
+from zerograph.config import Config, accelerate_files, contradictions, expected_of, recipes, values
 from zerograph.config.files import load_file, require_small
 from zerograph.config.keys import KEYS, SCALING_FIELDS, Feature, Hint, Recipe, Sets, Switch, Table
 from zerograph.errors import ConfigError, bad_value, shown
@@ -16,9 +16,6 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Kind = Literal["honoured", "hint", "ignored"]
 
 _OWN_BLOCK = "zerograph"
-_ACCELERATE_KEYS = frozenset(
-    ["compute_environment", "distributed_type", "deepspeed_config", "fsdp_config"]
-)
 
 
 @dataclass
@@ -67,15 +64,8 @@ def read(config: ConfigLike, review: Callable[..., list[str]] | None = None) -> 
         if review and (problems := review(vars(config))):
             raise ConfigError.of(problems)
         return Reading({_OWN_BLOCK: config.to_dict()}, config)
-    source, is_file = "The config", isinstance(config, str | os.PathLike)
-    if isinstance(config, str | os.PathLike):
-        source, config = os.fspath(config), load_file(Path(config))
-    if not isinstance(config, Mapping):
-        raise ConfigError(
-            f"The config is a {type(config).__name__}. Pass a zerograph.Config, "
-            "a DeepSpeed-style dict, or the path of a DeepSpeed config file."
-        )
-    require_small(config, source)
+    is_file = isinstance(config, str | os.PathLike)
+    source, config = os.fspath(config) if is_file else "The config", load(config)  # type: ignore[arg-type]
     reader = _Reader(config)
     settings = reader.settings()
     _refuse_foreign(reader.reading, source, is_file)
@@ -86,16 +76,27 @@ def read(config: ConfigLike, review: Callable[..., list[str]] | None = None) -> 
     return reader.reading
 
 
+def load(config: Any) -> Mapping[str, Any]:
+    """Return the keys of a dict or a file, with those of Accelerate's translated."""
+    source, folder = "The config", Path()
+    if isinstance(config, str | os.PathLike):
+        source, folder, config = os.fspath(config), Path(config).parent, load_file(Path(config))
+    if not isinstance(config, Mapping):
+        raise ConfigError(
+            f"The config is a {type(config).__name__}. Pass a zerograph.Config, "
+            "a DeepSpeed-style dict, or the path of a DeepSpeed config file."
+        )
+    require_small(config, source)
+    if accelerate_files.is_accelerates(config):
+        return accelerate_files.translate(config, source, folder)
+    return config
+
+
 def _refuse_foreign(reading: Reading, source: str, is_file: bool) -> None:
     """Raise for another tool's config, which has no stage and so would train at stage 0."""
     keys = [str(key) for key in reading.content if not str(key).startswith("_")]
     if "zero_optimization" in keys or _OWN_BLOCK in keys:
         return
-    if not _ACCELERATE_KEYS.isdisjoint(keys):
-        raise ConfigError(
-            f"{source} is a config of Accelerate, and not of DeepSpeed. Pass the file that its "
-            "'deepspeed_config_file' names, or a config with 'zero_optimization': {'stage': ...}."
-        )
     foreign = [key for key in keys if key not in KEYS]
     if is_file and reading.unknown and 2 * len(foreign) > len(keys):
         raise ConfigError(
@@ -121,7 +122,7 @@ class _Reader:
         for (own, name), (_, path) in self._set.items():
             if not own and chosen[name][1] != path:
                 self._note(path, "ignored", f"'{chosen[name][1]}' wins")
-        if chosen.get("precision", (None,))[0] != "fp16":
+        if all(chosen.get(name, (None,))[0] != "fp16" for name in ("precision", "torch_autocast")):
             for name in SCALING_FIELDS & chosen.keys():
                 self._note(chosen.pop(name)[1], "ignored", "fp16 is off")
         if _has_idle_interval({name: value for name, (value, _) in chosen.items()}):

@@ -1,23 +1,17 @@
 """Fills a config's `"auto"` from the training arguments, and finds where the two disagree."""
 
 import copy
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from zerograph.config import Config, values
-from zerograph.config.files import load_file, require_small
-from zerograph.config.reader import ConfigLike, read, warn_of_ignored
+from zerograph.config.reader import ConfigLike, load, read, warn_of_ignored
 
 
 def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
     """`steps` is the length of the training, once that is known."""
-    if isinstance(config, str | os.PathLike):
-        config = load_file(Path(config))
-    if isinstance(config, Mapping):
-        require_small(config, "The config")
-        config = copy.deepcopy(config)
+    if not isinstance(config, Config | None):
+        config = copy.deepcopy(load(config))
         for path, value in _from_arguments(args, steps).items():
             *blocks, key = path.split(".")
             block: Any = config

@@ -13,7 +13,7 @@ class LossScale:
     """A static or dynamic loss scale. Outside fp16 it is 1."""
 
     def __init__(self, config: Config) -> None:
-        self.enabled = config.precision == "fp16"
+        self.enabled = config.scales_loss
         self.dynamic = self.enabled and not config.loss_scale
         self.value = float(config.loss_scale or 2**config.initial_scale_power)
         if not self.enabled:

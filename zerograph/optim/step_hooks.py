@@ -212,7 +212,7 @@ def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
     ):
         raise UnsupportedError(f"A plain {name} cannot step offloaded masters. {remedy}.")
     left_out = ["'gradient_clipping'"] * bool(config.gradient_clipping)
-    left_out += ["fp16's loss scale"] * (config.precision == "fp16")
+    left_out += ["fp16's loss scale"] * config.scales_loss
     if any(placement.state != placement.gradient for placement in placements):
         left_out.append("'zenflow'" if config.zenflow else "'offload_optimizer'")
     if left_out and zero_state.optimizer_states is None:
