@@ -33,6 +33,10 @@ _METADATA = re.compile(
     r"|requires_grad_?|grad|grad_fn|__len__|__hash__|register_\w*hook"
 )
 
+# The attribute that numbers the parameters that `Init` has made, alike on all ranks.
+CREATION_ORDER = "_zerograph_creation_order"
+_finished = itertools.count()
+
 
 @dataclass(eq=False)
 class InitGroup:
@@ -122,6 +126,7 @@ class Pager(TorchFunctionMode):
                     new = nn.Parameter(sharder.wrap(stub, spec), old.requires_grad)
                     _torch.replace_local(new, local)
                     retire(old, new)
+                    vars(new)[CREATION_ORDER] = next(_finished)
 
     def _copy(self, page: _Page, memo: dict[int, Any]) -> nn.Parameter:
         original = page.parameter()

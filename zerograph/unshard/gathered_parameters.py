@@ -17,6 +17,7 @@ from zerograph.config import Config
 from zerograph.coordination.group_state import GroupState, group_state_of
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.init import context
+from zerograph.init.pager import CREATION_ORDER
 from zerograph.lookup import current
 from zerograph.process_groups import pick_device
 from zerograph.sharding.layout import ParamSpec
@@ -175,7 +176,14 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         }
         wanted: dict[GroupState, list[Any]] = {}
         sharders: dict[GroupState, Sharder] = {}
-        for parameter in {id(p): p for p in map(current, self._params)}.values():
+
+        def order(parameter: Tensor) -> tuple[int, int]:
+            if sharded := lookup(parameter) or unwrapped.get(id(parameter)):
+                return sharded.zero_state.communicator.model, sharded.index
+            return -1, vars(parameter).get(CREATION_ORDER, 0)
+
+        # They may come from a set, whose order differs between the ranks.
+        for parameter in sorted({id(p): p for p in map(current, self._params)}.values(), key=order):
             sharded = lookup(parameter) or unwrapped.get(id(parameter))
             place: Any = sharded and (sharded.zero_state, sharded.index)
             if place is not None and place[1] in place[0].unsharded:
