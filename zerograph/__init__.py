@@ -34,6 +34,7 @@ from zerograph.init.context import Init
 from zerograph.moe.layer import MoE
 from zerograph.optim.optimizer import Optimizer
 from zerograph.unshard.gathered_parameters import GatheredParameters
+from zerograph.unshard.named_parameters import named_full_parameters
 from zerograph.unshard.state_dict import full_state_dict
 from zerograph.unshard.unwrap import unwrap_model_for_generation
 
@@ -66,6 +67,7 @@ __all__ = [
     "invalidate",
     "join",
     "load",
+    "named_full_parameters",
     "offload_states",
     "reload_states",
     "save",

@@ -1,0 +1,79 @@
+"""`zerograph.named_full_parameters`."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerograph.capture.modules import uninstalled
+from zerograph.lookup import unwrapped, zero_state_of
+from zerograph.state import ZeroState, lookup
+
+_CALL = "zerograph.named_full_parameters"
+
+
+def named_full_parameters(
+    model: nn.Module, *, dtype: torch.dtype | None = None, merge_adapters: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield a whole copy of each parameter on the device, as a rollout engine loads them.
+
+    All ranks iterate together. A rank holds one layer's weights at a time, and the model does not
+    change.
+
+    Args:
+        model: A compiled model.
+        dtype: For the floating parameters. By default the compute dtype.
+        merge_adapters: Whether a PEFT model gives the names and values of `merge_and_unload()`.
+    """
+    zero_state, model = zero_state_of(model), unwrapped(model)
+    zero_state.require_consistent()
+    zero_state.require_whole_model(_CALL)
+    peft = sys.modules.get("peft") if merge_adapters else None
+    if peft is not None and isinstance(model, peft.PeftModel):
+        model = model.get_base_model()
+    seen: set[int] = set()
+
+    def cast(whole: Tensor, usual: torch.dtype | None) -> Tensor:
+        return whole.to(dtype or usual or whole.dtype) if whole.is_floating_point() else whole
+
+    def visit(module: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
+        if peft is not None and _has_adapters(module, peft):
+            for name, merged in _merged(module, zero_state).named_parameters(path):
+                yield name, cast(merged.detach(), zero_state.config.compute_dtype)
+            return
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if id(parameter) not in seen and (sharded := lookup(parameter)) is not None:
+                seen.add(id(parameter))
+                narrow = dtype or sharded.spec.dtype if parameter.is_floating_point() else None
+                yield name, _gather(parameter, zero_state, narrow)
+        for name, child in module.named_children():
+            yield from visit(child, f"{path}.{name}" if path else name)
+
+    return visit(model, "")
+
+
+def _gather(parameter: Tensor, zero_state: ZeroState, dtype: torch.dtype | None = None) -> Tensor:
+    sharded = lookup(parameter)
+    assert sharded is not None
+    zero_state.assert_same_across_ranks(_CALL, {"The parameter": f"'{sharded.spec.name}'"})
+    return zero_state.sharder.whole(parameter, sharded.spec, dtype)
+
+
+def _has_adapters(module: nn.Module, peft: Any) -> bool:
+    kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper
+    return isinstance(module, kinds)
+
+
+@torch.no_grad()
+def _merged(layer: nn.Module, zero_state: ZeroState) -> nn.Module:
+    """Let PEFT merge a whole copy of its layer, and return the plain module that it leaves."""
+    wholes = {id(p): nn.Parameter(_gather(p, zero_state), False) for p in layer.parameters()}
+    with uninstalled(layer):
+        twin: Any = copy.deepcopy(layer, wholes)
+    if hasattr(twin, "unload_and_optionally_merge_module"):
+        return twin.unload_and_optionally_merge_module(True, False, None)  # type: ignore[no-any-return]
+    twin.merge()
+    return twin.get_base_layer()  # type: ignore[no-any-return]
