@@ -1,17 +1,16 @@
-"""A DeepSpeed script in which only the imports have changed.
+"""A DeepSpeed script that knows nothing of zerograph.
 
 cd examples
-torchrun --nproc-per-node 2 --master-addr 127.0.0.1 deepspeed_loop.py --deepspeed_config ds.json
+zerograph run deepspeed --num_gpus 2 deepspeed_loop.py --deepspeed_config ds.json
 """
 
 import argparse
 
+import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import log_dist
 from torch import nn
-
-import zerograph.deepspeed as deepspeed
-from zerograph.deepspeed.accelerator import get_accelerator
-from zerograph.deepspeed.utils import log_dist
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--local_rank", type=int, default=-1)

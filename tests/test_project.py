@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import shutil
 import zipfile
@@ -18,6 +19,7 @@ from benchmarks.workloads import Workload, blocks_of, build_model
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, python, torchrun
 from tests.ranks import on_ranks
+from tests.stacks import recipes
 
 SCRIPT = """
 import torch, zerograph
@@ -42,7 +44,8 @@ def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_pat
         assert {name.split("/")[0] for name in wheel.namelist() if "-info" not in name} == {
             "zerograph"
         }
-        wheel.extractall(installed)
+        for member in wheel.infolist():
+            os.chmod(wheel.extract(member, installed), member.external_attr >> 16)
     entry_points = next(installed.glob("*-info/entry_points.txt")).read_text()
     assert "zerograph = zerograph.cli:main" in entry_points
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -52,7 +55,7 @@ def test_the_wheel_trains_outside_the_checkout_with_and_without_torchrun(tmp_pat
     config = json.loads((ROOT / "examples" / "ds.json").read_text())
     (tmp_path / "ds.json").write_text(json.dumps({**config, "zerograph": {"backend": "eager"}}))
     script = ROOT / "examples" / "deepspeed_loop.py"
-    output = torchrun(2, script, "--deepspeed_config", "ds.json", **options)
+    output = recipes.run("A DeepSpeed script", script, **options)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert len(losses) == 8 and losses[-1] < 0.1 * losses[0]
 

@@ -15,7 +15,7 @@ import zerograph
 from zerograph.analysis import assumptions
 from zerograph.analysis.explanation import FORMATS
 from zerograph.checkpoint.export import export_checkpoint
-from zerograph.commands import config_check, plan
+from zerograph.commands import config_check, plan, run
 from zerograph.commands.offline_schedule import explain_offline
 from zerograph.config import DTYPES
 from zerograph.errors import ConfigError, ZerographError
@@ -106,6 +106,10 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     )
     add("folder", type=Path, metavar="FOLDER")
     add("--dtype", choices=DTYPES, help="of the floating parameters (default: the masters')")
+
+    summary = "run a command in which `import deepspeed` and the deepspeed launcher are zerograph's"
+    command = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
+    command.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
     return parser.parse_args(words)
 
 
@@ -139,6 +143,7 @@ def main(words: Sequence[str] | None = None) -> None:
     """Run the command. A failure is a line for each problem on standard error, and status 1."""
     arguments = parse_arguments(words)
     commands = {"schedule": _schedule, "plan": plan.run, "check": _check, "export": _export}
+    commands["run"] = lambda arguments: run.execute(arguments.words)
     # As with `python -m`, factories and passes may lie in the working directory. But code that
     # came with a model never runs.
     if "model" in arguments and Path(arguments.model).resolve() != Path.cwd():

@@ -242,6 +242,10 @@ class ZeroState:
         # Each raises if a forward must not run now. One that returns true has done its job.
         self.guards: list[Callable[[], bool]] = []
         self.read_eagerly: set[int] = set()
+        # Whether `deepspeed.initialize` has had the model.
+        self.has_engine = False
+        # Whether an engine gave the first rank a whole state dict to save, and this rank `None`.
+        self.gave_no_state_dict = False
         self.micro_batch: Pausable | None = None  # that `accumulate` is running
         self.memory_limit: LimitKeeper | None = None
         # That of the latest training forward, under a memory limit.

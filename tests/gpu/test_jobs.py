@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.hf.test_transformers import build
-from tests.launching import torchrun
+from tests.launching import ROOT, torchrun
+from tests.stacks import recipes
 
 ON_CUDA = "-m", "tests.gpu.spawned"
 
@@ -62,3 +63,9 @@ def test_the_trainer_without_the_hub(tmp_path):
     (tmp_path / "train.py").write_text(TRAINER)
     offline = {"HF_HUB_OFFLINE": "1", "TORCH_COMPILE_DISABLE": "1"}
     torchrun(2, *ON_CUDA, tmp_path / "train.py", tmp_path, **offline)
+
+
+def test_lightnings_deepspeed_strategy_equals_one_process(tmp_path):
+    pytest.importorskip("lightning")
+    script = *ON_CUDA, ROOT / "tests" / "stacks" / "lightning_fit.py", tmp_path
+    assert recipes.run("Lightning", *script, cwd=tmp_path).count("passed") == 2

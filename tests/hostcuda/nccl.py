@@ -76,7 +76,12 @@ def _get_backend_config(group=None):
     return "cuda:nccl" if _is_nccl else _gloo.get_backend_config(group)
 
 
+def _device_for_objects(group=None):
+    return "cuda" if _is_nccl else "cpu"
+
+
 def install():
+    dist.distributed_c10d._get_object_coll_device = _device_for_objects
     for name in dir(dist.ProcessGroup):
         if any(word in name for word in _COLLECTIVES):
             method = getattr(dist.ProcessGroup, name)

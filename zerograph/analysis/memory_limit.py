@@ -362,12 +362,24 @@ def _as_plain_model(model: nn.Module, device: str, autocast: torch.dtype | None)
             _torch.hide_hooks(module)
         for table in tables:
             _make_traceable(table)
+        for module in modules:
+            _contain_side_effects(vars(module))
         try:
             yield
         finally:
             for table, content in before:
                 table.clear()
                 table.update(content)
+
+
+def _contain_side_effects(attributes: dict[str, Any]) -> None:
+    """Keep a trace's fake tensors out of the lists that a module appends to, and out of logs."""
+    for name, value in attributes.items():
+        if type(value) in (list, dict) and not name.startswith("_"):
+            attributes[name] = value.copy()
+    # The forward of a LightningModule is its whole training step.
+    if "_current_fx_name" in attributes:
+        attributes.update(dict.fromkeys(("log", "log_dict"), lambda *args, **kwargs: None))
 
 
 def _make_traceable(attributes: dict[str, Any]) -> None:

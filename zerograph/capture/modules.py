@@ -28,8 +28,10 @@ from zerograph.capture.module_state import (
 )
 from zerograph.capture.regions import Role, choose_roles
 from zerograph.capture.save_pretrained import with_whole_weights
+from zerograph.capture.wrappers import PreparedForAccelerate, refuse_ddp
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
+from zerograph.offload.storage_tiers import KINDS, folder_of
 from zerograph.state import ZeroState
 
 _IN_A_FORWARD = types.SimpleNamespace(
@@ -42,6 +44,7 @@ _IN_A_FORWARD = types.SimpleNamespace(
 
 def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterSetGuard) -> None:
     """Make the model's calls and parameter reads go through its `ZeroState`."""
+    refuse_ddp()
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = Frames(zero_state.config.backend, len(roles))
@@ -105,6 +108,7 @@ class _Sharded:
 
     # Only a module that traced code makes, such as a slice of a Sequential, has none of its own.
     _zerograph: ModuleState = cast(ModuleState, _IN_A_FORWARD)
+    _is_accelerate_prepared = PreparedForAccelerate()
 
     def __init_subclass__(cls) -> None:
         """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
@@ -162,11 +166,25 @@ class _Sharded:
         return super().get_parameter(target)  # type: ignore[misc]
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `to`, `cuda` and `float` do. They are welcome where they change no parameter."""
+        """What `to`, `cuda` and `float` do. They are welcome where they change no parameter.
+
+        DeepSpeed's clients also cast a model to its compute dtype, which changes no result, and
+        move it to the host when they are done, which offloads it until its next use.
+        """
+        zero_state: ZeroState = self._zerograph.zero_state
         for name, parameter in self.named_parameters(recurse=recurse):
             probe = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
             result = fn(probe)
-            if (result.dtype, result.device) != (probe.dtype, probe.device):
+            dtypes = probe.dtype, zero_state.has_engine and zero_state.config.compute_dtype
+            if (
+                zero_state.has_engine
+                and result.is_cpu
+                and not probe.is_cpu
+                and self._zerograph.is_root
+            ):
+                zero_state.offload_states(KINDS, "cpu", folder_of(zero_state.config, masters=False))
+                return self
+            if result.dtype not in dtypes or result.device != probe.device:
                 raise UnsupportedError(
                     f"'{name}' cannot become {result.dtype} on {result.device} after "
                     "zerograph.compile. Convert the model before, or set 'precision'."
@@ -243,6 +261,9 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         module_state = self._zerograph
         if not module_state.zero_state.in_forward:
+            # Lightning keeps this method on the instance, where a change of class leaves it.
+            if module_state.is_unwrapped:
+                return base.forward(self, *args, **kwargs)
             return module_state.enter(call_forward, self, args, kwargs)
         if not torch.compiler.is_dynamo_compiling():
             module_state.admit_thread()

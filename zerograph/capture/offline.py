@@ -159,6 +159,9 @@ def _capture(
             stack.enter_context(_standing_in(model, weights, zip(places, buffers, strict=True)))
             for fold in folds:
                 stack.enter_context(fold.skipping())
+            # Lightning's forward on the instance removes itself, and this function runs twice.
+            if "forward" in vars(model):
+                stack.callback(vars(model).update, forward=vars(model)["forward"])
             chunking = stack.enter_context(LossChunking())
             stack.enter_context(tagger.watching())
             output = model(*args, **kwargs)

@@ -32,6 +32,13 @@ def with_whole_weights(
         state = holder.get("state_dict")
         if state is not None and not state:
             # That is what `full_state_dict(model, rank0_only=True)` gives the other ranks.
+            is_first = self._zerograph.zero_state.rank == 0
+            return save_pretrained(self, *args, **kwargs) if is_first else None
+        if (
+            state is None
+            and "state_dict" in holder
+            and self._zerograph.zero_state.gave_no_state_dict
+        ):
             return None
         if not any(isinstance(value, DTensor) for value in (state or self.state_dict()).values()):
             return save_pretrained(self, *args, **kwargs)

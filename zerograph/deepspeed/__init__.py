@@ -1,11 +1,26 @@
 """DeepSpeed's interface, at DeepSpeed's paths: `import zerograph.deepspeed as deepspeed`."""
 
-from zerograph.deepspeed import accelerator, comm, moe, ops, runtime, utils, zero
+from zerograph.deepspeed import (
+    accelerator,
+    aliases,
+    checkpoint,
+    checkpointing,
+    comm,
+    moe,
+    ops,
+    runtime,
+    utils,
+    zero,
+)
 from zerograph.deepspeed.accelerator import get_accelerator
 from zerograph.deepspeed.comm import init_distributed
 from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
 from zerograph.deepspeed.starting import add_config_arguments, initialize
 from zerograph.deepspeed.utils import log_dist, logger
+
+# The release of DeepSpeed whose interface this is. Libraries choose their code by it.
+__version__ = "0.20.3+zerograph"
+__version_major__, __version_minor__, __version_patch__ = 0, 20, 3
 
 dist = comm
 
@@ -13,6 +28,8 @@ __all__ = [
     "DeepSpeedEngine",
     "accelerator",
     "add_config_arguments",
+    "checkpoint",
+    "checkpointing",
     "comm",
     "dist",
     "get_accelerator",
@@ -26,3 +43,5 @@ __all__ = [
     "utils",
     "zero",
 ]
+
+aliases.explain_missing_names()

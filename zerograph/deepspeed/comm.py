@@ -8,14 +8,21 @@ import torch
 import torch.distributed as dist
 
 from zerograph.config import Config
+from zerograph.deepspeed import accelerate_support, aliases
 from zerograph.errors import UnsupportedError
 from zerograph.process_groups import join_group, pick_device
 
 
 def __getattr__(name: str) -> Any:
     if name.startswith("_") or not hasattr(dist, name):
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        aliases.raise_missing(__name__, name)
     return getattr(dist, name)
+
+
+def is_initialized() -> bool:
+    """Whether the default process group has started."""
+    accelerate_support.adapt()
+    return dist.is_initialized()
 
 
 def init_distributed(

@@ -15,8 +15,10 @@ from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import dataloader
+from zerograph.deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
 from zerograph.errors import ConfigError, UnsupportedError
+from zerograph.init.compile import compile_with
 from zerograph.lookup import unwrapped
 from zerograph.optim import from_config, step_hooks
 from zerograph.optim.zenflow import require_adam
@@ -83,8 +85,10 @@ def initialize(
         warnings.warn(from_config.NO_CLIPPING, stacklevel=2)
 
     module_state = module_state_of(model)
-    if module_state is None or module_state.zero_state.config != settings:
+    if module_state is None:
         zerograph.compile(model, settings, process_group=group)
+    elif _needs_other_layout(module_state.zero_state.config, settings, trains):
+        compile_with(model, settings)
     engine = DeepSpeedEngine(model, reading.content, collate_fn)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
@@ -98,7 +102,7 @@ def initialize(
             else:
                 optimizer = optimizer(parameters)
         if not isinstance(optimizer, zerograph.Optimizer):
-            optimizer = zerograph.Optimizer(model, optimizer)
+            optimizer = DeepSpeedOptimizer(model, optimizer)
         engine.optimizer = optimizer
         if scheduler_block is not None:
             lr_scheduler = engine.optimizer.build_scheduler()
@@ -111,6 +115,14 @@ def initialize(
             steps = len(engine.training_dataloader) // engine.gradient_accumulation_steps()
             engine.optimizer.steps_per_epoch = max(1, steps)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def _needs_other_layout(old: zerograph.Config, new: zerograph.Config, trains: bool) -> bool:
+    """Whether to compile a model again, as a library initializes it anew to train or evaluate."""
+    if trains:
+        return old != new
+    # The model can evaluate at any stage, and an earlier engine may go on training it.
+    return (old.precision, old.torch_autocast) != (new.precision, new.torch_autocast)
 
 
 def _choose_config(args: Any, *given: ConfigLike) -> ConfigLike:

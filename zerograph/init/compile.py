@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 import torch
@@ -23,7 +23,7 @@ from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
 from zerograph.init import context, meta, preflight
-from zerograph.lookup import replace_retired, retire
+from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
@@ -137,6 +137,32 @@ def _compile_again(model: nn.Module, changed: str) -> None:
                 "neither once ZenFlow steps the model, nor with parts that were compiled with "
                 "other settings. Finish the model before compiling it."
             )
+    _replace_states(model, config, guards, doing)
+
+
+def compile_with(model: nn.Module, config: Config) -> None:
+    """Compile a compiled model with other settings. Its masters keep their values."""
+    zero_state, doing = zero_state_of(model), "compiling the model again with other settings"
+    module_state = module_state_of(model)
+    assert module_state is not None
+    if (
+        not module_state.is_root
+        or zero_state.keepers
+        or (zero_state.config.stage and not config.stage)
+    ):
+        raise UnsupportedError(
+            "The model is compiled already, with other settings. They cannot change for a part of "
+            "a model, to stage 0, or once ZenFlow steps it. Pass the same config, or a new model."
+        )
+    zero_state.require_whole_model("Compiling again with other settings")
+    zero_state.assert_same_across_ranks(doing)
+    _replace_states(model, config, {zero_state: module_state.parameter_guard}, doing)
+
+
+def _replace_states(
+    model: nn.Module, config: Config, guards: Mapping[ZeroState, ParameterSetGuard], doing: str
+) -> None:
+    """Compile the model in place of these states, whose masters it takes over."""
     preflight.check_model(model, config, guards)
     for other, guard in guards.items():
         other.complete_gradients(doing)
@@ -144,7 +170,7 @@ def _compile_again(model: nn.Module, changed: str) -> None:
         for module in guard.modules:
             uninstall(module)
     former_masters = {id(master) for other in guards for master in other.params}
-    _compile(model, config, zero_state.communicator.group, former_masters)
+    _compile(model, config, next(iter(guards)).communicator.group, former_masters)
 
 
 def _shard(

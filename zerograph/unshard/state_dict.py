@@ -13,6 +13,13 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only`, the other ranks get an empty dict. Tied names share one tensor.
     """
+    return whole_state_dict(model, rank0_only=rank0_only)
+
+
+def whole_state_dict(
+    model: nn.Module, *, rank0_only: bool, as_computed: bool = False, frozen: bool = True
+) -> dict[str, Any]:
+    """`full_state_dict`, optionally in the compute dtype or without the frozen parameters."""
     zero_state, model = zero_state_of(model), unwrapped(model)
     zero_state.require_consistent()
     specs = dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
@@ -27,7 +34,9 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     def whole(tensor: Tensor) -> Tensor:
         spec = specs.get(id(tensor))
-        return tensor.detach() if spec is None else zero_state.sharder.whole(tensor, spec)
+        if spec is None:
+            return tensor.detach()
+        return zero_state.sharder.whole(tensor, spec, spec.dtype if as_computed else None)
 
     def to_host(tensor: Tensor, copy: bool = True) -> Tensor:
         return tensor.to("cpu", copy=copy) if keep else tensor.new_empty(0)
@@ -35,8 +44,10 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     copies: dict[int, Any] = {}
     with experts.all_present(model, zero_state.sharder, whole, to_host):
         state = model.state_dict(keep_vars=True)
-        for value in state.values():
-            if isinstance(value, Tensor) and id(value) not in copies:
+        for name, value in list(state.items()):
+            if not frozen and isinstance(value, nn.Parameter) and not value.requires_grad:
+                del state[name]
+            elif isinstance(value, Tensor) and id(value) not in copies:
                 copies[id(value)] = to_host(whole(value), copy=id(value) not in specs)
     if not keep:
         return {}

@@ -1,5 +1,5 @@
 """`deepspeed.ops`."""
 
-from zerograph.deepspeed.ops import adam
+from zerograph.deepspeed.ops import adagrad, adam
 
-__all__ = ["adam"]
+__all__ = ["adagrad", "adam"]

@@ -1,5 +1,12 @@
 """`deepspeed.runtime`."""
 
-from zerograph.deepspeed.runtime import dataloader, engine, lr_schedules, zero
+from zerograph.deepspeed.runtime import (
+    base_optimizer,
+    dataloader,
+    engine,
+    lr_schedules,
+    utils,
+    zero,
+)
 
-__all__ = ["dataloader", "engine", "lr_schedules", "zero"]
+__all__ = ["base_optimizer", "dataloader", "engine", "lr_schedules", "utils", "zero"]

@@ -13,12 +13,16 @@ from torch.utils.data import DistributedSampler, IterableDataset
 import zerograph
 from zerograph import _torch
 from zerograph.capture.module_state import cast_inputs
-from zerograph.config import batch_sizes
+from zerograph.config import DTYPES, batch_sizes, values
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
+from zerograph.deepspeed.runtime.timer import ThroughputTimer
+from zerograph.deepspeed.runtime.zero import partition_parameters
+from zerograph.deepspeed.runtime.zero.partition_parameters import EngineParameters
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import Wrapper, zero_state_of
 from zerograph.state import ZeroState
+from zerograph.unshard.state_dict import whole_state_dict
 
 
 class DeepSpeedEngine(Wrapper):
@@ -49,7 +53,7 @@ class DeepSpeedEngine(Wrapper):
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
 
         zero_state = zero_state_of(model)
-        self._settings = zero_state.config
+        self._settings, zero_state.has_engine = zero_state.config, True
         communicator = zero_state.communicator
         self.device = communicator.device
         self.data_parallel_group = communicator.group
@@ -62,6 +66,10 @@ class DeepSpeedEngine(Wrapper):
         # Since the latest update: whether a loss was scaled, and the model's backwards by then.
         self._scaled, self._backwards = False, zero_state.backwards
         self._rounded: set[str] = set()
+        self._micro_batches = 0  # that `backward` has had since the latest update
+        self.tput_timer = ThroughputTimer(self._batches.whole)
+        if self._settings.stage == 3:
+            partition_parameters.add_attributes(model)
 
     @property
     def _zero_state(self) -> ZeroState:
@@ -83,6 +91,10 @@ class DeepSpeedEngine(Wrapper):
     @skipped_steps.setter
     def skipped_steps(self, count: int) -> None:
         self._other_skips: int = count - (self.optimizer.skipped_steps if self.optimizer else 0)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        parameters = super().parameters(recurse)
+        return EngineParameters(self.module, parameters) if recurse else parameters
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
@@ -106,6 +118,7 @@ class DeepSpeedEngine(Wrapper):
         """Run a backward, and return the loss divided by `gradient_accumulation_steps`."""
         loss = loss / self._batches.micro_steps if scale_wrt_gas else loss
         scaled = self._scaled_up(loss)
+        self._micro_batches += 1
         as_it_is = self.is_gradient_accumulation_boundary() or self._zero_state.coalescing
         with contextlib.nullcontext() if as_it_is else self._zero_state.no_sync():
             scaled.backward(retain_graph=retain_graph)
@@ -118,7 +131,8 @@ class DeepSpeedEngine(Wrapper):
             block = "coalesce_grad_reduction" if self._zero_state.coalescing else "no_sync"
             raise UnsupportedError(f"engine.step cannot run inside {block}. Step after the block.")
         self._stepped = False
-        if self.is_gradient_accumulation_boundary():
+        is_managed = self.managed_gradient_accumulation()
+        if self.is_gradient_accumulation_boundary() or not is_managed:
             self._require_scaled()
             optimizer.step()
             optimizer.zero_grad()
@@ -127,7 +141,10 @@ class DeepSpeedEngine(Wrapper):
             self._scaled, self._backwards = False, self._zero_state.backwards
             self._stepped = True
             self.global_steps += 1
-            self.global_samples += self._batches.whole or 0
+            micro_batches = self._batches.micro_steps if is_managed else self._micro_batches
+            self.global_samples += (self._batches.micro or 0) * self.dp_world_size * micro_batches
+            self._micro_batches = 0
+            self.tput_timer.count_step()
             if self.lr_scheduler is not None and not optimizer.step_was_skipped:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
         self.micro_steps += 1
@@ -147,14 +164,24 @@ class DeepSpeedEngine(Wrapper):
             self._boundary = before
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        """Whether the next `step` updates."""
+        """Whether the next `step` updates. Unmanaged, any backward may have another after it."""
         if self._boundary is not None:
             return self._boundary
+        if not self.managed_gradient_accumulation():
+            return False
         return (self.micro_steps + 1) % self._batches.micro_steps == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Override the count of micro-steps until this is called again. `None` ends that."""
+        if not self.managed_gradient_accumulation():
+            raise UnsupportedError(
+                "With 'managed_gradient_accumulation' off, each step() is a boundary. Remove this "
+                "call, or that key."
+            )
         self._boundary = None if is_boundary is None else bool(is_boundary)
+
+    def managed_gradient_accumulation(self) -> bool:
+        return self._settings.managed_gradient_accumulation
 
     def was_step_applied(self) -> bool:
         """Whether the latest `step` changed the weights."""
@@ -200,6 +227,33 @@ class DeepSpeedEngine(Wrapper):
     load_checkpoint = checkpointing.load_checkpoint
     save_16bit_model = save_fp16_model = checkpointing.save_16bit_model
 
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Return the whole state dict on the first rank, and `None` on others. It is collective."""
+        state = whole_state_dict(
+            self.module, rank0_only=True, as_computed=True, frozen=not exclude_frozen_parameters
+        )
+        self._zero_state.gave_no_state_dict = self.get_data_parallel_rank() > 0
+        return None if self._zero_state.gave_no_state_dict else state
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Whether the config asks a trainer to save whole weights beside its checkpoints."""
+        block = self.config.get("zero_optimization")
+        asked = (
+            value
+            for key, value in (block.items() if isinstance(block, Mapping) else ())
+            if str(key).endswith("_weights_on_model_save") and not values.is_unset(value)
+        )
+        return any(map(values.flag, asked))
+
+    def empty_partition_cache(self) -> None:
+        """At stage 3, release all gathered weights and free the idle buffers."""
+        if self._settings.stage == 3:
+            self._zero_state.free_buffers()
+
     def offload_states(
         self,
         include: Any = None,
@@ -238,6 +292,7 @@ class DeepSpeedEngine(Wrapper):
         if problems := batch_sizes.problems_with(fields, self.dp_world_size):
             raise ConfigError.of(problems)
         self._batches = batch_sizes.solve(fields, self.dp_world_size)
+        self.tput_timer.batch_size = self._batches.whole
 
     def train_micro_batch_size_per_gpu(self) -> int:
         if self._batches.micro is None:
@@ -268,6 +323,12 @@ class DeepSpeedEngine(Wrapper):
     def bfloat16_enabled(self) -> bool:
         return self._settings.compute_dtype == torch.bfloat16
 
+    def torch_autocast_enabled(self) -> bool:
+        return self._settings.torch_autocast is not None
+
+    def torch_autocast_dtype(self) -> torch.dtype | None:
+        return DTYPES.get(self._settings.torch_autocast or "")
+
     def _scaled_up(self, loss: Tensor) -> Tensor:
         optimizer, self._scaled = self._require_optimizer(), True
         # A view, so that the hook goes with this use of the loss.
@@ -289,7 +350,7 @@ class DeepSpeedEngine(Wrapper):
 
     def _require_scaled(self) -> None:
         if (
-            self.fp16_enabled()
+            self._settings.scales_loss
             and not self._scaled
             and self._zero_state.backwards > self._backwards
         ):

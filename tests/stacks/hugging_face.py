@@ -1,0 +1,107 @@
+"""The stock trainers with a DeepSpeed config, beside DDP: `hugging_face.py FOLDER CASE ...`.
+
+It runs under `zerograph run deepspeed`. A case is `JOB:STAGE`, or `JOB:STAGE:captured`.
+"""
+
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+import deepspeed
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+
+import zerograph
+from tests.ranks import collect_seldom
+from tests.stacks import jobs
+
+local_rank, FOLDER, *CASES = sys.argv[1:]
+FOLDER = Path(FOLDER)
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+
+
+def config_of(stage, is_captured=False):
+    """Return the recipe's config. Its memory limit needs a trace of the model."""
+    config = json.loads((FOLDER / "ds.json").read_text())
+    config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": "auto"}
+    config["zerograph"] = {**(config["zerograph"] if is_captured else {}), "backend": "eager"}
+    return config
+
+
+def forget_deepspeed():
+    """Accelerate and transformers keep one job's settings for the rest of the process."""
+    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    transformers.integrations.unset_hf_deepspeed_config()
+    gc.collect()
+
+
+def outcome(trainer, resume=None):
+    trainer.train(resume)
+    trainer.save_model(folder := Path(trainer.args.output_dir, "export"))
+    dist.barrier()
+    forget_deepspeed()
+    return jobs.figures(trainer), safetensors.torch.load_file(next(folder.glob("*.safetensors")))
+
+
+def check(job, stage, is_captured):
+    expected = outcome(jobs.make(job, FOLDER, f"{job}-ddp", use_cpu=True))
+    assert len(expected[0]["loss"]) == 4 and min(expected[0]["grad_norm"]) > 0
+
+    def make(is_captured):
+        return jobs.make(job, FOLDER, f"{job}-{stage}", deepspeed=config_of(stage, is_captured))
+
+    trainer = make(is_captured)
+    base = next(p for name, p in trainer.model.named_parameters() if "embed" in name)
+    assert isinstance(base, DTensor) == (stage == 3), "only stage 3 loads into shards"
+    torch.testing.assert_close(outcome(trainer), expected, **CLOSE)
+    assert isinstance(trainer.deepspeed, deepspeed.DeepSpeedEngine)
+    assert trainer.deepspeed.zero_optimization_stage() == stage
+    explanation = zerograph.explain(trainer.deepspeed)
+    assert explanation.traffic["reductions"]
+    assert not is_captured or (explanation.graphs and explanation.memory_plan.peak)
+    # TRL saves no reference model, so a job that changes it resumes differently anywhere.
+    if not job.endswith("sync"):
+        with torch.compiler.set_stance("force_eager"):
+            resumed = outcome(make(False), str(FOLDER / f"{job}-{stage}" / "checkpoint-2"))
+        torch.testing.assert_close(resumed, expected, **CLOSE)
+
+
+def check_a_new_head_and_evaluating_first():
+    """The head is initialised in shards, and training initializes the model a second time."""
+    settings = {**jobs.ARGUMENTS, "save_strategy": "no", "max_steps": 2}
+    rows = [{"input_ids": row[:3], "labels": row[0] % 3} for row in jobs.ROWS[:8]]
+    outcomes = []
+    for options in ({"use_cpu": True}, {"deepspeed": config_of(3)}):
+        args = transformers.TrainingArguments(FOLDER / "head", **settings, **options)
+        torch.manual_seed(0)
+        model = transformers.BertForSequenceClassification.from_pretrained(
+            FOLDER / "bert", num_labels=3
+        )
+        before = transformers.Trainer(model, args, eval_dataset=rows).evaluate()["eval_loss"]
+        # Or else Accelerate would leave DDP out.
+        vars(model).pop("_is_accelerate_prepared", None)
+        args = transformers.TrainingArguments(FOLDER / "head", **settings, **options)
+        trainer = transformers.Trainer(model, args, train_dataset=rows, eval_dataset=rows)
+        outcomes.append([before, trainer.train().training_loss, trainer.evaluate()["eval_loss"]])
+        forget_deepspeed()
+    torch.testing.assert_close(*outcomes, **CLOSE)
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    assert local_rank == f"--local_rank={os.environ['LOCAL_RANK']}"
+    deepspeed.init_distributed()
+    jobs.write_models(FOLDER)
+    for case in CASES:
+        job, stage, *captured = case.split(":")
+        with torch.compiler.set_stance("default" if captured else "force_eager"):
+            if job == "head":
+                check_a_new_head_and_evaluating_first()
+            else:
+                check(job, int(stage), bool(captured))
+        print(f"passed {case}", flush=True)

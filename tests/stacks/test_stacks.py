@@ -1,0 +1,32 @@
+"""Training stacks that import `deepspeed` run unchanged, as docs/recipes.md starts them."""
+
+import itertools
+
+import pytest
+
+from tests.launching import ROOT
+from tests.ranks import slow
+from tests.stacks import recipes
+
+pytestmark = pytest.mark.processes
+
+SCRIPTS = ROOT / "tests" / "stacks"
+USUAL = ["trainer:3:captured", "head:3", "sft-lora:2", "dpo-sync:3", "grpo-lora:3"]
+JOBS = "trainer", "sft", "sft-lora", "dpo", "dpo-lora", "dpo-sync", "grpo", "grpo-lora", "grpo-sync"
+ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))]
+CAPTURED = ["sft-lora:3:captured", "dpo-sync:3:captured", "grpo:3:captured"]
+
+
+@pytest.mark.parametrize("cases", [USUAL, slow(ALL), slow(CAPTURED)], ids=["usual", "all", "trl"])
+def test_the_trainer_and_trl_train_resume_and_export_as_under_ddp(tmp_path, cases):
+    (tmp_path / "ds.json").write_text(recipes.block("The Trainer and TRL", "json"))
+    script = SCRIPTS / "hugging_face.py", tmp_path, *cases
+    output = recipes.run("The Trainer and TRL", *script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert output.count("passed") == 2 * len(cases)
+
+
+def test_accelerates_loop_equals_one_process(tmp_path):
+    (tmp_path / "zero3.yaml").write_text(recipes.block("Accelerate", "yaml"))
+    script = SCRIPTS / "accelerate_loop.py", tmp_path
+    output = recipes.run("Accelerate", *script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert output.count("passed") == 2

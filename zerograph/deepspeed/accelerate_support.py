@@ -1,0 +1,36 @@
+"""The two changes that Accelerate needs to run DeepSpeed jobs on zerograph."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import torch
+
+
+def adapt() -> None:
+    """Apply both, if Accelerate is imported. It calls `comm.is_initialized` as it starts."""
+    if (accelerate := sys.modules.get("accelerate")) and hasattr(accelerate, "DeepSpeedPlugin"):
+        _leave_our_block_alone(accelerate.DeepSpeedPlugin)
+        _count_cpu_ranks(accelerate)
+
+
+@functools.cache
+def _leave_our_block_alone(plugin: Any) -> None:
+    """Accelerate refuses each "auto" that it cannot fill, such as that of `memory_limit`."""
+    fill_match = plugin.fill_match
+
+    @functools.wraps(fill_match)
+    def fill_unless_ours(self: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
+        if not ds_key_long.startswith("zerograph."):
+            fill_match(self, ds_key_long, *args, **kwargs)
+
+    plugin.fill_match = fill_unless_ours
+
+
+def _count_cpu_ranks(accelerate: Any) -> None:
+    """Without a GPU, Accelerate would take each rank of a DeepSpeed job for the only one."""
+    state = accelerate.PartialState._shared_state
+    is_starting = "distributed_type" in state and "num_processes" not in state
+    if is_starting and "LOCAL_RANK" in os.environ and not torch.cuda.is_available():
+        state.update(backend="gloo", distributed_type=accelerate.DistributedType.MULTI_CPU)

@@ -1,0 +1,5 @@
+"""The `deepspeed` command under `zerograph run`."""
+
+from zerograph.deepspeed.launcher.runner import main
+
+main()
