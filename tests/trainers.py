@@ -9,15 +9,16 @@ from unittest import mock
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 import trl
 
 import zerograph
-from tests.hf.test_transformers import VOCABULARY, build, tokens
+from tests.hf.test_transformers import build, tokens
 from tests.launching import ROOT
+from tests.stacks import jobs
+from tests.stacks.jobs import tokenizer
 
 FOLDER = Path(sys.argv[1])
 # Seven micro-batches on each rank, so an epoch ends in a window of one. Lengths differ.
@@ -55,15 +56,6 @@ AUTO = {
     },
     "zerograph": {"backend": "eager"},
 }
-
-
-def tokenizer():
-    words = {f"w{number}": number for number in range(VOCABULARY)}
-    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1"))
-    plain.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=plain, pad_token="w0", eos_token="w2"
-    )
 
 
 def make(kind, name, arguments=transformers.TrainingArguments, settings=(), **options):
@@ -185,6 +177,29 @@ def check_dpo_with_lora():
     torch.testing.assert_close(weights[1], weights[0], atol=1e-4, rtol=1e-4)
 
 
+def check_reference_and_reward_models():
+    jobs.write_models(FOLDER)
+    stock = jobs.make("grpo-sync", FOLDER, "grpo", use_cpu=True, max_steps=3, save_strategy="no")
+    stock.train()
+    mixins, options = [zerograph.hf.TrainerMixin], {"zerograph_config": {**AUTO, "optimizer": None}}
+    ours = jobs.make(
+        "grpo-sync", FOLDER, "grpo", mixins, options, use_cpu=True, max_steps=3, save_strategy="no"
+    )
+    for model in (ours.ref_model, ours.reward_funcs[1]):
+        assert all(p.to_local().numel() < p.numel() for p in model.parameters() if len(p) > 1)
+    ours.train()
+    torch.testing.assert_close(jobs.figures(ours), jobs.figures(stock), atol=1e-4, rtol=1e-4)
+    weights = zerograph.full_state_dict(ours.ref_model)
+    torch.testing.assert_close(weights, stock.ref_model.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def check_the_stock_trainer_names_the_remedy():
+    trainer = make(transformers.Trainer, "refused")
+    zerograph.compile(trainer.model, AUTO)
+    with pytest.raises(zerograph.UnsupportedError, match=r"Use zerograph\.hf\.Trainer"):
+        trainer.train()
+
+
 def check_the_examples():
     source = FOLDER / "small"
     build("llama").save_pretrained(source)
@@ -203,5 +218,7 @@ if __name__ == "__main__":
     check_auto_in_a_scheduler_and_in_fp16()
     check_the_mixin_on_trl()
     check_dpo_with_lora()
+    check_reference_and_reward_models()
+    check_the_stock_trainer_names_the_remedy()
     check_the_examples()
     print("passed")

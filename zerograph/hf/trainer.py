@@ -64,6 +64,41 @@ class TrainerMixin:
         # The micro-batches that wait for the last of their step, unless each runs at once.
         self._waiting: list[Any] | None = None
 
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        """TRL prepares its reference and reward models for evaluation, which now shards them."""
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        prepare = self.accelerator.prepare_model
+
+        def prepare_model(
+            model: Any, device_placement: Any = None, evaluation_mode: Any = False
+        ) -> Any:
+            if evaluation_mode and model is not self.model and module_state_of(model) is None:
+                zerograph.compile(model.requires_grad_(False), self._config_for_frozen_models())
+                return model
+            return prepare(model, device_placement, evaluation_mode)
+
+        self.accelerator.prepare_model = prepare_model
+
+    def _config_for_frozen_models(self: Any) -> zerograph.Config:
+        module_state = module_state_of(self.model)
+        if module_state is None:
+            with warnings.catch_warnings(action="ignore"):
+                config = resolve(self.zerograph_config, self.args)
+        else:
+            config = module_state.zero_state.config
+        precision = "fp16" if self.args.fp16 else config.precision
+        return dataclasses.replace(
+            config,
+            # Stages 1 and 2 shard only what training adds.
+            stage=3 if config.stage else 0,
+            precision=precision,
+            torch_autocast="bf16" if self.args.bf16 and not precision else config.torch_autocast,
+            offload_optimizer=None,
+            zenflow=False,
+            memory_budget=None,
+            memory_limit=None,
+        )
+
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
         """Compiling moves the shards alone."""
 
@@ -252,7 +287,8 @@ def _load_hub_kernels(model: Any) -> None:
 def _require_overridden_methods() -> None:
     """An override of a method that was renamed never runs, and then both sides would clip."""
     methods = {name for name, member in vars(TrainerMixin).items() if inspect.isfunction(member)}
-    overrides = methods - {"_compiled_model", "_save_shards", "_accumulate", "_can_accumulate"}
+    own = {"_compiled_model", "_config_for_frozen_models", "_save_shards"}
+    overrides = methods - own - {"_accumulate", "_can_accumulate"}
     if missing := sorted(name for name in overrides if not hasattr(transformers.Trainer, name)):
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no "
