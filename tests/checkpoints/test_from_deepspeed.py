@@ -19,7 +19,7 @@ from tests.checkpoints.test_damage import Planted, on_first
 from tests.ranks import on_ranks
 from tests.world import capture
 from zerograph import CheckpointError, deepspeed
-from zerograph.checkpoint import reading
+from zerograph.checkpoint import reading, unpickling
 from zerograph.checkpoint.export import export_checkpoint
 from zerograph.deepspeed.utils import zero_to_fp32
 
@@ -99,6 +99,27 @@ def test_load_takes_a_tag_into_other_groups_and_keeps_the_decoupled_decay(world,
             optimizer.zero_grad()
             scheduler.step()
     assert_weights(zerograph.full_state_dict(model), expected_of(name, "later"), 1e-6)
+
+
+@on_ranks(1)
+def test_the_trainers_scheduler_is_found_beside_the_tag(world, tmp_path):
+    """It was built before DeepSpeed dropped the empty group."""
+
+    def parts(model, lr):
+        optimizer = torch.optim.SGD(groups_of(model), lr)
+        return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, lr)
+
+    shutil.copytree(SAMPLES / "stage0-sgd", tmp_path, dirs_exist_ok=True)
+    path = tmp_path / TAG / "mp_rank_00_model_states.pt"
+    content = unpickling.as_data(unpickling.load_torch(path), set())
+    torch.save(content | {"lr_scheduler": None}, path)
+    assert reading.contents(tmp_path) == {"optimizer", "counters"}
+    saved = parts(Net(), 0.5)[2].state_dict() | {"last_epoch": STEPS}
+    torch.save(saved, tmp_path / "scheduler.pt")
+    model, optimizer, scheduler = parts(world.compile(Net(1)), 0.1)
+    zerograph.load(tmp_path, model, optimizer, scheduler)
+    assert scheduler.state_dict() == saved
+    assert reading.holds_checkpoint(tmp_path) and not reading.holds_checkpoint(SAMPLES)
 
 
 def assert_refused(path, match, model, *others):

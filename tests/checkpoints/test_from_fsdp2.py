@@ -1,5 +1,6 @@
 """A job that FSDP2 has saved goes on here, as one plain process does that never stopped."""
 
+import contextlib
 import functools
 import pickle
 import shutil
@@ -70,9 +71,10 @@ def under_fsdp2(group):
 
 
 def plain_layout(job, folder, save):
+    """With a second sharded model, which must not come back whole."""
     model, optimizer, scheduler = job.states()
     own = {"step": 3, "scheduler": scheduler, "seen": torch.arange(2)}
-    save({"model": model, "optim": optimizer, **own}, folder)
+    save({"model": model, "optimizers": [optimizer], "average": model, **own}, folder)
     return {"step": 3, "seen": torch.arange(2)}
 
 
@@ -134,7 +136,7 @@ def saver(group):
         (numbered_layout, 2, 2, {"stage": 0}),
         (accelerate_layout, 3, 2, {"stage": 2}),
         (whole_files_layout, 2, 3, {}),
-        slow(plain_layout, 1, 3, {"offload_param": "nvme", "offload_optimizer": "nvme"}),
+        slow(tutorial_layout, 1, 3, {"offload_param": "nvme", "offload_optimizer": "nvme"}),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
@@ -151,7 +153,9 @@ def test_a_job_goes_on_from_each_layout(world, tmp_path, layout, before, after, 
         model = World(groups[1]).compile(Net(1), nvme_path=tmp_path / "nvme", **settings)
         job = Job(model, lr=1.0, stepwise=stepwise)
         job.optimizer = zerograph.Optimizer(model, job.optimizer)
-        extra = zerograph.load(tmp_path, model, job.optimizer, job.scheduler)
+        warns = layout is plain_layout
+        with pytest.warns(match="such as 'average.") if warns else contextlib.nullcontext():
+            extra = zerograph.load(tmp_path, model, job.optimizer, job.scheduler)
         if world.rank == 0:
             torch.testing.assert_close({key: extra[key] for key in expected}, expected)
             assert "'last_epoch': 3" in str(extra) and "mix" not in str(extra)
@@ -196,6 +200,24 @@ def test_only_all_frozen_weights_together_may_be_missing_and_ties_must_hold(worl
     ):
         save({"model": trained | change}, tmp_path / name)
         assert_refused(tmp_path / name, match, model)
+
+
+@pytest.mark.exhaustive
+@on_ranks(2)
+def test_an_adapter_loads_under_the_names_that_peft_saves(world, tmp_path):
+    import peft
+
+    def adapted(seed):
+        config = peft.LoraConfig(r=2, target_modules=["base"], init_lora_weights=False)
+        model = Net()
+        torch.manual_seed(seed)
+        return peft.get_peft_model(model, config)
+
+    saved, model = adapted(1), world.compile(adapted(2))
+    adapter = peft.get_peft_model_state_dict(saved)
+    saver(world.group)({"model": adapter}, tmp_path / "pytorch_model_fsdp_0")
+    zerograph.load(tmp_path, model)
+    torch.testing.assert_close(zerograph.full_state_dict(model), saved.state_dict())
 
 
 @on_ranks(2)

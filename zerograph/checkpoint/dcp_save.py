@@ -29,6 +29,7 @@ _METADATA = ".metadata"
 _MODEL_FOLDER, _OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 _MODEL_FILE, _OPTIMIZER_FILE = "pytorch_model_fsdp.bin", "optimizer.bin"
 _MODEL_KEYS = "model", "state_dict", "module", "model_state_dict", "model_state"
+_NOTHING = object()
 
 Tree = dict[Any, Any]
 
@@ -89,11 +90,12 @@ class DcpSave(ForeignSave):
         self._chunked: list[_Chunked] = []
         self._values: list[_Place] = []
         self._whole_files: list[Path] = []
+        self._model_node: Tree | None = None
         with self.parsing():
             self._tree = self._read_tree()
             self._optimizers = [node for _, node in _nodes(self._tree) if _is_optimizer(node)]
-            schedulers = [node for key, node in _nodes(self._tree) if _is_scheduler(key, node)]
-            self.scheduler = schedulers[0] if schedulers else None
+            key, node = max(_nodes(self._tree), key=lambda pair: _scheduler_likeness(*pair))
+            self.scheduler = node if _scheduler_likeness(key, node) else None
             if (scaler := self._read_file("scaler.pt")) and "scale" in scaler:
                 scale = {"value": scaler["scale"], "clean_steps": scaler["_growth_tracker"]}
                 self.wrapper_state["loss_scale"] = scale | {"hysteresis": 1}
@@ -139,7 +141,8 @@ class DcpSave(ForeignSave):
 
     def extra(self, rank: int) -> Any:
         sharded: list[str] = []
-        self.script_state = self._rest_of(self._tree, sharded)
+        rest = self._rest_of(self._tree, sharded)
+        self.script_state = {} if rest is _NOTHING else rest
         if sharded:
             warnings.warn(
                 f"{self.folder} has sharded tensors beside the model and the optimizer, such as "
@@ -158,19 +161,23 @@ class DcpSave(ForeignSave):
 
         return self.groups_in(max(candidates, key=likeness), members) if candidates else None
 
-    def _rest_of(self, node: Tree, sharded: list[str]) -> Tree:
-        """Return a dict without the model, the optimizers and other sharded tensors."""
-        rest = {}
-        for key, item in node.items():
-            if node is self._model_node and key in self.weights:
-                continue
-            if isinstance(item, _Chunked) and len(item.chunks) > 1:
-                sharded.append(item.name)
-            elif type(item) is not dict or not item:
-                rest[key] = item
-            elif not _is_optimizer(item) and (inner := self._rest_of(item, sharded)):
-                rest[key] = inner
-        return rest
+    def _rest_of(self, node: Any, sharded: list[str]) -> Any:
+        """Return a value without the model, the optimizers and other sharded tensors."""
+        if isinstance(node, _Chunked) and len(node.chunks) > 1:
+            sharded.append(node.name)
+            return _NOTHING
+        if isinstance(node, list) and node:
+            items = [self._rest_of(item, sharded) for item in node]
+            if all(item is _NOTHING for item in items):
+                return _NOTHING
+            return [None if item is _NOTHING else item for item in items]
+        if not isinstance(node, dict) or not node:
+            return node
+        if _is_optimizer(node):
+            return _NOTHING
+        weights = self.weights if node is self._model_node else ()
+        rest = {key: self._rest_of(node[key], sharded) for key in node if key not in weights}
+        return {key: item for key, item in rest.items() if item is not _NOTHING} or _NOTHING
 
     # The files
 
@@ -269,9 +276,11 @@ def _is_optimizer(node: Tree) -> bool:
     return any(str(key).partition(".")[0] == "param_groups" for key in node)
 
 
-def _is_scheduler(key: Any, node: Tree) -> bool:
+def _scheduler_likeness(key: Any, node: Tree) -> int:
+    """Rate a dict: torch's schedulers are known by their state, and others only by their key."""
     is_named = "sched" in str(key) and not all(isinstance(item, dict) for item in node.values())
-    return is_named or node.keys() >= {"last_epoch", "base_lrs"}
+    is_torchs = "last_epoch" in node and not node.keys().isdisjoint({"base_lrs", "_last_lr"})
+    return 2 if is_torchs else is_named
 
 
 def _unflattened(optimizer: Tree) -> Tree:

@@ -229,8 +229,11 @@ class ForeignSave(Save):
                 entries[name] = entries[source]
 
     def _description(self) -> Description:
+        """Describe an export of all tensors, with the config that a Trainer has left there."""
         paths = (self.outer_folder / name for name in ("config.json", "generation_config.json"))
-        return Description("model", {p.name: p.read_text() for p in paths if p.is_file()}, None, [])
+        files = {path.name: path.read_text(errors="replace") for path in paths if path.is_file()}
+        is_transformers = '"model_type"' in files.get("config.json", "")
+        return Description("model", files if is_transformers else {}, None, [])
 
     # The optimizer
 

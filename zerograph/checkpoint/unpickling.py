@@ -193,11 +193,16 @@ def as_data(value: Any, replaced: set[str]) -> Any:
     if isinstance(value, argparse.Namespace):
         return argparse.Namespace(**as_data(vars(value), replaced))
     if isinstance(value, dict):
-        # A record that is a key stays one, since its data may not be hashable.
-        return type(value)({key: as_data(item, replaced) for key, item in value.items()})
+        pairs = ((_as_key(key, replaced), as_data(item, replaced)) for key, item in value.items())
+        return type(value)(dict(pairs))
     if type(value) in (list, tuple):
         return type(value)(as_data(item, replaced) for item in value)
     return value
+
+
+def _as_key(key: Any, replaced: set[str]) -> Any:
+    data = as_data(key, replaced)
+    return data if isinstance(data, str | int) else key
 
 
 def _data_in(record: Record) -> Any:
