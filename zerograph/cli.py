@@ -131,9 +131,6 @@ def _check(arguments: argparse.Namespace) -> str:
 
 def _export(arguments: argparse.Namespace) -> str:
     path, folder = arguments.checkpoint, arguments.folder
-    if (latest := path / "latest").is_file():
-        # The engine keeps its checkpoints by tag.
-        path /= latest.read_text().strip()
     return (
         f"Wrote {export_checkpoint(path, folder, DTYPES.get(arguments.dtype))} tensors to {folder}"
     )

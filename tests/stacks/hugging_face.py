@@ -69,6 +69,19 @@ def check(job, stage, is_captured):
         with torch.compiler.set_stance("force_eager"):
             resumed = outcome(make(False), str(FOLDER / f"{job}-{stage}" / "checkpoint-2"))
         torch.testing.assert_close(resumed, expected, **CLOSE)
+    if (job, stage) == ("trainer", 3):
+        with torch.compiler.set_stance("force_eager"):
+            check_the_mixin_takes_over(expected)
+
+
+def check_the_mixin_takes_over(expected):
+    """It goes on from the checkpoint that an engine has written for the stock Trainer."""
+    options = {"zerograph_config": zerograph.Config(stage=1, backend="eager")}
+    trainer = jobs.make(
+        "trainer", FOLDER, "mixin", [zerograph.hf.TrainerMixin], options, use_cpu=True
+    )
+    resumed = outcome(trainer, str(FOLDER / "trainer-3" / "checkpoint-2"))
+    torch.testing.assert_close(resumed, expected, **CLOSE)
 
 
 def check_a_new_head_and_evaluating_first():

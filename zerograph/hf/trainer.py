@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
 from zerograph.capture.interleaving import SharedStateError
 from zerograph.capture.modules import module_state_of
-from zerograph.checkpoint.reading import contents
+from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf.filling import resolve
@@ -250,25 +250,33 @@ class TrainerMixin:
         zerograph.save(Path(folder, _SHARDS), self.model, *training, frozen=frozen)
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
-        shards = Path(resume_from_checkpoint, _SHARDS)
-        if not shards.exists():
+        if (shards := _shards_in(resume_from_checkpoint)) is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)  # type: ignore[misc]
         elif not (self.is_in_train and "optimizer" in contents(shards)):
             zerograph.load(shards, self._compiled_model(), random_state=False)
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
-        if checkpoint is None or not (shards := Path(checkpoint, _SHARDS)).exists():
+        if checkpoint is None or (shards := _shards_in(checkpoint)) is None:
             super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        elif "optimizer" in contents(shards):
-            zerograph.load(
-                shards, self.model, self.optimizer, self.lr_scheduler, random_state=False
-            )
+        elif "optimizer" in (held := contents(shards)):
+            scheduler = self.lr_scheduler if "scheduler" in held else None
+            zerograph.load(shards, self.model, self.optimizer, scheduler, random_state=False)
+            # Beside an engine's checkpoint, the stock Trainer saves its scheduler itself.
+            if scheduler is None and (path := Path(checkpoint, SCHEDULER_NAME)).exists():
+                self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_best_model(self: Any) -> None:
-        if (shards := Path(self.state.best_model_checkpoint, _SHARDS)).exists():
+        if (shards := _shards_in(self.state.best_model_checkpoint)) is not None:
             zerograph.load(shards, self.model, random_state=False)
         else:
             super()._load_best_model()  # type: ignore[misc]
+
+
+def _shards_in(checkpoint: str) -> Path | None:
+    """Find the sharded state in a Trainer's checkpoint: ours, DeepSpeed's or FSDP2's."""
+    if (ours := Path(checkpoint, _SHARDS)).exists():
+        return ours
+    return Path(checkpoint) if holds_checkpoint(Path(checkpoint)) else None
 
 
 def _load_hub_kernels(model: Any) -> None:
