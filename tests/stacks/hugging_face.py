@@ -57,7 +57,7 @@ def check(job, stage, is_captured):
 
     trainer = make(is_captured)
     base = next(p for name, p in trainer.model.named_parameters() if "embed" in name)
-    assert isinstance(base, DTensor) == (stage == 3), "only stage 3 loads into shards"
+    assert isinstance(base, DTensor) == (stage == 3 and "qlora" not in job)
     torch.testing.assert_close(outcome(trainer), expected, **CLOSE)
     assert isinstance(trainer.deepspeed, deepspeed.DeepSpeedEngine)
     assert trainer.deepspeed.zero_optimization_stage() == stage

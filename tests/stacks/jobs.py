@@ -56,7 +56,9 @@ def make(job, folder, output, mixins=(), options=(), **settings):
     settings, options = ARGUMENTS | settings, dict(options)
     if variant == "sync":
         settings |= {"sync_ref_model": True, "ref_model_sync_steps": 1}
-    if variant == "lora":
+    if variant == "qlora":
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    if variant.endswith("lora"):
         options["peft_config"] = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])
     data = {"input_ids": ROWS}
     if kind == "dpo":

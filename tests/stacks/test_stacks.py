@@ -13,7 +13,7 @@ pytestmark = pytest.mark.processes
 SCRIPTS = ROOT / "tests" / "stacks"
 USUAL = ["trainer:3:captured", "head:3", "sft-lora:2", "dpo-sync:3", "grpo-lora:3"]
 JOBS = "trainer", "sft", "sft-lora", "dpo", "dpo-lora", "dpo-sync", "grpo", "grpo-lora", "grpo-sync"
-ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))]
+ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))] + ["sft-qlora:3"]
 CAPTURED = ["sft-lora:3:captured", "dpo-sync:3:captured", "grpo:3:captured"]
 
 

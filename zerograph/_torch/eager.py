@@ -524,3 +524,8 @@ def new_group(
         default.bound_device_id = bound
     distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(members)}
     return cast(dist.ProcessGroup, group)
+
+
+def with_torch_function() -> Any:
+    """Let subclasses override torch functions again, inside a call that has turned that off."""
+    return torch._C._EnableTorchFunction()

@@ -101,7 +101,7 @@ class Explanation:
         config, units, plan = self.config, self.layout.units, self.plan
         ranks = text.count(self.layout.world_size, "rank")
         precision = config.precision or "the model's dtypes"
-        parameters = sum(spec.numel for spec in self.layout.specs)
+        parameters = sum(spec.model_numel for spec in self.layout.specs)
         largest = max((unit.nbytes for unit in units), default=0)
         budget = "No budget"
         if plan.budget is not None:
@@ -113,6 +113,10 @@ class Explanation:
             f"{budget}: {len(plan.kept)} kept, {len(plan.postponed)} postponed, "
             f"prefetch {plan.prefetch}" + ("" if plan.overlap else ", reductions not overlapped"),
         ]
+        if packed := [spec for spec in self.layout.specs if spec.quantized]:
+            formats = ", ".join(dict.fromkeys(str(spec.quantized).split()[0] for spec in packed))
+            count, nbytes = sum(s.model_numel for s in packed), sum(s.nbytes for s in packed)
+            lines.append(f"{count:,} of them are quantized as {formats}, in {format_bytes(nbytes)}")
         if self.job.group_size > 1:
             lines.append(f"Groups of {self.job.group_size} micro-batches pass each block together")
         if (memory := self.memory_plan) is not None:

@@ -13,6 +13,7 @@ from zerograph import _torch
 from zerograph.analysis.formulas import BATCH, SEQUENCE
 from zerograph.capture.offline import Example
 from zerograph.errors import ConfigError
+from zerograph.quantized.modules import pack_model
 
 DEFAULT_BATCH = 1
 DEFAULT_SEQUENCE = 2048
@@ -24,6 +25,7 @@ def build_model(
     sequence: int | None,
     checkpointing: bool,
     lora: int | None = None,
+    in_4_bits: bool = False,
 ) -> tuple[nn.Module, Example]:
     """Build a Hugging Face name or folder, or `package.module:factory`, on the meta device."""
     if ":" in source and not Path(source).exists():
@@ -39,7 +41,28 @@ def build_model(
                 "--gradient-checkpointing is for Hugging Face models. Use checkpoint in the model."
             )
         enable({"use_reentrant": False})
-    return model if lora is None else _with_adapters(model, lora), example
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if isinstance(settings, Mapping) and settings.get("load_in_4bit"):
+        _quantize(model, bool(settings.get("bnb_4bit_use_double_quant")))
+    elif in_4_bits:
+        _quantize(model, nested=True)
+    model = model if lora is None else _with_adapters(model, lora)
+    pack_model(model, torch.device("cpu"), None)
+    return model, example
+
+
+def _quantize(model: nn.Module, nested: bool) -> None:
+    """Replace the linear layers with 4-bit ones, but for the output layer, as transformers does."""
+    try:
+        from bitsandbytes.nn import Linear4bit
+    except ImportError:
+        raise ConfigError("A model in 4 bits needs bitsandbytes. Install it.") from None
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and layer is not head and name:
+            sizes, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
+            packed = Linear4bit(*sizes, layer.bias is not None, dtype, nested, "nf4", device="meta")
+            model.set_submodule(name, packed)
 
 
 def _with_adapters(model: nn.Module, rank: int) -> nn.Module:

@@ -32,6 +32,7 @@ from zerograph.capture.wrappers import PreparedForAccelerate, refuse_ddp
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.offload.storage_tiers import KINDS, folder_of
+from zerograph.quantized.modules import attribute_for, pack_entries
 from zerograph.state import ZeroState
 
 _IN_A_FORWARD = types.SimpleNamespace(
@@ -66,7 +67,8 @@ def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterS
             zero_state, parameter_guard, frames, own, role, name, label
         )
         base = _torch.module_class_under_parametrizations(module)
-        _torch.set_class_under_parametrizations(module, _subclass(base, tuple(own)))
+        attributes = tuple((attribute_for(module, name), name) for name in own)
+        _torch.set_class_under_parametrizations(module, _subclass(base, attributes))
         parameter_guard.modules.add(module)
 
 
@@ -199,6 +201,7 @@ class _Sharded:
     ) -> None:
         """Takes whole tensors as well as DTensors."""
         module_state, zero_state = self._zerograph, self._zerograph.zero_state
+        pack_entries(self, state, prefix)
         for name, parameter in _torch.own_parameters(self).items():
             value, key = state.get(prefix + name), prefix + name
             if not isinstance(value, Tensor) or name not in module_state.sharded_params:
@@ -254,8 +257,11 @@ def _weight_property(name: str) -> property:
 
 
 @functools.cache
-def _subclass(base: Any, names: tuple[str, ...]) -> Any:
-    """One class for all modules of a kind, so that one graph serves them all."""
+def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
+    """One class for all modules of a kind, so that one graph serves them all.
+
+    Each of the attributes is given with the name of the parameter that it reads.
+    """
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -288,7 +294,7 @@ def _subclass(base: Any, names: tuple[str, ...]) -> Any:
     for method in (*methods, _Sharded.get_parameter):
         _torch.skip_frame(method.__code__)
     members = {
-        **{name: _weight_property(name) for name in names},
+        **{attribute: _weight_property(name) for attribute, name in attributes},
         **wrapped_methods(base),
         "__init__": initialize,
         "forward": forward,

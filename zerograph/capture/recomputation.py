@@ -13,7 +13,7 @@ from zerograph.capture.regions import Role, is_block
 from zerograph.schedule.plan import Level
 
 _ATTENTION = "scaled_dot_product", "flash_attention", "flex_attention"
-_PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution"
+_PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "quantized_linear"
 
 
 def tag(node: fx.Node, level: Level) -> None:

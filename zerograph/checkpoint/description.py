@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zerograph import _torch
 from zerograph.errors import UnsupportedError
+from zerograph.quantized.modules import named_codecs
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's shape, strides and offset
 Piece = tuple[str, Geometry | None]  # a tensor in the files, as all of the model's or a view of it
@@ -49,7 +50,7 @@ def needs_its_own_method(model: Any) -> bool:
     try:
         description = describe(model)
     except UnsupportedError:
-        return True
+        return hasattr(model, "save_pretrained")
     return description.converted is None and description.stem == "model" and bool(description.files)
 
 
@@ -62,10 +63,15 @@ def describe(model: Any) -> Description:
         return Description(
             "diffusion_pytorch_model", {"config.json": model.to_json_string()}, None, []
         )
-    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
-        return Description("model", {}, None, [])
     if peft is not None and getattr(model, "_hf_peft_config_loaded", False):
         return _adapter(model, model.active_adapters()[0], peft, prefix="base_model.model.")
+    for name, _ in named_codecs(model):
+        raise UnsupportedError(
+            f"'{name}' is quantized, and only its library knows the files for that. Call "
+            "model.save_pretrained, or save zerograph.full_state_dict(model)."
+        )
+    if transformers is None or not isinstance(model, transformers.PreTrainedModel):
+        return Description("model", {}, None, [])
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     files = {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
     if model.can_generate() and getattr(model, "generation_config", None) is not None:

@@ -71,6 +71,8 @@ def collect(
                 add_shard(part, key, value, spec)
                 if not value.requires_grad:
                     entries[name]["frozen"] = True
+                if spec.quantized:
+                    entries[name]["quantized"] = spec.quantized
                 if not value.requires_grad and value.dtype != spec.dtype:
                     entries[name]["widened"] = True
         elif name in prints[rank]:
@@ -105,7 +107,11 @@ class Weights:
                 if strict:
                     raise misfit(save, f"has no '{name}'")
                 continue
-            key = key_of(entry)
+            key, spec = key_of(entry), self._specs.get(id(value))
+            forms = entry.get("quantized"), spec and spec.quantized
+            if forms[0] != forms[1]:
+                theirs, ours = (form or "plain values" for form in forms)
+                raise misfit(save, f"has '{name}' as {theirs}, and this model as {ours}")
             if isinstance(value, Tensor):
                 self._require_fit(name, value, key)
             if entry.get("widened") and (sharded := lookup(value)) is not None:

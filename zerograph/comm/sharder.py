@@ -22,7 +22,7 @@ class Sharder:
 
     def __init__(self, communicator: Communicator, config: Config) -> None:
         self.communicator = communicator
-        self._config = config
+        self.config = config
 
     def shard(self, parameter: nn.Parameter, spec: ParamSpec, narrow: bool = True) -> nn.Parameter:
         """Shard rank 0's values. At stage 0, or after `Init`, the parameter changes in place.
@@ -33,7 +33,7 @@ class Sharder:
         dtype = spec.dtype if is_narrow else spec.master_dtype
         gradient, parameter.grad = parameter.grad, None
         sharded = parameter
-        if self._config.stage == 0:
+        if self.config.stage == 0:
             parameter.data = self.from_first(spec.name, parameter, dtype)
         elif not isinstance(parameter, DTensor):
             data = self.distribute(self.from_first(spec.name, parameter, dtype), spec)
@@ -66,7 +66,7 @@ class Sharder:
     def standalone_spec(self, name: str, tensor: Tensor) -> ParamSpec:
         """How a tensor outside any model is sharded, or would be by `compile`."""
         ranks = self.communicator.size
-        dim = choose_shard_dim(tensor.shape, ranks, self._config.persistence_threshold)
+        dim = choose_shard_dim(tensor.shape, ranks, self.config.persistence_threshold)
         return as_sharded(ParamSpec.standalone(name, tensor, ranks, dim), tensor)
 
     def wrap(self, local: Tensor, spec: ParamSpec) -> DTensor:
@@ -83,7 +83,7 @@ class Sharder:
 
     def rows(self, whole: Tensor, spec: ParamSpec) -> Tensor:
         """Copy this rank's shard, to the host if the config may keep masters off the device."""
-        offloads = self._config.offload_optimizer or self._config.offload_param
+        offloads = self.config.offload_optimizer or self.config.offload_param
         own = spec.shard_of(whole, self.communicator.rank)
         device = "cpu" if offloads else own.device
         return own.to(device, copy=True, memory_format=torch.contiguous_format)

@@ -22,7 +22,7 @@ from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
 from zerograph.init import preflight
-from zerograph.optim.from_config import states_kept
+from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
@@ -33,7 +33,9 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
     config = read_config(arguments.config)
     # A file is written for one world size, and may be tried here at others.
     _, batch, micro_steps = batch_sizes.solve(vars(config), arguments.world_size)
-    optimizer_states = states_kept(config.optimizer)
+    offloads = config.offload_optimizer or config.offload_param
+    if offloads and (problem := offload_problem(config.optimizer)):
+        raise ConfigError(problem)
     flags = {n: getattr(arguments, n) for n in ("memory_budget", "memory_limit")}
     flags["ranks_per_node"] = node_size_of(arguments, config)
     config = dataclasses.replace(config, **{n: v for n, v in flags.items() if v is not None})
@@ -46,12 +48,14 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
             arguments.seq,
             arguments.gradient_checkpointing,
             arguments.lora,
+            arguments.load_in_4bit,
         )
         stack.enter_context(assuming_fused_kernels(model))
         given = dataclasses.replace(given, sizes=example.sizes)
         preflight.check_model(model, config)
         device = device_of(arguments)
         planner = build_planner(model, config, device, arguments.world_size)
+        optimizer_states = footprint_of(config.optimizer, planner.layout, planner.trainable)
         if arguments.after_pass is not None:
             planner.require_pass(arguments.after_pass)
         can_group = arguments.by_layer and config.stage > 1 and config.capture != "model"

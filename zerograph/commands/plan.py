@@ -61,7 +61,7 @@ def search(arguments: argparse.Namespace) -> dict[str, Any]:
     if host_limit is None:
         raise ConfigError(f"--host-memory is '{arguments.host_memory}'. Set it to a size.")
     model, example = model_sources.build_model(
-        arguments.model, None, arguments.seq, False, arguments.lora
+        arguments.model, None, arguments.seq, False, arguments.lora, arguments.load_in_4bit
     )
     preflight.check_model(model, reading.config)
     tokens = example.sizes.get(SEQUENCE, 1)

@@ -43,9 +43,9 @@ def from_pretrained(
             fuses what those kernels do, and they need the hub.
     """
     config = read_config(config)
-    for name in ("device_map", "quantization_config", "tp_plan", "distributed_config"):
+    for name in ("device_map", "tp_plan", "distributed_config"):
         if kwargs.get(name) is not None:
-            raise ConfigError(f"'{name}' places or packs the weights in its own way. Leave it out.")
+            raise ConfigError(f"'{name}' places the weights in its own way. Leave it out.")
     if model_config is not None:
         kwargs["config"] = model_config
     kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)

@@ -21,6 +21,7 @@ from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf.filling import resolve
+from zerograph.init.compile import compile_around
 from zerograph.optim import from_config
 
 # In each of the Trainer's checkpoints.
@@ -43,6 +44,7 @@ class TrainerMixin:
                 "The training arguments ask for DeepSpeed or FSDP. Leave out 'deepspeed' and "
                 "'fsdp', and pass the config as zerograph_config."
             )
+        compile_around(self.model)
         module_state = module_state_of(self.model)
         if zerograph_config is None and module_state is not None:
             self.zerograph_config = module_state.zero_state.config

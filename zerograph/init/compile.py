@@ -29,6 +29,7 @@ from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
 from zerograph.planning.planner import Planner
 from zerograph.process_groups import join_group, node_size_in, pick_device, use_share_of_cores
+from zerograph.quantized.modules import pack_model
 from zerograph.sharding.layout import Layout, ParamSpec, build_layout
 from zerograph.state import ZeroState
 from zerograph.tensors import sharded_tensor
@@ -77,6 +78,8 @@ def _compile(
     group_state = group_state_of(group, config.timeout)
     context.finish_early(model)
     replace_retired(model.modules())
+    with context.suspended():
+        pack_model(model, device, config.compute_dtype)
 
     own_experts = experts.assign(model, config, group)
     with experts.only(own_experts):
@@ -138,6 +141,13 @@ def _compile_again(model: nn.Module, changed: str) -> None:
                 "other settings. Finish the model before compiling it."
             )
     _replace_states(model, config, guards, doing)
+
+
+def compile_around(model: nn.Module) -> None:
+    """Compile a wrapper of a compiled model, such as PEFT's, with that model's settings."""
+    compiled = (name for name, module in model.named_modules() if module_state_of(module))
+    if name := next(compiled, None):
+        _compile_again(model, name)
 
 
 def compile_with(model: nn.Module, config: Config) -> None:

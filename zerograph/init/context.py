@@ -23,6 +23,8 @@ from zerograph.errors import ConfigError
 from zerograph.init.pager import InitGroup, Pager
 from zerograph.lookup import current, replace_retired
 from zerograph.process_groups import join_group, pick_device
+from zerograph.quantized.codecs import has_codec
+from zerograph.quantized.modules import pack
 from zerograph.sharding.mesh import MeshDim, hpz_mesh_dim
 from zerograph.state import lookup
 
@@ -148,6 +150,11 @@ class _Work:
             return None
         self._modules.add(module)
         parameter = current(parameter)
+        if self.shards[-1] and _is_quantized(parameter):
+            sharder = self.init_groups[-1].sharder
+            with suspended(), _torch.without_mode(self.pager):
+                place = sharder.communicator.device, sharder.config.compute_dtype
+                parameter = pack(module, name, parameter, *place)
         is_ours = type(parameter) is nn.Parameter and parameter.layout == torch.strided
         if self.shards[-1] and is_ours and not parameter.is_meta and lookup(parameter) is None:
             self.pager.follow(parameter, f"{type(module).__name__}.{name}", self.init_groups[-1])
@@ -156,6 +163,12 @@ class _Work:
     def _module(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
         if _work() is self:
             self._modules.add(module)
+
+
+def _is_quantized(parameter: Any) -> bool:
+    """Whether it has its final values. A 4-bit layer is built with others, and quantized later."""
+    is_final = getattr(parameter, "bnb_quantized", True)
+    return has_codec(parameter) and is_final and not (parameter.requires_grad or parameter.is_meta)
 
 
 def _hpz_groups(block: Init, group: dist.ProcessGroup, work: _Work) -> list[list[int]]:

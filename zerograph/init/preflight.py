@@ -18,6 +18,8 @@ from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
 from zerograph.init.context import init_group_of
 from zerograph.lookup import current
+from zerograph.quantized.codecs import has_codec
+from zerograph.quantized.modules import require_frozen
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
 from zerograph.state import ZeroState, zero_states
@@ -70,13 +72,17 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
                 f"'{name}' is sharded, and stage 0 shards nothing. Choose a higher stage, or "
                 "give Init this config."
             )
+        if has_codec(parameter):
+            require_frozen(name, parameter)
+            continue
         plain = type(parameter) in (nn.Parameter, NarrowedParameter, WholeTensor) or _is_from_init(
             parameter
         )
         if not plain or parameter.layout != torch.strided or id(parameter) in taken:
             raise UnsupportedError(
                 f"'{name}' is a {type(parameter).__name__} with layout {parameter.layout}. Only "
-                "plain dense parameters can be sharded, and each by one model only."
+                "dense parameters, 4-bit weights and frozen subclasses with __tensor_flatten__ or "
+                "FSDP2's hooks can be sharded, and each by one model only."
             )
 
 
@@ -160,6 +166,7 @@ def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]
     facts["The config's 'timeout'"] = f"{config.timeout:g}"
     for spec, parameter in zip(layout.specs, model.parameters(), strict=True):
         state = "" if parameter.requires_grad else ", frozen"
+        state += f", quantized as {spec.quantized}" if spec.quantized else ""
         state += "".join(f", tied to '{name}'" for name in spec.names[1:])
         facts[f"'{spec.name}'"] = f"{spec.shape} {parameter.dtype}{state}"
     if config.quantized_gradients:

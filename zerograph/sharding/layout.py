@@ -15,7 +15,7 @@ from torch import nn
 from zerograph.config import DTYPES, Config
 from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
 from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement, choose_placements
-from zerograph.sharding.units import Use, find_experts, find_uses
+from zerograph.sharding.units import CODECS_MARK, Use, find_experts, find_uses
 
 # Generated kernels assume aligned inputs, and NCCL is fastest on them.
 _ALIGNMENT = 256
@@ -40,6 +40,8 @@ class ParamSpec:
     sharding: ShardingSpec
     placement: OffloadPlacement = ON_DEVICE
     dim: int = 0  # along which it is sharded
+    # The format and the shape of the quantized weight whose bytes it holds, as in "nf4 64x32".
+    quantized: str | None = None
 
     # Users' passes know these fields by the following names too.
     spread = property(lambda self: self.sharding)
@@ -67,6 +69,11 @@ class ParamSpec:
     @functools.cached_property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def model_numel(self) -> int:
+        """How many of the model's parameters it stands for."""
+        return _model_numel(self.numel, self.quantized)
 
     @property
     def nbytes(self) -> int:
@@ -226,7 +233,9 @@ def build_layout(
     # A unit is the parameters that the same places read. Small ones go by dtype instead.
     members: dict[tuple[torch.dtype | tuple[str, ...], int], list[nn.Parameter]] = defaultdict(list)
     for parameter, own in uses_of.items():
-        small = parameter.numel() < config.persistence_threshold
+        small = (
+            _model_numel(parameter.numel(), _quantized_as(own[0])) < config.persistence_threshold
+        )
         places = tuple(dict.fromkeys(use.place for use in own))
         members[dtypes[parameter] if small else places, ep_sizes.get(parameter, 1)].append(
             parameter
@@ -263,6 +272,7 @@ def build_layout(
                 sharding=sharding,
                 placement=placements[index[parameter]],
                 dim=dim,
+                quantized=_quantized_as(uses_of[parameter][0]),
             )
             # A strided shard arrives in another buffer, which has the padding.
             numel = spec.chunk * ranks if sharded and not spec.is_strided else spec.numel
@@ -326,6 +336,15 @@ def picked_columns(config: Config, spec: ParamSpec) -> int:
 def aligned(nbytes: int) -> int:
     """The size rounded up, so that what follows it in a buffer is aligned."""
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _model_numel(numel: int, quantized: str | None) -> int:
+    return math.prod(map(int, quantized.split()[1].split("x"))) if quantized else numel
+
+
+def _quantized_as(use: Use) -> str | None:
+    codec: str = vars(use.module).get(CODECS_MARK, {}).get(use.name.rpartition(".")[2], "")
+    return codec.rpartition(" ")[0] or None
 
 
 def _compute_dtype(uses: list[Use], config: Config) -> torch.dtype:

@@ -13,6 +13,8 @@ _PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 LEAF_MARK = "_zerograph_leaf"
 # The one by which a list of experts says over how many ranks they are split.
 EXPERTS_MARK = "_zerograph_ep_size"
+# The one by which a module names the codec of each of its packed weights.
+CODECS_MARK = "_zerograph_codecs"
 
 
 class Use(NamedTuple):

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.capture.modules import uninstalled
+from zerograph.errors import UnsupportedError
 from zerograph.lookup import unwrapped, zero_state_of
+from zerograph.quantized.modules import codecs_of
 from zerograph.state import ZeroState, lookup
 
 _CALL = "zerograph.named_full_parameters"
@@ -21,34 +23,34 @@ def named_full_parameters(
     """Yield a whole copy of each parameter on the device, as a rollout engine loads them.
 
     All ranks iterate together. A rank holds one layer's weights at a time, and the model does not
-    change.
+    change. Quantized weights come dequantized.
 
     Args:
         model: A compiled model.
         dtype: For the floating parameters. By default the compute dtype.
         merge_adapters: Whether a PEFT model gives the names and values of `merge_and_unload()`.
     """
-    zero_state, model = zero_state_of(model), unwrapped(model)
-    zero_state.require_consistent()
-    zero_state.require_whole_model(_CALL)
-    peft = sys.modules.get("peft") if merge_adapters else None
+    peft, model = sys.modules.get("peft") if merge_adapters else None, unwrapped(model)
     if peft is not None and isinstance(model, peft.PeftModel):
         model = model.get_base_model()
+    zero_state = zero_state_of(model)
+    zero_state.require_consistent()
+    zero_state.require_whole_model(_CALL)
     seen: set[int] = set()
-
-    def cast(whole: Tensor, usual: torch.dtype | None) -> Tensor:
-        return whole.to(dtype or usual or whole.dtype) if whole.is_floating_point() else whole
+    compute_dtype = zero_state.config.compute_dtype
 
     def visit(module: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
         if peft is not None and _has_adapters(module, peft):
             for name, merged in _merged(module, zero_state).named_parameters(path):
-                yield name, cast(merged.detach(), zero_state.config.compute_dtype)
+                is_cast = merged.is_floating_point() and (dtype or compute_dtype)
+                yield name, merged.detach().to(dtype or compute_dtype if is_cast else merged.dtype)
             return
         for name, parameter in module.named_parameters(path, recurse=False):
             if id(parameter) not in seen and (sharded := lookup(parameter)) is not None:
                 seen.add(id(parameter))
                 narrow = dtype or sharded.spec.dtype if parameter.is_floating_point() else None
-                yield name, _gather(parameter, zero_state, narrow)
+                whole = _gather(parameter, zero_state, narrow)
+                yield name, _values_of(module, name, whole, dtype or compute_dtype)
         for name, child in module.named_children():
             yield from visit(child, f"{path}.{name}" if path else name)
 
@@ -62,6 +64,11 @@ def _gather(parameter: Tensor, zero_state: ZeroState, dtype: torch.dtype | None 
     return zero_state.sharder.whole(parameter, sharded.spec, dtype)
 
 
+def _values_of(module: nn.Module, name: str, whole: Tensor, dtype: torch.dtype | None) -> Tensor:
+    codec = codecs_of(module).get(name.rpartition(".")[2])
+    return whole if codec is None else codec.dequantize(whole, dtype or torch.float32)
+
+
 def _has_adapters(module: nn.Module, peft: Any) -> bool:
     kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper
     return isinstance(module, kinds)
@@ -73,6 +80,15 @@ def _merged(layer: nn.Module, zero_state: ZeroState) -> nn.Module:
     wholes = {id(p): nn.Parameter(_gather(p, zero_state), False) for p in layer.parameters()}
     with uninstalled(layer):
         twin: Any = copy.deepcopy(layer, wholes)
+    if codecs_of(base := getattr(twin, "base_layer", twin)):
+        # PEFT would quantize the sum again, which rounds most of an adapter away.
+        values = _values_of(base, "weight", base._packed_weight, None)
+        plain = nn.Linear(1, 1, device="meta")
+        deltas = map(twin.get_delta_weight, twin.active_adapters)
+        plain.weight, plain.bias = nn.Parameter(sum(deltas, values), False), base.bias
+        if twin.lora_variant:
+            raise UnsupportedError(f"{_CALL} merges only plain LoRA into a quantized weight.")
+        return plain
     if hasattr(twin, "unload_and_optionally_merge_module"):
         return twin.unload_and_optionally_merge_module(True, False, None)  # type: ignore[no-any-return]
     twin.merge()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
+from zerograph.quantized.modules import entries_of, named_codecs
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
@@ -52,4 +53,8 @@ def whole_state_dict(
     if not keep:
         return {}
     state.update({name: copies.get(id(value), value) for name, value in state.items()})
+    for name, codec in named_codecs(model):
+        if name in state:
+            entries = entries_of(name, codec, state[name].to(zero_state.device))
+            state.update({key: value.cpu() for key, value in entries.items()})
     return state
