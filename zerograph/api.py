@@ -26,6 +26,10 @@ from zerograph.errors import ConfigError, RankMismatchError, UnsupportedError, b
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS
+from zerograph.optim.choose_update import with_optimizer
+from zerograph.optim.from_config import footprint_of
+from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
+from zerograph.state import ZeroState
 
 Batch = TypeVar("Batch")
 
@@ -103,7 +107,7 @@ def explain(
             inter_node_bandwidth,
             latency,
         ),
-        optimizer_states=2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
+        optimizer_states=_footprint(zero_state),
         coalescing=zero_state.coalescing,
         orders={direction: ran.order for direction, ran in zero_state.ran.items()},
         group_size=zero_state.ran["backward"].micro_batches,
@@ -114,6 +118,19 @@ def explain(
         traffic=dataclasses.asdict(zero_state.communicator.traffic)
         | {"host_bytes": sum(stream.moved_bytes for stream in zero_state.copy_engine.streams)},
     )
+
+
+def _footprint(zero_state: ZeroState) -> OptimizerFootprint:
+    """Return that of the optimizers which the model has met, or else that of the config's."""
+    footprint = zero_state.optimizer_states
+    if footprint is None and not zero_state.optimizers:
+        with contextlib.suppress(ConfigError):
+            block = zero_state.config.optimizer
+            return footprint_of(block, zero_state.layout, zero_state.planner.trainable)
+    footprint = footprint or ADAMW
+    for optimizer in zero_state.optimizers:
+        footprint = with_optimizer(footprint, optimizer, zero_state)
+    return footprint
 
 
 def invalidate(model: nn.Module) -> None:

@@ -45,6 +45,7 @@ from zerograph.runtime.orders import Ran
 from zerograph.runtime.token_dispatch import TokenDispatcher
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import MemoryPlan, smallest_budget
+from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.placement import Tier
 
 _numbers = itertools.count()
@@ -250,8 +251,8 @@ class ZeroState:
         self.memory_limit: LimitKeeper | None = None
         # That of the latest training forward, under a memory limit.
         self.memory_plan: MemoryPlan | None = None
-        # How many tensors of a master's size the optimizer keeps, once it has stepped.
-        self.optimizer_states: int | None = None
+        # What the optimizers keep and send, once one has stepped.
+        self.optimizer_states: OptimizerFootprint | None = None
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Updates, such as ZenFlow's, that hold optimizer state until they `fold` it back.
         self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()

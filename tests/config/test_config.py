@@ -321,7 +321,7 @@ def test_check_prints_the_resolved_config_and_the_kind_of_each_key(tmp_path, cap
         ({"optimizer": {"type": "Lamb"}}, "'optimizer.type' is 'Lamb'"),
         ({"optimizer": {"type": "Adam", "params": {"momentum": 0}}}, "momentum' is not a known"),
         ({"optimizer": {"type": "SGD", "params": {"lr": -1}}}, "'optimizer.params'.*: -1"),
-        ({"optimizer": {"type": "Muon"}, "zero_optimization": True}, "Muon needs whole tensors"),
+        ({"optimizer": {"type": "LBFGS"}, "zero_optimization": True}, "LBFGS needs whole tensors"),
         ({"scheduler": {"type": "WarmupDecay"}}, "Did you mean 'WarmupDecayLR'"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "'scheduler.params.total_num_steps' is missing"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_type": "cos"}}}, "'warmup_type'"),

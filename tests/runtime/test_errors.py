@@ -126,7 +126,7 @@ def test_changes_to_a_compiled_model(world):
         model(data(0))
 
 
-@pytest.mark.parametrize("name", ["Muon", "LBFGS", "Adafactor"])
+@pytest.mark.parametrize("name", ["LBFGS", "SparseAdam"])
 @on_ranks(2)
 def test_optimizers_that_need_whole_matrices(world, name):
     model = world.compile(nn.Linear(6, 5, bias=False))

@@ -8,3 +8,4 @@ from torch.utils._pytree import tree_any_only, tree_flatten, tree_leaves, tree_m
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.dtensors import *  # noqa: F403
 from zerograph._torch.eager import *  # noqa: F403
+from zerograph._torch.optimizers import *  # noqa: F403

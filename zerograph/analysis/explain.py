@@ -13,6 +13,7 @@ from zerograph.passes import ir
 from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import Direction, EagerGradients, EagerRead, HandOver, Piece
 from zerograph.schedule.order import ExecutionOrder, order_of
+from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import Layout
 
 
@@ -21,7 +22,7 @@ def explain_pieces(
     planner: Planner,
     pieces: Mapping[Direction, Sequence[Piece]],
     assumptions: Assumptions,
-    optimizer_states: int,
+    optimizer_states: OptimizerFootprint,
     coalescing: bool = False,
     orders: Mapping[Direction, ExecutionOrder | None] | None = None,
     group_size: int = 1,

@@ -11,6 +11,7 @@ import torch
 from zerograph.config import Config
 from zerograph.schedule.nodes import Formula
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT, BackendTraits
+from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import Layout, ParamSpec, picked_columns
 from zerograph.sharding.mesh import MeshDim
 from zerograph.sharding.placement import Tier
@@ -126,6 +127,11 @@ def reduction_bytes(
     return _sum_up(layout, traits, stages)
 
 
+def update_bytes(layout: Layout, traits: BackendTraits, footprint: OptimizerFootprint) -> Sent:
+    """What rank 0 sends in the all-to-alls of the optimizers' steps."""
+    return _sum_up(layout, traits, list(footprint.sent.values()))
+
+
 def secondary_bytes(layout: Layout) -> int:
     """Return the bytes of hpZ's secondary shards."""
     return sum(
@@ -164,7 +170,7 @@ def model_states(
     layout: Layout,
     config: Config,
     trainable: frozenset[int],
-    optimizer_states: int,
+    optimizer_states: OptimizerFootprint,
     tier: Tier = "device",
 ) -> dict[str, Formula]:
     """Return the bytes of parameters, gradients and optimizer state on one tier."""
@@ -182,11 +188,15 @@ def model_states(
         add("parameters", placement.master, own)
         if param in trainable:
             postponed = postponed_bytes(config, spec)
-            add("optimizer", placement.state, optimizer_states * own)
+            moments = 0 if param in optimizer_states.tensors else optimizer_states.moments
+            add("optimizer", placement.state, moments * own)
+            for state in optimizer_states.tensors.get(param, ()):
+                nbytes = shard_elements(layout, state) * state.master_dtype.itemsize
+                add("optimizer", placement.state, nbytes)
             if config.zenflow and placement.state != "device":
                 # The picked columns' moments, and an update that waits to be installed.
                 waiting = postponed * config.overlap_step
-                add("optimizer", "device", optimizer_states * (own - postponed) + waiting)
+                add("optimizer", "device", moments * (own - postponed) + waiting)
                 add("gradients", "cpu", postponed + waiting)
             if config.stage < 2:
                 add("gradients", "device", spec.numel * spec.grad_dtype.itemsize)

@@ -29,6 +29,7 @@ from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
 from zerograph.schedule.plan import Level, MemoryPlan, smallest_budget
+from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
 from zerograph.state import ZeroState
 
 # The rest of what `"auto"` finds free is for the allocator's fragments and for NCCL's buffers.
@@ -47,7 +48,7 @@ class _Loop(NamedTuple):
     micro_steps: int
     uses_no_sync: bool = False
     coalescing: bool = False
-    optimizer_states: int = 2
+    optimizer_states: OptimizerFootprint = ADAMW
     holds_outputs: bool = False  # of one forward, until the next has ended
 
 
@@ -188,7 +189,7 @@ class MemoryLimit:
             ACCUMULATING if accumulates and loop.micro_steps == 1 else loop.micro_steps,
             loop.uses_no_sync or waits,
             loop.coalescing or zero_state.coalescing,
-            2 if zero_state.optimizer_states is None else zero_state.optimizer_states,
+            zero_state.optimizer_states or ADAMW,
             loop.holds_outputs or bool(held),
         )
         self._set_loop(seen)
@@ -247,7 +248,7 @@ class MemoryLimit:
         own = Planner(planner.config, planner.layout, planner.traits, model)
         own.budget = planner.budget
         given = usual_assumptions(zero_state.device.type, 1)
-        peak = explain_pieces(model, own, pieces, given, 2).to_dict()["memory"]["peak_bytes"]
+        peak = explain_pieces(model, own, pieces, given, ADAMW).to_dict()["memory"]["peak_bytes"]
         if peak > _TOLERANCE * self._limit:
             warnings.warn(
                 f"The captured step takes about {format_bytes(peak)}, which is over "

@@ -36,6 +36,7 @@ from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
 from zerograph.schedule.nodes import Compute
 from zerograph.schedule.plan import Level, MemoryPlan
+from zerograph.sharding.footprint import OptimizerFootprint
 
 # The cost model does not see every temporary of a kernel.
 MARGIN = 1.03
@@ -111,7 +112,7 @@ class MemoryPlanner:
         planner: The model's.
         traces: The model's.
         given: The machine's rates, the inputs' sizes and the number of micro-steps.
-        optimizer_states: How many tensors of a master's size the optimizer keeps.
+        optimizer_states: What the optimizers keep.
         has_host_link: Whether the device has memory of its own, which activations can leave.
         coalescing: Whether the step runs inside `coalesce_grad_reduction`.
         held_outputs: The bytes of earlier outputs that the script keeps during the forward, or
@@ -124,7 +125,7 @@ class MemoryPlanner:
         planner: Planner,
         traces: Traces,
         given: Assumptions,
-        optimizer_states: int,
+        optimizer_states: OptimizerFootprint,
         *,
         has_host_link: bool,
         coalescing: bool = False,

@@ -58,8 +58,9 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     if (unused := point(states) - point(peak)) > 0:
         peak = states
         at_peak["gradients"] += unused
-    sent = total(event.phase.repeats * event.sent for event in events)
-    far = point(total(event.phase.repeats * event.far for event in events))
+    update = formulas.update_bytes(layout, job.traits, job.optimizer_states)
+    sent = total(event.phase.repeats * event.sent for event in events) + update.sent
+    far = point(total(event.phase.repeats * event.far for event in events) + update.far)
     flops = total(event.phase.repeats * event.flops for event in events)
     model_share = sum(spec.nbytes for spec in layout.specs) * (ranks - 1) / ranks
 
@@ -78,7 +79,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
             "disk_bandwidth": given.disk_bandwidth,
             "ranks_per_node": layout.node_size,
             "transport": job.traits.name,
-            "optimizer_states": job.optimizer_states,
+            "optimizer_states": job.optimizer_states.moments,
         },
         "nodes": [_node(layout, point, *pair) for pair in zip(events, timing.spans, strict=True)],
         "left_schedule": {way: where.describe(layout) for way, where in departures.items()},
@@ -94,6 +95,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
         },
         "traffic": {
             "sent_bytes_per_step": point(sent),
+            "optimizer_bytes_per_step": point(update.sent),
             "inside_node_bytes_per_step": point(sent) - far,
             "between_nodes_bytes_per_step": far,
             "model_sizes_per_step": point(sent) / model_share if model_share else 0.0,

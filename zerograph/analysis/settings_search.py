@@ -12,7 +12,7 @@ from zerograph.analysis import formulas
 from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.formulas import BATCH, RANKS, Point
 from zerograph.analysis.memory_planning import MARGIN, MemoryPlanner, Traces
-from zerograph.optim.from_config import states_kept
+from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
 from zerograph.schedule.plan import MemoryPlan
 from zerograph.sharding.placement import Tier
@@ -141,18 +141,20 @@ class Search:
         return {s: batch if s is BATCH else size for s, size in self.given.sizes.items()}
 
     def _memory_planner(self, planner: Planner) -> MemoryPlanner:
-        states = states_kept(planner.config.optimizer)
+        states = footprint_of(planner.config.optimizer, planner.layout, planner.trainable)
         return MemoryPlanner(
             self.model, planner, self.traces, self.given, states, has_host_link=self.has_host_link
         )
 
     def _holds_states(self, planner: Planner) -> bool:
+        if planner.config.offload_optimizer and offload_problem(planner.config.optimizer):
+            return False
         fits_host = self._states(planner, "cpu") <= self.host_limit
         return fits_host and self._states(planner, "device") * MARGIN <= self.limit
 
     def _states(self, planner: Planner, tier: Tier) -> int:
         config, layout = planner.config, planner.layout
-        optimizer_states = states_kept(config.optimizer)
+        optimizer_states = footprint_of(config.optimizer, layout, planner.trainable)
         kinds = formulas.model_states(layout, config, planner.trainable, optimizer_states, tier)
         return Point({RANKS: layout.world_size})(formulas.total(kinds.values()))
 

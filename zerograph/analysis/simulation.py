@@ -40,6 +40,7 @@ from zerograph.schedule.nodes import (
 from zerograph.schedule.order import ExecutionOrder
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
+from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import Algorithm
 from zerograph.sharding.placement import Tier
@@ -57,7 +58,7 @@ class Job:
     pieces: Mapping[Direction, Sequence[Piece]]
     orders: Mapping[Direction, ExecutionOrder]
     schedules: Schedules
-    optimizer_states: int = 2  # tensors of a master's size
+    optimizer_states: OptimizerFootprint = ADAMW
     buffer_bytes: int = 0
     update: UpdateSchedule = field(default_factory=UpdateSchedule)
     group_size: int = 1  # how many micro-batches pass each block together
@@ -493,7 +494,8 @@ class Copies:
         for _, placement, runs in job.update.portions:
             trained = (run for run in runs if run.param in job.trainable)
             each = sum((run.stop - run.start) * self._master_size(run.param) for run in trained)
-            tiers: list[Tier] = [placement.master, *[placement.state] * job.optimizer_states]
+            moments = job.optimizer_states.moments
+            tiers: list[Tier] = [placement.master, *[placement.state] * moments]
             away = sum(tier != placement.gradient for tier in tiers)
             sizes.append(
                 (each, each * away * (placement.gradient == "device"), each * tiers.count("nvme"))

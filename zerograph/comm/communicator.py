@@ -182,12 +182,17 @@ class Communicator:
         transfer.tensors.clear()
 
     def exchange(
-        self, mesh_dim: MeshDim, out: Tensor, sent: list[int], received: list[int]
+        self,
+        mesh_dim: MeshDim,
+        out: Tensor,
+        sent: list[int],
+        received: list[int],
+        what: str = "tokens",
     ) -> Tensor:
         """Run an all-to-all with these numbers of rows, and return the rows that arrive."""
         into, group = out.new_empty(sum(received), *out.shape[1:]), self.over(mesh_dim).group
         work = dist.all_to_all_single(into, out.contiguous(), received, sent, group, async_op=True)
-        self.wait(Transfer("exchanging tokens", [work], [out]))
+        self.wait(Transfer(f"exchanging {what}", [work], [out]))
         rows_away = len(out) - sent[mesh_dim.position(self.rank)]
         self.traffic.sent_bytes += rows_away * out[:1].nbytes
         return into

@@ -1,7 +1,9 @@
 """The `optimizer` and `scheduler` blocks: which class each names, and with which arguments."""
 
+import importlib
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,60 @@ from zerograph.errors import bad_value, shown
 _IMPLEMENTATION = ("torch_adam", "fp32_optimizer_states", "set_grad_none")
 _ADAM_ALIASES = ("adam", "fusedadam", "cpuadam", "deepspeedcpuadam")
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
+# Other libraries' optimizers, by the names that transformers' Trainer has for them.
+_OF_LIBRARIES = {
+    "adamw_bnb_8bit": ("bitsandbytes.optim", "AdamW8bit"),
+    "adamw_torch_8bit": ("torchao.optim", "AdamW8bit"),
+}
+
+
+@dataclass(frozen=True)
+class Muon:
+    """The arguments of the type "Muon", which as in DeepSpeed is Muon beside Adam.
+
+    The defaults are DeepSpeed's. Its two `ns_method`s are the same iteration, up to rounding.
+    """
+
+    params: Any
+    lr: float | None = None
+    muon_lr: float | None = None
+    adam_lr: float | None = None
+    weight_decay: float = 0.0
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_method: str = "gram"
+    ns_steps: int | None = None
+    ns_coefficients: tuple[float, float, float] | None = None
+    adjust_lr_fn: str | None = None
+    per_head_muon: bool = False
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = 1e-10
+    adam_w_mode: bool = True
+
+    def __post_init__(self) -> None:
+        if self.ns_method not in ("gram", "standard"):
+            raise ValueError("'ns_method' is neither 'gram' nor 'standard'")
+        if self.per_head_muon:
+            raise ValueError("'per_head_muon' is not supported")
+
+    def of_muon(self) -> dict[str, Any]:
+        """Return the arguments for `torch.optim.Muon`."""
+        names = "weight_decay", "momentum", "nesterov", "ns_steps", "ns_coefficients"
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {"lr": self._rate(self.muon_lr, 0.02), "adjust_lr_fn": self.adjust_lr_fn, **given}
+
+    def of_adam(self) -> dict[str, Any]:
+        """Return the arguments for `torch.optim.Adam`."""
+        return {
+            "lr": self._rate(self.adam_lr, 3e-4),
+            "betas": self.betas,
+            "eps": self.eps,
+            "weight_decay": self.weight_decay,
+            "decoupled_weight_decay": self.adam_w_mode,
+        }
+
+    def _rate(self, own: float | None, default: float) -> float:
+        return next(rate for rate in (own, self.lr, default) if rate is not None)
 
 
 def _classes(base: type, *modules: Any) -> dict[str, type]:
@@ -24,7 +80,7 @@ def _classes(base: type, *modules: Any) -> dict[str, type]:
 
 
 _CLASSES = {
-    "optimizer": _classes(torch.optim.Optimizer, torch.optim),
+    "optimizer": _classes(torch.optim.Optimizer, torch.optim) | {"muon": Muon},
     "scheduler": _classes(lr_scheduler.LRScheduler, lr_scheduler, lr_schedulers),
 }
 
@@ -104,6 +160,18 @@ def resolve(name: str, block: Mapping[str, Any], problems: list[str]) -> Resolve
     if recipe is None or len(problems) > known:
         return None
     kind = _CLASSES[name].get(recipe["type"].lower())
+    if name == "optimizer" and (place := _OF_LIBRARIES.get(recipe["type"].lower())):
+        try:
+            kind = getattr(importlib.import_module(place[0]), place[1])
+        except ImportError as error:
+            library = place[0].partition(".")[0]
+            problems.append(
+                f"'{name}.type' is {shown(recipe['type'])}: {error}. Install {library}."
+            )
+            return None
+        # Their signatures have no types, and "auto" means the default.
+        given = recipe["params"].items()
+        recipe["params"] = {k: v for k, v in given if k == "lr" or not values.is_unset(v)}
     if kind is None:
         match = values.closest(recipe["type"], [k.__name__ for k in _CLASSES[name].values()])
         remedy = f"Did you mean '{match}'? Otherwise" if match else "Name one of torch's, or"
@@ -124,6 +192,8 @@ def resolve(name: str, block: Mapping[str, Any], problems: list[str]) -> Resolve
             problems.append(f"'{name}.params.{key}' is missing. {kind.__name__} needs it.")
     if len(problems) > known:
         return None
+    if kind is Muon and arguments.keys() >= {"muon_lr", "adam_lr"}:
+        arguments.pop("lr", None)
     left_open = [key for key, value in arguments.items() if values.is_auto(value)]
     return Resolved(kind, {k: v for k, v in arguments.items() if k not in left_open}, left_open)
 

@@ -20,7 +20,8 @@ from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.init.compile import compile_with
 from zerograph.lookup import unwrapped
-from zerograph.optim import from_config, step_hooks
+from zerograph.optim import from_config
+from zerograph.optim.choose_update import problem_with
 from zerograph.optim.zenflow import require_adam
 
 
@@ -78,7 +79,7 @@ def initialize(
     scheduler_block = settings.scheduler if lr_scheduler is None else None
     trains = optimizer is not None or settings.optimizer is not None
     if trains:
-        _rehearse(settings, optimizer, parameters, scheduler_block)
+        _rehearse(settings, model, optimizer, parameters, scheduler_block)
     elif lr_scheduler is not None:
         raise ConfigError("'lr_scheduler' needs an optimizer. Pass one, or add 'optimizer'.")
     if trains and settings.gradient_clipping is None:
@@ -150,6 +151,7 @@ def _listed(parameters: Iterable[Any]) -> list[Any]:
 
 def _rehearse(
     settings: zerograph.Config,
+    model: nn.Module,
     optimizer: Any,
     parameters: list[Any] | None,
     scheduler: Mapping[str, Any] | None,
@@ -158,7 +160,9 @@ def _rehearse(
     groups: list[Any] = [group for group in parameters or () if isinstance(group, dict)]
     if isinstance(optimizer, torch.optim.Optimizer):
         groups = optimizer.param_groups
-        if settings.stage and (problem := step_hooks.whole_tensor_problem(type(optimizer))):
+        inner = optimizer.optimizer if isinstance(optimizer, zerograph.Optimizer) else optimizer
+        offloads = bool(settings.offload_optimizer or settings.offload_param)
+        if settings.stage and (problem := problem_with(inner, offloads=offloads)):
             raise UnsupportedError(problem)
     elif optimizer is not None and not callable(optimizer):
         raise ConfigError(
@@ -167,9 +171,13 @@ def _rehearse(
         )
     elif parameters == []:
         raise ConfigError("'model_parameters' is empty. Pass model.parameters(), or groups.")
-    stand_ins = [{**group, "params": [torch.zeros(1, 1)]} for group in groups or [{}]]
+    stand_ins: list[Any] = [{**group, "params": [torch.zeros(1, 1)]} for group in groups or [{}]]
     if optimizer is None:
-        stand_in = from_config.build_optimizer(settings.optimizer, stand_ins, scheduler)
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        if settings.optimizer is not None and settings.optimizer["type"] == "Muon":
+            # Its groups follow from the parameters' shapes and names, and it allocates nothing.
+            stand_ins = list(model.parameters()) if parameters is None else parameters
+        stand_in = from_config.build_optimizer(settings.optimizer, stand_ins, scheduler, names)
     elif isinstance(optimizer, torch.optim.Optimizer):
         stand_in = torch.optim.Optimizer(stand_ins, optimizer.defaults)
     else:

@@ -1,4 +1,8 @@
-"""Hands each parameter to its update: ZenFlow's, the streamed one, or the ordinary one."""
+"""Hands each parameter to its update: ZenFlow's, the streamed one, or the ordinary one.
+
+The ordinary one is our AdamW or the optimizer's step, in which `step_hooks` runs a `ShardedUpdate`
+if the optimizer has one.
+"""
 
 from collections.abc import Sequence
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from zerograph.kernels import adamw
 from zerograph.optim import step_hooks, updates
+from zerograph.optim.sharded_update import twin_of
 from zerograph.optim.step_hooks import is_elementwise
 
 
@@ -88,15 +89,11 @@ def _step_alone(
     state: dict[str, Any],
 ) -> None:
     """Step one tensor with a copy of the optimizer, so that the original's counters stay."""
-    twin: Any = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    # A scheduler puts a `step` on the instance, which calls the original.
-    vars(twin).pop("step", None)
     master = master.detach()
     master.grad = gradient
     plain = dict.fromkeys(group.keys() & {"fused", "foreach", "capturable"}, False)
-    twin.param_groups = [{**group, **plain, "params": [master]}]
-    twin.state = defaultdict(dict, {master: state})
+    groups = [{**group, **plain, "params": [master]}]
+    twin = twin_of(optimizer, param_groups=groups, state=defaultdict(dict, {master: state}))
     step_hooks.exempt.add(twin)
     twin.step()
     state.update(twin.state[master])

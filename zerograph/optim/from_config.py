@@ -1,8 +1,8 @@
 """Builds the optimizer and the scheduler that a config describes."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -11,7 +11,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from zerograph.config import recipes
 from zerograph.errors import ConfigError
 from zerograph.lr_schedulers import WarmupLR
-from zerograph.optim.step_hooks import is_elementwise, whole_tensor_problem
+from zerograph.optim.choose_update import problem_with, update_of, with_update
+from zerograph.optim.muon_with_adam import MuonWithAdam
+from zerograph.optim.sharded_update import ShardedUpdate, members_of
+from zerograph.optim.step_hooks import is_elementwise, parameters_of
+from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
+from zerograph.sharding.layout import Layout
 
 NO_CLIPPING = (
     "The config has no 'gradient_clipping', so nothing is clipped. DeepSpeed since 0.19.3 clips "
@@ -23,8 +28,12 @@ def build_optimizer(
     block: Mapping[str, Any] | None,
     parameters: Iterable[Any],
     scheduler: Mapping[str, Any] | None = None,
+    names: Mapping[int, str] | None = None,
 ) -> Optimizer:
-    """Build the config's optimizer. Its learning rates may come from the `scheduler` block."""
+    """Build the config's optimizer. Its learning rates may come from the `scheduler` block.
+
+    Muon needs the parameters' `names`, by their `id`, unless their model is compiled.
+    """
     if block is None:
         raise ConfigError(
             "The config has no 'optimizer'. Add one, such as "
@@ -34,7 +43,7 @@ def build_optimizer(
     groups_have_rates = all(isinstance(group, dict) and "lr" in group for group in parameters)
     if groups_have_rates or _brings_rates(scheduler):
         resolved = resolved._replace(open=[key for key in resolved.open if key != "lr"])
-    return _build("optimizer", resolved, parameters)  # type: ignore[no-any-return]
+    return _build("optimizer", resolved, parameters, names)  # type: ignore[no-any-return]
 
 
 def build_scheduler(block: Mapping[str, Any], optimizer: Optimizer) -> LRScheduler:
@@ -47,7 +56,9 @@ def problems_in(fields: Mapping[str, Any]) -> list[str]:
     scheduler = (fields.get("scheduler") or {}).get("params", {})
     rates = (value for key, value in scheduler.items() if "lr" in key)
     groups = max((len(value) for value in rates if isinstance(value, list | tuple)), default=1)
-    target: Any = [{"params": [torch.zeros(1, 1, device="cpu")]} for _ in range(groups)]
+    target: Any = [
+        {"params": [torch.zeros(1, 1, device="cpu", requires_grad=True)]} for _ in range(groups)
+    ]
     for name in ("optimizer", "scheduler"):
         resolved = fields.get(name) and recipes.resolve(name, fields[name], problems)
         try:
@@ -58,24 +69,57 @@ def problems_in(fields: Mapping[str, Any]) -> list[str]:
                     target = _build(name, resolved._replace(open=[]), target)
         except ConfigError as error:
             problems.append(str(error))
-        if resolved and fields.get("stage") and (problem := whole_tensor_problem(resolved.kind)):
-            problems.append(f"'{name}.type' is not supported: {problem}")
+        if name == "optimizer" and resolved and fields.get("stage"):
+            offloads = any(map(fields.get, ("offload_optimizer", "offload_param", "zenflow")))
+            if isinstance(target, Optimizer) and (
+                problem := problem_with(target, offloads=offloads)
+            ):
+                problems.append(f"'{name}.type' is not supported: {problem}")
     return problems
 
 
-def states_kept(block: Mapping[str, Any] | None) -> int:
-    """Count the optimizer's state tensors for each parameter. The default is AdamW's two."""
+def footprint_of(
+    block: Mapping[str, Any] | None, layout: Layout, trainable: Collection[int]
+) -> OptimizerFootprint:
+    """Work out what the config's optimizer would keep and send. The default is AdamW's."""
     if block is None:
-        return 2
-    resolved = recipes.resolve("optimizer", block, [])
-    if resolved is None:
-        return 1 if block["type"].lower() == "lion" else 2
+        return ADAMW
+    if (stand_in := _stand_in(block)) is None:
+        return OptimizerFootprint(1 if block["type"].lower() == "lion" else 2)
+    if update_of(stand_in) is None:
+        (master,) = parameters_of(stand_in)
+        with torch.device("cpu"):
+            master.grad = torch.zeros(2, 2)
+            stand_in.step(lambda: 0.0)
+        state = stand_in.state[master].items()
+        return OptimizerFootprint(sum(is_elementwise(key, value, master) for key, value in state))
+    specs = {index: layout.specs[index] for index in sorted(trainable)}
+    masters = [torch.empty(s.shape, device="meta", requires_grad=True) for s in specs.values()]
+    indices = dict(zip(map(id, masters), specs, strict=True))
+    names = {key: specs[index].name for key, index in indices.items()}
+    if not masters:
+        return ADAMW
+    optimizer = _build("optimizer", _resolve("optimizer", block)._replace(open=[]), masters, names)
+    members = {indices[id(member.parameter)]: member for member in members_of(optimizer)}
+    members = {index: member._replace(spec=specs[index]) for index, member in members.items()}
+    return with_update(ADAMW, cast(ShardedUpdate, update_of(optimizer)), members)
+
+
+def offload_problem(block: Mapping[str, Any] | None) -> str | None:
+    """Return why the config's optimizer cannot step offloaded parameters, if it cannot."""
+    stand_in = None if block is None else _stand_in(block)
+    if stand_in is None or update_of(stand_in) is None:
+        return None
+    return problem_with(stand_in, offloads=True)
+
+
+def _stand_in(block: Mapping[str, Any]) -> Optimizer | None:
+    """Build the config's optimizer on one small matrix, unless it has to be passed in code."""
+    if (resolved := recipes.resolve("optimizer", block, [])) is None:
+        return None
     with torch.device("cpu"):
-        master = torch.zeros(2, 2)
-        master.grad = torch.zeros(2, 2)
-        optimizer = _build("optimizer", resolved._replace(open=[]), [master])
-        optimizer.step(lambda: torch.zeros(()))
-    return sum(is_elementwise(key, value, master) for key, value in optimizer.state[master].items())
+        master = torch.zeros(2, 2, requires_grad=True)
+        return cast(Optimizer, _build("optimizer", resolved._replace(open=[]), [master]))
 
 
 def _brings_rates(scheduler: Mapping[str, Any] | None) -> bool:
@@ -93,7 +137,9 @@ def _resolve(name: str, block: Mapping[str, Any]) -> recipes.Resolved:
     return resolved
 
 
-def _build(name: str, resolved: recipes.Resolved, first: Any) -> Any:
+def _build(
+    name: str, resolved: recipes.Resolved, first: Any, names: Mapping[int, str] | None = None
+) -> Any:
     if resolved.open:
         raise ConfigError.of(
             [
@@ -103,7 +149,8 @@ def _build(name: str, resolved: recipes.Resolved, first: Any) -> Any:
             ]
         )
     try:
-        return resolved.kind(first, **resolved.arguments)
+        built = resolved.kind(first, **resolved.arguments)
+        return MuonWithAdam(built, names) if isinstance(built, recipes.Muon) else built
     except (ValueError, TypeError, IndexError, KeyError, RuntimeError) as error:
         raise ConfigError(
             f"{resolved.kind.__name__} refuses '{name}.params', which is {resolved.arguments}: "

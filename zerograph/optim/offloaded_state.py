@@ -16,6 +16,7 @@ from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import OffloadError
 from zerograph.offload import files, storage_tiers
 from zerograph.optim import step_hooks, zenflow_columns
+from zerograph.optim.choose_update import update_of
 from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ZeroState
 
@@ -94,7 +95,7 @@ def load(
         }
     optimizer.load_state_dict({**state_dict, "state": others})
     for parameter, state in optimizer.state.items():
-        if isinstance(parameter, DTensor):
+        if isinstance(parameter, DTensor) and update_of(optimizer) is None:
             step_hooks.shard_state(state, parameter)
     step_hooks.adopt(optimizer)
     optimizer.state.update(ours)

@@ -15,6 +15,7 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import zero_state_of
 from zerograph.optim import dispatch, offloaded_state, step_hooks, updates
+from zerograph.optim.choose_update import require_supported
 from zerograph.optim.from_config import build_optimizer, build_scheduler
 from zerograph.optim.grad_norm import (
     PendingSquares,
@@ -54,7 +55,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Args:
         model: A compiled model. Its config has the settings.
-        optimizer: Any elementwise torch optimizer. By default the config's is built.
+        optimizer: Any elementwise torch optimizer, Muon, Adafactor or an 8-bit optimizer. By
+            default the config's is built.
 
     Attributes:
         optimizer: The one inside.
@@ -230,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _adopt(self) -> None:
         step_hooks.adopt(self.optimizer)
-        step_hooks.require_elementwise(self.optimizer)
+        require_supported(self.optimizer)
 
     def _zero_states(self) -> list[ZeroState]:
         own = self._zero_state

@@ -3,7 +3,8 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,11 +22,13 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import Phase
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.lookup import RetiredParameter, current
+from zerograph.optim.choose_update import require_supported, update_of, with_optimizer
+from zerograph.optim.sharded_update import ShardedUpdate, members_of, twin_of
+from zerograph.sharding.footprint import ADAMW
 from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.tensors.local_ops import is_aligned
 from zerograph.tensors.sharded_tensor import ShardedTensor, trace_as_dtensors
 
-_NEED_WHOLE_TENSORS = ("LBFGS", "Muon", "Adafactor", "SparseAdam")
 _STEP = "an optimizer step"
 
 
@@ -44,13 +47,17 @@ def zero_states_of(optimizer: Optimizer) -> list[ZeroState]:
 
 def adopt(optimizer: Optimizer) -> None:
     """Point an optimizer from before `compile` at the shards, and shard its state as they are."""
+    update = update_of(optimizer)
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
             if isinstance(old, RetiredParameter):
                 new = group["params"][position] = current(old)
+                if update is not None:
+                    update.move_settings(old, new)
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
-                    shard_state(optimizer.state[new], new)
+                    if update is None:
+                        shard_state(optimizer.state[new], new)
     for zero_state in zero_states():
         for param in zero_state.layout.uneven_params:
             state = optimizer.state.get(zero_state.params[param], {})
@@ -60,6 +67,10 @@ def adopt(optimizer: Optimizer) -> None:
             for value in state.values():
                 if type(value) is DTensor:
                     _adopt_loaded(parameter, value)
+    if update is not None and not update.problem():
+        for parameter in optimizer.state:
+            if isinstance(parameter, ShardedTensor):
+                update.shard_state(parameter)
 
 
 def _adopt_loaded(parameter: ShardedTensor, value: DTensor) -> None:
@@ -87,21 +98,6 @@ def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
 def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
     counter = key in ("step", "eta", "mu", "mu_product")
     return isinstance(value, Tensor) and value.shape == parameter.shape and not counter
-
-
-def whole_tensor_problem(kind: type) -> str | None:
-    """Return why this kind of optimizer cannot step shards, or `None` if it can."""
-    if {base.__name__ for base in kind.__mro__}.isdisjoint(_NEED_WHOLE_TENSORS):
-        return None
-    return (
-        f"{kind.__name__} needs whole tensors, and each rank holds only a shard. "
-        "Use an elementwise optimizer such as AdamW, or stage 0."
-    )
-
-
-def require_elementwise(optimizer: Optimizer) -> None:
-    if (problem := whole_tensor_problem(type(optimizer))) and _sharded(optimizer):
-        raise UnsupportedError(problem)
 
 
 def agree(
@@ -134,12 +130,24 @@ def count_edits(optimizer: Optimizer) -> None:
 def conclude(optimizer: Optimizer, zero_state: ZeroState) -> None:
     """Note the size of the optimizer's state, and start gathering the new weights."""
     zero_state.optimizers.add(optimizer)
-    if zero_state.optimizer_states is None:
-        largest = max(zero_state.params, key=lambda p: (p in optimizer.state, p.numel()))
-        state = optimizer.state.get(largest, {}).items()
-        zero_state.optimizer_states = sum(is_elementwise(k, v, largest) for k, v in state)
+    _measure(optimizer, zero_state)
     if not _torch.in_backward():
         zero_state.gather_ahead(_STEP)
+
+
+def _measure(optimizer: Optimizer, zero_state: ZeroState) -> None:
+    """Add an optimizer to the model's footprint, at its first step."""
+    measured = _measured.setdefault(zero_state, weakref.WeakSet())
+    if optimizer in measured:
+        return
+    measured.add(optimizer)
+    footprint, update = zero_state.optimizer_states or ADAMW, update_of(optimizer)
+    if not footprint.has_counted and (update is None or update.can_be_offloaded()):
+        largest = max(zero_state.params, key=lambda p: (p in optimizer.state, p.numel()))
+        state = optimizer.state.get(largest, {}).items()
+        moments = sum(is_elementwise(key, value, largest) for key, value in state)
+        footprint = replace(footprint, moments=moments, has_counted=True)
+    zero_state.optimizer_states = with_optimizer(footprint, optimizer, zero_state)
 
 
 def _facts(optimizer: Optimizer, zero_state: ZeroState) -> dict[str, str]:
@@ -167,6 +175,10 @@ def _sharded(optimizer: Optimizer) -> list[Tensor]:
 
 # Those whose steps `zerograph.Optimizer` looks after.
 exempt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# Those that each model's footprint covers.
+_measured: weakref.WeakKeyDictionary[ZeroState, weakref.WeakSet[Optimizer]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @functools.cache
@@ -176,15 +188,54 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if optimizer not in exempt:
         adopt(optimizer)
         for zero_state in zero_states_of(optimizer):
             _review_config(optimizer, zero_state)
             agree(optimizer, zero_state)
-        require_elementwise(optimizer)
+        require_supported(optimizer)
+    redirected = None
+    if (update := update_of(optimizer)) is not None and _sharded(optimizer):
+        _require_steppable(update)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        # The optimizer's own loop finds no parameter, and the update runs as its closure. So the
+        # user's step hooks still run before and after it.
+        empty = twin_of(optimizer, param_groups=[])
+        redirected = (empty,), {"closure": functools.partial(_run_update, update, closure)}
     trace_as_dtensors(True)
     interrupts.hold(True)
+    return redirected
+
+
+def _require_steppable(update: ShardedUpdate) -> None:
+    name = type(update.optimizer).__name__
+    for member in members_of(update.optimizer):
+        if member.parameter.grad is None:
+            continue
+        if member.sharded is None and isinstance(member.parameter, DTensor):
+            raise UnsupportedError(
+                f"In {name}, {member.spec.name} is a DTensor of no compiled model. Give it an "
+                "optimizer of its own."
+            )
+        if _torch.in_backward() and update.communicates(member):
+            raise UnsupportedError(
+                f"{name} needs the other ranks to update '{member.spec.name}', so it cannot step "
+                "inside a backward. Step after it."
+            )
+
+
+def _run_update(update: ShardedUpdate, closure: Callable[[], Any] | None) -> Any:
+    optimizer, loss = update.optimizer, None
+    if closure is not None:
+        with torch.enable_grad():
+            loss = closure()
+        for zero_state in zero_states_of(optimizer):
+            agree(optimizer, zero_state)
+    with torch.no_grad():
+        members = members_of(optimizer)
+        update.step([member for member in members if member.parameter.grad is not None])
+    return loss
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:

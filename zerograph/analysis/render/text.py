@@ -69,6 +69,8 @@ def figures(step: dict[str, Any]) -> list[tuple[str, list[tuple[str, str]]]]:
         ("gathers", str(traffic["all_gathers_per_step"])),
         ("reductions", str(traffic["reductions_per_step"])),
     ]
+    if traffic["optimizer_bytes_per_step"]:
+        sent.insert(1, ("  in the optimizer", format_bytes(traffic["optimizer_bytes_per_step"])))
     if given["ranks_per_node"] < step["world_size"]:
         sent[1:1] = [
             ("  inside its node", format_bytes(traffic["inside_node_bytes_per_step"])),

@@ -1,0 +1,22 @@
+"""The parts of `torch.optim.Muon` that an update of shards must repeat bit for bit."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# `torch.optim` deletes the names of its modules.
+_muon = importlib.import_module("torch.optim._muon")
+
+
+def newton_schulz(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Orthogonalize a matrix with the settings of a Muon group. One in bf16 is overwritten."""
+    settings = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    return _muon._zeropower_via_newtonschulz(matrix, *settings)  # type: ignore[no-any-return]
+
+
+def muon_rate_factor(group: Mapping[str, Any], rows: int, columns: int) -> float:
+    """Return the factor on a Muon group's learning rate, for a matrix of this shape."""
+    return float(_muon._adjust_lr(1.0, group["adjust_lr_fn"], torch.Size((rows, columns))))
