@@ -26,10 +26,10 @@ from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
-    *("speed", "traffic", "window", "prediction", "roll-call", "update", "agreement"),
+    *("speed", "traffic", "window", "prediction", "roll-call", "update", "muon", "agreement"),
     *("generation", "nodes", "offload", "offload-memory", "zenflow", "checkpoint", "limits"),
 )
-ON_GPUS = ("speed", "prediction", "update", "kernels", "generation", "offload", "zenflow")
+ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "offload", "zenflow")
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
 
 
@@ -165,9 +165,11 @@ def measure_part(
             return {"model_sizes_sent": run("traffic", "single")}
         case "window":
             return {"peak_in_model_sizes": run("window", "single", ranks=4)}
-        case "roll-call" if ranks == 1:
-            note("Leaving out roll-call, which needs several ranks.")
+        case "roll-call" | "muon" if ranks == 1:
+            note(f"Leaving out {measure}, which needs several ranks.")
             return {}
+        case "muon":
+            return {measure: run(measure, "narrow" if on_cpu else "1b")}
         case "roll-call":
             chosen = [n for n in arguments.workloads if n in ("accumulate", "single", "spare")]
             sizes = (2, 4, 8) if on_cpu else ()
@@ -235,6 +237,8 @@ def main() -> None:
     note(f"Wrote the results to {arguments.out}/")
     if not all(summary.get("losses_agree", True) for summary in results["speed"].values()):
         raise SystemExit("The contenders' losses disagree, so the timings compare different work.")
+    if not results.get("muon", {}).get("weights_agree", True):
+        raise SystemExit("The two Muons' weights differ, so the timings compare different work.")
     if any(max(case["gaps"].values()) > 1e-4 for case in results.get("agreement", {}).values()):
         raise SystemExit("The program's figures on DeepSpeed and on zerograph differ by over 1e-4.")
 

@@ -137,6 +137,20 @@ def print_tables(report: dict[str, Any]) -> None:
     if update := report.get("update"):
         rows = [(n, f"{r['seconds'] * 1e3:.1f}", f"{r['ratio']:.2f}") for n, r in update.items()]
         console.print(_table("clipping and AdamW", ("contender", "step (ms)", "ratio"), rows))
+    if muon := report.get("muon"):
+        rows = [
+            (
+                name,
+                f"{result['seconds']:.3f}",
+                f"{result['ratio']:.2f}",
+                f"{result['sent_bytes'] / 2**20:.2f}",
+                str(result["matrices"]),
+            )
+            for name, result in muon["contenders"].items()
+        ]
+        columns = "contender", "step (s)", "ratio", "sent (MiB)", "matrices"
+        console.print(_table("Muon, on the busiest rank", columns, rows))
+        console.print(f"The weights {'are equal' if muon['weights_agree'] else 'differ'}.\n")
     for key, title in _FIGURES.items():
         if cases := report.get(key):
             cases = {n: v if isinstance(v, dict) else {"": v} for n, v in cases.items()}

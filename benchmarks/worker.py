@@ -69,6 +69,8 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             return module("update").kernels(device)
         case "update":
             return module("update").whole_step(model, setting, rounds)
+        case "muon":
+            return module("muon").compare(model, setting, rounds)
         case "nodes":
             return module("nodes").compare(model, workload, rounds)
         case "generation":

@@ -32,6 +32,8 @@ def _llama(vocabulary: int, layers: int, hidden: int, inner: int, heads: int, **
 
 SHAPES = {
     "small": _llama(8192, 8, 512, 1376, 8),
+    # For Muon, whose bf16 products are slow on most CPUs.
+    "narrow": _llama(8192, 4, 128, 344, 2),
     "1B": _llama(128256, 16, 2048, 8192, 32, num_key_value_heads=8, tie_word_embeddings=True),
     "1B / 8": _llama(16032, 16, 256, 1024, 4, num_key_value_heads=1, tie_word_embeddings=True),
     "tiny": _llama(64, 32, 16, 32, 2),
@@ -54,12 +56,13 @@ WORKLOADS = {
     "long": _LONG,
     "long-checkpointing": replace(_LONG, checkpointing=True),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
+    "narrow": Workload(batch=2, sequence=256, micro_steps=1, shape="narrow"),
     "1b": _BILLION,
     "1b-of-8": replace(_BILLION, fake_ranks=8),
     "1b-offload": replace(_BILLION, offload=True),
 }
-# Those that need a GPU run only when they are asked for.
-DEFAULT_WORKLOADS = [name for name, workload in WORKLOADS.items() if workload.shape != "1B"]
+# Those that need a GPU, and Muon's, run only when they are asked for.
+DEFAULT_WORKLOADS = [name for name, own in WORKLOADS.items() if own.shape not in ("1B", "narrow")]
 
 
 def model_config(name: str | None, shape: str = "small") -> Any:

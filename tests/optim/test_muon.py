@@ -11,6 +11,9 @@ from torch import nn
 
 import zerograph
 import zerograph.deepspeed
+from benchmarks import muon as benchmark
+from benchmarks.contenders import Setting
+from benchmarks.workloads import WORKLOADS
 from tests.models import Block
 from tests.optim.sharded_updates import (
     MATRICES,
@@ -221,6 +224,20 @@ def test_what_cannot_work_is_refused_before_anything_changes(world):
         (2 * leaf).backward()
     assert not optimizer.state
     assert_same_weights(model, source)
+
+
+@pytest.mark.exhaustive
+@on_ranks(4)
+def test_the_benchmarks_peer_gives_the_same_weights_on_uneven_shards(world, tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": 6, "intermediate_size": 21, "num_attention_heads": 1}
+    folder = tmp_path / str(world.rank)
+    folder.mkdir()
+    config = {"model_type": "llama", "num_hidden_layers": 2, **sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    result = benchmark.compare(str(folder), Setting(WORKLOADS["narrow"], world.device), rounds=2)
+    ours, peer = result["contenders"].values()
+    assert result["weights_agree"] and ours["matrices"] < peer["matrices"] / 2 == 7
+    assert 0 < ours["sent_bytes"] < peer["sent_bytes"]
 
 
 def test_schedule_counts_the_state_and_the_all_to_alls(tmp_path, capsys):
