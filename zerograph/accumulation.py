@@ -95,7 +95,7 @@ def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
     if config.stage < 2 or config.capture == "model" or not torch.is_grad_enabled():
         return False
     hooks = (hook for module in model.modules() for hook in _torch.forward_hooks(module))
-    origins = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    origins = (getattr(h, "__module__", None) or "" for h in hooks if not _torch.is_hook_of_plan(h))
     has_hooks = not all(origin.startswith(_LIBRARIES) for origin in origins)
     has_hooks |= any(any(_torch.gradient_hooks(parameter)) for parameter in zero_state.params)
     if has_hooks or _torch.has_global_module_hooks():
@@ -118,10 +118,15 @@ def _groups(
             return most
         if not module_state_of(module).is_root:  # type: ignore[union-attr]
             return 1
-        return interleaver.inside(
+        size: int = interleaver.inside(
             group[0],
             lambda: zero_state.memory_limit.group_size(module, zero_state, inputs, most),  # type: ignore[union-attr]
         )
+        # The ranks of a plan's mesh must run its collectives in one order.
+        splits = filter(None, (spec.model_parallel for spec in zero_state.layout.specs))
+        for split in {split.mesh: split for split in splits}.values():
+            size = split.least(size)
+        return size
 
     group: list[MicroBatch] = []
     for call in calls:

@@ -20,7 +20,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ from torch.optim import Optimizer
 from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
+from zerograph.coordination.coordinator import Coordinator
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest, Phase
 from zerograph.errors import OffloadError, UnsupportedError
@@ -65,6 +66,7 @@ class ShardedParam:
         spec: Its shape, dtypes, unit and sharding.
         handle: The tensor that stands for it in graphs.
         description: The weight's device, dtype and shape, for the `read` marker.
+        model_parallel: The spec's, for Dynamo to guard on.
         shares_memory: Whether another master has the same elements, as after `b.data = a.data`.
     """
 
@@ -74,6 +76,7 @@ class ShardedParam:
         self.spec = spec = zero_state.layout.specs[index]
         self.handle = zero_state.runtime.handles.of(index)
         self.description = spec.describe(zero_state.device)
+        self.model_parallel = spec.model_parallel
         self.shares_memory = False
         self._zero_state = weakref.ref(zero_state)
         _sharded_params[id(self.master)] = self
@@ -144,7 +147,10 @@ class ShardedParam:
         device = self.zero_state.device if spec.placement.master == "device" else local.device
         is_cast = spec.master_dtype != spec.dtype and local.is_floating_point()
         dtype = spec.master_dtype if is_cast and local.dtype != self.master.dtype else local.dtype
-        fits = tuple(data.shape) == spec.shape and dtype in (spec.master_dtype, self.master.dtype)
+        fits = tuple(data.shape) == spec.full_shape and dtype in (
+            spec.master_dtype,
+            self.master.dtype,
+        )
         _torch.replace_data(
             self.master, _torch.dtensor_like(data, local.to(device, dtype), self.master.device)
         )
@@ -162,6 +168,21 @@ class ShardedParam:
     def token_dispatcher(self, counts: Tensor) -> TokenDispatcher:
         """Start an exchange of tokens for the MoE layer whose expert has this parameter."""
         return TokenDispatcher(self.zero_state.runtime, self.index, counts)
+
+
+class Ranks(NamedTuple):
+    """All ranks that hold a part of a model. With tensor parallelism, they are several groups."""
+
+    communicator: Communicator
+    group_state: GroupState
+
+    @property
+    def rank(self) -> int:
+        return self.communicator.rank
+
+    @property
+    def coordinator(self) -> Coordinator:
+        return self.group_state.coordinator
 
 
 class LimitKeeper(Protocol):
@@ -203,9 +224,9 @@ class ZeroState:
         self,
         planner: Planner,
         params: Sequence[nn.Parameter],
-        communicator: Communicator,
-        group_state: GroupState,
         sharder: Sharder,
+        group_state: GroupState,
+        state_of_all_ranks: GroupState,
     ) -> None:
         number = self._number = next(_numbers)
         _zero_states[number] = self
@@ -214,9 +235,10 @@ class ZeroState:
         self.layout = planner.layout
         self.params = params
         self.sharder = sharder
-        self.communicator = communicator
+        self.communicator = communicator = sharder.communicator
         self.rank, self.device = communicator.rank, communicator.device
         self.group_state, self.coordinator = group_state, group_state.coordinator
+        self.all_ranks = Ranks(sharder.all_ranks, state_of_all_ranks)
         self.runtime = Runtime(
             number,
             planner,
@@ -453,7 +475,7 @@ class ZeroState:
         """Raise unless the model can be compiled from what this rank has of it."""
         if self.group_state.busy:
             raise UnsupportedError(f"{what} cannot run inside a forward or a backward.")
-        if self.splits_experts:
+        if any(spec.is_own_expert for spec in self.layout.specs):
             raise UnsupportedError(
                 f"{what} needs all experts, and with 'ep_size' above 1 a rank has only its own. "
                 "Build and compile another model, and use load_state_dict."
@@ -470,7 +492,9 @@ class ZeroState:
 
     def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
         """Wait until all ranks make this call, and raise on all if they differ in any fact."""
-        self.group_state.assert_same_across_ranks(doing, self.config.timeout, facts)
+        # A rank that waits for its own group can still shadow that group's collectives.
+        for group_state in dict.fromkeys([self.group_state, self.all_ranks.group_state]):
+            group_state.assert_same_across_ranks(doing, self.config.timeout, facts)
 
     def reshard(self, param: int, tensor: Any) -> Any:
         """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.
@@ -479,6 +503,10 @@ class ZeroState:
         each rank saved under another persistence threshold or an earlier release.
         """
         spec = self.layout.specs[param]
+        if spec.model_parallel and isinstance(tensor, DTensor) and tensor.shape == spec.full_shape:
+            if tensor.device_mesh != spec.model_parallel.mesh:
+                return tensor
+            return self.sharder.distribute(_torch.local_tensor(tensor), spec)
         if not isinstance(tensor, DTensor) or as_sharded(spec, tensor) is spec or not spec.sharded:
             return tensor
         if (tensor.shape, tensor.device_mesh.shape) != (

@@ -66,7 +66,11 @@ def drop_a_chunk(chunks):
 
 def change(field, by):
     def edit(chunks):
-        chunks[[key for key in chunks if key.endswith("down.weight")][-1]][field] += by
+        (chunk,) = chunks[[key for key in chunks if key.endswith("down.weight")][-1]]
+        if field in ("offsets", "sizes"):
+            chunk[field][0] += by
+        else:
+            chunk[field] += by
 
     return edit
 
@@ -90,8 +94,8 @@ def test_an_index_that_is_wrong_under_right_checksums_changes_nothing(world, tmp
         (len, 1, "its world size does not match"),
         (len, 3, "its world size does not match"),
         (drop_a_chunk, 2, "do not cover .*up.weight"),
-        (change("start", 1), 2, "do not cover"),
-        (change("rows", -1), 2, "do not cover"),
+        (change("offsets", 1), 2, "do not cover"),
+        (change("sizes", -1), 2, "do not cover"),
         (change("offset", 8), 2, "does not account for its bytes"),
         (change("length", -8), 2, "does not account for its bytes"),
         (change("shape", [1]), 2, "disagree on the shape"),

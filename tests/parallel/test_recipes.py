@@ -162,20 +162,13 @@ def check_two_stages_a_rank(mesh, kind, stage):
     [
         ("ScheduleInterleaved1F1B", 3),
         slow("ScheduleLoopedBFS", 3),
-        slow("ScheduleInterleavedZeroBubble", 0),
+        ("ScheduleInterleavedZeroBubble", 3),
+        *(slow("ScheduleInterleavedZeroBubble", stage) for stage in (0, 1)),
     ],
 )
 @on_ranks(4)
 def test_a_rank_may_hold_several_stages(world, kind, stage):
     check_two_stages_a_rank(pipeline_mesh(), kind, stage)
-
-
-@on_ranks(4)
-def test_a_split_backward_raises_on_sharded_parameters(world):
-    # In a longer pipeline, the other ranks would go on waiting for the one that raises.
-    mesh = init_device_mesh("cpu", (1, 4), mesh_dim_names=("pp", "dp"))
-    with pytest.raises(RuntimeError, match="Attempted to get grad_fn, but got None"):
-        check_two_stages_a_rank(mesh, "ScheduleInterleavedZeroBubble", stage=3)
 
 
 @on_ranks(4)

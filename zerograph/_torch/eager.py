@@ -175,10 +175,11 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def hide_hooks(module: nn.Module) -> None:
-    """Give the module empty tables of hooks. The caller has its `vars`, to put them back."""
+def hide_hooks(module: nn.Module, keep: Callable[[Any], bool]) -> None:
+    """Give the module new tables with fewer hooks. The caller has its `vars`, to put them back."""
     for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-        vars(module)[name] = collections.OrderedDict()
+        hooks = vars(module)[name].items()
+        vars(module)[name] = collections.OrderedDict(pair for pair in hooks if keep(pair[1]))
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
@@ -529,3 +530,26 @@ def new_group(
 def with_torch_function() -> Any:
     """Let subclasses override torch functions again, inside a call that has turned that off."""
     return torch._C._EnableTorchFunction()
+
+
+def size_of_group(group: Any) -> int:
+    """The number of ranks in the group that a traced collective names."""
+    group = group.meta["val"] if isinstance(group, torch.fx.Node) else group
+    group = getattr(group, "real_obj", group)
+    if not isinstance(group, dist.ProcessGroup):
+        group = distributed_c10d._resolve_process_group(group)
+    return int(group.size())
+
+
+def init_fake_group(size: int) -> None:
+    """Start a default group in which this is the first rank, and collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+
+
+def all_to_all(rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Exchange equal shares of the rows, under autograd and in a way that can be traced."""
+    from torch.distributed import _functional_collectives as collectives
+
+    return collectives.all_to_all_single_autograd(rows, None, None, group)  # type: ignore[no-any-return]

@@ -117,6 +117,9 @@ class Explanation:
             formats = ", ".join(dict.fromkeys(str(spec.quantized).split()[0] for spec in packed))
             count, nbytes = sum(s.model_numel for s in packed), sum(s.nbytes for s in packed)
             lines.append(f"{count:,} of them are quantized as {formats}, in {format_bytes(nbytes)}")
+        if split := [spec for spec in self.layout.specs if spec.full_shape != spec.shape]:
+            count, part = sum(s.model_numel for s in split), sum(s.numel for s in split)
+            lines.append(f"Tensor or expert parallelism splits {count:,}, in parts of {part:,}")
         if self.job.group_size > 1:
             lines.append(f"Groups of {self.job.group_size} micro-batches pass each block together")
         if (memory := self.memory_plan) is not None:

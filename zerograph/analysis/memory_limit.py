@@ -360,7 +360,7 @@ def _as_plain_model(model: nn.Module, device: str, autocast: torch.dtype | None)
         tables = [*map(vars, (*modules, *configs)), *map(_torch.own_buffers, modules)]
         before = [(table, dict(table)) for table in tables]
         for module in modules:
-            _torch.hide_hooks(module)
+            _torch.hide_hooks(module, keep=_torch.is_hook_of_plan)
         for table in tables:
             _make_traceable(table)
         for module in modules:

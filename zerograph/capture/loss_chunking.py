@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -78,6 +79,8 @@ class LossChunking(TorchFunctionMode):
         if not (result.requires_grad and result.dim() > 1 and result.dtype != torch.float16):
             return
         if not result.is_floating_point() or result.shape[-1] < FEWEST_CLASSES:
+            return
+        if isinstance(result, DTensor):
             return
         self._note(result, _Logits(loss, width, operands, weakref.ref(result)))
 

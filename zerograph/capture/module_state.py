@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -94,11 +94,20 @@ class ParameterTable(dict[str, Any]):
 
     @torch.compiler.disable
     def __setitem__(self, name: str, tensor: Any) -> None:
+        sharded = self.compiled.get(name)
+        # transformers puts this rank's parts here during a forward, and then what it had read.
+        if sharded and sharded.model_parallel and _torch.is_dtensor(tensor):
+            tensor = sharded.master if sharded.zero_state.in_forward else tensor
         super().__setitem__(name, tensor)
         if name in self.compiled and tensor is self.compiled[name].master:
             self.in_place[name] = self.compiled[name]
         else:
             self.in_place.pop(name, None)
+
+    @torch.compiler.disable
+    def update(self, tensors: Mapping[str, Any]) -> None:  # type: ignore[override]
+        for name, tensor in tensors.items():
+            self[name] = tensor
 
     @torch.compiler.disable
     def __delitem__(self, name: str) -> None:
@@ -384,7 +393,10 @@ def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
         if not in_forward:
             zero_state.runtime.enter_backward()
         zero_state.read_eagerly.add(param)
-        return read_weight(zero_state.runtime, param)
+        weight = read_weight(zero_state.runtime, param)
+        if (split := zero_state.layout.specs[param].model_parallel) is None:
+            return weight
+        return split.for_forward(weight.as_subclass(Tensor))
 
 
 # Between two graphs these run as plain Python, and are no frames to compile.

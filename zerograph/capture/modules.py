@@ -242,7 +242,8 @@ def _weight_property(name: str) -> property:
             return vars(module)[name] if name in vars(module) else module.__getattr__(name)
         if torch.compiler.is_compiling() and sees_weights(module_state.zero_state):
             sharded = module_state.sharded_params[name]
-            return READ(sharded.handle, sharded.description)
+            weight, split = READ(sharded.handle, sharded.description), sharded.model_parallel
+            return weight if split is None else split.for_forward(weight)
         return module_state.read(name)
 
     # Pruning replaces the parameter with a plain attribute.

@@ -5,6 +5,7 @@ capture, and there are no values to run it on.
 """
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,6 +31,7 @@ from zerograph.passes import ir
 from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import Level
+from zerograph.sharding.layout import ParamSpec
 
 CPU = torch.device("cpu")
 _CALL = "zerograph_block_call"
@@ -150,7 +152,7 @@ def _capture(
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         weights = {
-            param: lambda h=handle, p=param: READ(h, layout.specs[p].describe(example.device))
+            param: functools.partial(_read, handle, layout.specs[param], example.device)
             for param, handle in zip(params, handles, strict=True)
         }
         remaining = iter(tensors)
@@ -222,6 +224,11 @@ def _capture(
         )
 
     return with_levels(levels)
+
+
+def _read(handle: Tensor, spec: ParamSpec, device: torch.device) -> Tensor:
+    weight: Tensor = READ(handle, spec.describe(device))
+    return weight if spec.model_parallel is None else spec.model_parallel.for_forward(weight)
 
 
 def _names_of(sizes: Mapping[Any, Any], example: Example) -> dict[Any, Any]:
@@ -310,7 +317,10 @@ class _Weights(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         read = super().__getitem__(name)
-        return None if read is None else read()
+        return read() if callable(read) else read
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]

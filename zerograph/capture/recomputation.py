@@ -27,6 +27,8 @@ def tag(node: fx.Node, level: Level) -> None:
     )
     is_saved = level <= Level.ATTENTION and any(part in name for part in _ATTENTION)
     is_saved |= level <= Level.PRODUCTS and name in _PRODUCTS
+    # Other ranks choose their own levels, and would not take part in a collective's repetition.
+    is_saved |= "c10d" in getattr(getattr(source, "target", None), "namespace", "")
     policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
     node.meta["recompute"] = policy
 

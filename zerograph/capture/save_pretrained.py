@@ -32,7 +32,7 @@ def with_whole_weights(
         state = holder.get("state_dict")
         if state is not None and not state:
             # That is what `full_state_dict(model, rank0_only=True)` gives the other ranks.
-            is_first = self._zerograph.zero_state.rank == 0
+            is_first = self._zerograph.zero_state.all_ranks.rank == 0
             return save_pretrained(self, *args, **kwargs) if is_first else None
         if (
             state is None
@@ -59,8 +59,8 @@ def with_whole_weights(
             }
         if holder is not kwargs:
             args, kwargs = given.args[1:], given.kwargs
-        with raise_on_all_ranks(zero_state.coordinator, "", CheckpointError):
-            if zero_state.rank == 0:
+        with raise_on_all_ranks(zero_state.all_ranks.coordinator, "", CheckpointError):
+            if zero_state.all_ranks.rank == 0:
                 with uninstalled(self), _replaced(self, copies):
                     return save_pretrained(self, *args, **kwargs)
         return None
@@ -76,7 +76,7 @@ def _on_first_rank(value: Any, zero_state: ZeroState, is_wanted: bool) -> Any:
     if is_wanted:
         with torch.no_grad():
             gathered = value.full_tensor()
-        whole = gathered.cpu() if zero_state.rank == 0 else whole
+        whole = gathered.cpu() if zero_state.all_ranks.rank == 0 else whole
     return nn.Parameter(whole, value.requires_grad) if isinstance(value, nn.Parameter) else whole
 
 

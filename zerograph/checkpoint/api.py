@@ -5,6 +5,7 @@ import copy
 import os
 import shutil
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ _HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     scheduler: Any = None,
     extra: Any = None,
     *,
@@ -52,8 +53,8 @@ def save(
     Args:
         path: A folder that all ranks share.
         model: A compiled model.
-        optimizer: A plain one or a `zerograph.Optimizer`.
-        scheduler: Anything with `state_dict` and `load_state_dict`.
+        optimizer: A plain one or a `zerograph.Optimizer`, or a list such as of Muon and AdamW.
+        scheduler: Anything with `state_dict` and `load_state_dict`, or a list of such.
         extra: This rank's numbers, strings, containers, tensors and arrays, for `load` to return.
         keep: How many saves stay in the path, this one included.
         background: Copy the shards to the host, and return while a thread writes them.
@@ -66,15 +67,16 @@ def save(
         unwrapped(model),
         Path(path).expanduser().absolute(),
     )
-    communicator, coordinator = zero_state.communicator, zero_state.coordinator
+    communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
     zero_state.require_consistent()
     begin(zero_state, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
     state = model.state_dict(keep_vars=True)
     prints = coordinator.all_gather_object(model_state.buffer_prints(state))
     with failing_on_all_ranks(zero_state, _AS_BEFORE):
-        part = writing.Part(communicator.rank)
+        is_first = zero_state.coordinator.ranks[0] == coordinator.ranks[0]
+        part = writing.Part(communicator.rank, zero_state.rank, is_first)
         model_state.collect(part, state, prints, zero_state, frozen)
-        _add_training(part, zero_state, model, optimizer, scheduler, extra)
+        _add_training(part, zero_state, model, optimizer, _as_one(scheduler), extra)
         part = part.snapshot() if background else part
     token = coordinator.all_gather_object(uuid.uuid4().hex if communicator.rank == 0 else None)[0]
     folder = folders.unfinished(path, token)
@@ -101,7 +103,7 @@ def save(
 def load(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     scheduler: Any = None,
     *,
     strict: bool = True,
@@ -125,7 +127,7 @@ def load(
         unwrapped(model),
         Path(path).expanduser().absolute(),
     )
-    communicator, coordinator = zero_state.communicator, zero_state.coordinator
+    communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
     begin(zero_state, "zerograph.load", path, optimizer, scheduler, strict)
     unchanged = "Nothing was loaded."
     with failing_on_all_ranks(zero_state, unchanged):
@@ -139,12 +141,13 @@ def load(
         # After a failed step it would only raise again.
         with contextlib.suppress(Exception):
             zero_state.fold_states()
-        stored.fit(model, optimizer)
+        optimizers = optimizer_state.by_table(optimizer)
+        stored.fit(model, optimizers.get("optimizer"))
         pieces: list[Any] = [model_state.Weights(stored, model, zero_state, strict)]
-        if optimizer is not None:
-            pieces.append(
-                optimizer_state.OptimizerState(stored, optimizer, model, communicator.rank)
-            )
+        pieces += (
+            optimizer_state.OptimizerState(stored, table, each, model, zero_state)
+            for table, each in optimizers.items()
+        )
         own = stored.parts[communicator.rank % len(stored.parts)]
         extra, generators = stored.extra(communicator.rank), stored.decode(own.get("random"))
     for piece in pieces[not strict :]:
@@ -154,7 +157,7 @@ def load(
         ):
             raise misfit(stored, f"has '{min(spare)}', which is not here")
 
-    _load_scheduler(zero_state, stored, scheduler, unchanged)
+    _load_scheduler(zero_state, stored, _as_one(scheduler), unchanged)
     zero_state.damage, earlier = _HALF_LOADED, zero_state.damage
     with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
         for piece in pieces:
@@ -167,6 +170,24 @@ def load(
     return extra
 
 
+class Schedulers(list[Any]):
+    """Several schedulers, which are saved and loaded as one."""
+
+    def state_dict(self) -> list[Any]:
+        return [(type(each).__name__, each.state_dict()) for each in self]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        theirs, ours = [kind for kind, _ in states], [type(each).__name__ for each in self]
+        if theirs != ours:
+            raise CheckpointError(f"The save has the schedulers {theirs}, and these are {ours}.")
+        for each, (_, state) in zip(self, states, strict=True):
+            each.load_state_dict(state)
+
+
+def _as_one(scheduler: Any) -> Any:
+    return Schedulers(scheduler) if isinstance(scheduler, list | tuple) else scheduler
+
+
 def _add_training(
     part: writing.Part,
     zero_state: ZeroState,
@@ -175,10 +196,10 @@ def _add_training(
     scheduler: Any,
     extra: Any,
 ) -> None:
-    communicator, keep = zero_state.communicator, part.keep
-    if optimizer is not None:
+    communicator, keep = zero_state.all_ranks.communicator, part.keep
+    for table, each in optimizer_state.by_table(optimizer).items():
         zero_state.fold_states()
-        optimizer_state.collect(part, optimizer, model)
+        optimizer_state.collect(part, table, each, model)
     part.state["extra"] = codec.encode(extra, "'extra'", keep)
     part.state["random"] = codec.encode(randomness.capture(communicator.device), "random", keep)
     if scheduler is not None:

@@ -24,9 +24,7 @@ def begin(zero_state: ZeroState, doing: str, path: Path, *arguments: Any) -> Non
         )
     plain = [each if isinstance(each, int | None) else type(each).__name__ for each in arguments]
     facts = {"The model": f"number {zero_state.communicator.model}", "The path": str(path)}
-    group_state.assert_same_across_ranks(
-        doing, zero_state.config.timeout, facts | {"The other arguments": str(plain)}
-    )
+    zero_state.assert_same_across_ranks(doing, facts | {"The other arguments": str(plain)})
     if (running := _latest.pop(group_state, None)) is not None:
         with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
             running.flush()
@@ -40,4 +38,4 @@ def failing_on_all_ranks(
     zero_state: ZeroState, consequence: str
 ) -> contextlib.AbstractContextManager[None]:
     """A block that raises `CheckpointError` on all ranks if it fails on one."""
-    return raise_on_all_ranks(zero_state.coordinator, consequence, CheckpointError)
+    return raise_on_all_ranks(zero_state.all_ranks.coordinator, consequence, CheckpointError)

@@ -36,7 +36,7 @@ def export(
     zero_state, model, folder = zero_state_of(model), unwrapped(model), Path(folder).expanduser()
     zero_state.require_consistent()
     begin(zero_state, "zerograph.export", folder)
-    coordinator, writes = zero_state.coordinator, zero_state.rank == 0
+    coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0
     kinds = whole_kinds(zero_state, model, dtype)
     pieces: dict[str, list[Piece]] = {}
     with failing_on_all_ranks(zero_state, _KEPT):
@@ -134,7 +134,7 @@ def stream(
         if len(names) > 1:
             whole = zero_state.sharder.join(whole, whole.numel(), MeshDim(len(names)), names[0])
         for name, own in zip(names, whole.reshape(len(names), *value.shape), strict=True):
-            if zero_state.rank == 0 and failure is None and name in wanted:
+            if zero_state.all_ranks.rank == 0 and failure is None and name in wanted:
                 try:
                     take(name, own)
                 except Exception as error:

@@ -11,7 +11,7 @@ from zerograph.checkpoint.folders import MANIFEST, naming, write_durably
 from zerograph.errors import CheckpointError
 
 # It grows when an older release could not read a save. Every release reads all earlier ones.
-VERSION = 2
+VERSION = 3
 
 _FRAME = re.compile(rb'\{"crc32": "([0-9a-f]{8})", "content": (.*)\}\n', re.DOTALL)
 _BLOCK = 2**22

@@ -1,6 +1,7 @@
 """Saves and loads a model's parameters and buffers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.stored import Save, misfit
-from zerograph.checkpoint.writing import Part, Rows, plain_values
+from zerograph.checkpoint.stored import Save, misfit, slices_of
+from zerograph.checkpoint.writing import Chunk, Part, plain_values
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -24,22 +25,34 @@ def specs_of(zero_state: ZeroState) -> dict[int, ParamSpec]:
 
 def add_shard(part: Part, key: str, tensor: Tensor, spec: ParamSpec) -> None:
     """Add a parameter, or a tensor sharded like it. Only the first of equal copies is written."""
-    local, sharding, rank = _torch.local_tensor(tensor), spec.sharding, part.rank
-    local = plain_values(f"'{key}'", local)
+    sharding, rank, split = spec.sharding, part.data_parallel_rank, spec.model_parallel
+    local = plain_values(f"'{key}'", _torch.local_tensor(tensor))
+    # ZenFlow's state may have fewer columns than its parameter.
+    spec = spec if split else replace(spec, shape=tuple(tensor.shape))
     if not isinstance(tensor, DTensor):
         local = spec.shard_of(local, rank)
-    is_first = sharding.data_parallel_group.position(rank) == 0
-    if is_first or (
-        spec.travels and local.numel() and sharding.replicate_group.position(rank) == 0
-    ):
-        shape, start = tuple(tensor.shape), spec.extent(rank)[0] if spec.sharded else 0
-        values = local if tensor.numel() else local.new_empty(shape)
-        part.tensors[key] = Rows(values, shape, start, spec.dim)
+    copies = sharding.replicate_group if spec.travels else sharding.data_parallel_group
+    if copies.position(rank) or not (split.is_first_copy if split else part.is_in_first_group):
+        return
+    if not tensor.numel():
+        part.tensors[key] = [Chunk.whole(local.new_empty(spec.full_shape))]
+    elif boxes := spec.boxes(rank):
+        pieces = [local[slices_of(own)] for _, own in boxes] if len(boxes) > 1 else [local]
+        part.tensors[key] = [
+            Chunk(piece, spec.full_shape, tuple(side.start for side in box))
+            for piece, (box, _) in zip(pieces, boxes, strict=True)
+        ]
 
 
 def read_shard(save: Save, key: str, spec: ParamSpec, rank: int) -> Tensor:
     """Read this rank's shard, however the tensor was sharded in the save."""
-    return save.tensor(key, spec.dim, spec.extent(rank)) if spec.sharded else save.tensor(key)
+    if spec.model_parallel is None:
+        return save.tensor(key, spec.dim, spec.extent(rank)) if spec.sharded else save.tensor(key)
+    shape = spec.shard_of(torch.empty(spec.shape, device="meta"), rank).shape
+    shard = torch.empty(shape, dtype=save.kind_of(key)[1], device="cpu")
+    for box, own in spec.boxes(rank):
+        shard[slices_of(own)] = save.box(key, box)
+    return shard
 
 
 def write_into(target: Tensor, values: Tensor) -> None:
@@ -81,7 +94,7 @@ def collect(
             key = f"model.{name}" if writer == holders[0] else f"rank-{writer}.model.{name}"
             entries[name] = {"value": {"tensor": key}}
             if writer == rank:
-                part.tensors[key] = Rows(value.detach(), tuple(value.shape))
+                part.tensors[key] = [Chunk.whole(value.detach())]
         else:
             entries[name] = {"value": codec.encode(value, f"The model's '{name}'", keep)}
     part.state["model"] = entries
@@ -93,7 +106,7 @@ class Weights:
     def __init__(self, save: Save, model: nn.Module, zero_state: ZeroState, strict: bool) -> None:
         self._save, self._model = save, model
         self._specs, self._rank = specs_of(zero_state), zero_state.rank
-        own = save.parts[self._rank % len(save.parts)]["model"]
+        own = save.parts[zero_state.all_ranks.rank % len(save.parts)]["model"]
         entries, state = save.united("model") | own, model.state_dict(keep_vars=True)
         self.names, self.saved_names = set(state), set(entries)
         self._parameters: dict[int, tuple[Tensor, str]] = {}

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -16,7 +16,9 @@ from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import Part
 from zerograph.errors import CheckpointError
 from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
+from zerograph.optim.choose_update import update_of
 from zerograph.optim.optimizer import Optimizer
+from zerograph.optim.sharded_update import ShardedUpdate, zeros
 from zerograph.sharding.layout import ParamSpec
 from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -39,32 +41,42 @@ class Member(NamedTuple):
         return None if self.sharded is None else self.sharded.spec
 
 
-def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
+def by_table(given: Any) -> dict[str, Any]:
+    """Name an optimizer, or each of a list of them, as a rank's index does."""
+    optimizers = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    return {f"optimizer-{n}" if n else "optimizer": each for n, each in enumerate(optimizers)}
+
+
+def collect(part: Part, table: str, optimizer: Any, model: nn.Module) -> None:
     """Add the optimizer to what this rank writes."""
     keep = part.keep
     inner, outer = layers_of(optimizer)
     entries: dict[str, Any] = {}
+    update = update_of(inner)
     for member in members_of(inner, model):
         name, parameter, spec, state = member.name, member.parameter, member.spec, {}
-        for key, value in inner.state.get(parameter, {}).items():
-            picked = (
-                inner.state[parameter].get("picked") if key in zenflow_columns.UNPICKED else None
-            )
+        own = inner.state.get(parameter, {})
+        own = own if update is None else update.plain_state(own)
+        specs = _state_specs(update, member, own)
+        for key, value in own.items():
+            picked = own.get("picked") if key in zenflow_columns.UNPICKED else None
             if picked is not None and spec is not None and spec.dim:
                 # Ranks hold unequal numbers of these columns, so they are saved in their places.
-                shard = zenflow_columns.OwnColumns(spec, part.rank).as_shard(value, picked)
+                shard = zenflow_columns.OwnColumns(spec, part.data_parallel_rank).as_shard(
+                    value, picked
+                )
                 value = _torch.dtensor_like(cast(DTensor, parameter), shard)
             by_rows = isinstance(value, DTensor) or step_hooks.is_elementwise(key, value, parameter)
-            if spec is not None and by_rows:
-                state[key] = {"rows": f"optimizer.{name}.{key}"}
-                add_shard(part, state[key]["rows"], value, spec)
+            if spec is not None and (by_rows or key in specs):
+                state[key] = {"rows": f"{table}.{name}.{key}"}
+                add_shard(part, state[key]["rows"], value, specs.get(key, spec))
             else:
                 state[key] = codec.encode(value, f"The optimizer's '{key}' of '{name}'", keep)
         entries[name] = {"group": member.group, "state": state}
     groups = [{k: v for k, v in g.items() if k not in _MEMBERS} for g in inner.param_groups]
     settings = {"groups": groups, "own": outer.own_state() if outer else {}}
-    part.state["optimizer_state"] = entries
-    part.state["optimizer"] = {
+    part.state[f"{table}_state"] = entries
+    part.state[table] = {
         "family": family_of(inner),
         "settings": codec.encode(settings, "The optimizer's settings", keep),
     }
@@ -73,10 +85,15 @@ def collect(part: Part, optimizer: Any, model: nn.Module) -> None:
 class OptimizerState:
     """One rank's optimizer state in a save. The constructor checks it, and allocates for it."""
 
-    def __init__(self, save: Save, optimizer: Any, model: nn.Module, rank: int) -> None:
-        self._save, self._rank = save, rank
+    def __init__(
+        self, save: Save, table: str, optimizer: Any, model: nn.Module, zero_state: ZeroState
+    ) -> None:
+        self._save, self._rank = save, zero_state.rank
         self._inner, self._outer = inner, outer = layers_of(optimizer)
-        saved = save.parts[0].get("optimizer")
+        self._update = update_of(inner)
+        saved = save.parts[0].get(table)
+        if saved is None and "optimizer" in save.parts[0]:
+            raise misfit(save, "has fewer optimizers than were given")
         if saved is None:
             raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
         self._settings = save.decode(saved["settings"])
@@ -88,8 +105,8 @@ class OptimizerState:
             raise misfit(
                 save, "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
             )
-        entries = save.united("optimizer_state")
-        entries |= save.parts[rank % len(save.parts)]["optimizer_state"]
+        entries = save.united(f"{table}_state")
+        entries |= save.parts[zero_state.all_ranks.rank % len(save.parts)][f"{table}_state"]
         members = list(members_of(inner, model))
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
@@ -124,6 +141,9 @@ class OptimizerState:
                     group[key] = value
         inner.state.clear()
         inner.state.update({member.parameter: state for member, state in self._states if state})
+        if self._update is not None and not any(isinstance(p, DTensor) for p in inner.state):
+            # The optimizer's own step will run, on whole parameters.
+            inner.state.update({p: self._update.own_state(s, p) for p, s in inner.state.items()})
         for zero_state in step_hooks.zero_states_of(inner):
             zero_state.optimizers.add(inner)
         if self._outer is not None:
@@ -136,15 +156,15 @@ class OptimizerState:
         for position, (member, saved) in enumerate(self._states):
             state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
             self._states[position] = member, state
+            specs = _state_specs(self._update, member, saved)
             for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
-                (shape, dtype), spec = self._save.kind_of(key), member.spec
-                expected = spec and (
-                    spec.shape[:1] + shape[1:] if name in zenflow_columns.UNPICKED else spec.shape
-                )
+                (shape, dtype), spec = self._save.kind_of(key), specs.get(name, member.spec)
+                is_unpicked = name in zenflow_columns.UNPICKED
+                expected = spec and (spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape)
                 if member.sharded is None or spec is None or shape != expected:
                     raise misfit(self._save, f"has '{key}' in the shape {shape}")
                 zero_state, param = member.sharded.zero_state, member.sharded.index
-                if name in zenflow_columns.UNPICKED:
+                if is_unpicked:
                     state[name] = self._allocate_unpicked(
                         zero_state, spec, name, dtype, state["picked"]
                     )
@@ -155,7 +175,11 @@ class OptimizerState:
                     (state, name, functools.partial(read_shard, self._save, key, spec, self._rank))
                 )
                 there = self._inner.state.get(member.parameter, {}).get(name)
-                if step_hooks.is_elementwise(name, there, member.parameter):
+                if name in specs:
+                    if dtype.is_floating_point != spec.master_dtype.is_floating_point:
+                        raise misfit(self._save, f"has '{key}' in {dtype}")
+                    state[name] = zeros(member.parameter, spec)
+                elif step_hooks.is_elementwise(name, there, member.parameter):
                     state[name] = there
                 else:
                     each = offloaded_state.Wanted(param, name, member.parameter.dtype)
@@ -192,6 +216,15 @@ class OptimizerState:
         if spec.dim:
             return own.unpicked_in(save.tensor(key), picked)
         return read_shard(save, key, spec, self._rank)
+
+
+def _state_specs(
+    update: ShardedUpdate | None, member: Member, keys: Collection[str]
+) -> dict[str, ParamSpec]:
+    """Describe the state of an optimizer that is not elementwise, or else nothing."""
+    if update is None or member.spec is None or member.spec.placement != ON_DEVICE:
+        return {}
+    return update.state_specs(member.spec, keys)
 
 
 def _key_of(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,21 +38,21 @@ class OwnSave(Save):
                 index = path.read_bytes()
             manifest.check(path, Seal.of([index]))
             self.parts.append(json.loads(index))
-            for key, chunk in self.parts[-1].pop("tensors").items():
-                if chunk["file"] not in manifest.files:
+            for key, own in self.parts[-1].pop("tensors").items():
+                chunks = own if isinstance(own, list) else [_as_version_3(own)]
+                if any(chunk["file"] not in manifest.files for chunk in chunks):
                     raise damaged(path, "it names a file that the manifest lacks")
-                self._chunks[key].append(chunk)
+                self._chunks[key] += chunks
         self._require_complete()
 
     def _require_complete(self) -> None:
         """Raise unless the chunks cover each tensor, and fill each file without overlap."""
         places: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for key, chunks in self._chunks.items():
-            kinds = {(tuple(c["shape"]), c["dtype"], c.get("dim", 0)) for c in chunks}
-            shape, _, dim = next(iter(kinds))
-            if len(kinds) > 1 or dim not in range(len(shape) or 1):
+            kinds = {(tuple(c["shape"]), c["dtype"], len(c["offsets"])) for c in chunks}
+            if len(kinds) != 1:
                 raise damaged(self.folder, f"its indexes disagree on the shape or dtype of '{key}'")
-            if shape and not _fill(shape[dim], {(c["start"], c["rows"]) for c in chunks}):
+            if not _cover(chunks[0]["shape"], chunks):
                 raise damaged(self.folder, f"its chunks do not cover '{key}'")
             for chunk in chunks:
                 places[chunk["file"]].append((chunk["offset"], chunk["length"]))
@@ -85,13 +86,15 @@ class OwnSave(Save):
         return tuple(first["shape"]), codec.dtype_named(first["dtype"])
 
     def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        shape, dtype = self.kind_of(key)
-        chunks, wanted = self._chunks[key], box_of(shape, dim, extent)
+        return self.box(key, box_of(self.kind_of(key)[0], dim, extent))
+
+    def box(self, key: str, box: Box) -> Tensor:
+        chunks, dtype = self._chunks[key], self.kind_of(key)[1]
         boxes = [_box(chunk) for chunk in chunks]
-        if wanted in boxes:
-            return self._read(chunks[boxes.index(wanted)])
+        if box in boxes:
+            return self._read(chunks[boxes.index(box)])
         readers = [functools.partial(self._read_part, chunk) for chunk in chunks]
-        return assemble(wanted, dtype, zip(boxes, readers, strict=True))
+        return assemble(box, dtype, zip(boxes, readers, strict=True))
 
     def _read_part(self, chunk: dict[str, Any], part: tuple[slice, ...]) -> Tensor:
         return self._read(chunk)[part]
@@ -120,6 +123,20 @@ def _fill(size: int, ranges: Iterable[tuple[int, int]]) -> bool:
     return end == size
 
 
+def _cover(shape: list[int], chunks: list[dict[str, Any]]) -> bool:
+    """Whether the chunks are the cells of a grid over the whole tensor."""
+    cells = {tuple(zip(chunk["offsets"], chunk["sizes"], strict=False)) for chunk in chunks}
+    if any(len(cell) != len(shape) for cell in cells):
+        return False
+    sides = [{cell[dim] for cell in cells} for dim in range(len(shape))]
+    return all(map(_fill, shape, sides)) and len(cells) == math.prod(map(len, sides))
+
+
 def _box(chunk: dict[str, Any]) -> Box:
-    # Version 1 has only slices along dimension 0.
-    return box_of(chunk["shape"], chunk.get("dim", 0), (chunk["start"], chunk["rows"]))
+    return [range(at, at + size) for at, size in zip(chunk["offsets"], chunk["sizes"], strict=True)]
+
+
+def _as_version_3(chunk: dict[str, Any]) -> dict[str, Any]:
+    """Before, a rank had one slice of a tensor. In version 1 that was along dimension 0."""
+    box = box_of(chunk["shape"], chunk.get("dim", 0), (chunk["start"], chunk["rows"]))
+    return chunk | {"offsets": [side.start for side in box], "sizes": [*map(len, box)]}

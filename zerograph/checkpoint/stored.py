@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import codec
 from zerograph.errors import CheckpointError
+from zerograph.sharding.model_parallel import Box
 
-Box = list[range]  # a slice's indices along each dimension
 Extent = tuple[int, int]  # a slice's start and length along one dimension
 
 
@@ -46,6 +46,15 @@ class Save(ABC):
     def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
         """Read a tensor to the host, or the slice with this start and length along `dim`."""
 
+    def box(self, key: str, box: Box) -> Tensor:
+        """Read a box of a tensor to the host."""
+        shape = self.kind_of(key)[0]
+        dim = next((dim for dim, side in enumerate(box) if len(side) < shape[dim]), None)
+        if dim is None:
+            return self.tensor(key)
+        rows = self.tensor(key, dim, (box[dim].start, len(box[dim])))
+        return rows[slices_of([*box[:dim], range(len(box[dim])), *box[dim + 1 :]])]
+
     @abstractmethod
     def extra(self, rank: int) -> Any:
         """Return what the training script has saved of its own."""
@@ -72,6 +81,10 @@ def box_of(shape: Sequence[int], dim: int = 0, extent: Extent | None = None) -> 
     if box and extent is not None:
         box[dim] = range(extent[0], extent[0] + extent[1])
     return box
+
+
+def slices_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(side.start, side.stop) for side in box)
 
 
 def overlap(first: Box, second: Box) -> Box:

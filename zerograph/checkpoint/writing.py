@@ -7,8 +7,9 @@ background thread crosses training's collectives. So its steps are taken here, w
 import contextlib
 import io
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -27,36 +28,48 @@ from zerograph.errors import CheckpointError
 from zerograph.offload import files
 
 
-class Rows(NamedTuple):
-    """A slice of a tensor along one dimension, or all of a scalar."""
+class Chunk(NamedTuple):
+    """A box of a tensor, given by the whole shape and by where its values start."""
 
     values: Tensor
     shape: tuple[int, ...]
-    start: int = 0
-    dim: int = 0
+    offsets: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Chunk":
+        return cls(tensor, tuple(tensor.shape), (0,) * tensor.dim())
 
 
 @dataclass
 class Part:
-    """The tensors and plain data that one rank writes."""
+    """The tensors and plain data that one rank writes.
+
+    Attributes:
+        rank: Among all ranks of the model.
+        data_parallel_rank: In its data-parallel group.
+        is_in_first_group: Whether that group writes what tensor parallelism replicates.
+    """
 
     rank: int
-    tensors: dict[str, Rows] = field(default_factory=dict)
+    data_parallel_rank: int
+    is_in_first_group: bool
+    tensors: dict[str, list[Chunk]] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
 
     def keep(self, tensor: Tensor) -> str:
         """Add a tensor that is this rank's own, and return its key."""
         key = f"rank-{self.rank}.{len(self.tensors)}"
-        self.tensors[key] = Rows(plain_values("A tensor to save", tensor), tuple(tensor.shape))
+        self.tensors[key] = [Chunk.whole(plain_values("A tensor to save", tensor))]
         return key
 
     def snapshot(self) -> "Part":
         """Return a copy on the host, which training no longer changes."""
-        copies = {}
-        for key, rows in self.tensors.items():
-            values = files.resident(rows.values)
-            copies[key] = rows._replace(values=values.to("cpu", copy=values is rows.values))
-        return Part(self.rank, copies, self.state)
+
+        def copied(chunk: Chunk) -> Chunk:
+            values = files.resident(chunk.values)
+            return chunk._replace(values=values.to("cpu", copy=values is chunk.values))
+
+        return replace(self, tensors={k: [*map(copied, own)] for k, own in self.tensors.items()})
 
 
 def plain_values(what: str, tensor: Tensor) -> Tensor:
@@ -80,9 +93,10 @@ def index_name(rank: int) -> str:
 def write_part(folder: Path, part: Part) -> dict[str, Seal]:
     """Write this rank's tensors and its index of them."""
     rank = part.rank
+    chunks = {(key, chunk.offsets): chunk for key, own in part.tensors.items() for chunk in own}
     items = [
-        _item(key, rows.values.dtype, rows.shape, rows.dim, rows.start, _count(rows))
-        for key, rows in part.tensors.items()
+        _item(key, values.dtype, shape, offsets, values.shape)
+        for (key, _), (values, shape, offsets) in chunks.items()
     ]
     writer = dcp.FileSystemWriter(folder)
     # Copying ahead pins host memory for all that it writes, and in a new thread uses the first GPU.
@@ -92,24 +106,25 @@ def write_part(folder: Path, part: Part) -> dict[str, Seal]:
         # Each plan is named after its place in the list.
         plans = writer.prepare_global_plan([dcp.SavePlan([])] * rank + [dcp.SavePlan(items)])
         try:
-            results = writer.write_data(plans[rank], _Source(part.tensors)).wait()
+            results = writer.write_data(plans[rank], _Source(chunks)).wait()
         except RuntimeError as error:
             # torch.save puts an error of its own over the disk's.
             raise sealing.failure or error from None
-    chunks = {}
+    tensors = defaultdict(list)
     for result in results:
-        rows, place = part.tensors[result.index.fqn], result.storage_data
-        chunks[result.index.fqn] = {
-            "dtype": codec.name_of(rows.values.dtype),
-            "shape": rows.shape,
-            "dim": rows.dim,
-            "start": rows.start,
-            "rows": _count(rows),
-            "file": place.relative_path,
-            "offset": place.offset,
-            "length": place.length,
-        }
-    index = json.dumps({"tensors": chunks, **part.state}).encode()
+        chunk, place = chunks[_key_of(result.index)], result.storage_data
+        tensors[result.index.fqn].append(
+            {
+                "dtype": codec.name_of(chunk.values.dtype),
+                "shape": chunk.shape,
+                "offsets": chunk.offsets,
+                "sizes": chunk.values.shape,
+                "file": place.relative_path,
+                "offset": place.offset,
+                "length": place.length,
+            }
+        )
+    index = json.dumps({"tensors": tensors, **part.state}).encode()
     folders.write_durably(folder / index_name(rank), index)
     return {**sealing.seals, index_name(rank): Seal.of([index])}
 
@@ -126,9 +141,10 @@ def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None
     tensors: dict[str, Any] = {}
     results = []
     for rank in range(len(seals)):
-        for key, chunk in json.loads((folder / index_name(rank)).read_bytes())["tensors"].items():
+        index = json.loads((folder / index_name(rank)).read_bytes())["tensors"]
+        for key, chunk in ((key, chunk) for key, own in index.items() for chunk in own):
             dtype = codec.dtype_named(chunk["dtype"])
-            item = _item(key, dtype, chunk["shape"], chunk["dim"], chunk["start"], chunk["rows"])
+            item = _item(key, dtype, chunk["shape"], chunk["offsets"], chunk["sizes"])
             data: Any = item.tensor_data
             tensors.setdefault(key, dcp.TensorStorageMetadata(data.properties, data.size, []))
             tensors[key].chunks.append(data.chunk)
@@ -141,24 +157,22 @@ def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None
     folders.commit(folder, keep)
 
 
-def _count(rows: Rows) -> int:
-    return rows.values.shape[rows.dim] if rows.shape else 1
+def _key_of(index: MetadataIndex) -> tuple[str, tuple[int, ...]]:
+    return index.fqn, tuple(index.offset or ())
 
 
 def _item(
-    key: str, dtype: torch.dtype, shape: Sequence[int], dim: int, start: int, rows: int
+    key: str, dtype: torch.dtype, shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
 ) -> Any:
-    offsets = torch.Size(start if d == dim else 0 for d in range(len(shape)))
-    sizes = torch.Size(rows if d == dim else size for d, size in enumerate(shape))
-    chunk = dcp.ChunkStorageMetadata(offsets, sizes)
+    chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
     data = planner.TensorWriteData(chunk, TensorProperties(dtype), torch.Size(shape))
     return dcp.WriteItem(MetadataIndex(key, offsets), planner.WriteItemType.SHARD, tensor_data=data)
 
 
 class _Source(dcp.DefaultSavePlanner):
-    def __init__(self, tensors: Mapping[str, Rows]) -> None:
+    def __init__(self, chunks: Mapping[tuple[str, tuple[int, ...]], Chunk]) -> None:
         super().__init__()
-        self._tensors = tensors
+        self._chunks = chunks
         self._copy: Tensor | None = None
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
@@ -166,7 +180,7 @@ class _Source(dcp.DefaultSavePlanner):
         if self._copy is not None:
             self._copy.untyped_storage().resize_(0)
             self._copy = None
-        values = self._tensors[write_item.index.fqn].values
+        values = self._chunks[_key_of(write_item.index)].values
         files.require_whole(values)
         fills_storage = values.untyped_storage().nbytes() == values.nbytes
         if not (values.is_cpu and values.is_contiguous() and fills_storage):

@@ -24,6 +24,8 @@ from zerograph.process_groups import backend_of
 from zerograph.sharding.mesh import MeshDim
 
 _NO_TIMEOUT = timedelta(days=1)
+# The attribute that tells the meshes of our own DTensors from those of a tensor-parallel plan.
+_OWN_MESH = "_zerograph"
 
 
 @dataclass
@@ -126,10 +128,21 @@ class Communicator:
             lease = None if mesh_dim.size == self.size else self._leased[mesh_dim][0]
             group = self.group if lease is None else lease.group
             mesh = self._meshes[mesh_dim] = DeviceMesh.from_group(group, self.device.type)
+            vars(mesh)[_OWN_MESH] = True
             # DTensors, and torch's caches of their layouts, may outlive the model.
             if lease is not None:
                 lease.keep_for(mesh)
         return self._meshes[mesh_dim]
+
+    def mesh_with(self, mesh_dim: MeshDim, other: DeviceMesh, ranks: Tensor) -> DeviceMesh:
+        """Return a mesh of these ranks, with this mesh dimension and then those of another mesh."""
+        outer = self.mesh(mesh_dim)
+        names = "dp_shard", *(other.mesh_dim_names or (f"dim{n}" for n in range(other.ndim)))
+        groups = [outer.get_group(), *other.get_all_groups()]
+        mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        vars(mesh)[_OWN_MESH] = True
+        weakref.finalize(mesh, lambda _: None, outer).atexit = False
+        return mesh
 
     def all_gather(
         self,
@@ -203,11 +216,14 @@ class Communicator:
             work = dist.all_reduce(tensor, group=transport.group, async_op=True)
             self.wait(Transfer(f"adding up {what}", [work]))
 
-    def broadcast(self, what: str, tensor: Tensor, source: int = 0) -> None:
-        """Overwrite a contiguous tensor with that of one rank of the group."""
+    def broadcast(
+        self, what: str, tensor: Tensor, source: int = 0, mesh_dim: MeshDim | None = None
+    ) -> None:
+        """Overwrite a contiguous tensor with one rank's, in the group or along a mesh dimension."""
         if tensor.numel():
             data = tensor.view(-1).view(torch.uint8)
-            work = dist.broadcast(data, group=self.group, group_src=source, async_op=True)
+            group = self.group if mesh_dim is None else self.over(mesh_dim).group
+            work = dist.broadcast(data, group=group, group_src=source, async_op=True)
             self.wait(Transfer(f"broadcasting {what}", [work]))
 
     def _warm_up(self, transport: Transport) -> None:
@@ -245,6 +261,11 @@ class Communicator:
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             yield
+
+
+def is_own_mesh(mesh: DeviceMesh) -> bool:
+    """Whether `Init` or `compile` has made this mesh."""
+    return _OWN_MESH in vars(mesh)
 
 
 def _finish_in_flight(in_flight: set[Transfer], timeout: timedelta | None) -> None:

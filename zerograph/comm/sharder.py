@@ -1,28 +1,61 @@
 """Splits whole parameters into shards, and puts them together again."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.transports import FlatBuffer
 from zerograph.config import Config
-from zerograph.errors import CheckpointError
+from zerograph.errors import CheckpointError, ConfigError
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec, choose_shard_dim
 from zerograph.sharding.mesh import MeshDim
 
 
 class Sharder:
-    """Converts between one model's whole tensors and their shards."""
+    """Converts between one model's whole tensors and their shards.
 
-    def __init__(self, communicator: Communicator, config: Config) -> None:
+    Attributes:
+        communicator: The data-parallel group's.
+        all_ranks: That of all ranks with a part of the model. Without tensor or expert parallelism
+            it is the same.
+    """
+
+    def __init__(
+        self, communicator: Communicator, config: Config, all_ranks: Communicator | None = None
+    ) -> None:
         self.communicator = communicator
+        self.all_ranks = all_ranks or communicator
         self.config = config
+        self._meshes: dict[tuple[MeshDim, DeviceMesh], DeviceMesh] = {}
+
+    def join_meshes(self, specs: Iterable[ParamSpec]) -> None:
+        """Make the meshes of masters that have a second mesh dimension. This is collective."""
+        communicator = self.communicator
+        for spec in specs:
+            if spec.model_parallel is None:
+                continue
+            mesh_dim, other = key = spec.sharding.shard_group, spec.model_parallel.mesh
+            if key not in self._meshes:
+                own = other.mesh.tolist(), list(other.get_coordinate() or ())
+                found = communicator.coordinator.all_gather_object(own)
+                rows, places = zip(
+                    *(found[r] for r in mesh_dim.members(communicator.rank)), strict=True
+                )
+                if any(place != own[1] for place in places):
+                    raise ConfigError(
+                        f"The ranks of 'process_group' hold different parts of '{spec.name}'. Take "
+                        "the group from the same DeviceMesh as the parameter's plan."
+                    )
+                ranks = torch.tensor(rows, device="cpu")
+                self._meshes[key] = communicator.mesh_with(mesh_dim, other, ranks)
 
     def shard(self, parameter: nn.Parameter, spec: ParamSpec, narrow: bool = True) -> nn.Parameter:
         """Shard rank 0's values. At stage 0, or after `Init`, the parameter changes in place.
@@ -42,20 +75,30 @@ class Sharder:
             local = _torch.local_tensor(parameter).to(self.communicator.device, dtype)
             _torch.replace_data(parameter, self.wrap(local.contiguous(), spec))
         else:
-            data = self.distribute(self.from_first(spec.name, parameter, dtype), spec)
-            _torch.replace_data(parameter, data)
+            _torch.replace_data(
+                parameter, self.distribute(self._first(parameter, spec, dtype), spec)
+            )
         if spec.grad_dtype != spec.master_dtype:
             sharded.grad_dtype = dtype = spec.grad_dtype
         if gradient is not None:
-            sharded.grad = self.shard_like(sharded, _plain(gradient).to(dtype))
+            whole = _plain(gradient).detach().to(sharded.device, dtype)
+            sharded.grad = self.distribute(whole, spec) if self.config.stage else whole
         return sharded
 
-    def from_first(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Broadcast rank 0's whole tensor, and return a copy on this rank's device."""
-        whole = _plain(tensor.detach()).to(
-            self.communicator.device, dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        self.communicator.broadcast(f"'{name}'", whole)
+    def from_first(
+        self,
+        name: str,
+        tensor: Tensor,
+        dtype: torch.dtype | None = None,
+        *,
+        is_buffer: bool = False,
+    ) -> Tensor:
+        """Broadcast rank 0's whole tensor, and return a copy on this rank's device.
+
+        A buffer may differ between tensor-parallel ranks, as the slopes of their heads do.
+        """
+        whole = self._copy(_plain(tensor.detach()), dtype)
+        (self.communicator if is_buffer else self.all_ranks).broadcast(f"'{name}'", whole)
         return whole
 
     def distribute(self, whole: Tensor, spec: ParamSpec) -> DTensor:
@@ -71,8 +114,7 @@ class Sharder:
 
     def wrap(self, local: Tensor, spec: ParamSpec) -> DTensor:
         """Wrap this rank's shard in a `DTensor`."""
-        mesh = self.communicator.mesh(spec.sharding.shard_group)
-        like = torch.empty(spec.shape, device="meta")
+        mesh, like = self._mesh_of(spec), torch.empty(spec.full_shape, device="meta")
         device = self.communicator.device
         on_device = local if local.device == device else _torch.stand_in(local, device)
         result = DTensor.from_local(
@@ -88,20 +130,6 @@ class Sharder:
         device = "cpu" if offloads else own.device
         return own.to(device, copy=True, memory_format=torch.contiguous_format)
 
-    @staticmethod
-    def shard_like(parameter: Tensor, whole: Tensor) -> Tensor:
-        """This rank's shard of a tensor of the parameter's shape, without communication."""
-        if not isinstance(parameter, DTensor):
-            return whole.to(parameter.device)
-        mesh, placements = parameter.device_mesh, parameter.placements
-        if whole.dim():
-            spec = as_sharded(ParamSpec.standalone("", whole, mesh.size(), dim=0), parameter)
-            whole = spec.shard_of(whole, mesh.get_local_rank())
-        local = whole.detach().to(parameter.device, copy=True).contiguous()
-        return DTensor.from_local(
-            local, mesh, placements, shape=parameter.shape, stride=parameter.stride()
-        )
-
     def widen(self, parameter: nn.Parameter, spec: ParamSpec) -> None:
         """Give an fp32 master to a parameter that was frozen in 16 bits."""
         dtype = spec.master_dtype
@@ -114,6 +142,13 @@ class Sharder:
 
     def whole(self, parameter: Tensor, spec: ParamSpec, dtype: torch.dtype | None = None) -> Tensor:
         """All-gather a copy of the master, or of a tensor that is sharded like it."""
+        part = self.unsharded(parameter, spec, dtype)
+        return part if spec.model_parallel is None else spec.model_parallel.whole(part)
+
+    def unsharded(
+        self, parameter: Tensor, spec: ParamSpec, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """`whole`, over the data-parallel group alone. A tensor-parallel rank gets its part."""
         local = files.resident(_torch.local_tensor(parameter))
         if not spec.travels:
             return local.reshape(spec.shape).to(self.communicator.device, dtype, copy=True)
@@ -144,12 +179,30 @@ class Sharder:
         communicator.wait(communicator.all_gather(f"'{name}'", [flat], [own], mesh_dim))
         return flat.data
 
+    def _first(self, parameter: DTensor, spec: ParamSpec, dtype: torch.dtype) -> Tensor:
+        """Like `from_first`, but a parameter that only its plan has split is never made whole."""
+        split = spec.model_parallel
+        if split is None or parameter.device_mesh != split.mesh:
+            return self.from_first(spec.name, parameter, dtype)
+        part = self._copy(_torch.local_tensor(parameter).detach(), dtype)
+        self.communicator.broadcast(f"'{spec.name}'", part, 0, spec.sharding.data_parallel_group)
+        return part
+
+    def _copy(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+        device = self.communicator.device
+        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _mesh_of(self, spec: ParamSpec) -> DeviceMesh:
+        if spec.model_parallel is None:
+            return self.communicator.mesh(spec.sharding.shard_group)
+        return self._meshes[spec.sharding.shard_group, spec.model_parallel.mesh]
+
     def _lies_right(self, parameter: DTensor, spec: ParamSpec) -> bool:
         """Whether all ranks can keep their parts as they are."""
-        members = self.communicator.coordinator.ranks
         return (
-            spec.sharding.shard_group.size == len(members)
-            and parameter.device_mesh.mesh.tolist() == list(members)
+            spec.sharding.replicate_group.size == 1
+            and not spec.is_own_expert
+            and parameter.device_mesh.mesh.tolist() == self._mesh_of(spec).mesh.tolist()
             and list(parameter.placements) == _placements(spec)
         )
 
@@ -157,7 +210,7 @@ class Sharder:
 def as_sharded(spec: ParamSpec, tensor: Tensor) -> ParamSpec:
     """Return the spec, changed to the dimension on which this tensor is sharded if it is."""
     placement = tensor.placements[0] if isinstance(tensor, DTensor) else None
-    if isinstance(placement, Shard) and placement.dim != spec.dim:
+    if isinstance(placement, Shard) and placement.dim != spec.dim and not spec.model_parallel:
         return replace(spec, dim=placement.dim)
     return spec
 
@@ -171,16 +224,25 @@ def merge_edit(shard: Tensor, rows: Tensor) -> None:
 def require_own_shard(name: str, tensor: DTensor, parameter: DTensor) -> None:
     """Raise for a shard that another rank has saved."""
     saved, own = tensor.device_mesh.get_coordinate(), parameter.device_mesh.get_coordinate()
-    if saved and own and list(saved) != list(own) and tensor.placements[0].is_shard():
+    if saved and own and list(saved) != list(own) and not tensor.placements[0].is_replicate():
         raise CheckpointError(
-            f"The tensor for '{name}' is shard {saved[0]}, which another rank saved, and this rank "
-            f"holds shard {own[0]}. Let each rank load its own file, or save with zerograph.save "
-            "or zerograph.full_state_dict, which cover all shards."
+            f"The tensor for '{name}' is shard {_named(saved)}, which another rank saved, and this "
+            f"rank holds shard {_named(own)}. Let each rank load its own file, or save with "
+            "zerograph.save or zerograph.full_state_dict, which cover all shards."
         )
 
 
+def _named(coordinate: Iterable[int]) -> str:
+    return ".".join(map(str, coordinate))
+
+
 def _placements(spec: ParamSpec) -> list[Placement]:
-    return [Shard(spec.dim) if spec.sharded else Replicate()]
+    split = spec.model_parallel
+    if not spec.sharded:
+        return [Replicate(), *(split.placements if split else ())]
+    if split is None:
+        return [Shard(spec.dim)]
+    return [_torch.shard_placement(spec.dim, split.parts(spec.dim)), *split.placements]
 
 
 def _plain(tensor: Tensor) -> Tensor:

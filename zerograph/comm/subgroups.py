@@ -9,8 +9,9 @@ import contextlib
 import os
 import uuid
 import weakref
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from zerograph.process_groups import backend_of
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import MeshDim
 
-Purpose = Literal["general", "reductions"]
+Purpose = Literal["general", "reductions", "whole model"]
 # The backend, the members and the purpose.
 _Key = tuple[str, tuple[int, ...], Purpose]
 
@@ -87,6 +88,18 @@ def lease_group(
     if coordinator.channel is not None:
         lease.watchdogs.add(coordinator.channel.watchdog)
     return lease
+
+
+def group_of(members: Sequence[int], timeout: float) -> dist.ProcessGroup:
+    """Return a lasting group of these global ranks. They alone call this, together."""
+    world = cast(dist.ProcessGroup, dist.group.WORLD)
+    if list(members) == list(range(world.size())):
+        return world
+    key: _Key = dist.get_backend_config(world), tuple(members), "whole model"
+    if key not in _permanent or not _is_alive(_permanent[key].group):
+        name = f"zerograph-{uuid.uuid5(uuid.NAMESPACE_OID, str(key)).hex}"
+        _permanent[key] = Lease(_torch.new_group(world, members, name, timedelta(seconds=timeout)))
+    return _permanent[key].group
 
 
 def _is_alive(group: dist.ProcessGroup) -> bool:

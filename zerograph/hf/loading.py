@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+import transformers.distributed
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -40,21 +41,32 @@ def from_pretrained(
         model_config: What `from_pretrained` calls `config`.
         adapt: Changes the model before it is compiled, as `peft.get_peft_model` does.
         **kwargs: For `from_pretrained`. `use_kernels` is off unless it is asked for, since Inductor
-            fuses what those kernels do, and they need the hub.
+            fuses what those kernels do, and they need the hub. A `distributed_config` keeps its
+            tensor and expert plans, and zerograph takes the place of its FSDP2.
     """
     config = read_config(config)
-    for name in ("device_map", "tp_plan", "distributed_config"):
+    for name in ("device_map", "tp_plan"):
         if kwargs.get(name) is not None:
             raise ConfigError(f"'{name}' places the weights in its own way. Leave it out.")
     if model_config is not None:
         kwargs["config"] = model_config
     kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-    with _reading_one_by_one(), zerograph.Init(config, process_group):
+    with contextlib.ExitStack() as stack:
+        # Under a `DistributedConfig`, transformers itself reads only this rank's shards.
+        if not _spans_ranks(kwargs.get("distributed_config")):
+            stack.enter_context(_reading_one_by_one())
+            stack.enter_context(zerograph.Init(config, process_group))
         loaded = model_class.from_pretrained(name_or_path, **kwargs)
         model, *report = loaded if isinstance(loaded, tuple) else [loaded]
         model = model if adapt is None else adapt(model)
     zerograph.compile(model, config, process_group=process_group)
     return (model, *report) if report else model
+
+
+def _spans_ranks(plan: Any) -> bool:
+    if isinstance(plan, dict):
+        plan = transformers.distributed.DistributedConfig.from_dict(plan)
+    return plan is not None and plan.tp_size * plan.dp_size * plan.pp_size > 1
 
 
 @contextlib.contextmanager

@@ -36,6 +36,11 @@ class TrainerMixin:
     """
 
     def __init__(self: Any, *args: Any, zerograph_config: ConfigLike = None, **kwargs: Any) -> None:
+        if getattr(kwargs.get("model", next(iter(args), None)), "_mesh_manager", None) is not None:
+            raise UnsupportedError(
+                "The Trainer does not take a model with a DistributedConfig. Load it without one, "
+                "or write the loop."
+            )
         _require_overridden_methods()
         self.zerograph_config = zerograph_config
         super().__init__(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.analysis.memory_limit import MemoryLimit
@@ -22,7 +23,7 @@ from zerograph.config.reader import ConfigLike, read_config
 from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
-from zerograph.init import context, meta, preflight
+from zerograph.init import context, meta, model_parallel, preflight
 from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
@@ -53,6 +54,7 @@ def compile(
     """
     config = read_config(config)
     preflight.check_uncompiled(model)
+    config, process_group = model_parallel.take_over_from_transformers(model, config, process_group)
     preflight.check_model(model, config)
     preflight.check_leaves(model, config)
     for message in preflight.idle_offloads(config):
@@ -80,30 +82,40 @@ def _compile(
     replace_retired(model.modules())
     with context.suspended():
         pack_model(model, device, config.compute_dtype)
+    model_parallel.mark_split_parameters(model, config, group)
+    of_all = model_parallel.group_of_all_ranks(
+        model, group, group_state.coordinator, config.timeout
+    )
+    state_of_all = group_state_of(of_all, config.timeout)
 
     own_experts = experts.assign(model, config, group)
     with experts.only(own_experts):
         layout = build_layout(model, config, group.size(), node_size_in(group))
+        facts = preflight.facts_of(model, config, layout)
         group_state.assert_same_across_ranks(
-            _COMPILE, config.timeout, preflight.facts_of(model, config, layout)
+            _COMPILE, config.timeout, facts | preflight.buffer_facts(model)
         )
-        communicator = Communicator(group, device, config, group_state.coordinator)
+        communicator = all_ranks = Communicator(group, device, config, group_state.coordinator)
+        if of_all is not group:
+            state_of_all.assert_same_across_ranks(_COMPILE, config.timeout, facts)
+            all_ranks = Communicator(of_all, device, config, state_of_all.coordinator)
         planner = Planner(config, layout, communicator.traits, model)
         reserved = storage_tiers.reserve_masters(
             model.parameters(), layout, config, group.rank(), group_state.coordinator
         )
     mesh_dims = (mesh_dim for unit in layout.units for mesh_dim in unit.sharding.mesh_dims)
     communicator.open(mesh_dims, contended(layout))
-    sharder = Sharder(communicator, config)
+    sharder = Sharder(communicator, config, all_ranks)
+    sharder.join_meshes(layout.specs)
     shared = preflight.find_shared_memory(model, config)
-    unset = meta.materialize(model, config, group)
+    unset = meta.materialize(model, config, of_all)
     with context.suspended():
         _shard(model, layout, sharder, own_experts, reserved, former_masters)
         parameters = dict(model.named_parameters())
         for first, second in shared:
             _torch.replace_local(parameters[second], _torch.local_tensor(parameters[first]))
         zero_state = ZeroState(
-            planner, list(model.parameters()), communicator, group_state, sharder
+            planner, list(model.parameters()), sharder, group_state, state_of_all
         )
         zero_state.find_shared_memory()
         sharded_tensor.adopt_masters(zero_state)
@@ -206,5 +218,6 @@ def _shard(
         storage_tiers.place_master(new, spec, reserved)
     replace_retired(model.modules())
     for name, buffer in model.named_buffers():
-        buffer.data = sharder.from_first(name, buffer)
+        if not isinstance(buffer, DTensor):
+            buffer.data = sharder.from_first(name, buffer, is_buffer=True)
     experts.drop_others(own_experts)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.config import Config
@@ -37,7 +38,7 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> l
             model.initialize_weights()  # type: ignore[operator]
         context.finish_early(model)
     for old, new in made.items():
-        if isinstance(old, nn.Parameter):
+        if isinstance(old, nn.Parameter) and not isinstance(old, DTensor):
             retire(old, new)
     replace_retired(model.modules())
     return names

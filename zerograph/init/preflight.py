@@ -6,11 +6,10 @@ import os
 import shutil
 import warnings
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.capture.modules import module_state_of
@@ -75,21 +74,14 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
         if has_codec(parameter):
             require_frozen(name, parameter)
             continue
-        plain = type(parameter) in (nn.Parameter, NarrowedParameter, WholeTensor) or _is_from_init(
-            parameter
-        )
+        kinds = nn.Parameter, NarrowedParameter, WholeTensor, ShardedTensor
+        plain = type(parameter) in kinds or _torch.is_dtensor(parameter)
         if not plain or parameter.layout != torch.strided or id(parameter) in taken:
             raise UnsupportedError(
                 f"'{name}' is a {type(parameter).__name__} with layout {parameter.layout}. Only "
                 "dense parameters, 4-bit weights and frozen subclasses with __tensor_flatten__ or "
                 "FSDP2's hooks can be sharded, and each by one model only."
             )
-
-
-def _is_from_init(parameter: Any) -> bool:
-    if not (_torch.is_dtensor(parameter) or isinstance(parameter, ShardedTensor)):
-        return False
-    return [type(placement) for placement in parameter.placements] in ([Shard], [Replicate])
 
 
 def find_shared_memory(model: nn.Module, config: Config) -> list[tuple[str, str]]:
@@ -168,16 +160,19 @@ def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]
         state = "" if parameter.requires_grad else ", frozen"
         state += f", quantized as {spec.quantized}" if spec.quantized else ""
         state += "".join(f", tied to '{name}'" for name in spec.names[1:])
-        facts[f"'{spec.name}'"] = f"{spec.shape} {parameter.dtype}{state}"
+        state += f", {spec.model_parallel}" if spec.model_parallel else ""
+        facts[f"'{spec.name}'"] = f"{spec.full_shape} {parameter.dtype}{state}"
     if config.quantized_gradients:
         facts["The number of ranks on a node"] = str(layout.node_size)
-    rename = common_names(model)
-    buffers = {rename(name): buffer for name, buffer in model.named_buffers()}
-    for name, buffer in buffers.items():
-        facts[f"'{name}'"] = f"a {tuple(buffer.shape)} {buffer.dtype} buffer"
     for position, spec in enumerate(layout.specs):
         facts[f"Parameter number {position}"] = f"'{spec.name}'"
         facts[f"The unit of '{spec.name}'"] = f"'{layout.units[spec.unit].name}'"
-    for position, name in enumerate(buffers):
-        facts[f"Buffer number {position}"] = f"'{name}'"
     return facts
+
+
+def buffer_facts(model: nn.Module) -> dict[str, str]:
+    """Describe the buffers, which must be alike in a data-parallel group."""
+    rename = common_names(model)
+    buffers = {rename(name): buffer for name, buffer in model.named_buffers()}
+    facts = {f"'{name}'": f"a {tuple(b.shape)} {b.dtype} buffer" for name, b in buffers.items()}
+    return facts | {f"Buffer number {number}": f"'{name}'" for number, name in enumerate(buffers)}

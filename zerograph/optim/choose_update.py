@@ -70,6 +70,12 @@ def require_supported(optimizer: Optimizer) -> None:
     offloads = any(param.spec.placement != ON_DEVICE for param in sharded)
     if sharded and (problem := problem_with(optimizer, offloads=offloads)):
         raise UnsupportedError(problem)
+    split = next((param.spec.name for param in sharded if param.model_parallel), None)
+    if split and (update := update_of(optimizer)) and not update.takes_model_parallel:
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} cannot step '{split}', which tensor or expert parallelism "
+            "has split across its rows and blocks. Use AdamW or Muon."
+        )
 
 
 def with_update(

@@ -1,5 +1,6 @@
 """The global norm of sharded gradients, and the clipping that follows from it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ _CLIPPING_EPS = 1e-6
 
 def global_squares(zero_states: Sequence[ZeroState], parameters: Sequence[Tensor]) -> Tensor:
     """Return each gradient's squared norm over all ranks. This is the step's one collective."""
-    communicator = zero_states[0].communicator
+    communicator = zero_states[0].all_ranks.communicator
     gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
     squares = squared_norms(gradients, communicator.device)
     communicator.add_up("the gradients' norm", squares)
@@ -68,7 +69,9 @@ def _values(gradient: Tensor) -> Tensor:
 
 def _distinct_parts(parameter: Tensor, spec: ParamSpec | None) -> int:
     """Count the distinct shards, or experts, that the ranks hold of this parameter."""
-    experts = 1 if spec is None else spec.sharding.expert_group.size
-    if isinstance(parameter, DTensor) and any(p.is_shard() for p in parameter.placements):
-        return experts * int(parameter.device_mesh.size())
-    return experts
+    if spec is not None:
+        return spec.distinct_shards
+    if not isinstance(parameter, DTensor):
+        return 1
+    pairs = zip(parameter.placements, parameter.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in pairs if not placement.is_replicate())

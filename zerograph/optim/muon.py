@@ -6,8 +6,8 @@ after its iteration, so the result is that of one process bit for bit.
 
 import heapq
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ class Owned(NamedTuple):
 class MuonUpdate(ShardedUpdate):
     """The step of `torch.optim.Muon`."""
 
+    takes_model_parallel = True
+
     @classmethod
     def replaces(cls, kind: type) -> bool:
         return inherits(kind, "torch", "Muon", "step")
@@ -48,9 +50,10 @@ class MuonUpdate(ShardedUpdate):
         return {key: spec for key in keys if key != "step"}
 
     def communicates(self, member: Member) -> bool:
+        spec = member.spec
+        is_cut = spec.model_parallel and spec.model_parallel.parts(*_matrix_dims(member)) > 1
         # A shard of a stack of matrices, such as packed experts, may consist of whole ones.
-        dims = len(member.spec.shape)
-        return member.is_split and (dims == 4 or member.spec.dim >= dims - 2)
+        return member.is_split and bool(is_cut or spec.dim in _matrix_dims(member))
 
     def sent_bytes(self, members: Sequence[Member]) -> list[int]:
         sent = {}
@@ -64,7 +67,7 @@ class MuonUpdate(ShardedUpdate):
         for member in members:
             if not self.communicates(member):
                 direction = self._direction(member)
-                _orthogonalize(direction, member.group)
+                _orthogonalize(direction, member)
                 _apply(member, direction)
         for ranks, split in by_shard_group(list(filter(self.communicates, members))).items():
             for batch in assign_owners(split):
@@ -89,7 +92,7 @@ class MuonUpdate(ShardedUpdate):
                 parts += enumerate(whole.split(member.spec.rows, member.spec.dim))
         ranks.all_to_all("Muon's matrices", _DTYPE, shards, parts)
         for member, whole in wholes:
-            _orthogonalize(whole, member.group)
+            _orthogonalize(whole, member)
         ranks.all_to_all("Muon's updates", _DTYPE, parts, shards)
         for (member, _), (_, shard) in zip(batch, shards, strict=True):
             _apply(member, shard)
@@ -105,13 +108,13 @@ def assign_owners(members: Sequence[Member]) -> list[list[Owned]]:
     loads = [(0, position) for position in range(size)]
     rounds: list[list[Owned]] = [[]]
     held = [0] * size
-    for member in sorted(members, key=lambda member: -_flops(member.spec.shape)):
+    for member in sorted(members, key=lambda member: -_flops(member.spec.full_shape)):
         load, owner = loads[0]
-        heapq.heapreplace(loads, (load + _flops(member.spec.shape), owner))
-        if held[owner] and held[owner] + member.spec.numel > _ROUND_ELEMENTS:
+        heapq.heapreplace(loads, (load + _flops(member.spec.full_shape), owner))
+        if held[owner] and held[owner] + member.spec.model_numel > _ROUND_ELEMENTS:
             rounds.append([])
             held = [0] * size
-        held[owner] += member.spec.numel
+        held[owner] += member.spec.model_numel
         rounds[-1].append(Owned(member, owner))
     return rounds
 
@@ -130,15 +133,27 @@ def _flops(shape: Sequence[int]) -> int:
     return count * short * short * (2 * long + short)
 
 
-def _orthogonalize(tensor: Tensor, group: Mapping[str, Any]) -> None:
-    if tensor.numel():
-        for matrix in tensor.view(_as_matrices(tensor.shape)):
-            matrix.copy_(_torch.newton_schulz(matrix, group))
+def _orthogonalize(tensor: Tensor, member: Member) -> None:
+    """Overwrite whole matrices, or a tensor-parallel rank's part of them, with their updates."""
+    split, whole = member.spec.model_parallel, tensor
+    # All ranks of the mesh have the same position in their shard groups, so all are its owners.
+    if split is not None and split.parts(*_matrix_dims(member)) > 1:
+        whole = split.whole(tensor).contiguous()
+    if whole.numel():
+        for matrix in whole.view(_as_matrices(whole.shape)):
+            matrix.copy_(_torch.newton_schulz(matrix, member.group))
+    if split is not None and whole is not tensor:
+        tensor.copy_(split.part_of(whole))
+
+
+def _matrix_dims(member: Member) -> range:
+    dims = len(member.spec.shape)
+    return range(0 if dims == 4 else dims - 2, dims)
 
 
 def _apply(member: Member, direction: Tensor) -> None:
     master, group = member.master, member.group
     if master.numel():
-        rate, (_, rows, columns) = float(group["lr"]), _as_matrices(member.spec.shape)
+        rate, (_, rows, columns) = float(group["lr"]), _as_matrices(member.spec.full_shape)
         master.mul_(1 - rate * group["weight_decay"])
         master.add_(direction, alpha=-rate * _torch.muon_rate_factor(group, rows, columns))

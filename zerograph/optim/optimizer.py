@@ -237,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
     def _zero_states(self) -> list[ZeroState]:
         own = self._zero_state
         zero_states = list(dict.fromkeys([own, *step_hooks.zero_states_of(self.optimizer)]))
-        if any(zero_state.group_state is not own.group_state for zero_state in zero_states):
+        if len({(each.group_state, each.all_ranks.group_state) for each in zero_states}) > 1:
             raise UnsupportedError(
                 "The optimizer has parameters of models in different process groups, which have "
                 "no common norm. Give each model an optimizer of its own."

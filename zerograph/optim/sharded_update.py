@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -108,6 +108,9 @@ class ShardGroup(NamedTuple):
 class ShardedUpdate(ABC):
     """The step of one optimizer on shards. See [Note: optimizers that are not elementwise]."""
 
+    # Whether it can update parameters that tensor or expert parallelism has split.
+    takes_model_parallel: ClassVar[bool] = False
+
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer: Any = optimizer
 
@@ -172,10 +175,10 @@ class ShardedUpdate(ABC):
         state.update(self.plain_state(state))
         for key, spec in self.state_specs(sharded.spec, state.keys()).items():
             value = state[key]
-            if tuple(value.shape) != spec.shape:
+            if tuple(value.shape) != spec.full_shape:
                 raise CheckpointError(
                     f"The optimizer's '{key}' of '{spec.name}' has the shape {tuple(value.shape)}, "
-                    f"and not {spec.shape}. Load the state into what it was saved from."
+                    f"and not {spec.full_shape}. Load the state into what it was saved from."
                 )
             if not isinstance(value, DTensor):
                 own = spec.shard_of(value, sharded.zero_state.rank)

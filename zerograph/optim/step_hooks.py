@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
 )
 
 from zerograph import _torch
-from zerograph.comm.sharder import Sharder
 from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import Phase
 from zerograph.errors import CheckpointError, UnsupportedError
@@ -92,7 +91,14 @@ def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
     """Replace whole tensors in a parameter's state with this rank's shards."""
     for key, value in state.items():
         if is_elementwise(key, value, parameter) and not isinstance(value, DTensor):
-            state[key] = Sharder.shard_like(parameter, value.to(parameter.dtype))
+            value = value.detach().to(parameter.device, parameter.dtype)
+            state[key] = _shard_like(parameter, value) if isinstance(parameter, DTensor) else value
+
+
+def _shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
+    if (sharded := lookup(parameter)) is not None:
+        return sharded.zero_state.sharder.distribute(whole, sharded.spec)
+    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:

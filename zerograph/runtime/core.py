@@ -305,7 +305,7 @@ class Runtime:
     def _read(self, request: CollectiveRequest) -> Tensor:
         spec = self.layout.specs[request.unit]
         dtype = spec.dtype if request.algorithm else None
-        return self._sharder.whole(self.params[request.unit], spec, dtype)
+        return self._sharder.unsharded(self.params[request.unit], spec, dtype)
 
     def add_gradient(self, param: int, gradient: Tensor) -> None:
         """Take this rank's gradient from a use of the master outside the model's forward."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.offload.activations import Saved
@@ -79,6 +80,7 @@ class _WeightNote(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]
     versions: Versions
+    spec: Any = None  # of the DTensor around it
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
@@ -90,6 +92,11 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         # Code that Dynamo has given up on saves tensors too, and Dynamo would trace these.
         @torch.compiler.disable
         def pack(tensor: Tensor) -> Any:
+            if isinstance(tensor, DTensor):
+                note = _note(runtime, tensor) if releases else None
+                return (
+                    note._replace(spec=_torch.dtensor_spec(tensor)) if note else pack_other(tensor)
+                )
             note = _note(runtime, tensor)
             if note is None:
                 return runtime.activations.pack(tensor) or pack_other(tensor)
@@ -128,6 +135,8 @@ def user_hooks_saved_tensors() -> bool:
 
 
 def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
+    if type(tensor) is DTensor:
+        tensor = _torch.local_tensor(tensor)
     if type(tensor) not in (Tensor, Weight) or tensor.layout != torch.strided or tensor.is_conj():
         return None
     unit, cast_of = runtime.gatherer.unit_under(tensor), None
@@ -169,7 +178,8 @@ def _find(runtime: Runtime, note: _WeightNote) -> Tensor:
         source = weights[note.cast_of].to(note.dtype, copy=True)
     size, stride, offset = note.geometry
     found = torch.empty(0, dtype=note.dtype, device=source.device)
-    return found.set_(source.untyped_storage(), offset, size, stride)
+    found.set_(source.untyped_storage(), offset, size, stride)
+    return found if note.spec is None else _torch.dtensor_of(note.spec, found)
 
 
 def _pack_plain(tensor: Tensor) -> Any:

@@ -41,10 +41,14 @@ class UnreducedGrad(Tensor):
 
     @classmethod
     def of(
-        cls, local: Tensor, reduced: Tensor | None, flush: weakref.WeakMethod[Callable[[], None]]
+        cls,
+        shape: Sequence[int],
+        local: Tensor,
+        reduced: Tensor | None,
+        flush: weakref.WeakMethod[Callable[[], None]],
     ) -> "UnreducedGrad":
         # It has no values of its own, so that `local` can move to another tier.
-        unreduced = _torch.make_subclass(cls, _torch.stand_in(local, local.device))
+        unreduced = _torch.make_subclass(cls, local.new_empty(()).expand(shape))
         unreduced.local, unreduced.reduced, unreduced._flush = local, reduced, flush
         return unreduced
 
@@ -110,7 +114,7 @@ class GradAccumulator:
     """
 
     def __init__(self, layout: Layout, params: Sequence[Tensor], flush: Callable[[], None]) -> None:
-        self._dtypes = [spec.grad_dtype for spec in layout.specs]
+        self._specs = layout.specs
         self.unannounced: set[int] = set()
         self._params = params
         self._ever_added: set[int] = set()
@@ -146,7 +150,7 @@ class GradAccumulator:
         later: list[Pair] = []
         started = {}
         for param, gradient in gradients.items():
-            earlier, dtype = self._params[param].grad, self._dtypes[param]
+            earlier, dtype = self._params[param].grad, self._specs[param].grad_dtype
             if isinstance(earlier, UnreducedGrad):
                 if earlier.local is not None:
                     later.append((earlier.local, gradient))
@@ -164,7 +168,9 @@ class GradAccumulator:
         accumulate(first, overwrite=True)
         self._add_terms(later)
         for param, (total, earlier) in started.items():
-            self._params[param].grad = UnreducedGrad.of(total, earlier, self._flush)
+            self._params[param].grad = UnreducedGrad.of(
+                self._specs[param].full_shape, total, earlier, self._flush
+            )
         self.unannounced.update(started)
         self._ever_added.update(started)
 
@@ -172,8 +178,8 @@ class GradAccumulator:
         """Make the gradient unreduced, as it is on another rank. This rank's sum may be zero."""
         master = self._params[param]
         if self.of(param) is None:
-            dtype = self._dtypes[param]
-            self.add({param: torch.zeros(master.shape, dtype=dtype, device=master.device)})
+            spec = self._specs[param]
+            self.add({param: torch.zeros(spec.shape, dtype=spec.grad_dtype, device=master.device)})
         self.unannounced.discard(param)
         return cast(UnreducedGrad, master.grad)
 

@@ -8,12 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import nn
 
 from zerograph.config import DTYPES, Config
 from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
+from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, Box, ModelParallel
 from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement, choose_placements
 from zerograph.sharding.units import CODECS_MARK, Use, find_experts, find_uses
 
@@ -42,6 +44,8 @@ class ParamSpec:
     dim: int = 0  # along which it is sharded
     # The format and the shape of the quantized weight whose bytes it holds, as in "nf4 64x32".
     quantized: str | None = None
+    # With this, `shape` and all that follows from it describe this rank's part of the parameter.
+    model_parallel: ModelParallel | None = None
 
     # Users' passes know these fields by the following names too.
     spread = property(lambda self: self.sharding)
@@ -73,7 +77,24 @@ class ParamSpec:
     @property
     def model_numel(self) -> int:
         """How many of the model's parameters it stands for."""
-        return _model_numel(self.numel, self.quantized)
+        return _model_numel(math.prod(self.full_shape), self.quantized)
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        """The shape that the parameter has in one process."""
+        return self.shape if self.model_parallel is None else self.model_parallel.shape
+
+    @property
+    def distinct_shards(self) -> int:
+        """How many of all the model's ranks hold different elements in its place."""
+        split, sharding = self.model_parallel, self.sharding
+        parts = sharding.expert_group.size if split is None else split.parts()
+        return parts * (sharding.shard_group.size if self.sharded else 1)
+
+    @property
+    def is_own_expert(self) -> bool:
+        """Whether other ranks have another expert of a `zerograph.MoE` in its place."""
+        return self.sharding.expert_group.size > 1 and self.model_parallel is None
 
     @property
     def nbytes(self) -> int:
@@ -125,8 +146,20 @@ class ParamSpec:
         return start, min(self.rows, size - start)
 
     def shard_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
-        """A view of the part of `whole` that a rank holds."""
+        """What a rank holds of a tensor in `shape`, or this rank of one in `full_shape`."""
+        if self.model_parallel is not None and whole.shape != self.shape:
+            whole = self.model_parallel.part_of(whole)
         return whole.narrow(self.dim, *self.extent(rank)) if self.sharded else whole
+
+    def boxes(self, rank: int) -> list[tuple[Box, Box]]:
+        """Pair the boxes that this rank's shard has in the whole tensor with those in the shard."""
+        box = [range(size) for size in self.shape]
+        if self.sharded:
+            start, length = self.extent(rank)
+            box[self.dim] = range(start, start + length)
+        if self.model_parallel is not None:
+            return self.model_parallel.boxes(box)
+        return [(box, [range(len(side)) for side in box])] if all(box) else []
 
     def matching_views(
         self, whole: torch.Tensor, flat: torch.Tensor
@@ -229,6 +262,8 @@ def build_layout(
     index = {parameter: i for i, parameter in enumerate(uses_of)}
     dtypes = {parameter: _compute_dtype(own, config) for parameter, own in uses_of.items()}
     ep_sizes = {p: size for _, experts, size in find_experts(model) for p in experts.parameters()}
+    splits = {p: split for p, own in uses_of.items() if (split := _model_parallel(own))}
+    ep_sizes |= {parameter: split.ep_size for parameter, split in splits.items()}
 
     # A unit is the parameters that the same places read. Small ones go by dtype instead.
     members: dict[tuple[torch.dtype | tuple[str, ...], int], list[nn.Parameter]] = defaultdict(list)
@@ -254,12 +289,17 @@ def build_layout(
         offset, ranks = 0, sharding.shard_group.size
         for parameter in parameters:
             names = tuple(use.name for use in uses_of[parameter])
-            shape = tuple(parameter.shape)
+            split = splits.get(parameter)
+            shape = tuple(parameter.shape) if split is None else split.part_shape
             sharded = config.stage > 0 and len(shape) > 0
             cast = config.precision is not None and parameter.is_floating_point()
             master = torch.float32 if cast else parameter.dtype
             grad = DTYPES[config.grad_accum_dtype or "fp32"] if master == torch.float32 else master
-            dim = choose_shard_dim(shape, ranks, config.persistence_threshold) if sharded else 0
+            largest = shape if split is None else split.first_part_shape
+            dim = choose_shard_dim(largest, ranks, config.persistence_threshold) if sharded else 0
+            if split is not None and split.is_strided(dim):
+                # No placement of DTensor's could describe a shard of such a part.
+                dim = (dim + 1) % len(shape)
             spec = specs[parameter] = ParamSpec(
                 names,
                 shape,
@@ -273,6 +313,7 @@ def build_layout(
                 placement=placements[index[parameter]],
                 dim=dim,
                 quantized=_quantized_as(uses_of[parameter][0]),
+                model_parallel=split,
             )
             # A strided shard arrives in another buffer, which has the padding.
             numel = spec.chunk * ranks if sharded and not spec.is_strided else spec.numel
@@ -340,6 +381,14 @@ def aligned(nbytes: int) -> int:
 
 def _model_numel(numel: int, quantized: str | None) -> int:
     return math.prod(map(int, quantized.split()[1].split("x"))) if quantized else numel
+
+
+def _model_parallel(uses: list[Use]) -> ModelParallel | None:
+    for use in uses:
+        if split := vars(use.module).get(MODEL_PARALLEL_MARK, {}).get(use.name.rpartition(".")[2]):
+            # The parameter may have been resized since.
+            return replace(cast(ModelParallel, split), shape=tuple(use.parameter.shape))
+    return None
 
 
 def _quantized_as(use: Use) -> str | None:

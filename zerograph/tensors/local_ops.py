@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.comm.sharder import require_own_shard
+from zerograph.comm.sharder import Sharder, require_own_shard
+from zerograph.kernels.dispatch import upload
+from zerograph.sharding.mesh import MeshDim
 from zerograph.state import zero_states
 from zerograph.tensors import ops, shards
 from zerograph.tensors.ops import Op
@@ -115,8 +117,8 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     if op.name.startswith("_amp_") and targets:
         # Each rank has looked for infinities in its own shards only.
         origin, found = targets[0]._origin, args[1]
-        origin.require_all_ranks("unscales")
-        origin.sharder.communicator.add_up("the flags of overflow", found)
+        origin.require_all_ranks("unscales", of_model=True)
+        origin.sharder.all_ranks.add_up("the flags of overflow", found)
         found.clamp_(max=1)
     if op.in_place:
         return result and args[0]
@@ -187,6 +189,8 @@ def reduction(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
         return NotImplemented
     if not (tensor._origin.is_split and _differentiates_locally(tensor)):
         return NotImplemented
+    if tensor._origin.spec.model_parallel:
+        return _norms([tensor], order, kwargs.get("dtype"))[0] if order else NotImplemented
 
     def reduce(part: Tensor) -> Tensor:
         value: Tensor = func(part, *args[1:], **kwargs)
@@ -207,7 +211,8 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, Shard) and tensor._origin.is_split and not shards.records(tensor):
             local, origin = shards.local_of(tensor), tensor._origin
-            key = origin.sharder, origin.spec.sharding.shard_group, local.dtype, local.device
+            mesh_dim = None if origin.spec.model_parallel else origin.spec.sharding.shard_group
+            key = origin.sharder, mesh_dim, local.dtype, local.device
             groups[key][index] = tensor
         else:
             norms[index] = torch.linalg.vector_norm(tensor, order, dtype=dtype)
@@ -217,6 +222,12 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -
         parts = [part if part.numel() else part.new_zeros(1) for part in parts]
         own = torch.stack(_torch.foreach_norm(parts, order, dtype=dtype))
         origin.require_all_ranks("takes the norm of", len(own))
+        if mesh_dim is None:
+            sharder = Sharder(sharder.all_ranks, sharder.config)
+            mesh_dim = MeshDim(sharder.communicator.size)
+            # Ranks with the same elements each count for a share of them.
+            shares = [t._origin.spec.distinct_shards / mesh_dim.size for t in members.values()]
+            own *= upload([share ** (1 / order) for share in shares], own.dtype, own.device)
         partials = sharder.join(own, len(own), mesh_dim, origin.spec.name).view(-1, len(own))
         found = torch.linalg.vector_norm(partials, order, dim=0).unbind()
         norms.update(zip(members, mark_whole(found, ()), strict=True))
@@ -258,7 +269,8 @@ def _differentiates_locally(tensor: Tensor) -> bool:
     if not isinstance(tensor, Shard):
         return isinstance(tensor, DTensor) and not tensor.requires_grad
     spec = tensor._origin.spec
-    return not shards.records(tensor) or (spec.sharded and spec.sharding.expert_group.size == 1)
+    is_plain = spec.sharded and not (spec.is_own_expert or spec.model_parallel)
+    return is_plain or not shards.records(tensor)
 
 
 def _part(operand: Tensor, reference: Shard) -> Tensor:

@@ -127,6 +127,12 @@ class ShardedTensor(Shard):
         """Return a whole copy. Its gradient is averaged over the ranks."""
         return shards.whole(self)
 
+    def to_local(self, **options: Any) -> Tensor:
+        """Return this rank's shard. A tensor-parallel forward gets its gathered part."""
+        is_split = self._origin is not None and self._origin.spec.model_parallel
+        weight = shards.weight_in_forward(self) if is_split else None
+        return DTensor.to_local(weight if isinstance(weight, DTensor) else self, **options)
+
     def redistribute(self, *args: Any, **kwargs: Any) -> Any:
         if not shards.records(self):
             return _torch.plain_dtensor(self).redistribute(*args, **kwargs)
@@ -245,7 +251,8 @@ def adopt_masters(zero_state: ZeroState) -> None:
     weight = weakref.WeakMethod(zero_state.gradient_weight)
     for sharded in zero_state.sharded_params:
         if isinstance(master := sharded.master, DTensor):
-            origin = Origin(sharded.spec, zero_state.sharder, zero_state.group_state, weight)
+            groups = zero_state.group_state, zero_state.all_ranks.group_state
+            origin = Origin(sharded.spec, zero_state.sharder, *groups, weight)
             cast(Any, master).__class__ = ShardedTensor
             vars(master).update(_origin=origin, _link=Link(master), _shares_version=True)
         elif master.dtype != sharded.spec.master_dtype:
@@ -295,6 +302,10 @@ def _run(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) ->
             return _run(func, op, [kwargs.pop("tensor")], kwargs)
     if op.name == "type" and not any((*args[1:], *kwargs.values())):
         return _torch.call_without_torch_function(func, (), args, kwargs)
+    # torch finds a leaf's `AccumulateGrad` as the node behind `p.view_as(p)`.
+    is_probe = op.name == "view_as" and isinstance(args[0], Shard) and args[-1] is args[0]
+    if is_probe and shards.records(args[0]) and not shards.is_in_forward(args[0]):
+        return shards.recorded_alias(args[0])
     if op.name in ops.TAKE_A_TEMPLATE and len(args) > 1 and _is_ours(args[1]):
         return func(args[0], _torch.stand_in(args[1], args[1].device), *args[2:], **kwargs)
     if op.kind is Kind.SET_DATA or (op.name == "set_" and len(args) == 2):
@@ -440,7 +451,12 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
 
 def _as_dtensors(func: Function, args: Any, kwargs: Any) -> Any:
     """Leave an op to `DTensor`, because an operand is sharded in a way of the script's own."""
-    args, kwargs = _torch.tree_map_only(Shard, _torch.plain_dtensor, (args, kwargs))
+
+    def plain(tensor: Shard) -> Tensor:
+        weight = shards.weight_in_forward(tensor) if tensor._origin else None
+        return weight if isinstance(weight, DTensor) else _torch.plain_dtensor(tensor)
+
+    args, kwargs = _torch.tree_map_only(Shard, plain, (args, kwargs))
     return func(*args, **kwargs)
 
 

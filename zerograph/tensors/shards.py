@@ -41,32 +41,38 @@ class Origin:
     spec: ParamSpec
     sharder: Sharder
     group_state: GroupState
+    state_of_all_ranks: GroupState
     gradient_weight: Callable[[], Callable[[], float] | None]  # a weak reference
 
     @property
     def is_split(self) -> bool:
         """Whether other ranks hold some of the elements."""
-        return self.spec.travels and self.spec.sharding.shard_group.size > 1
+        spec = self.spec
+        return bool(spec.model_parallel) or (spec.travels and spec.sharding.shard_group.size > 1)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
 
     def reshaped(self, shape: tuple[int, ...], dim: int) -> "Origin":
         """Return the origin of a tensor of another shape, which is sharded over the same ranks."""
-        return replace(self, spec=replace(self.spec, shape=shape, dim=dim, sharded=bool(shape)))
+        spec = replace(self.spec, shape=shape, dim=dim, sharded=bool(shape), model_parallel=None)
+        return replace(self, spec=spec)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        """Return a view of this rank's part of a whole tensor."""
+        """Return this rank's part of a whole tensor."""
         return self.spec.shard_of(whole, self.sharder.communicator.rank)
 
-    def require_all_ranks(self, verb: str, tensors: int = 1) -> None:
-        """Wait until all ranks have come to the same use of this parameter, or raise on all."""
-        # Other ranks have other experts in the same place.
-        is_expert = self.spec.sharding.expert_group.size > 1
-        name = "an expert's parameter" if is_expert else f"'{self.spec.name}'"
+    def require_all_ranks(self, verb: str, tensors: int = 1, *, of_model: bool = False) -> None:
+        """Wait until all ranks have come to the same use of this parameter, or raise on all.
+
+        Those are the ranks that hold it, or with `of_model` also those that hold copies of it.
+        """
+        name = "an expert's parameter" if self.spec.is_own_expert else f"'{self.spec.name}'"
         doing = f"a call that {verb} {name} or its gradient"
-        facts = {"The shape": str(self.spec.shape), "The number of tensors": str(tensors)}
-        self.group_state.assert_same_across_ranks(doing, self.sharder.communicator.timeout, facts)
+        facts = {"The shape": str(self.spec.full_shape), "The number of tensors": str(tensors)}
+        others = [self.state_of_all_ranks] if of_model or self.spec.model_parallel else []
+        for group_state in dict.fromkeys([self.group_state, *others]):
+            group_state.assert_same_across_ranks(doing, self.sharder.communicator.timeout, facts)
 
 
 class Link:
@@ -154,6 +160,11 @@ def alias(tensor: Shard, *, shares_version: bool = True) -> Shard:
     return result
 
 
+def recorded_alias(tensor: Shard) -> Shard:
+    """Return a tensor with the same shard, one autograd node away from this one."""
+    return cast(Shard, _Alias.apply(tensor))
+
+
 def note_edit(*tensors: Shard) -> None:
     """Raise the version counters that an edit of a plain tensor would, on every rank alike."""
     edited: list[Tensor] = []
@@ -239,7 +250,7 @@ def whole(tensor: Shard, dtype: torch.dtype | None = None, *, shared: bool = Fal
     if not records(tensor):
         return _gather(tensor, dtype)
     sharded, link = sharded_param_of(tensor), tensor._link
-    if sharded is None or link is None or master_of(tensor) is not tensor:
+    if sharded is None or link is None or master_of(tensor) is not tensor or sharded.model_parallel:
         return cast(Tensor, _Gather.apply(tensor, None)).to(dtype or tensor.dtype)
     # The chunks of a loss share one copy of the output layer, and so one reduction.
     key = dtype, _versions(tensor)
@@ -335,7 +346,8 @@ def average(template: Shard, gradient: Tensor) -> Shard:
     weight = method() if (method := origin.gradient_weight()) else origin.group_state.weight
     total = gradient.to(communicator.device) * (weight / communicator.size)
     total = total.contiguous()
-    communicator.add_up(f"'{origin.spec.name}'", total, origin.spec.sharding.data_parallel_group)
+    ranks = None if origin.spec.model_parallel else origin.spec.sharding.data_parallel_group
+    communicator.add_up(f"'{origin.spec.name}'", total, ranks)
     return scatter(template, total.to(gradient.device))
 
 
@@ -345,7 +357,7 @@ def _gather(tensor: Shard, dtype: torch.dtype | None = None) -> Tensor:
         as_computed = sharded is not None and dtype == sharded.spec.dtype
         if (value := held_whole(tensor, exact=not as_computed)) is not None:
             return value.to(dtype or value.dtype)
-        if sharded is not None:
+        if sharded is not None and not sharded.model_parallel:
             value = sharded.read(dtype)
         else:
             origin.require_all_ranks("reads")
@@ -360,7 +372,7 @@ def _versions(master: Tensor) -> tuple[int, int]:
 def _recipe_of(tensor: Shard) -> Recipe | None:
     if tensor._link is not None:
         sharded = sharded_param_of(tensor)
-        if sharded is None or sharded.zero_state.config.stage == 3:
+        if sharded is None or sharded.zero_state.config.stage == 3 or sharded.model_parallel:
             return None
         return Recipe(tensor._link, _versions(sharded.master), 0, ())
     recipe = tensor._recipe
@@ -396,6 +408,17 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
         return local_with_autograd(average(ctx.template, gradient)).to(ctx.device), None, None
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Shard) -> Tensor:
+        ctx.template = template_of(tensor)
+        return like(tensor, local_of(tensor))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return average(ctx.template, gradient)
 
 
 class _Assign(torch.autograd.Function):

@@ -25,6 +25,10 @@ from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.unshard.copies import fingerprint, lend
 
 _BLOCK = "GatheredParameters"
+_IN_A_FORWARD = (
+    f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is read as its "
+    "module's attribute is whole there already."
+)
 # What stays the shard's own, so that autograd and the runtime go on working with it.
 _OWN = re.compile(r"grad|grad_dtype|grad_fn|is_leaf|requires_grad_?|_version|__hash__|\w*hooks?")
 
@@ -92,14 +96,18 @@ class _Loan:
 
     def take_from(self, source: int, value: Tensor) -> None:
         """Write one rank's whole value into every rank's shard."""
-        communicator, spec, parameter = self.sharder.communicator, self.spec, self.parameter
-        whole = torch.empty(spec.shape, dtype=parameter.dtype, device=communicator.device)
+        communicator, spec, parameter = self.sharder.all_ranks, self.spec, self.parameter
+        whole = torch.empty(spec.full_shape, dtype=parameter.dtype, device=communicator.device)
         if communicator.rank == source:
             whole.copy_(value)
         communicator.broadcast(f"'{spec.name}'", whole, source)
-        # Other ranks may have another expert in this place.
-        if source in spec.sharding.data_parallel_group.members(communicator.rank):
+        if self.first_holder(source) == self.first_holder(communicator.rank):
             self.keep(whole)
+
+    def first_holder(self, rank: int) -> int:
+        """Return the first rank that has the same parameter here, and not another expert."""
+        holders = self.spec.sharding.data_parallel_group
+        return holders.members(rank)[0] if self.spec.is_own_expert else 0
 
     def keep(self, whole: Tensor) -> None:
         """Write this rank's part of a whole value into its shard."""
@@ -139,14 +147,13 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         wanted = self._find()
         for group_state, entries in wanted.items():
             if group_state.busy:
-                raise UnsupportedError(
-                    f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is "
-                    "read as its module's attribute is whole there already."
-                )
+                raise UnsupportedError(_IN_A_FORWARD)
             if self._modifier not in (None, *group_state.coordinator.ranks):
                 expected = f"None or one of {list(group_state.coordinator.ranks)}"
                 raise ConfigError(bad_value("modifier_rank", self._modifier, expected))
-            facts = {f"Parameter {i}": f"'{e[1].name}' {e[1].shape}" for i, e in enumerate(entries)}
+            facts = {
+                f"Parameter {i}": f"'{e[1].name}' {e[1].full_shape}" for i, e in enumerate(entries)
+            }
             facts["'modifier_rank'"] = str(self._modifier)
             group_state.assert_same_across_ranks(_BLOCK, entries[0][2].communicator.timeout, facts)
         try:
@@ -195,8 +202,15 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 zero_state, parameter = None, getattr(parameter, "whole", parameter)
             if zero_state is not None:
                 zero_state.require_consistent()
-                group_state, sharder = zero_state.group_state, zero_state.sharder
+                group_state, sharder = zero_state.all_ranks.group_state, zero_state.sharder
                 spec = zero_state.layout.specs[param]
+                if zero_state.group_state.busy:
+                    raise UnsupportedError(_IN_A_FORWARD)
+                if spec.model_parallel and _torch.is_dtensor(parameter):
+                    raise UnsupportedError(
+                        f"Inside an unwrap, '{spec.name}' stays split by its plan. Use {_BLOCK} "
+                        "outside, or the parameter's full_tensor()."
+                    )
             elif (init_group := context.init_group_of(parameter)) is not None:
                 group_state, sharder = init_group.group_state, init_group.sharder
                 spec = sharder.standalone_spec("a parameter", parameter)
@@ -259,7 +273,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 _require_alike(loans, edits, coordinator.ranks)
             for made in edits if source is None else [edits[source]]:
                 for position, (shape, _) in made.items():
-                    if shape != loans[position][0].spec.shape:
+                    if shape != loans[position][0].spec.full_shape:
                         raise UnsupportedError(
                             f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit "
                             "of the block is kept. Give a parameter its shape before it is sharded."
@@ -277,9 +291,8 @@ def _require_alike(
 ) -> None:
     """Raise unless all ranks that hold a parameter have made the same edit of it."""
     for position in sorted(set().union(*edits)):
-        holders = loans[position][0].spec.sharding.data_parallel_group
         for member, made in enumerate(edits):
-            first = holders.members(member)[0]
+            first = loans[position][0].first_holder(member)
             if made.get(position) != edits[first].get(position):
                 rank = ranks[first if position in edits[first] else member]
                 raise UnsupportedError(

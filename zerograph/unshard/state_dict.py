@@ -24,7 +24,7 @@ def whole_state_dict(
     zero_state, model = zero_state_of(model), unwrapped(model)
     zero_state.require_consistent()
     specs = dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
-    keep = not rank0_only or zero_state.rank == 0
+    keep = not rank0_only or zero_state.all_ranks.rank == 0
     state = model.state_dict(keep_vars=True)
     gathered = dict.fromkeys(id(value) for value in state.values() if id(value) in specs)
     facts = {"The model": f"number {zero_state.communicator.model}"} | {

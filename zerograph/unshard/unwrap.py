@@ -52,11 +52,13 @@ def unwrap_model_for_generation(model: Model) -> Iterator[Model]:
         with torch.inference_mode(False):
             for param in params:
                 spec, master = zero_state.layout.specs[param], zero_state.params[param]
-                whole = zero_state.sharder.whole(master, spec, spec.dtype)
+                whole = zero_state.sharder.unsharded(master, spec, spec.dtype)
+                if spec.model_parallel is not None:
+                    whole = spec.model_parallel.for_forward(whole)
                 zero_state.unsharded[param] = lend(whole, master, spec.name, _BLOCK)
         with _plain(module, zero_state):
             for copy in zero_state.unsharded.values():
-                _torch.watch_for_writes(copy.detach())
+                _torch.watch_for_writes(_torch.local_tensor(copy))
             inside = True
             yield model
     except Exception:
@@ -107,7 +109,7 @@ def _leave(zero_state: ZeroState, *, together: bool) -> None:
     if together:
         zero_state.assert_same_across_ranks(f"the end of {_BLOCK}")
         try:
-            _keep_edits(zero_state, {param: copy.detach() for param, copy in copies.items()})
+            _keep_edits(zero_state, {p: _torch.local_tensor(copy) for p, copy in copies.items()})
         finally:
             copies.clear()
         zero_state.gather_ahead(_BLOCK)
@@ -136,7 +138,7 @@ def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
         if all(own == found[holders.members(rank)[0]] for rank, own in enumerate(found)):
             edited.append(param)
             continue
-        original = zero_state.sharder.whole(zero_state.params[param], spec, spec.dtype)
+        original = zero_state.sharder.unsharded(zero_state.params[param], spec, spec.dtype)
         if not all(undone := coordinator.all_gather_object(_is_undone(copies[param], original))):
             editor = coordinator.ranks[undone.index(False)]
             raise RankMismatchError(

@@ -41,7 +41,7 @@ def save_checkpoint(
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
     zerograph.save(path, self.module, self.optimizer, self.lr_scheduler, extra, frozen=frozen)
     with failing_on_all_ranks(zero_state_of(self), f"The checkpoint itself is whole, at {path}."):
-        if save_latest and self.get_data_parallel_rank() == 0:
+        if save_latest and zero_state_of(self).all_ranks.rank == 0:
             folders.write_durably(Path(save_dir, LATEST), tag.encode())
             folders.sync(Path(save_dir))
     return True
@@ -112,7 +112,7 @@ def save_16bit_model(
     zero_state, path = zero_state_of(self), Path(save_dir, save_filename)
     zero_state.require_consistent()
     begin(zero_state, "save_16bit_model", path)
-    coordinator, writes = zero_state.coordinator, self.get_data_parallel_rank() == 0
+    coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0
     kinds = export.whole_kinds(zero_state, self.module, zero_state.config.compute_dtype)
     frozen = [
         n for n, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad

@@ -153,7 +153,7 @@ class _Place:
         return value  # type: ignore[no-any-return]
 
     def rows_of(self, value: Tensor) -> Tensor:
-        self._require_shape(value, self.spec.shape)
+        self._require_shape(value, self.spec.full_shape)
         if isinstance(value, DTensor):
             return _torch.local_tensor(self.zero_state.reshard(self.sharded.index, value))
         return self.spec.shard_of(value, self.zero_state.rank)
