@@ -22,6 +22,11 @@ _INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "c
 _DROPOUTS = ("native_dropout", "native_dropout_backward")
 # These read their inputs one element at a time, so the inputs need not be stored.
 _LOOPS = ("sum", "mean", "amax", "amin", "max", "var_mean", "any", "cat", "gather", "slice_scatter")
+# How often each collective sends all but this rank's share of its tensor.
+_PASSES_AROUND = {
+    "all_reduce": 2,
+    **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"), 1),
+}
 
 # For our own ops: the FLOPs and the temporary bytes of a node, given the formulas of a shape.
 OP_COSTS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], tuple[Any, Any]]] = {}
@@ -42,6 +47,9 @@ def measure_costs(
     costs = functools.cache(lambda: _Meter(graph, outputs, fused, names or {}).costs())
     for position, compute in enumerate(ir.calls(graph, Compute)):
         compute.meta["cost"] = lambda position=position: costs()[position]
+        # A process group may be gone by the time that the costs are read.
+        for node in filter(_is_collective, compute.meta["segment"].graph.nodes):
+            node.meta["ranks"] = _torch.size_of_group(node.args[-1])
 
 
 def _storages(*nodes: Any) -> set[int]:
@@ -87,7 +95,8 @@ class _Meter:
             start = self.total(arriving) if compute is computes[0] else 0
             growth = start + self.total(made) - self.total(dying)
             peaks = {start + peak for peak in peaks}
-            costs.append(Cost(flops, tuple(peaks), growth, self.recomputed(compute), start))
+            sent = sum(map(self.sent, compute.meta["segment"].graph.nodes))
+            costs.append(Cost(flops, tuple(peaks), growth, self.recomputed(compute), start, sent))
         return costs
 
     def recomputed(self, compute: fx.Node) -> Formula | None:
@@ -176,6 +185,14 @@ class _Meter:
             return 2 * math.prod(args[0]) * args[1][-1]
         return flop_registry[packet](*args, **kwargs, out_val=out)
 
+    def sent(self, node: fx.Node) -> Formula:
+        """The bytes that a collective sends in a ring, or to ranks that all get equal shares."""
+        if (ranks := node.meta.get("ranks")) is None:
+            return 0
+        whole = node if _name(node) == "all_gather_into_tensor" else node.all_input_nodes[0]
+        nbytes = math.prod(self.shape(value := _first_value(whole))) * value.dtype.itemsize
+        return nbytes * (_PASSES_AROUND[_name(node)] * (ranks - 1)) // ranks
+
     def shape(self, tensor: Tensor) -> list[Formula]:
         return [_torch.size_formula(size, self.names) for size in tensor.shape]
 
@@ -192,6 +209,10 @@ class _Meter:
 
 def _name(node: fx.Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def _is_collective(node: fx.Node) -> bool:
+    return _name(node) in _PASSES_AROUND and "c10d" in getattr(node.target, "namespace", "")
 
 
 def _first_value(node: fx.Node) -> Tensor:

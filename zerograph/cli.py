@@ -49,6 +49,8 @@ def _add_job_arguments(command: argparse.ArgumentParser) -> None:
     add("--seq", type=_positive, metavar="S", help="the sequence length (default: up to 2048)")
     add("--lora", type=_positive, metavar="RANK", help="train adapters on all linear layers")
     add("--load-in-4bit", action="store_true", help="freeze them as bitsandbytes' NF4 does")
+    for flag, kind in (("--tp", "tensor"), ("--ep", "expert")):
+        add(flag, type=_positive, default=1, metavar="N", help=f"of transformers' {kind} plan")
     add("--gpu", type=str.lower, choices=assumptions.GPUS, help="sets the memory and the rates")
     add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
     add("--device-memory", metavar="SIZE", help="what the peak must fit, such as 80GiB")

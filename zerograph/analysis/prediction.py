@@ -138,6 +138,8 @@ def names_in(layout: Layout, unit: int | None, params: tuple[int, ...]) -> dict[
 
 def _node(layout: Layout, point: Point, event: Event, span: Span) -> dict[str, Any]:
     amount: dict[str, Any] = {"flops": point(event.flops)} if event.op == Compute.op else {}
+    if event.op == Compute.op and event.sent != 0:
+        amount["sent_bytes"] = point(event.sent)
     if event.recomputed is not None:
         amount["recomputed_flops"] = point(event.recomputed)
     if event.op in (AllGather.op, ReduceScatter.op):

@@ -74,10 +74,12 @@ class Search:
         found = (self._best(s, ranks, samples) for s in self._settings(ranks, node_size))
         return sorted(filter(None, found), key=lambda each: -each.speed)
 
-    def fewest_ranks(self, ranks: int, node_size: int) -> int | None:
+    def fewest_ranks(self, ranks: int, node_size: int, ep_size: int = 1) -> int | None:
         """Find the fewest ranks on which any settings fit, given that none do on these."""
 
         def fits(count: int) -> bool:
+            if count % ep_size:
+                return False
             by_memory = reversed([Settings(), *self._offloading(), *self._rounding(count)])
             planners = (self.planner_for(settings, count) for settings in by_memory)
             leanest = next(filter(self._holds_states, planners), None)

@@ -224,7 +224,8 @@ class _Rank(Executor):
         tracker.add("activations", peak + before * cost.growth)
         tracker.add("unreduced", sums)
         recomputed = None if cost.recomputed is None else repeats * cost.recomputed
-        self.note(node.op, params=node.weights, flops=repeats * cost.flops, recomputed=recomputed)
+        flops, sent = repeats * cost.flops, repeats * cost.sent
+        self.note(node.op, params=node.weights, flops=flops, recomputed=recomputed, sent=sent)
         tracker.add("unreduced", sums, times=-1)
         tracker.add("activations", peak + before * cost.growth, times=-1)
         tracker.add("activations", cost.growth, times=repeats)

@@ -152,7 +152,11 @@ def _terms(event: Event, point: Point, given: Assumptions) -> tuple[_Terms, _Ter
     if event.op in COPIES and not event.hidden:
         return [], [(event.moved, HOST_BANDWIDTH), (event.disk, DISK_BANDWIDTH)]
     if event.op not in TRANSFERS:
-        return [(event.flops, FLOP_RATE)], []
+        # A segment waits for the model's own collectives.
+        own: _Terms = (
+            [(event.sent, BANDWIDTH)] if event.op == Compute.op and event.sent != 0 else []
+        )
+        return [(event.flops, FLOP_RATE), *own], []
     latency: _Terms = [(1, 1 / LATENCY)] if given.latency and point(event.sent) else []
     near, far = [(event.sent, BANDWIDTH)], [(event.crossing, INTER_NODE_BANDWIDTH)]
     if given.transfers_use_cores:

@@ -18,6 +18,7 @@ from zerograph.analysis.fused_kernels import assuming_fused_kernels
 from zerograph.analysis.memory_limit import SHARE_OF_FREE
 from zerograph.analysis.memory_planning import MemoryPlanner, Traces
 from zerograph.capture.offline import capture
+from zerograph.commands import parallel_plans
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
@@ -32,7 +33,8 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
     """Trace and plan what the arguments describe."""
     config = read_config(arguments.config)
     # A file is written for one world size, and may be tried here at others.
-    _, batch, micro_steps = batch_sizes.solve(vars(config), arguments.world_size)
+    ranks = parallel_plans.data_parallel_ranks(arguments)
+    _, batch, micro_steps = batch_sizes.solve(vars(config), ranks)
     offloads = config.offload_optimizer or config.offload_param
     if offloads and (problem := offload_problem(config.optimizer)):
         raise ConfigError(problem)
@@ -52,9 +54,10 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
         )
         stack.enter_context(assuming_fused_kernels(model))
         given = dataclasses.replace(given, sizes=example.sizes)
+        stack.enter_context(parallel_plans.laid_out(model, config, arguments))
         preflight.check_model(model, config)
         device = device_of(arguments)
-        planner = build_planner(model, config, device, arguments.world_size)
+        planner = build_planner(model, config, device, ranks)
         optimizer_states = footprint_of(config.optimizer, planner.layout, planner.trainable)
         if arguments.after_pass is not None:
             planner.require_pass(arguments.after_pass)
@@ -77,8 +80,8 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
             levels={model.get_submodule(n): v for n, v in plan.levels.items()} if plan else None,
             lazy_logits=plan is not None and plan.lazy_logits,
         )
+        pieces = {cut.direction: [planner.lower(cut)] for cut in trace.graphs}
 
-    pieces = {cut.direction: [planner.lower(cut)] for cut in trace.graphs}
     subject = describe(arguments.model, given)
 
     def explain() -> Explanation:
@@ -115,10 +118,10 @@ def device_of(arguments: argparse.Namespace) -> str:
 
 
 def node_size_of(arguments: argparse.Namespace, config: Config) -> int | None:
-    """Return the ranks on a node. With `--gpu`, a node has eight unless it is told otherwise."""
+    """Return the data-parallel ranks on a node. With `--gpu`, a node has eight GPUs by default."""
     usual = 8 if arguments.gpu and not arguments.world_size % 8 else None
-    size: int | None = arguments.ranks_per_node or config.ranks_per_node or usual
-    return size
+    gpus = arguments.ranks_per_node or (None if config.ranks_per_node else usual)
+    return max(1, int(gpus // arguments.tp)) if gpus else config.ranks_per_node
 
 
 def build_planner(model: nn.Module, config: Config, device: str, ranks: int) -> Planner:

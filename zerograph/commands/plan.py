@@ -1,10 +1,12 @@
 """`zerograph plan`: prints the fastest settings that fit, and writes the best as a config file."""
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import functools
 import json
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,7 +18,7 @@ from zerograph.analysis.fused_kernels import assuming_fused_kernels
 from zerograph.analysis.memory_planning import ACCUMULATING, Traces
 from zerograph.analysis.render import text
 from zerograph.analysis.settings_search import Candidate, Search, Settings
-from zerograph.commands import offline_schedule
+from zerograph.commands import offline_schedule, parallel_plans
 from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
@@ -36,8 +38,8 @@ _SEARCHED = (
 
 def run(arguments: argparse.Namespace) -> str:
     """Search, write the file if one was asked for, and return what to print."""
-    with warnings.catch_warnings(action="ignore"):
-        result = search(arguments)
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        result = _search(arguments, stack)
     if arguments.out is not None:
         if not result["plans"]:
             raise ConfigError(f"{_nothing_fits(result)} '{arguments.out}' was not written.")
@@ -48,9 +50,12 @@ def run(arguments: argparse.Namespace) -> str:
     return text.printable("\n".join([*_render(result), *written]))
 
 
-def search(arguments: argparse.Namespace) -> dict[str, Any]:
+def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Return the best settings as plain data, or else the fewest ranks on which some would fit."""
-    device, ranks = offline_schedule.device_of(arguments), arguments.world_size
+    device, ranks = (
+        offline_schedule.device_of(arguments),
+        parallel_plans.data_parallel_ranks(arguments),
+    )
     reading = read(
         {"bf16": {"enabled": device == "cuda"}} if arguments.config is None else arguments.config
     )
@@ -63,7 +68,8 @@ def search(arguments: argparse.Namespace) -> dict[str, Any]:
     model, example = model_sources.build_model(
         arguments.model, None, arguments.seq, False, arguments.lora, arguments.load_in_4bit
     )
-    preflight.check_model(model, reading.config)
+    stack.enter_context(parallel_plans.laid_out(model, reading.config, arguments))
+    preflight.check_model(model, dataclasses.replace(reading.config, stage=3))
     tokens = example.sizes.get(SEQUENCE, 1)
     samples = arguments.tokens_per_step and round(arguments.tokens_per_step / (ranks * tokens))
     if samples == 0:
@@ -113,14 +119,18 @@ def search(arguments: argparse.Namespace) -> dict[str, Any]:
     traces, is_gpu = Traces(example.make, assuming_fused_kernels), device == "cuda"
     space = Search(model, traces, planner_for, given, limit, host_limit, is_gpu)
     found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
+    ep_size = max(1, arguments.ep // arguments.tp)
+    fewest = (
+        None if found else space.fewest_ranks(ranks, math.lcm(node_size or 1, ep_size), ep_size)
+    )
     return {
         "version": 1,
         "model": offline_schedule.name_of(arguments.model),
         "sequence": example.sizes.get(SEQUENCE),
-        "world_size": ranks,
+        "world_size": arguments.world_size,
         "memory_limit_bytes": limit,
         "plans": list(map(describe, found)),
-        "fewest_gpus": None if found else space.fewest_ranks(ranks, node_size or 1),
+        "fewest_gpus": fewest and fewest * arguments.tp,
     }
 
 

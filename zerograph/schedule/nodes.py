@@ -30,6 +30,7 @@ class Cost(NamedTuple):
     growth: Formula = 0  # of the activations, by its end
     recomputed: Formula | None = None  # the FLOPs that repeat the forward's, if any op does
     saved_inputs: Formula = 0  # what of a forward's growth is its graph's inputs
+    sent: Formula = 0  # in the model's own collectives, as of tensor parallelism
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def subject(node: dict[str, Any]) -> str:
 
 def amount(node: dict[str, Any]) -> str:
     """What a node sends or computes."""
-    if node.get("sent_bytes") or node.get("via"):
+    if node["op"] != "compute" and (node.get("sent_bytes") or node.get("via")):
         size = format_bytes(node["sent_bytes"]) if "sent_bytes" in node else ""
         return ", ".join(filter(None, (size, node.get("via"))))
     if tiers := [tier for tier in ("host", "nvme") if node.get(f"{tier}_bytes")]:
@@ -33,6 +33,8 @@ def amount(node: dict[str, Any]) -> str:
     parts = [format_decimal(node["flops"], "FLOP")] if node.get("flops") else []
     if (again := node.get("recomputed_flops")) is not None:
         parts.append(f"recomputes {format_decimal(again, 'FLOP') if again else 'pointwise ops'}")
+    if node.get("sent_bytes"):
+        parts.append(f"sends {format_bytes(node['sent_bytes'])}")
     return ", ".join(parts)
 
 
