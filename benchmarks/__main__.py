@@ -115,7 +115,8 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
     for name in arguments.workloads:
         workload = sized(name)
         # A prediction is compared with the run that measures speed, or with one of its own.
-        predicts = "prediction" in measures
+        has_plans = workload.tp_size * workload.ep_size > 1
+        predicts = "prediction" in measures and not has_plans
         chosen = [n for n in names if suits(n, workload)] if "speed" in measures else ["zerograph"]
         if not predicts and "speed" not in measures:
             continue
@@ -125,7 +126,10 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
         if workload.fake_ranks and in_place:
             note(f"Leaving out {name}, which needs a process of its own.")
             continue
-        timings = run("speed", name, contenders=chosen)
+        if has_plans and (arguments.bf16 or (ranks < 4 and not on_cpu)):
+            note(f"Leaving out {name}, which needs four ranks and fp32.")
+            continue
+        timings = run("speed", name, max(ranks, 4) if has_plans else ranks, contenders=chosen)
         # Fake collectives leave other ranks' weights undefined.
         tolerance = None if workload.fake_ranks else 2e-2 if arguments.bf16 else 1e-4
         results["speed"][name] = report.compare(timings, tolerance)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +19,7 @@ Step = Callable[[list[Tensor]], Tensor]
 EXPERTS = ("fsdp2-expert", "fsdp2-expert-chunked")
 # The expert with all micro-batches as one batch, with checkpointing and a chunked loss.
 ONE_BATCH = "fsdp2-expert-one-batch"
-PEERS = (*EXPERTS, ONE_BATCH, "fsdp2", "fsdp2-compile", "deepspeed")
+PEERS = (*EXPERTS, ONE_BATCH, "fsdp2", "fsdp2-compile", "deepspeed", "transformers")
 CONTENDERS = ("zerograph", *PEERS, "limit")
 
 
@@ -39,6 +40,8 @@ def available(name: str) -> bool:
 
 def suits(name: str, workload: Workload) -> bool:
     """The chunked loss needs several chunks, and only some contenders have offload here."""
+    if workload.tp_size * workload.ep_size > 1 or name == "transformers":
+        return workload.tp_size * workload.ep_size > 1 and name in ("zerograph", "transformers")
     if workload.offload and name not in ("zerograph", *EXPERTS):
         return False
     if name == ONE_BATCH:
@@ -57,6 +60,7 @@ def build(name: str, model: Any, setting: Setting) -> Step:
         step = _fsdp2(name, model, setting)
     else:
         builders = {"zerograph": _zerograph, "deepspeed": _deepspeed, "limit": _limit}
+        builders["transformers"] = _transformers
         step = builders[name](model, setting)
     if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", "limit"):
         # Else Dynamo gives up on Hugging Face's checkpoints, and the blocks run eagerly.
@@ -92,6 +96,15 @@ def _plain_loop(model: Any, no_sync: Any, optimizer: Any = None) -> Step:
         return loss
 
     return step
+
+
+def _transformers(model: Any, setting: Setting) -> Step:
+    """The model has transformers' FSDP2 already. torch's fused AdamW takes one mesh at a time."""
+    groups = defaultdict(list)
+    for parameter in _trainable(model):
+        groups[parameter.device_mesh].append(parameter)
+    optimizer = _adamw([{"params": parameters} for parameters in groups.values()])
+    return _plain_loop(model, contextlib.nullcontext, optimizer)
 
 
 def zerograph_config(setting: Setting) -> dict[str, Any]:

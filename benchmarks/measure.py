@@ -56,9 +56,9 @@ class Runner:
         self._step_bytes = 0
 
     def step(self) -> None:
-        device = self.setting.device
+        device, workload = self.setting.device, self.setting.workload
         batches = draw_batches(
-            self.setting.workload, self.vocabulary, len(self.losses), dist.get_rank(), device
+            workload, self.vocabulary, len(self.losses), dist.get_rank() // workload.tp_size, device
         )
         allocator.reset_peak(device)
         allocated = allocator.live_bytes(device)

@@ -17,6 +17,8 @@ class Workload:
     budget: str | None = None
     checkpointing: bool = False  # Hugging Face's, of each block
     lora: bool = False
+    tp_size: int = 1  # these two are for transformers' plans
+    ep_size: int = 1
     shape: str = "small"  # a key of `SHAPES`, unless the user names a model
     shards_all: bool = False  # whether zerograph shards its small parameters too
     offload: bool = False  # whether the optimizer's state and step are on the host
@@ -34,6 +36,7 @@ SHAPES = {
     "small": _llama(8192, 8, 512, 1376, 8),
     # For Muon, whose bf16 products are slow on most CPUs.
     "narrow": _llama(8192, 4, 128, 344, 2),
+    "experts": _llama(8192, 4, 256, 512, 4, num_key_value_heads=4, num_local_experts=8),
     "1B": _llama(128256, 16, 2048, 8192, 32, num_key_value_heads=8, tie_word_embeddings=True),
     "1B / 8": _llama(16032, 16, 256, 1024, 4, num_key_value_heads=1, tie_word_embeddings=True),
     "tiny": _llama(64, 32, 16, 32, 2),
@@ -57,6 +60,8 @@ WORKLOADS = {
     "long-checkpointing": replace(_LONG, checkpointing=True),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
     "narrow": Workload(batch=2, sequence=256, micro_steps=1, shape="narrow"),
+    "tensor-parallel": Workload(batch=2, sequence=128, micro_steps=1, tp_size=2),
+    "expert-parallel": Workload(batch=2, sequence=128, micro_steps=1, shape="experts", ep_size=2),
     "1b": _BILLION,
     "1b-of-8": replace(_BILLION, fake_ranks=8),
     "1b-offload": replace(_BILLION, offload=True),
@@ -66,9 +71,10 @@ DEFAULT_WORKLOADS = [name for name, own in WORKLOADS.items() if own.shape not in
 
 
 def model_config(name: str | None, shape: str = "small") -> Any:
-    from transformers import AutoConfig, LlamaConfig
+    from transformers import AutoConfig, LlamaConfig, MixtralConfig
 
-    config = LlamaConfig(**SHAPES[shape]) if name is None else AutoConfig.from_pretrained(name)
+    kind = MixtralConfig if "num_local_experts" in SHAPES[shape] else LlamaConfig
+    config = kind(**SHAPES[shape]) if name is None else AutoConfig.from_pretrained(name)
     config.use_cache, config.dtype = False, torch.float32
     return config
 
@@ -81,6 +87,8 @@ def build_model(name: str | None, workload: Workload | None = None, device: Any 
     config = model_config(name, workload.shape if workload else "small")
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config)
+    if workload is not None and workload.tp_size * workload.ep_size > 1:
+        model = _by_its_plans(model, workload)
     if workload is not None and workload.checkpointing:
         enable_checkpointing(model)
     if workload is not None and workload.lora:
@@ -94,6 +102,18 @@ def build_model(name: str | None, workload: Workload | None = None, device: Any 
     for block in blocks_of(model):
         block.training = True
     return model
+
+
+def _by_its_plans(model: Any, workload: Workload) -> Any:
+    """Load the model again as transformers lays it out, with its FSDP2 over the other ranks."""
+    from transformers.distributed import DistributedConfig
+
+    tp, ep = workload.tp_size, workload.ep_size
+    plan = DistributedConfig(tp, fsdp_size=torch.distributed.get_world_size() // tp, ep_size=ep)
+    state = model.state_dict()
+    return type(model).from_pretrained(
+        None, config=model.config, state_dict=state, distributed_config=plan
+    )
 
 
 def enable_checkpointing(model: Any) -> None:
