@@ -7,7 +7,6 @@ offloaded and saved as any frozen parameter is, and no pass knows of it. The pla
 codec, which all layers of one shape and format share, so that they also share a graph.
 """
 
-import functools
 import hashlib
 import inspect
 import math
@@ -24,6 +23,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from zerograph import _torch
+from zerograph.comm.subgroups import group_of
+from zerograph.config import Config
 
 # Enough for any dtype, and for kernels that load vectors.
 _ALIGNMENT = 16
@@ -185,7 +186,7 @@ def _flatten_by_hooks(weight: Any, module: nn.Module, dtype: torch.dtype | None)
     """Call FSDP2's hooks as it would on one rank, so the bytes are the same on any number."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    mesh = _mesh_of_one_rank(weight.device.type, dist.group.WORLD)
+    mesh = DeviceMesh.from_group(group_of([dist.get_rank()], Config().timeout), weight.device.type)
     arguments = mesh, weight.size(), weight.stride(), module, MixedPrecisionPolicy(dtype)
     count = len(inspect.signature(weight.fsdp_pre_all_gather).parameters)
     outputs, metadata = weight.fsdp_pre_all_gather(*arguments[:count])
@@ -203,12 +204,6 @@ def _flatten_by_hooks(weight: Any, module: nn.Module, dtype: torch.dtype | None)
     settings = {key: value for key, value in vars(weight).items() if not isinstance(value, Tensor)}
     description = f"{type(weight).__name__} {tuple(weight.shape)} {param_dtype} {leaves} {settings}"
     return _Flattened(tensors, rebuild, description, weight.shape)
-
-
-@functools.cache
-def _mesh_of_one_rank(device_type: str, world: object) -> DeviceMesh:
-    group = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-    return DeviceMesh.from_group(group, device_type)
 
 
 def _without_values(weight: Any) -> Any:
