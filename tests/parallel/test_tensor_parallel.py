@@ -10,8 +10,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
+from torch.utils.checkpoint import checkpoint
 
 import zerograph
 from tests.parallel.models import Net, data_parallel, loss_of, mesh_of, parallelize
@@ -19,12 +28,13 @@ from tests.ranks import on_ranks, slow
 from tests.world import (
     by_layer_loop,
     capture,
+    data,
     micro_loop,
     plain_loop,
     runtime_of,
     whole,
 )
-from zerograph import ConfigError, UnsupportedError
+from zerograph import ConfigError, UnsupportedError, _torch
 from zerograph.lookup import zero_state_of
 from zerograph.schedule.plan import Level
 
@@ -70,6 +80,7 @@ LOOPS = {
         slow("plain", True, {"backend": "inductor", "hostile": False}),
         slow("clipped", True, {"capture": "blocks", "stage": 2}),
         slow("plain", False, {"shape": (4, 1), "shard_size": 2}),
+        slow("clipped", False, {"memory_budget": "1MiB", "offload_activations": True}),
     ],
     ids=str,
 )
@@ -89,6 +100,76 @@ def test_training_is_that_of_one_process(world, loop, captured, options):
     assert runtime.gatherer.held.keys() <= runtime.plan.resident
     if "shape" not in options:
         assert "Tensor or expert parallelism splits 611, in parts of" in explanation.summary()
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+@pytest.mark.parametrize("captured", [False, slow(True)])
+@pytest.mark.parametrize(
+    "settings", [{"precision": "bf16"}, slow({"torch_autocast": "bf16"}), slow({})], ids=str
+)
+@on_ranks(4)
+def test_dtensors_may_pass_between_checkpointed_blocks_and_into_the_loss(world, settings, captured):
+    model, mesh, reference = Net(), mesh_of(2, 2), Net().to(world.device)
+    model.blocks, ranks = Checkpointed(*model.blocks), data_parallel(mesh)
+    plan = {
+        "embed": ColwiseParallel(output_layouts=Replicate(), use_local_output=False),
+        "blocks.*.norm": SequenceParallel(),
+        "blocks.*.up": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+        "blocks.*.down": RowwiseParallel(use_local_output=False),
+        "head": ColwiseParallel(use_local_output=False),
+    }
+    parallelize_module(model, mesh["tp"], plan)
+    model.scale = nn.Parameter(distribute_tensor(model.scale, mesh["tp"]))
+    ranks.compile(model, capture="blocks", **settings)
+    with capture(captured), loss_parallel():
+        loss_of(model, ranks.rank).backward()
+    ranks.mean(functools.partial(loss_of, reference)).backward()
+    found, expected = ([whole(p.grad) for p in each.parameters()] for each in (model, reference))
+    torch.testing.assert_close(found, expected, atol=3e-2 if settings else 1e-5, rtol=0)
+
+
+class Experts(nn.Module):
+    """Each expert gets an equal share of the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weight = nn.Parameter(torch.randn(4, 6, 6))
+
+    def forward(self, x):
+        weight = self.weight.to_local() if isinstance(self.weight, DTensor) else self.weight
+        return x @ weight
+
+
+@pytest.mark.parametrize("captured", [False, slow(True)])
+@on_ranks(4)
+def test_experts_are_split_inside_the_data_parallel_group(world, captured):
+    mesh = mesh_of(2, 2)["tp"]
+
+    def split(name, module, mesh):
+        module.weight = nn.Parameter(distribute_tensor(module.weight, mesh, [Shard(0)]))
+
+    def dispatch(module, inputs, mesh):
+        return _torch.all_to_all(inputs[0], mesh.get_group()).view(2, 2, -1, 6)
+
+    def combine(module, output, mesh):
+        return _torch.all_to_all(output.flatten(0, 1), mesh.get_group())
+
+    model, reference = distribute_module(Experts(), mesh, split, dispatch, combine), Experts()
+    world.compile(model)
+    for each, over_ranks in ((reference, world.mean), (model, world.own)):
+        with capture(captured):
+            over_ranks(lambda r, m=each: m(data(r, shape=(4, 3, 6))).square().mean()).backward()
+        assert torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1) > 0.1
+        torch.optim.SGD(each.parameters(), 1).step()
+    assert model.weight.to_local().shape == (1, 6, 6)
+    assert_same_weights(model, reference)
 
 
 @pytest.mark.exhaustive

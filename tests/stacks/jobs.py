@@ -56,6 +56,8 @@ def make(job, folder, output, mixins=(), options=(), **settings):
     settings, options = ARGUMENTS | settings, dict(options)
     if variant == "sync":
         settings |= {"sync_ref_model": True, "ref_model_sync_steps": 1}
+    if variant in ("adafactor", "adamw_bnb_8bit"):
+        settings |= {"optim": variant, "learning_rate": 0.01}
     if variant == "qlora":
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True)
     if variant.endswith("lora"):

@@ -13,11 +13,14 @@ pytestmark = pytest.mark.processes
 SCRIPTS = ROOT / "tests" / "stacks"
 USUAL = ["trainer:3:captured", "head:3", "sft-lora:2", "dpo-sync:3", "grpo-lora:3"]
 JOBS = "trainer", "sft", "sft-lora", "dpo", "dpo-lora", "dpo-sync", "grpo", "grpo-lora", "grpo-sync"
-ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))] + ["sft-qlora:3"]
+ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))]
+OTHERS = ["sft-qlora:3", "trainer-adafactor:3", "trainer-adamw_bnb_8bit:2"]
 CAPTURED = ["sft-lora:3:captured", "dpo-sync:3:captured", "grpo:3:captured"]
 
 
-@pytest.mark.parametrize("cases", [USUAL, slow(ALL), slow(CAPTURED)], ids=["usual", "all", "trl"])
+@pytest.mark.parametrize(
+    "cases", [USUAL, slow(ALL), slow(CAPTURED), slow(OTHERS)], ids=["usual", "all", "trl", "others"]
+)
 def test_the_trainer_and_trl_train_resume_and_export_as_under_ddp(tmp_path, cases):
     (tmp_path / "ds.json").write_text(recipes.block("The Trainer and TRL", "json"))
     script = SCRIPTS / "hugging_face.py", tmp_path, *cases

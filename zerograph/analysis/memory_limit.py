@@ -283,7 +283,9 @@ class _Inputs:
         )
         self._first = _sizes_of(leaves)
         self._varying: set[int] = set()
-        self._example = None if self.failure else _torch.tree_map_only(Tensor, _on_meta, inputs)
+        self._example = (
+            None if self.failure else _torch.tree_map_only(Tensor, _torch.on_meta, inputs)
+        )
         self._device = device
         self._around = functools.partial(_as_plain_model, device=device.type, autocast=autocast)
         self._traces: dict[Hashable, Traces] = {}
@@ -343,12 +345,6 @@ def _kind_of(leaf: Any) -> Any:
 
 def _sizes_of(leaves: Sequence[Any]) -> tuple[int, ...]:
     return tuple(size for leaf in leaves if isinstance(leaf, Tensor) for size in leaf.shape)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(
-        tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad
-    )
 
 
 @contextlib.contextmanager

@@ -76,5 +76,8 @@ def data_parallel_group(mpu: Any, given: dist.ProcessGroup | None) -> dist.Proce
     kinds = "model", "tensor_model", "pipeline_model", "sequence"
     sizes = (getattr(mpu, f"get_{kind}_parallel_world_size", lambda: 1)() for kind in kinds)
     if any(size > 1 for size in sizes):
-        raise UnsupportedError("'mpu' splits the model, which zerograph cannot. Leave it out.")
+        raise UnsupportedError(
+            "'mpu' splits the model into plain tensors, whose parts zerograph cannot tell apart. "
+            "Split it with parallelize_module, and pass 'process_group' in place of 'mpu'."
+        )
     return given or mpu.get_data_parallel_group()

@@ -209,12 +209,8 @@ def _flatten_by_hooks(weight: Any, module: nn.Module, dtype: torch.dtype | None)
 def _without_values(weight: Any) -> Any:
     """Return an object on which to call the weight's methods, without keeping its memory."""
     shell = _torch.make_wrapper(type(weight), weight, weight.device)
-    vars(shell).update(_torch.tree_map_only(Tensor, _on_meta, vars(weight)))
+    vars(shell).update(_torch.tree_map_only(Tensor, _torch.on_meta, vars(weight)))
     return shell
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _flatten_subclass(weight: Any) -> _Flattened:
