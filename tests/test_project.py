@@ -83,6 +83,7 @@ def test_the_demo_trains_a_fresh_model_without_the_hub_and_resumes_on_one_rank(t
     assert (tmp_path / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.processes
 def test_the_example_that_generates_and_trains_learns():
     arguments = "examples/generate_and_train.py", "--steps", "10", "--backend", "eager"

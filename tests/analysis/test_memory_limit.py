@@ -163,7 +163,7 @@ def test_outputs_that_the_loop_keeps_into_the_next_forward_count(world):
     assert train(model, [ids] * 3, forward, holds_outputs=True) <= 42 * MIB
 
 
-@pytest.mark.parametrize("kind", [slow("lora"), "checkpointed", slow("reentrant")])
+@pytest.mark.parametrize("kind", [slow("lora"), slow("checkpointed"), slow("reentrant")])
 @on_ranks(2)
 def test_adapters_and_hugging_faces_checkpoints_are_predicted(world, kind):
     source, ids = llama(), tokens(world.rank, length=512)
@@ -195,6 +195,7 @@ def test_lazy_logits_are_differentiable_and_raise_after_a_step(world):
         outputs[-1].logits.argmax()
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_logits_stay_lazy_when_the_length_changes(world):
     """With its logits, the longer batch would need 20 MiB."""

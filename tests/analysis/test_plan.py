@@ -57,6 +57,7 @@ def test_the_best_plan_is_written_and_the_schedule_of_that_file_agrees(run, tmp_
     assert any("recomputed_flops" in node for node in step["nodes"])
 
 
+@pytest.mark.exhaustive
 def test_where_nothing_fits_it_names_the_fewest_gpus(run, tmp_path):
     flags = "--device cpu --device-memory 24MiB --seq 16 --world-size"
     fewest = run("plan", f"{flags} 1")["fewest_gpus"]

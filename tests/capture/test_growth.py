@@ -38,6 +38,7 @@ def lines_run(work):
     return count
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_a_mixed_run_holds_no_more_at_its_end(world, tmp_path):
     job = soak.Job(tmp_path, layers=1, cycle=5, group=world.group)

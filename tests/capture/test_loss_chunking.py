@@ -129,7 +129,7 @@ def language_model(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma2", "bert", *map(slow, ["gpt2", "cohere", "roberta", "t5", "mixtral"])]
+    "name", ["llama", "gemma2", *map(slow, ["bert", "gpt2", "cohere", "roberta", "t5", "mixtral"])]
 )
 @on_ranks(2)
 def test_language_models_keep_their_logits(world, name):
@@ -149,7 +149,7 @@ def test_language_models_keep_their_logits(world, name):
     torch.testing.assert_close(seen[3:], seen[:3])
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", [slow("eager"), "inductor"])
 @on_ranks(2)
 def test_the_backward_holds_no_logits_and_the_head_travels_once(world, backend):
     config = hf.Gemma2Config(

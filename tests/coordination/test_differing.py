@@ -16,7 +16,7 @@ from torch.nn.utils import clip_grad_norm_
 import zerograph
 from tests.hf.test_transformers import build, loss_of, tokens
 from tests.models import Block, BreakInside, Experts, Routed, Stack
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.world import (
     PARTLY,
     REFUSED,
@@ -49,7 +49,7 @@ def test_towers_heads_orders_and_repeats(world, stage):
     world.check(Routed(), plain_loop(routed_loss), captured=False, stage=stage, window=3)
 
 
-@pytest.mark.parametrize(("block", "stage"), [(Block, 3), (Block, 1), (BreakInside, 3)])
+@pytest.mark.parametrize(("block", "stage"), [(Block, 3), slow(Block, 1), (BreakInside, 3)])
 @on_ranks(2)
 def test_ranks_that_capture_different_graphs(world, block, stage):
     options = {"stage": stage, "persistence_threshold": 7}

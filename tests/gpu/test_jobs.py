@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, torchrun
@@ -38,6 +39,8 @@ assert float(last["grad_norm"]) > 0
 """
 
 
+# On the host-memory device it takes minutes.
+@(pytest.mark.processes if torch.cuda.is_available() else pytest.mark.exhaustive)
 def test_the_demo_fine_tunes_in_bf16(tmp_path):
     """With the demo's defaults: stage 3 and Inductor. Without the hub it trains a fresh model."""
     (tmp_path / "text").write_text("Each rank holds a shard of every weight. " * 4)

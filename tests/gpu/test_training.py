@@ -123,7 +123,7 @@ def test_a_layer_of_experts_makes_the_host_wait_once(world):
     assert host_waits(lambda: layer(batch)) == 1
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [slow(1), 3])
 @on_ranks(2, 4)
 def test_ranks_that_run_different_blocks(world, stage):
     def loss(model, step, micro, rank):

@@ -42,7 +42,7 @@ def test_resize_token_embeddings(world, tmp_path, name, stage):
     assert len(type(model).from_pretrained(tmp_path).lm_head.weight) == VOCABULARY + 4
 
 
-@pytest.mark.parametrize("reentrant", [False, slow(True)])
+@pytest.mark.parametrize("reentrant", [slow(False), slow(True)])
 @on_ranks(2)
 def test_dpo_with_lora_and_checkpointing(world, reentrant):
     def make():
@@ -66,7 +66,7 @@ def test_dpo_with_lora_and_checkpointing(world, reentrant):
     assert zerograph.explain(model).graphs
 
 
-@pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), (0, True)])
+@pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), slow(0, True)])
 @on_ranks(2)
 def test_lora_on_packed_experts(world, stage, captured):
     def make():

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+import zerograph
 from tests.ranks import on_ranks
 from zerograph import _torch
 from zerograph.init import preflight
@@ -71,7 +72,8 @@ def test_copies_and_files_are_plain_dtensors_on_the_host(world):
 @on_ranks(1)
 def test_it_passes_for_a_dtensor_and_is_one_again_on_its_device(world):
     parameter = offloaded(world)
-    assert preflight._is_from_init(parameter)
+    assert _torch.is_dtensor(parameter)
+    preflight.check_model(torch.nn.ParameterList([parameter]), zerograph.Config())
     assert parameter.detach().to("meta").to_local().is_meta
     _torch.replace_local(parameter, ROWS.to("meta"))
     assert type(parameter) is DTensor

@@ -160,7 +160,7 @@ def run(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("name", "flag"), [("llama", "--tp=2"), ("mixtral", "--ep=2")])
+@pytest.mark.parametrize(("name", "flag"), [slow("llama", "--tp=2"), ("mixtral", "--ep=2")])
 def test_schedule_and_plan_count_the_parts_and_the_plans_collectives(tmp_path, capsys, name, flag):
     config = CONFIGS[name]()
     config.num_hidden_layers = 1

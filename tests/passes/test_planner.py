@@ -14,6 +14,7 @@ from tests.graphs import BLOCKS, graph_of, planner_for
 from tests.ranks import slow
 from zerograph.analysis.assumptions import read_assumptions
 from zerograph.analysis.explain import explain_pieces
+from zerograph.sharding.footprint import ADAMW
 
 
 def minimum_in(error):
@@ -32,7 +33,7 @@ def step_of(planner, forward, backward, micro_steps=4, coalescing=False):
         for direction, parts in (("forward", forward), ("backward", backward))
     }
     assumed = read_assumptions(micro_steps, 1e9, 1e12, None)
-    return explain_pieces(nn.Identity(), planner, pieces, assumed, 2, coalescing).to_dict()
+    return explain_pieces(nn.Identity(), planner, pieces, assumed, ADAMW, coalescing).to_dict()
 
 
 def plain_step(planner, blocks=BLOCKS, **options):

@@ -306,7 +306,9 @@ def test_bad_arguments_are_named(world):
         zerograph.accumulate(model, model, [], group_size=0)
 
 
-@pytest.mark.parametrize(("limit", "sizes"), [(None, [8]), ("4.5MiB", range(2, 8)), ("1GiB", [1])])
+@pytest.mark.parametrize(
+    ("limit", "sizes"), [(None, [8]), ("4.5MiB", range(2, 8)), slow("1GiB", [1])]
+)
 @on_ranks(2)
 def test_the_peak_and_the_traffic_are_predicted_and_a_limit_sizes_the_groups(world, limit, sizes):
     settings = {"backend": "eager", "persistence_threshold": 200, "memory_limit": limit}

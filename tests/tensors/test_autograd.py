@@ -89,7 +89,7 @@ def loss_with(use):
     return lambda model, *key: USES[use](model, data(*key), key[-1])
 
 
-@pytest.mark.parametrize("stage", [slow(0), 2, 3])
+@pytest.mark.parametrize("stage", [slow(0), slow(2), 3])
 @on_ranks(2)
 def test_every_use_outside_a_forward_gets_the_mean_gradient(world, stage):
     for use in USES:

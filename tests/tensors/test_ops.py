@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import zerograph
 from tests.models import Awkward, FewRows, Stack
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.world import data, loss_of, whole
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
@@ -173,7 +173,7 @@ def test_reads_give_the_plain_values(world, stage):
                 torch.testing.assert_close(*both(model, plain, name, way_in, read), **CLOSE)
 
 
-@STAGES
+@pytest.mark.parametrize("stage", [slow(0), slow(1), 2, 3])
 @on_ranks(2, 3)
 def test_edits_are_kept(world, stage):
     model, plain = pair(world, stage=stage)
@@ -185,7 +185,7 @@ def test_edits_are_kept(world, stage):
         assert_alike(model, plain)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [slow(0), 1, slow(2), 3, slow(4), 5])
 @on_ranks(3)
 def test_any_sequence_of_ops_matches_a_plain_model(world, seed):
     draw = random.Random(seed)
