@@ -26,7 +26,7 @@ def kernel(
     gradient: tl.tensor,
     targets: tl.tensor,
     losses: tl.tensor,
-    classes: tl.tensor,
+    classes: tl.constexpr,
     scale: tl.tensor,
     cap: tl.tensor,
     CAPPED: tl.constexpr,

@@ -114,10 +114,11 @@ def recompile_reason() -> str | None:
     return reason and re.sub(r"^[\d/]+: ", "", reason).splitlines()[0]  # type: ignore[no-any-return]
 
 
-def is_unguarded_attribute(value: object, name: str) -> bool:
+def is_unguarded_attribute(name: str, value: object) -> bool:
     """Whether Dynamo has read the value from an attribute of this name, and not looked at it yet.
 
-    Asking adds no guard on the value. Outside a trace the answer is no.
+    Asking adds no guard on the value. Outside a trace the answer is no. The name comes first,
+    since torch 2.11 guards on the first argument of any function that it inlines.
     """
     answer = False
     if torch.compiler.is_dynamo_compiling():

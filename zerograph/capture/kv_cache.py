@@ -74,7 +74,7 @@ class _LayerMethod:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         place = self.position
-        if place < len(args) and _torch.is_unguarded_attribute(args[place], _INDEX):
+        if place < len(args) and _torch.is_unguarded_attribute(_INDEX, args[place]):
             return self.of_own(*args[:place], 0, *args[place + 1 :], **kwargs)
         return self.of_all(*args, **kwargs)
 
@@ -111,7 +111,7 @@ class _LayerFlags(MutableMapping[int, bool]):
         return len(self.flags)
 
     def _is_own(self, key: int) -> bool:
-        return _torch.is_unguarded_attribute(key, _INDEX) or key == self.index
+        return _torch.is_unguarded_attribute(_INDEX, key) or key == self.index
 
 
 # After a graph break these run as plain Python, and are no frames to compile.

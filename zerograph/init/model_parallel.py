@@ -48,9 +48,9 @@ def take_over_from_transformers(
         if getattr(plan, theirs) and not getattr(config, ours):
             raise ConfigError(f"'{theirs}' is a setting of FSDP2. Set '{ours}' in its place.")
     for name, parameter in root.named_parameters():
-        cuts = filter(None, map(_torch.cut_of, getattr(parameter, "placements", ())))
-        strided = [dim % parameter.dim() for dim, pieces in cuts if pieces > 1]
-        if len(set(strided)) < len(strided):
+        cuts = list(filter(None, map(_torch.cut_of, getattr(parameter, "placements", ()))))
+        dims = [dim % parameter.dim() for dim, _ in cuts]
+        if len(set(dims)) < len(dims) and cuts[-1][1] > 1:
             raise UnsupportedError(
                 f"transformers loads '{name}' in a wrong order under both FSDP2 and a packed plan. "
                 "Give it 'colwise_gather_output', and the next layer 'rowwise_split_input'."
