@@ -20,9 +20,9 @@ from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, unwrapped_name
 from zerograph.checkpoint.manifest import damaged
 from zerograph.checkpoint.optimizer_state import Member
-from zerograph.checkpoint.stored import Box, Extent, assemble, box_of, overlap
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor
 from zerograph.errors import CheckpointError
+from zerograph.sharding.boxes import Box, Extent, assemble, box_of, overlap
 
 _METADATA = ".metadata"
 # What accelerate and the Trainer write: a folder each, or with FULL_STATE_DICT a file each.

@@ -26,9 +26,10 @@ from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, look_equal, unwrapped_name
 from zerograph.checkpoint.manifest import damaged
 from zerograph.checkpoint.optimizer_state import Member
-from zerograph.checkpoint.stored import Box, Extent, assemble, box_of, misfit
+from zerograph.checkpoint.stored import misfit
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor, Record
 from zerograph.errors import CheckpointError
+from zerograph.sharding.boxes import Box, Extent, assemble, box_of
 
 LATEST = "latest"  # the file that names the newest tag
 COUNTERS = "global_steps", "global_samples", "skipped_steps"

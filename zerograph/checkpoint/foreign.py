@@ -21,10 +21,11 @@ from zerograph.checkpoint import codec, unpickling
 from zerograph.checkpoint.description import Description
 from zerograph.checkpoint.manifest import damaged
 from zerograph.checkpoint.optimizer_state import Member, family_of, layers_of, members_of
-from zerograph.checkpoint.stored import Extent, Save, misfit
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.unpickling import LazyTensor
 from zerograph.errors import CheckpointError
 from zerograph.optim import step_hooks
+from zerograph.sharding.boxes import Extent
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\."

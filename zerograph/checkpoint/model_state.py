@@ -10,9 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.stored import Save, misfit, slices_of
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import Chunk, Part, plain_values
 from zerograph.offload import files
+from zerograph.sharding.boxes import slices_of
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ShardedParam, ZeroState, lookup
 from zerograph.unshard.copies import fingerprint

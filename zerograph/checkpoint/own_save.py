@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import codec, folders
 from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged
-from zerograph.checkpoint.stored import Box, Extent, Save, assemble, box_of, misfit
+from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import index_name
+from zerograph.sharding.boxes import Box, Extent, assemble, box_of
 
 
 class OwnSave(Save):

@@ -1,7 +1,6 @@
 """What `load` and `export` need of a save, whichever library wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,7 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import codec
 from zerograph.errors import CheckpointError
-from zerograph.sharding.model_parallel import Box
-
-Extent = tuple[int, int]  # a slice's start and length along one dimension
+from zerograph.sharding.boxes import Box, Extent, slices_of
 
 
 class Save(ABC):
@@ -73,38 +70,3 @@ class Save(ABC):
 
 def misfit(save: Save, how: str) -> CheckpointError:
     return CheckpointError(f"{save.folder} {how}. Load it into what it was saved from.")
-
-
-def box_of(shape: Sequence[int], dim: int = 0, extent: Extent | None = None) -> Box:
-    """Return the box of a whole tensor, or of its slice along `dim`."""
-    box = [range(size) for size in shape]
-    if box and extent is not None:
-        box[dim] = range(extent[0], extent[0] + extent[1])
-    return box
-
-
-def slices_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(side.start, side.stop) for side in box)
-
-
-def overlap(first: Box, second: Box) -> Box:
-    sides = zip(first, second, strict=True)
-    return [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides]
-
-
-def assemble(
-    wanted: Box,
-    dtype: torch.dtype,
-    chunks: Iterable[tuple[Box, Callable[[tuple[slice, ...]], Tensor]]],
-) -> Tensor:
-    """Copy a box of a tensor from its chunks, each given with a function that reads part of it."""
-    result = torch.empty([len(side) for side in wanted], dtype=dtype, device="cpu")
-    for box, read in chunks:
-        if all(common := overlap(wanted, box)):
-            result[_within(wanted, common)] = read(_within(box, common))
-    return result
-
-
-def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
-    sides = zip(outer, inner, strict=True)
-    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in sides)

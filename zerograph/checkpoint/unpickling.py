@@ -28,8 +28,8 @@ from torch import Tensor
 
 from zerograph.checkpoint import folders
 from zerograph.checkpoint.manifest import damaged
-from zerograph.checkpoint.stored import Extent, box_of
 from zerograph.errors import CheckpointError
+from zerograph.sharding.boxes import Extent, box_of
 
 _BLOCK = 2**22
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from zerograph.config import DTYPES, Config
+from zerograph.sharding.boxes import Box
 from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
-from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, Box, ModelParallel
+from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, ModelParallel
 from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement, choose_placements
 from zerograph.sharding.units import CODECS_MARK, Use, find_experts, find_uses
 

@@ -25,11 +25,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from zerograph import _torch
+from zerograph.sharding.boxes import Box, slices_of
 
 # The attribute in which a module has the `ModelParallel` of each such parameter, by name.
 MODEL_PARALLEL_MARK = "_zerograph_model_parallel"
-
-Box = list[range]  # a slice's indices along each dimension
 
 
 @dataclass(frozen=True)
@@ -117,10 +116,17 @@ class ModelParallel:
             whole = torch.cat(pieces, dim) if len(pieces) > 1 else pieces[0]
         return whole
 
+    @torch.no_grad()
     def whole(self, part: Tensor) -> Tensor:
         """All-gather the parts. All ranks of the mesh call this together."""
-        with torch.no_grad():
+        if not any(map(self.is_strided, range(len(self.shape)))):
             return self.as_dtensor(part).full_tensor() if self.parts() > 1 else part
+        # torch 2.11 cannot gather such parts, so they are added up in their places.
+        whole = part.new_zeros(self.shape)
+        for box, own in self.boxes([range(size) for size in part.shape]):
+            whole[slices_of(box)] = part[slices_of(own)]
+        terms = [each if each.is_replicate() else Partial() for each in self.placements]
+        return DTensor.from_local(whole, self.mesh, terms).full_tensor()
 
     def least(self, number: int) -> int:
         """Return the smallest of the mesh's ranks' numbers. They call this together."""
