@@ -18,6 +18,8 @@ from zerograph.sharding import layout
 
 # A rank's process sets this as it starts.
 DEVICE = torch.device("cpu")
+# torch 2.11 gives the ops of its C++ code to `DTensor`, and never to a subclass.
+DISPATCHES_TO_SUBCLASSES = torch.__version__ >= "2.12"
 # For models of which Dynamo captures only some weights' reads, or none.
 PARTLY, REFUSED = "partly", "refused"
 

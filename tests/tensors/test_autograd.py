@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import zerograph
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
-from tests.world import PARTLY, data, micro_loop, plain_loop, whole
+from tests.world import DISPATCHES_TO_SUBCLASSES, PARTLY, data, micro_loop, plain_loop, whole
 
 
 class Net(Stack):
@@ -93,6 +93,8 @@ def loss_with(use):
 @on_ranks(2)
 def test_every_use_outside_a_forward_gets_the_mean_gradient(world, stage):
     for use in USES:
+        if use == "one and a penalty" and stage and not DISPATCHES_TO_SUBCLASSES:
+            continue
         try:
             world.check(Net(), plain_loop(loss_with(use), lr=0.05), stage=stage)
         except BaseException as error:
@@ -117,7 +119,8 @@ def test_hooks_and_autograd_grad_see_the_mean(world, stage):
 
         def loss(model, *key):
             hidden = model(data(*key))
-            outputs = [Product.apply(hidden, parameter) for parameter in parameters]
+            weights = parameters if DISPATCHES_TO_SUBCLASSES else map(whole, parameters)
+            outputs = [Product.apply(hidden, weight) for weight in weights]
             return torch.cat(outputs, 1).square().mean() + chunked(model, hidden)
 
         found = torch.autograd.grad(over_ranks(lambda rank: loss(model, 9, rank)), parameters)

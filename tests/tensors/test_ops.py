@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 import zerograph
 from tests.models import Awkward, FewRows, Stack
 from tests.ranks import on_ranks, slow
-from tests.world import data, loss_of, whole
+from tests.world import DISPATCHES_TO_SUBCLASSES, data, loss_of, whole
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -294,6 +294,10 @@ def test_edits_that_cannot_be_kept_raise(world):
 @on_ranks(2)
 def test_a_broadcast_of_a_parameter_is_kept(world, stage):
     model, plain = pair(world, stage=stage)
+    if stage and not DISPATCHES_TO_SUBCLASSES:
+        with pytest.raises(NotImplementedError, match="broadcast_"):
+            dist.broadcast(next(model.parameters()).data, group=world.group, group_src=0)
+        return
     for parameter in model.parameters():
         dist.broadcast(parameter.data, group=world.group, group_src=0)
     assert_alike(model, plain)

@@ -38,7 +38,7 @@ from zerograph.state import ZeroState
 _IN_A_FORWARD = types.SimpleNamespace(
     zero_state=types.SimpleNamespace(in_forward=True, forward_threads=()),
     sharded_params={},
-    role=Role.INLINE,
+    role=None,
     admit_thread=lambda: None,
 )
 
@@ -274,6 +274,9 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
             return module_state.enter(call_forward, self, args, kwargs)
         if not torch.compiler.is_dynamo_compiling():
             module_state.admit_thread()
+        if module_state.role is None:
+            # In a module that traced code has made, torch 2.11 cannot trace `base.forward`.
+            return super(_Sharded, self).forward(*args, **kwargs)  # type: ignore[misc]
         if module_state.role is Role.INLINE or (
             module_state.role is Role.REGION and torch.compiler.is_compiling()
         ):

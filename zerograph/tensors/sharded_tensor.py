@@ -142,6 +142,11 @@ class ShardedTensor(Shard):
             return mark_whole(shards.whole(self), ())
         return super().redistribute(*args, **kwargs)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """torch offers this method only to `__torch_dispatch__`, which 2.11 does not call."""
+        with torch.no_grad():
+            return _run(Tensor.set_, ops.classify(Tensor.set_), (self, *args), kwargs)
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return super().__repr__()  # type: ignore[no-untyped-call, no-any-return]
 
