@@ -26,11 +26,16 @@ from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
-    *("speed", "traffic", "window", "prediction", "roll-call", "update", "muon", "agreement"),
+    *("speed", "traffic", "window", "prediction", "negotiation", "update", "muon", "agreement"),
     *("generation", "nodes", "offload", "offload-memory", "zenflow", "checkpoint", "limits"),
 )
 ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "offload", "zenflow")
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
+
+
+def _measure(name: str) -> str:
+    """`roll-call` is another name for `negotiation`."""
+    return "negotiation" if name == "roll-call" else name
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -45,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=9, help="timed steps for each contender")
     add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--measure", nargs="+", choices=MEASURES, help="default: those that suit the device")
+    add("--measure", nargs="+", type=_measure, choices=MEASURES, help="default: by the device")
     add("--nvme-path", default=tempfile.gettempdir(), help="for offload's files and checkpoints")
     add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the chart")
     arguments = parser.parse_args()
@@ -169,16 +174,16 @@ def measure_part(
             return {"model_sizes_sent": run("traffic", "single")}
         case "window":
             return {"peak_in_model_sizes": run("window", "single", ranks=4)}
-        case "roll-call" | "muon" if ranks == 1:
+        case "negotiation" | "muon" if ranks == 1:
             note(f"Leaving out {measure}, which needs several ranks.")
             return {}
         case "muon":
             return {measure: run(measure, "narrow" if on_cpu else "1b")}
-        case "roll-call":
+        case "negotiation":
             chosen = [n for n in arguments.workloads if n in ("accumulate", "single", "spare")]
             sizes = (2, 4, 8) if on_cpu else ()
             return {
-                "roll_call": {name: run("roll-call", name) for name in chosen},
+                "roll_call": {name: run("negotiation", name) for name in chosen},
                 "latency": {size: run("latency", "single", ranks=size) for size in sizes},
             }
         case "nodes":

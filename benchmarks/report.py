@@ -130,10 +130,10 @@ def print_tables(report: dict[str, Any]) -> None:
             "wait for the last rank",
             "step, against none",
         )
-        console.print(_table("roll calls", columns, rows))
+        console.print(_table("negotiations", columns, rows))
     if latency := report.get("latency"):
         rows = [(str(n), *(f"{s * 1e3:.2f}" for s in both.values())) for n, both in latency.items()]
-        console.print(_table("latency (ms)", ("ranks", "roll call", "all-reduce"), rows))
+        console.print(_table("latency (ms)", ("ranks", "negotiation", "all-reduce"), rows))
     if update := report.get("update"):
         rows = [(n, f"{r['seconds'] * 1e3:.1f}", f"{r['ratio']:.2f}") for n, r in update.items()]
         console.print(_table("clipping and AdamW", ("contender", "step (ms)", "ratio"), rows))

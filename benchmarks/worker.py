@@ -60,9 +60,9 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             window = module("window")
             return {mode: window.peak_in_model_sizes(mode, device) for mode in window.MODES}
         case "latency":
-            return module("roll_call").latency()
-        case "roll-call":
-            return module("roll_call").cost(model, setting, rounds)
+            return module("negotiation").latency()
+        case "negotiation":
+            return module("negotiation").cost(model, setting, rounds)
         case "agreement" | "convergence":
             return module(job["measure"]).compare(device)
         case "kernels":

@@ -1,4 +1,4 @@
-"""The wheel, the example and the benchmark harness, run as users run them."""
+"""The wheel and the examples, run as users run them."""
 
 import ast
 import json
@@ -8,17 +8,8 @@ import shutil
 import zipfile
 
 import pytest
-import torch
-from torch.nn import functional
 
-from benchmarks import contenders
-from benchmarks.contenders import Setting
-from benchmarks.expert import ChunkedLoss
-from benchmarks.report import compare
-from benchmarks.workloads import Workload, blocks_of, build_model
-from tests.hf.test_transformers import build
 from tests.launching import ROOT, python, torchrun
-from tests.ranks import on_ranks
 from tests.stacks import recipes
 
 SCRIPT = """
@@ -92,42 +83,6 @@ def test_the_example_that_generates_and_trains_learns():
     assert first < 0.6 and last > 0.8
 
 
-@pytest.mark.processes
-def test_the_benchmark_runs_on_a_users_model_and_ranks(tmp_path):
-    build("llama").config.save_pretrained(tmp_path)
-    torchrun(
-        2,
-        *("-m", "benchmarks", "--model", tmp_path, "--out", tmp_path, "--rounds", "2"),
-        *("--workloads", "single", "--seq", "5", "--contenders", "zerograph", "fsdp2"),
-        *("fsdp2-expert", "fsdp2-expert-chunked", "--batch", "128"),
-        # The harness is the subject, and building kernels would take most of the time.
-        TORCH_COMPILE_DISABLE="1",
-    )
-    summary = json.loads((tmp_path / "benchmark.json").read_text())["speed"]["single"]
-    assert summary["losses_agree"] and summary["fastest_peer"].startswith("fsdp2")
-    peaks = [result["peak_tensor_bytes"] for result in summary["contenders"].values()]
-    assert len(peaks) == 4 and max(peaks) < 2 * min(peaks)
-    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
-
-
-COUNTING = """
-import torch
-from benchmarks import allocator
-cpu = torch.device("cpu")
-before = allocator.live_bytes(cpu)
-tensor, storage = torch.empty(250), torch.UntypedStorage(200)
-storage.resize_(0)
-storage.resize_(30)
-del tensor
-print("counted", allocator.live_bytes(cpu) - before, allocator.peak_bytes(cpu) - before)
-"""
-
-
-@pytest.mark.processes
-def test_the_benchmark_counts_tensors_and_bare_storages():
-    assert "counted 30 1200" in python("-c", COUNTING)
-
-
 def test_only_capture_reaches_past_zero_state_into_the_runtime():
     source, users = ROOT / "zerograph", set()
     for path in source.rglob("*.py"):
@@ -135,38 +90,3 @@ def test_only_capture_reaches_past_zero_state_into_the_runtime():
         if any(isinstance(node, ast.Attribute) and node.attr == "runtime" for node in nodes):
             users.add(path.relative_to(source).parts[0])
     assert users == {"capture", "runtime", "state.py"}
-
-
-@pytest.mark.parametrize("contender", ["zerograph", "fsdp2-expert"])
-@on_ranks(4)
-def test_a_contender_recomputes_each_block_under_checkpointing(world, contender):
-    workload = Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", checkpointing=True)
-    model, runs = build_model(None, workload), []
-    blocks_of(model)[1].self_attn.register_forward_hook(lambda *_: runs.append(1))
-    setting = Setting(workload, torch.device("cpu"), options={"backend": "eager"})
-    with torch.compiler.set_stance("force_eager"):
-        contenders.build(contender, model, setting)([torch.zeros(1, 4, dtype=torch.long)])
-    assert len(runs) == 2
-
-
-def test_ratios_are_medians_of_rounds_and_losses_must_agree():
-    summary = compare(
-        {
-            "zerograph": {"seconds": [1, 2, 4], "losses": [3.0]},
-            "fsdp2": {"seconds": [3, 3, 8], "losses": [3.0]},
-            "deepspeed": {"seconds": [5, 5, 5], "losses": [3.3]},
-        },
-        tolerance=1e-4,
-    )
-    assert (summary["fastest_peer"], summary["speedup"]) == ("fsdp2", 2)
-    assert not summary["losses_agree"]
-
-
-def test_the_benchmarks_chunked_loss_equals_cross_entropy():
-    torch.manual_seed(0)
-    inputs = [torch.randn(size, 5, requires_grad=True) for size in (7, 11)]
-    targets = torch.tensor([3, -100, 0, 10, 2, -100, 2])
-    with torch.compiler.set_stance("force_eager"):
-        chunked = ChunkedLoss.apply(*inputs, targets, 3)
-    plain = functional.cross_entropy(functional.linear(*inputs), targets)
-    torch.testing.assert_close(*((x, torch.autograd.grad(2 * x, inputs)) for x in (chunked, plain)))

@@ -16,19 +16,19 @@ _TIMEOUT = 600
 
 
 def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
-    """Step one model with and without them in turn, which is safe since its ranks do agree."""
+    """Step one model with and without negotiations in turn, which is safe since its ranks do agree."""
     runner = Runner("zerograph", model, setting)
     runner.warm_up()
     coordinator = group_state_of(dist.group.WORLD, _TIMEOUT).coordinator
-    line, durations = coordinator.channel, []
-    line.share = _timed(line.share, durations)
+    channel, durations = coordinator.channel, []
+    channel.all_gather_object = _timed(channel.all_gather_object, durations)
     ratios, shares, waits, counts, gaps = [], [], [], [], []
     for number in range(rounds):
         seconds = {}
-        for held in (True, False) if number % 2 else (False, True):
-            coordinator.channel = line if held else None
+        for negotiates in (True, False) if number % 2 else (False, True):
+            coordinator.channel = channel if negotiates else None
             runner.step()
-            seconds[held] = runner.seconds[-1]
+            seconds[negotiates] = runner.seconds[-1]
         ratios.append(seconds[True] / seconds[False])
         # The rank that comes last waits for nobody, so its time is the negotiation's own.
         everyone: list[Any] = [None] * dist.get_world_size()
@@ -38,7 +38,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
         gaps.append([max(each) - min(each) for each in zip(*everyone, strict=True)])
         counts.append(len(durations))
         durations.clear()
-    coordinator.channel = line
+    coordinator.channel = channel
     # A normal distribution's median has this standard error, given its quartiles.
     low, _, high = statistics.quantiles(ratios * (2 if rounds == 1 else 1))
     return {
