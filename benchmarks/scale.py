@@ -10,8 +10,8 @@ from benchmarks import sizes
 from benchmarks.contenders import Setting
 from benchmarks.measure import WARM_UP_STEPS, Runner, largest, resident_peak, restart_peak
 from benchmarks.workloads import model_config
-from zerograph.analysis import model_sources
 from zerograph.capture.offline import capture
+from zerograph.commands import model_sources
 from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import Start
 from zerograph.schedule.order import order_of

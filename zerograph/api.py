@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,9 +19,8 @@ from zerograph.analysis.assumptions import (
 )
 from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
-from zerograph.coordination import desync
-from zerograph.coordination.group_state import GroupState
-from zerograph.errors import ConfigError, RankMismatchError, UnsupportedError, bad_value
+from zerograph.coordination.uneven_data import with_repeats
+from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS
@@ -64,7 +62,7 @@ def join(
     if average not in ("active", "all"):
         raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
     zero_state = zero_state_of(model)
-    return padded(zero_state.group_state, iter(batches), average, zero_state.config.timeout)
+    return with_repeats(zero_state.group_state, iter(batches), average, zero_state.config.timeout)
 
 
 def explain(
@@ -136,50 +134,6 @@ def _footprint(zero_state: ZeroState) -> OptimizerFootprint:
 def invalidate(model: nn.Module) -> None:
     """Drop the schedule. The next forward plans again, with the same kernels."""
     zero_state_of(model).invalidate()
-
-
-_NONE: Any = object()
-
-
-def padded(
-    group_state: GroupState, batches: Iterator[Batch], average: str, timeout: float
-) -> Iterator[Batch]:
-    """The batches, and then the last one again with no weight, until all ranks are out.
-
-    So every rank runs the whole body of the loop, whose clipping, scheduler and collectives
-    nothing could imitate from outside.
-    """
-    coordinator, last = group_state.coordinator, _NONE
-    if any(model.splits_experts for model in coordinator.models.values()):
-        raise UnsupportedError(
-            "zerograph.join cannot keep a repeated batch's tokens out of other ranks' experts. "
-            "Give all ranks equally many batches, or set 'ep_size' to 1."
-        )
-    try:
-        for batch in itertools.chain(batches, itertools.repeat(_NONE)):
-            group_state.assert_same_across_ranks(
-                "zerograph.join", timeout, {"'average'": repr(average)}
-            )
-            have = coordinator.all_gather_object(batch is not _NONE)
-            if not any(have):
-                return
-            if last is _NONE and not all(have):
-                empty = [rank for rank, has in zip(coordinator.ranks, have, strict=True) if not has]
-                raise RankMismatchError(desync.no_batches(empty))
-            if batch is _NONE:
-                group_state.weight = 0.0
-            else:
-                group_state.weight, last = 1.0 if average == "all" else len(have) / sum(have), batch
-            forwards = group_state.forwards
-            yield last
-            if not all(have) and forwards == group_state.forwards:
-                raise UnsupportedError(
-                    "A batch was taken from zerograph.join before the previous one had run, so a "
-                    "repeated batch could count as a new one. Put prefetching and grouping "
-                    "inside join's argument, and loop over its result directly."
-                )
-    finally:
-        group_state.weight = 1.0
 
 
 def offload_states(

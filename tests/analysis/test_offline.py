@@ -13,9 +13,9 @@ from tests import factories
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, python
 from tests.ranks import slow
-from zerograph.analysis import model_sources
 from zerograph.capture import offline
 from zerograph.cli import main
+from zerograph.commands import model_sources
 
 EVERY_UNIT = {"zerograph": {"stage": 3, "persistence_threshold": 0, "backend": "eager"}}
 

@@ -9,10 +9,10 @@ import transformers as hf
 import zerograph
 from tests.hf.test_transformers import tokens
 from tests.ranks import on_ranks
-from zerograph.analysis import model_sources
 from zerograph.analysis.settings_search import fewest_that_fit
 from zerograph.capture import offline
 from zerograph.cli import main
+from zerograph.commands import model_sources
 from zerograph.config.reader import read_config
 
 MIB = 2**20

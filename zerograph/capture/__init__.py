@@ -1,1 +1,1 @@
-"""Captures a model with Dynamo and AOTAutograd, and lowers its graphs to programs."""
+"""Captures a model with Dynamo and AOTAutograd, and lowers its graphs to segments."""

@@ -1,1 +1,1 @@
-"""What the commands `zerograph schedule` and `zerograph check` do."""
+"""The commands `zerograph schedule`, `plan`, `check` and `run`, and the models that they read."""

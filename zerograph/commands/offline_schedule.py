@@ -9,16 +9,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from zerograph.analysis import model_sources
 from zerograph.analysis.assumptions import GPUS, Assumptions, Gpu, read_assumptions
 from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
 from zerograph.analysis.formulas import BATCH, SEQUENCE
-from zerograph.analysis.fused_kernels import assuming_fused_kernels
 from zerograph.analysis.memory_limit import SHARE_OF_FREE
 from zerograph.analysis.memory_planning import MemoryPlanner, Traces
 from zerograph.capture.offline import capture
-from zerograph.commands import parallel_plans
+from zerograph.commands import model_sources, parallel_plans
+from zerograph.commands.fused_kernels import assuming_fused_kernels
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError

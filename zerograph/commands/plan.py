@@ -12,13 +12,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from zerograph.analysis import model_sources
 from zerograph.analysis.formulas import SEQUENCE
-from zerograph.analysis.fused_kernels import assuming_fused_kernels
 from zerograph.analysis.memory_planning import ACCUMULATING, Traces
 from zerograph.analysis.render import text
 from zerograph.analysis.settings_search import Candidate, Search, Settings
-from zerograph.commands import offline_schedule, parallel_plans
+from zerograph.commands import model_sources, offline_schedule, parallel_plans
+from zerograph.commands.fused_kernels import assuming_fused_kernels
 from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError

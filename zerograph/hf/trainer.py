@@ -20,7 +20,7 @@ from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.hf.filling import resolve
+from zerograph.hf.auto_values import resolve
 from zerograph.init.compile import compile_around
 from zerograph.optim import from_config
 

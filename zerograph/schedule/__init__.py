@@ -1,1 +1,1 @@
-"""Schedules as data: their nodes, their verifier, their cost, and their renderings."""
+"""Schedules as data: their nodes, their execution order, their plan and their verifier."""
