@@ -5,8 +5,10 @@ Nothing here patches torch.
 
 from torch.utils._pytree import tree_any_only, tree_flatten, tree_leaves, tree_map_only  # noqa: F401
 
+from zerograph._torch.autograd import *  # noqa: F403
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.distributed import *  # noqa: F403
 from zerograph._torch.dtensors import *  # noqa: F403
-from zerograph._torch.eager import *  # noqa: F403
+from zerograph._torch.modules import *  # noqa: F403
 from zerograph._torch.optimizers import *  # noqa: F403
+from zerograph._torch.tensors import *  # noqa: F403

@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from zerograph._torch.eager import saved_tensor_hooks
+from zerograph._torch.autograd import saved_tensor_hooks
 
 # Dynamo
 

@@ -1,4 +1,4 @@
-"""Process groups and their collectives."""
+"""Process groups, their collectives, and distributed checkpoints."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -115,3 +115,10 @@ def all_to_all(rows: Tensor, group: dist.ProcessGroup) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
     return collectives.all_to_all_single_autograd(rows, None, None, group)  # type: ignore[no-any-return]
+
+
+def checkpoint_place(file_name: str, offset: int, length: int) -> Any:
+    """Where a chunk lies, as `torch.distributed.checkpoint` notes it in its metadata."""
+    from torch.distributed.checkpoint import filesystem
+
+    return filesystem._StorageInfo(file_name, offset, length)

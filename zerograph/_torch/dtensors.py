@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _composable_state
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from zerograph._torch.eager import aten_overloads, without_torch_function
+from zerograph._torch.tensors import aten_overloads, without_torch_function
 
 # What gives or writes a view, and has no operator of its name that says so.
 _ALIASING = "data", "T", "H", "__getitem__", "__setitem__", "cuda"
@@ -204,33 +203,6 @@ def cut_of(placement: Placement) -> tuple[int, int] | None:
 def shard_placement(dim: int, earlier_pieces: int) -> Placement:
     """The placement of a split that comes after a later mesh dimension's, as in FSDP2."""
     return _StridedShard(dim, split_factor=earlier_pieces) if earlier_pieces > 1 else Shard(dim)
-
-
-def is_hook_of_plan(hook: Any) -> bool:
-    """Whether `parallelize_module` has registered it, to lay out a module's inputs or outputs."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.tensor.")
-
-
-def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    """The module's own table of them."""
-    return module._forward_pre_hooks
-
-
-def remove_fsdp(module: torch.nn.Module) -> None:
-    """Undo `fully_shard` on one module that has not run. Its parameters stay as they are."""
-    for name, hooks in vars(module).items():
-        if name.endswith("_hooks") and isinstance(hooks, dict):
-            for key, hook in list(hooks.items()):
-                function = getattr(hook, "hook", hook)
-                if getattr(function, "__module__", "").startswith("torch.distributed.fsdp"):
-                    del hooks[key]
-    if type(module).__bases__[0].__name__ == "FSDPModule":
-        module.__class__ = type(module).__bases__[1]
-        _composable_state._module_state_mapping.pop(module, None)
-        for name in [name for name in vars(module) if name.startswith("__composable_api_")]:
-            del vars(module)[name]
-    for name in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
-        vars(module).pop(name, None)
 
 
 def dtensor_spec(tensor: DTensor) -> Any:

@@ -1,4 +1,4 @@
-"""The parts of `torch.optim.Muon` that an update of shards must repeat bit for bit."""
+"""The private interfaces of optimizers, with the parts of Muon that shards must repeat exactly."""
 
 import importlib
 from collections.abc import Mapping
@@ -20,3 +20,13 @@ def newton_schulz(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
 def muon_rate_factor(group: Mapping[str, Any], rows: int, columns: int) -> float:
     """Return the factor on a Muon group's learning rate, for a matrix of this shape."""
     return float(_muon._adjust_lr(1.0, group["adjust_lr_fn"], torch.Size((rows, columns))))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this optimizer has hooks of its own around its step."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell its schedulers that the optimizer has stepped."""
+    optimizer._opt_called = True
