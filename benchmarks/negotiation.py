@@ -16,7 +16,7 @@ _TIMEOUT = 600
 
 
 def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
-    """Step one model with and without negotiations in turn, which is safe since its ranks do agree."""
+    """Step one model with and without negotiations in turn. That is safe, as its ranks agree."""
     runner = Runner("zerograph", model, setting)
     runner.warm_up()
     coordinator = group_state_of(dist.group.WORLD, _TIMEOUT).coordinator

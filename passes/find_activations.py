@@ -25,7 +25,7 @@ def find_activations(
     """Give the `Compute`s that have some a `meta["activations"]`. Arguments as `measure_costs`."""
     computes = ir.calls(graph, Compute)
     values: Any = graph.find_nodes(op="placeholder")
-    staying = [node for node in values if outputs is not None or node.name.startswith("tangents")]
+    staying = [node for node in values if outputs is not None or ir.is_tangent(node)]
     if outputs is not None:
         values = graph.output_node().args[0]
         staying += values[:outputs]

@@ -6,6 +6,7 @@ the node's other fields are its keywords, and the order of the calls is the orde
 """
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -97,6 +98,31 @@ def storages(value: Any) -> set[int]:
         for leaf in _torch.tree_leaves(value)
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
     }
+
+
+def op_name(node: Any) -> str:
+    """The name of the operator that the node calls, such as `mm`. It is empty for other nodes."""
+    packet = getattr(getattr(node, "target", None), "overloadpacket", None)
+    return str(getattr(packet, "__name__", ""))
+
+
+def is_collective(node: Any) -> bool:
+    """Whether the node is one of the model's own collectives, or the wait for one."""
+    return "c10d" in getattr(getattr(node, "target", None), "namespace", "")
+
+
+def is_tangent(node: fx.Node) -> bool:
+    """Whether the node is an input of a backward that holds the gradient of an output."""
+    return node.op == "placeholder" and node.name.startswith("tangents")
+
+
+def descendants(graph: fx.Graph, roots: Iterable[fx.Node]) -> set[fx.Node]:
+    """These nodes, and all that are computed from any of them."""
+    found = set(roots)
+    for node in graph.nodes:
+        if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def is_symbolic(node: fx.Node) -> bool:

@@ -48,7 +48,7 @@ def measure_costs(
     for position, compute in enumerate(ir.calls(graph, Compute)):
         compute.meta["cost"] = lambda position=position: costs()[position]
         # A process group may be gone by the time that the costs are read.
-        for node in filter(_is_collective, compute.meta["segment"].graph.nodes):
+        for node in filter(_sends, compute.meta["segment"].graph.nodes):
             node.meta["ranks"] = _torch.size_of_group(node.args[-1])
 
 
@@ -75,7 +75,7 @@ class _Meter:
         if self.outputs is None:
             saved: set[int] = set()
             live = _storages(*inputs)
-            arriving = live - _storages(*(n for n in inputs if not n.name.startswith("tangents")))
+            arriving = live - _storages(*(n for n in inputs if not ir.is_tangent(n)))
         else:
             saved = _storages(*results[self.outputs :])
             live = arriving = saved & _storages(*inputs)
@@ -139,7 +139,7 @@ class _Meter:
             level, rising = level + self.total(new), rising or bool(new)
             if node.target in OP_COSTS:
                 peaks.add(level + OP_COSTS[node.target](node, self.shape)[1])
-            elif _name(node) in _DROPOUTS and not _first_value(node).is_cuda:
+            elif ir.op_name(node) in _DROPOUTS and not _first_value(node).is_cuda:
                 # The CPU's kernel makes a floating copy of the mask.
                 peaks.add(level + self.total(ir.storages(_first_value(node))))
             if freed:
@@ -157,7 +157,7 @@ class _Meter:
                 continue
             if _is_inlinable(node):
                 candidates |= _storages(node)
-            elif _name(node) not in _LOOPS:
+            elif ir.op_name(node) not in _LOOPS:
                 stored |= _storages(*node.all_input_nodes)
         return candidates - stored
 
@@ -189,9 +189,9 @@ class _Meter:
         """The bytes that a collective sends in a ring, or to ranks that all get equal shares."""
         if (ranks := node.meta.get("ranks")) is None:
             return 0
-        whole = node if _name(node) == "all_gather_into_tensor" else node.all_input_nodes[0]
+        whole = node if ir.op_name(node) == "all_gather_into_tensor" else node.all_input_nodes[0]
         nbytes = math.prod(self.shape(value := _first_value(whole))) * value.dtype.itemsize
-        return nbytes * (_PASSES_AROUND[_name(node)] * (ranks - 1)) // ranks
+        return nbytes * (_PASSES_AROUND[ir.op_name(node)] * (ranks - 1)) // ranks
 
     def shape(self, tensor: Tensor) -> list[Formula]:
         return [_torch.size_formula(size, self.names) for size in tensor.shape]
@@ -207,12 +207,8 @@ class _Meter:
         return sum(self.sizes[storage] for storage in storages)
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
-
-
-def _is_collective(node: fx.Node) -> bool:
-    return _name(node) in _PASSES_AROUND and "c10d" in getattr(node.target, "namespace", "")
+def _sends(node: fx.Node) -> bool:
+    return ir.is_collective(node) and ir.op_name(node) in _PASSES_AROUND
 
 
 def _first_value(node: fx.Node) -> Tensor:
@@ -220,4 +216,4 @@ def _first_value(node: fx.Node) -> Tensor:
 
 
 def _is_inlinable(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or _name(node) in _INLINED
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or ir.op_name(node) in _INLINED

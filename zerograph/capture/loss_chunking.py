@@ -272,8 +272,8 @@ def drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
         product = logits
         while product.op == "call_function" and ir.is_view(product):
             product = product.all_input_nodes[0]
-        _read_sizes_elsewhere(joint, _made_from(product))
-        made = _made_from(product)
+        _read_sizes_elsewhere(joint, ir.descendants(joint, [product]))
+        made = ir.descendants(joint, [product])
         results: Any = joint.output_node().args[0]
         if product.op == "placeholder" or any(
             r in made for r in _torch.tree_leaves(results)[:outputs]
@@ -295,14 +295,6 @@ def _read_sizes_elsewhere(graph: fx.Graph, nodes: set[fx.Node]) -> None:
             if earlier is not node and node in nodes:
                 node.replace_all_uses_with(earlier)
                 graph.erase_node(node)
-
-
-def _made_from(product: fx.Node) -> set[fx.Node]:
-    found = {product}
-    for node in product.graph.nodes:
-        if node.op != "output" and not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _is_as_large(node: fx.Node, product: fx.Node) -> bool:

@@ -42,9 +42,9 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
     placeholders = graph.find_nodes(op="placeholder")
     param_of = {placeholders[position]: param for position, param in params.items()}
 
-    tangents = {node for node in placeholders if node.name.startswith("tangents")}
-    from_live = _descendants(graph, {node for node in tangents if node.name not in dead})
-    unused = _descendants(graph, tangents) - from_live
+    tangents = set(filter(ir.is_tangent, placeholders))
+    from_live = ir.descendants(graph, {node for node in tangents if node.name not in dead})
+    unused = ir.descendants(graph, tangents) - from_live
     _drop_terms(graph, unused)
 
     output = graph.output_node()
@@ -85,14 +85,6 @@ def reads_any(module: fx.GraphModule, dead: frozenset[str]) -> bool:
     """Whether the backward graph reads one of these tangents, and so needs zeros for it."""
     graph = bind(module, dict.fromkeys(handle_positions(module.graph), 0), dead)
     return any(node.users for node in graph.find_nodes(op="placeholder") if node.name in dead)
-
-
-def _descendants(graph: fx.Graph, roots: set[fx.Node]) -> set[fx.Node]:
-    found = set(roots)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 class KernelCache:

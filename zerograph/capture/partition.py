@@ -94,12 +94,7 @@ def _sum_before_reducing(graph: fx.Graph) -> None:
             else:
                 pending += [term for term in node.args if isinstance(term, fx.Node)]
 
-    from_markers: set[fx.Node] = set()
-    for node in graph.nodes:
-        if node.target is REDUCE or (
-            node.op != "output" and from_markers & {*node.all_input_nodes}
-        ):
-            from_markers.add(node)
+    from_markers = ir.descendants(graph, ir.calls(graph, REDUCE))
     order = {node: position for position, node in enumerate(graph.nodes)}
     output = graph.output_node()
     for result in output.all_input_nodes:

@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph.capture.regions import Role, is_block
+from zerograph.passes import ir
 from zerograph.schedule.plan import Level
 
 _ATTENTION = "scaled_dot_product", "flash_attention", "flex_attention"
@@ -22,25 +23,21 @@ def tag(node: fx.Node, level: Level) -> None:
         return
     # The items of a tuple share its fate.
     source = node.args[0] if getattr(node.target, "__name__", "") == "getitem" else node
-    name = str(
-        getattr(getattr(getattr(source, "target", None), "overloadpacket", None), "__name__", "")
-    )
+    name = ir.op_name(source)
     is_saved = level <= Level.ATTENTION and any(part in name for part in _ATTENTION)
     is_saved |= level <= Level.PRODUCTS and name in _PRODUCTS
     # Other ranks choose their own levels, and would not take part in a collective's repetition.
-    is_saved |= "c10d" in getattr(getattr(source, "target", None), "namespace", "")
+    is_saved |= ir.is_collective(source)
     policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
     node.meta["recompute"] = policy
 
 
 def tag_forward(joint: fx.Graph, level: Level) -> None:
     """Tag all nodes of a block's joint graph that do not depend on a gradient."""
-    backward = {node for node in joint.find_nodes(op="placeholder") if "tangents" in node.name}
+    backward = ir.descendants(joint, filter(ir.is_tangent, joint.nodes))
     for node in joint.nodes:
-        if backward.isdisjoint(node.all_input_nodes):
+        if node not in backward:
             tag(node, level)
-        else:
-            backward.add(node)
 
 
 def find_stacks(roles: dict[nn.Module, Role]) -> list[list[nn.Module]]:
