@@ -185,7 +185,7 @@ class Ranks(NamedTuple):
         return self.group_state.coordinator
 
 
-class LimitKeeper(Protocol):
+class MemoryLimitHooks(Protocol):
     """What a model's forward needs of the `MemoryLimit`."""
 
     def proposal(self) -> int | None: ...
@@ -270,14 +270,14 @@ class ZeroState:
         # Whether an engine gave the first rank a whole state dict to save, and this rank `None`.
         self.gave_no_state_dict = False
         self.micro_batch: Pausable | None = None  # that `accumulate` is running
-        self.memory_limit: LimitKeeper | None = None
+        self.memory_limit: MemoryLimitHooks | None = None
         # That of the latest training forward, under a memory limit.
         self.memory_plan: MemoryPlan | None = None
         # What the optimizers keep and send, once one has stepped.
         self.optimizer_states: OptimizerFootprint | None = None
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Updates, such as ZenFlow's, that hold optimizer state until they `fold` it back.
-        self.keepers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.updates_with_state: weakref.WeakSet[Any] = weakref.WeakSet()
         # Why the masters and the optimizer's state no longer belong together.
         self.damage: str | None = None
         measures = self.config.memory_budget == "auto" and self.config.memory_limit is None
@@ -530,8 +530,8 @@ class ZeroState:
 
     def fold_states(self) -> None:
         """Make each optimizer's `state` show all that there is."""
-        for keeper in self.keepers:
-            keeper.fold()
+        for update in self.updates_with_state:
+            update.fold()
 
     def measure_budget(self) -> None:
         """Under `"auto"`, set the budget once an optimizer has stepped."""

@@ -78,12 +78,12 @@ def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
     return rows * spec.row_numel
 
 
-def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, near: bool) -> Sent:
-    """What a rank sends to gather a unit, or with `near` to gather it from hpZ's shards."""
+def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondary: bool) -> Sent:
+    """What a rank sends to gather a unit, from the masters' shards or from hpZ's."""
     members = layout.units[unit]
     specs = [spec for param in members.params if (spec := layout.specs[param]).travels]
-    mesh_dim = members.sharding.secondary_group if near else members.sharding.shard_group
-    if near:
+    mesh_dim = members.sharding.secondary_group if from_secondary else members.sharding.shard_group
+    if from_secondary:
         piece = members.nbytes // mesh_dim.size
     elif members.sharding.quantized_weights:
         piece = WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs)

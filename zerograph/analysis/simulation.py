@@ -401,11 +401,11 @@ class _Weights:
             self._allocated.add(unit)
             self._rank.tracker.add("weights", members.nbytes)
         if unit in job.layout.sharded_units:
-            near = algorithm == "hpz"
-            messages = [] if near else gather_buffers(job.layout, unit)
+            from_secondary = algorithm == "hpz"
+            messages = [] if from_secondary else gather_buffers(job.layout, unit)
             self._arriving[unit] = [staged, *map(self.pool.take, messages)]
-            sent = self._sent(unit, near)._asdict()
-            via = members.sharding.gather(first=not near)
+            sent = self._sent(unit, from_secondary)._asdict()
+            via = members.sharding.gather(first=not from_secondary)
             self._rank.note(AllGather.op, unit=unit, via=via, **sent)
             if members.sharding.secondary_group.size > 1:
                 self.secondaries.add(unit)

@@ -38,7 +38,7 @@ class SharedStateError(UnsupportedError):
     """Micro-batches that passed the blocks together have turned out to depend on each other."""
 
 
-class Stage(enum.Enum):
+class Progress(enum.Enum):
     """Where a micro-batch waits."""
 
     NEW = enum.auto()
@@ -58,7 +58,7 @@ class MicroBatch:
     """
 
     def __init__(self, compute_loss: Callable[[], Tensor]) -> None:
-        self.stage = Stage.NEW
+        self.progress = Progress.NEW
         self.loss: Any = None
         self.call: Any = None
         self.region: nn.Module | None = None
@@ -76,32 +76,32 @@ class MicroBatch:
     def sharing(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
         """Take part in the group's forward, in place of one's own."""
         self.call = module, args, kwargs
-        self._wait(Stage.AT_FORWARD)
+        self._wait(Progress.AT_FORWARD)
         self.call = None
         if self.is_alone:
-            self.stage = Stage.PAST_FORWARD
+            self.progress = Progress.PAST_FORWARD
             with forward:
                 yield
             return
         if self.opens is not None:
             self.opens.enter_context(forward)
-        self.stage = Stage.IN_FORWARD
+        self.progress = Progress.IN_FORWARD
         yield
-        self._wait(Stage.PAST_FORWARD)
+        self._wait(Progress.PAST_FORWARD)
 
     def can_share(self) -> bool:
         """Whether a forward that begins now is this micro-batch's first."""
-        return self.stage is Stage.NEW and greenlet.getcurrent() is self.greenlet
+        return self.progress is Progress.NEW and greenlet.getcurrent() is self.greenlet
 
     def pause_at(self, region: nn.Module) -> None:
         """Let the group's other micro-batches come as far."""
         is_running = greenlet.getcurrent() is self.greenlet and not _torch.in_backward()
-        if self.stage is Stage.IN_FORWARD and is_running:
+        if self.progress is Progress.IN_FORWARD and is_running:
             self.region = region
-            self._wait(Stage.IN_FORWARD)
+            self._wait(Progress.IN_FORWARD)
 
-    def _wait(self, stage: Stage) -> None:
-        self.stage = stage
+    def _wait(self, progress: Progress) -> None:
+        self.progress = progress
         self.greenlet.parent.switch()  # type: ignore[union-attr]
 
 
@@ -137,7 +137,7 @@ class Interleaver:
     def start(self, compute_loss: Callable[[], Tensor]) -> MicroBatch:
         """Run a micro-batch up to its forward. One that has changed the model runs alone."""
         attributes, new = self._attributes, MicroBatch(compute_loss)
-        self._started = [each for each in self._started if each.stage is not Stage.DONE]
+        self._started = [each for each in self._started if each.progress is not Progress.DONE]
         if self._started:
             new.random_state = new.first_random_state = self._new_stream(self._started[-1])
         self._started.append(new)
@@ -149,7 +149,9 @@ class Interleaver:
         attributes.assign({place: change.old for place, change in changes.items()})
         new.assigned = {place: change.new for place, change in changes.items()}
         attributes.trainable = attributes.swap_trainable(trainable)
-        new.is_alone = bool(changes) or attributes.trainable != trainable or new.stage is Stage.DONE
+        new.is_alone = (
+            bool(changes) or attributes.trainable != trainable or new.progress is Progress.DONE
+        )
         return new
 
     def run_alone(self, micro_batch: MicroBatch) -> None:
@@ -179,7 +181,7 @@ class Interleaver:
             try:
                 for each in group:
                     resume(each, list(self._outer), is_late=False)
-                while inside := [each for each in group if each.stage is Stage.IN_FORWARD]:
+                while inside := [each for each in group if each.progress is Progress.IN_FORWARD]:
                     region = min((each.region for each in inside), key=self._positions.__getitem__)  # type: ignore[arg-type]
                     tables = [*self._outer, *self._tables.get(region, ())]
                     for each in (each for each in inside if each.region is region):
@@ -210,7 +212,7 @@ class Interleaver:
         """Unwind the micro-batches that have not ended."""
         for each in reversed(self._started):
             if each.greenlet:
-                if each.is_alone and each.stage is Stage.AT_FORWARD:
+                if each.is_alone and each.progress is Progress.AT_FORWARD:
                     self._attributes.assign(each.assigned)
                     self._attributes.swap_trainable(self._attributes.trainable)
                 # A second error would hide the first.
@@ -219,14 +221,14 @@ class Interleaver:
 
     def _switch(self, micro_batch: MicroBatch, cancels: bool = False) -> None:
         """Run a micro-batch until it pauses or ends."""
-        if micro_batch.stage is Stage.DONE:
+        if micro_batch.progress is Progress.DONE:
             return
         zero_state = self._zero_state
         own = _torch.take_thread_state(self._devices)
         _torch.restore_thread_state(micro_batch.thread_state or own)
         own_stream = self._swap_stream(micro_batch.random_state)
         zero_state.micro_batch = micro_batch
-        zero_state.in_forward = micro_batch.stage is Stage.IN_FORWARD
+        zero_state.in_forward = micro_batch.progress is Progress.IN_FORWARD
         self._turns.append((_torch.next_sequence_number(), micro_batch))
         try:
             result = micro_batch.greenlet.throw() if cancels else micro_batch.greenlet.switch()
@@ -236,7 +238,7 @@ class Interleaver:
             micro_batch.thread_state = _torch.take_thread_state(self._devices)
             _torch.restore_thread_state(own)
         if micro_batch.greenlet.dead:
-            micro_batch.stage, micro_batch.loss = Stage.DONE, result
+            micro_batch.progress, micro_batch.loss = Progress.DONE, result
             if not all(
                 map(torch.equal, micro_batch.first_random_state, micro_batch.random_state or ())
             ):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, unwrapped_name
 from zerograph.checkpoint.manifest import damaged
-from zerograph.checkpoint.optimizer_state import Member
+from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Box, Extent, assemble, box_of, overlap
@@ -151,7 +151,7 @@ class DcpSave(ForeignSave):
             )
         return super().extra(rank)
 
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
         candidates = [_unflattened(node) for node in self._optimizers]
         names = {unwrapped_name(member.name) for member in members}
 

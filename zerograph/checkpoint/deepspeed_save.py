@@ -25,7 +25,7 @@ from torch import Tensor
 from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, look_equal, unwrapped_name
 from zerograph.checkpoint.manifest import damaged
-from zerograph.checkpoint.optimizer_state import Member
+from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import misfit
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor, Record
 from zerograph.errors import CheckpointError
@@ -132,7 +132,7 @@ class DeepSpeedSave(ForeignSave):
         held = {"optimizer": self._partitions or self._first.get("optimizer")}
         return {"counters"} | {k for k, v in (held | {"scheduler": self.scheduler}).items() if v}
 
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
         if self._partitions:
             return self._partitioned_groups()
         if not (saved := self._first.get("optimizer")):
@@ -300,7 +300,9 @@ class DeepSpeedSave(ForeignSave):
                 state[key] = own[name]
         return result
 
-    def _mixed_precision_groups(self, saved: Any, members: Sequence[Member]) -> list[SavedGroup]:
+    def _mixed_precision_groups(
+        self, saved: Any, members: Sequence[NamedParam]
+    ) -> list[SavedGroup]:
         """Read stage 0's 16-bit optimizers, and put their masters in the place of the weights.
 
         The fused one has a vector for each group, and the other a master for each parameter.

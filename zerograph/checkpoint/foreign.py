@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from zerograph.checkpoint import codec, unpickling
 from zerograph.checkpoint.description import Description
 from zerograph.checkpoint.manifest import damaged
-from zerograph.checkpoint.optimizer_state import Member, family_of, layers_of, members_of
+from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.unpickling import LazyTensor
 from zerograph.errors import CheckpointError
@@ -80,7 +80,7 @@ class ForeignSave(Save):
         self._saved_group_count = 0
 
     @abstractmethod
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
         """Return the groups of the saved optimizer that these parameters belong to."""
 
     def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
@@ -88,7 +88,7 @@ class ForeignSave(Save):
         part: dict[str, Any] = {"export": self._description()._asdict(), "optimizer_state": {}}
         if model is not None and optimizer is not None:
             inner = layers_of(optimizer)[0]
-            members = list(members_of(inner, model))
+            members = list(named_params_of(inner, model))
             with self.parsing():
                 groups = self.saved_groups(members)
             if groups is not None:
@@ -145,17 +145,17 @@ class ForeignSave(Save):
         return next((unpickling.load_torch(path) for path in paths if path.is_file()), None)
 
     def by_position(
-        self, groups: Sequence[Any], members: Sequence[Member]
-    ) -> list[tuple[Any, list[Member]]]:
+        self, groups: Sequence[Any], members: Sequence[NamedParam]
+    ) -> list[tuple[Any, list[NamedParam]]]:
         """Pair the saved groups with this optimizer's, for a save that has no names for them."""
-        own: dict[int, list[Member]] = {}
+        own: dict[int, list[NamedParam]] = {}
         for member in members:
             own.setdefault(member.group, []).append(member)
         if len(groups) != len(own):
             raise misfit(self, f"has {len(groups)} parameter groups, and this has {len(own)}")
         return list(zip(groups, own.values(), strict=True))
 
-    def groups_in(self, state_dict: Any, members: Sequence[Member]) -> list[SavedGroup]:
+    def groups_in(self, state_dict: Any, members: Sequence[NamedParam]) -> list[SavedGroup]:
         """Read an optimizer's state dict, which has the parameters' names or their numbers."""
         # A distributed checkpoint turns the numbers into strings.
         states = {str(key): state for key, state in state_dict.get("state", {}).items()}
@@ -242,7 +242,7 @@ class ForeignSave(Save):
         self,
         groups: Sequence[SavedGroup],
         optimizer: torch.optim.Optimizer,
-        members: Sequence[Member],
+        members: Sequence[NamedParam],
         model_state: Mapping[str, Any],
     ) -> dict[str, Any]:
         """Give each of the optimizer's groups the settings that its parameters were saved with."""
@@ -297,7 +297,9 @@ class ForeignSave(Save):
         known = {*own, "initial_lr"} - {"params", "param_names"}
         return {key: value for key, value in saved.items() if key in known}
 
-    def _fit_state(self, saved: Mapping[str, Any], member: Member, family: str) -> dict[str, Any]:
+    def _fit_state(
+        self, saved: Mapping[str, Any], member: NamedParam, family: str
+    ) -> dict[str, Any]:
         if saved and (missing := _NEEDED_STATE.get(family, set()) - saved.keys()):
             raise misfit(self, f"has no '{min(missing)}' for '{member.name}', which {family} needs")
         state = {}

@@ -28,8 +28,8 @@ _IMPLEMENTATION = "fused", "foreach", "capturable"
 _MEMBERS = "params", "param_names"
 
 
-class Member(NamedTuple):
-    """A parameter of an optimizer."""
+class NamedParam(NamedTuple):
+    """A parameter of an optimizer, with the name under which a checkpoint has its state."""
 
     name: str
     group: int
@@ -53,7 +53,7 @@ def collect(part: Part, table: str, optimizer: Any, model: nn.Module) -> None:
     inner, outer = layers_of(optimizer)
     entries: dict[str, Any] = {}
     update = update_of(inner)
-    for member in members_of(inner, model):
+    for member in named_params_of(inner, model):
         name, parameter, spec, state = member.name, member.parameter, member.spec, {}
         own = inner.state.get(parameter, {})
         own = own if update is None else update.plain_state(own)
@@ -107,10 +107,10 @@ class OptimizerState:
             )
         entries = save.united(f"{table}_state")
         entries |= save.parts[zero_state.all_ranks.rank % len(save.parts)][f"{table}_state"]
-        members = list(members_of(inner, model))
+        members = list(named_params_of(inner, model))
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
-        self._states: list[tuple[Member, dict[str, Any]]] = []
+        self._states: list[tuple[NamedParam, dict[str, Any]]] = []
         # Each tensor to fill, with the function that reads its values.
         self._reads: list[tuple[Tensor, Callable[[], Tensor]]] = []
         for member in members:
@@ -190,7 +190,7 @@ class OptimizerState:
                 state[each.key] = allocate[each]
         self._reads = [(state[name], read) for state, name, read in rows]
 
-    def _small(self, member: Member, key: str, value: Any) -> Any:
+    def _small(self, member: NamedParam, key: str, value: Any) -> Any:
         value, spec = self._save.decode(value), member.spec
         if not isinstance(value, Tensor) or (spec is not None and spec.placement != ON_DEVICE):
             return value
@@ -219,7 +219,7 @@ class OptimizerState:
 
 
 def _state_specs(
-    update: ShardedUpdate | None, member: Member, keys: Collection[str]
+    update: ShardedUpdate | None, member: NamedParam, keys: Collection[str]
 ) -> dict[str, ParamSpec]:
     """Describe the state of an optimizer that is not elementwise, or else nothing."""
     if update is None or member.spec is None or member.spec.placement != ON_DEVICE:
@@ -244,13 +244,13 @@ def layers_of(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
     return optimizer, outer
 
 
-def members_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[Member]:
+def named_params_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[NamedParam]:
     step_hooks.adopt(optimizer)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     for number, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
             name = names.get(id(parameter), f"parameter {position} of group {number}")
-            yield Member(name, number, parameter, lookup(parameter))
+            yield NamedParam(name, number, parameter, lookup(parameter))
 
 
 def family_of(optimizer: torch.optim.Optimizer) -> str:

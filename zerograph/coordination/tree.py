@@ -37,43 +37,43 @@ class Tree:
     def connect(self) -> None:
         """Open the connections, from the leaves up. Both ends must ask for each."""
         for peer in self.peers:
-            greeting = self._gloo.send([_tensor(bytearray(1))], peer, 0)
+            sending = self._gloo.send([_tensor(bytearray(1))], peer, 0)
             self._gloo.recv([_tensor(bytearray(1))], peer, 0).wait()
-            greeting.wait()
+            sending.wait()
 
     def all_reduce(
         self, data: bytes, combine: Callable[[bytes, bytes], bytes], usual: int
     ) -> bytes:
         """Combine all ranks' data. Up to the `usual` length, a hop is one message."""
-        *from_children, from_parent = (self._listen(peer, usual) for peer in self.peers)
-        for hear in from_children:
-            data = combine(data, hear())
-        sending = self._say(self._parent, data, usual)
+        *from_children, from_parent = (self._start_receiving(peer, usual) for peer in self.peers)
+        for receive in from_children:
+            data = combine(data, receive())
+        sending = self._send(self._parent, data, usual)
         data = combine(data, from_parent()) if self._is_root else from_parent()
         for child in reversed(self._children):
-            sending += self._say(child, data, usual)
+            sending += self._send(child, data, usual)
         for work in sending:
             work.wait(_FOREVER)
         return data
 
-    def _say(self, peer: int, data: bytes, usual: int) -> list[Any]:
+    def _send(self, peer: int, data: bytes, usual: int) -> list[Any]:
         first = len(data).to_bytes(_HEADER, "little") + data[:usual].ljust(usual, b"\0")
         messages = filter(None, (first, data[usual:]))
         return [self._gloo.send([_tensor(bytearray(message))], peer, 0) for message in messages]
 
-    def _listen(self, peer: int, usual: int) -> Callable[[], bytes]:
+    def _start_receiving(self, peer: int, usual: int) -> Callable[[], bytes]:
         """Start receiving, and return the function that waits for the data."""
         first = bytearray(_HEADER + usual)
         work = self._gloo.recv([_tensor(first)], peer, 0)
 
-        def hear() -> bytes:
+        def receive() -> bytes:
             work.wait(_FOREVER)
             length = int.from_bytes(first[:_HEADER], "little")
             if rest := bytearray(max(0, length - usual)):
                 self._gloo.recv([_tensor(rest)], peer, 0).wait(_FOREVER)
             return bytes(first[_HEADER : _HEADER + length] + rest)
 
-        return hear
+        return receive
 
 
 def _tensor(buffer: bytearray) -> Tensor:

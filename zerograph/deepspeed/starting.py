@@ -79,7 +79,7 @@ def initialize(
     scheduler_block = settings.scheduler if lr_scheduler is None else None
     trains = optimizer is not None or settings.optimizer is not None
     if trains:
-        _rehearse(settings, model, optimizer, parameters, scheduler_block)
+        _dry_run(settings, model, optimizer, parameters, scheduler_block)
     elif lr_scheduler is not None:
         raise ConfigError("'lr_scheduler' needs an optimizer. Pass one, or add 'optimizer'.")
     if trains and settings.gradient_clipping is None:
@@ -149,7 +149,7 @@ def _listed(parameters: Iterable[Any]) -> list[Any]:
     return [{**p, "params": members(p["params"])} if isinstance(p, dict) else p for p in listed]
 
 
-def _rehearse(
+def _dry_run(
     settings: zerograph.Config,
     model: nn.Module,
     optimizer: Any,

@@ -146,7 +146,10 @@ def _compile_again(model: nn.Module, changed: str) -> None:
     # A compiled model that has become a part of this one is taken over.
     guards = {state.zero_state: state.parameter_guard for state in found}
     for other in guards:
-        if other.keepers or (other.config, other.group_state) != (config, zero_state.group_state):
+        if other.updates_with_state or (other.config, other.group_state) != (
+            config,
+            zero_state.group_state,
+        ):
             raise UnsupportedError(
                 f"'{changed}' was added, removed or replaced after zerograph.compile. That works "
                 "neither once ZenFlow steps the model, nor with parts that were compiled with "
@@ -169,7 +172,7 @@ def compile_with(model: nn.Module, config: Config) -> None:
     assert module_state is not None
     if (
         not module_state.is_root
-        or zero_state.keepers
+        or zero_state.updates_with_state
         or (zero_state.config.stage and not config.stage)
     ):
         raise UnsupportedError(

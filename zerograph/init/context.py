@@ -66,7 +66,7 @@ class Init(contextlib.ContextDecorator):
             )
             if hpz and not any(work.hpz):
                 init_group.sharder.communicator.open([MeshDim(len(hpz[0]))])
-                work.keepers.append(init_group.sharder.communicator)
+                work.hpz_communicators.append(init_group.sharder.communicator)
         work.enter(init_group, config.stage > 0, hpz)
         return self
 
@@ -112,7 +112,7 @@ class _Work:
         self.shards: list[bool] = []
         self.hpz: list[list[list[int]]] = []
         # They hold hpZ's groups for `compile`.
-        self.keepers: list[Communicator] = []
+        self.hpz_communicators: list[Communicator] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._undo = contextlib.ExitStack()
 
@@ -141,9 +141,9 @@ class _Work:
             self.pager.finish(alone=True)
             modules = {inner for module in self._modules for inner in module.modules()}
             replace_retired(modules)
-        for module in modules if self.keepers else ():
+        for module in modules if self.hpz_communicators else ():
             if _torch.own_parameters(module):
-                weakref.finalize(module, lambda _: None, self.keepers).atexit = False
+                weakref.finalize(module, lambda _: None, self.hpz_communicators).atexit = False
 
     def _parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if _work() is not self:

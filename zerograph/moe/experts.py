@@ -70,9 +70,9 @@ def only(assignment: Assignment) -> Iterator[None]:
 def drop_others(assignment: Assignment) -> None:
     """Take the other ranks' experts out for good."""
     for experts, own in assignment.items():
-        background = vars(experts)[_ASIDE] = _take_out(experts, own)
+        others = vars(experts)[_ASIDE] = _take_out(experts, own)
         empty: dict[int, nn.Parameter] = {}
-        for module in itertools.chain.from_iterable(e.modules() for e in background.values()):
+        for module in itertools.chain.from_iterable(e.modules() for e in others.values()):
             table = _torch.own_parameters(module)
             for name, old in table.items():
                 if old is not None:
@@ -94,9 +94,9 @@ def all_present(
     """
     lists = [(experts, size, vars(experts)[_ASIDE]) for _, experts, size in find_experts(model)]
     try:
-        for experts, size, background in lists:
+        for experts, size, others in lists:
             table, mesh_dim = _torch.own_modules(experts), MeshDim(size)
-            table.update(background)
+            table.update(others)
             modules, each = list(table.values()), len(table) // size
             own = mesh_dim.position(sharder.communicator.rank)
             for alike in (modules[first::each] for first in range(each)):
@@ -108,9 +108,9 @@ def all_present(
                             tensors[position].data = keep(other)
         yield
     finally:
-        for experts, _, background in lists:
-            _torch.own_modules(experts).update(dict.fromkeys(background))
-            for tensor in itertools.chain.from_iterable(map(_tensors, background.values())):
+        for experts, _, others in lists:
+            _torch.own_modules(experts).update(dict.fromkeys(others))
+            for tensor in itertools.chain.from_iterable(map(_tensors, others.values())):
                 tensor.data = tensor.new_empty(0)
 
 

@@ -69,27 +69,30 @@ class MoE(nn.Module):
         firsts = self._count(choices[:, 0])
         balance = (shares.sum(dim=0) * firsts).sum() * (self.num_experts / max(1, len(tokens)) ** 2)
 
-        # A trip is one token's visit to one expert. All first choices come first.
-        destinations, trips = choices.t().flatten().sort(stable=True)
+        # An assignment pairs one token with one expert. All first choices come first.
+        destinations, assignments = choices.t().flatten().sort(stable=True)
         counts = taken = self._count(destinations)
-        if (capacity := self._capacity(len(trips))) is not None:
+        if (capacity := self._capacity(len(assignments))) is not None:
             starts = (counts.cumsum(0) - counts)[destinations]
-            dropped = torch.arange(len(trips), device=trips.device) - starts >= capacity
+            dropped = torch.arange(len(assignments), device=assignments.device) - starts >= capacity
             # Those go last, and are cut off below. A mask would wait for the GPU.
-            trips, taken = trips[dropped.byte().argsort(stable=True)], counts.clamp(max=capacity)
-        departures, run = self._arrange(taken)
-        trips = trips[:departures]
-        senders = trips % max(1, len(tokens))
+            assignments, taken = (
+                assignments[dropped.byte().argsort(stable=True)],
+                counts.clamp(max=capacity),
+            )
+        sent, run = self._arrange(taken)
+        assignments = assignments[:sent]
+        senders = assignments % max(1, len(tokens))
         results = run(tokens[senders])
-        weighted = results * weights.t().flatten()[trips, None].to(results.dtype)
+        weighted = results * weights.t().flatten()[assignments, None].to(results.dtype)
         output = weighted.new_zeros(len(tokens), weighted.shape[1]).index_add(0, senders, weighted)
         return output.view(*hidden_states.shape[:-1], output.shape[1]), balance, counts
 
-    def _capacity(self, trips: int) -> int | None:
+    def _capacity(self, assignments: int) -> int | None:
         factor = self.capacity_factor if self.training else self.eval_capacity_factor
         if factor is None:
             return None
-        return max(self.min_capacity, math.ceil(factor * trips / self.num_experts))
+        return max(self.min_capacity, math.ceil(factor * assignments / self.num_experts))
 
     def _count(self, experts: Tensor) -> Tensor:
         """`bincount`, which on a GPU would wait for the largest value."""
@@ -104,15 +107,15 @@ class MoE(nn.Module):
         here = [expert for expert in self.experts if expert is not None]
         if len(here) == self.num_experts:
             sizes = counts.tolist()
-            return sum(sizes), lambda tokens: _each_its_own(here, tokens, sizes)
+            return sum(sizes), lambda tokens: _run_experts(here, tokens, sizes)
         dispatcher = self._first_param(here[0]).token_dispatcher(counts)
 
         def run(tokens: Tensor) -> Tensor:
             return dispatcher.combine(
-                _each_its_own(here, dispatcher.dispatch(tokens), dispatcher.arrivals)
+                _run_experts(here, dispatcher.dispatch(tokens), dispatcher.tokens_received)
             )
 
-        return dispatcher.departures, run
+        return dispatcher.tokens_sent, run
 
     @staticmethod
     def _first_param(expert: nn.Module) -> ShardedParam:
@@ -125,7 +128,7 @@ class MoE(nn.Module):
         )
 
 
-def _each_its_own(experts: list[nn.Module], tokens: Tensor, counts: list[int]) -> Tensor:
+def _run_experts(experts: list[nn.Module], tokens: Tensor, counts: list[int]) -> Tensor:
     # One without tokens runs too, so its gradient is zero and not None at any `ep_size`.
     results = [expert(own) for expert, own in zip(experts, tokens.split(counts), strict=True)]
     return torch.cat([result[0] if isinstance(result, tuple) else result for result in results])

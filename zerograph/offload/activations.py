@@ -14,23 +14,25 @@ from zerograph.buffer_pool import view
 from zerograph.offload.copy_engine import CopyEngine, WaitFunction
 from zerograph.schedule.nodes import LEAVING
 
-_TRIP = "_zerograph_trip"
+_OFFLOADED = "_zerograph_offloaded"
 
 
 @dataclass(eq=False)
-class _Trip:
+class _OffloadedStorage:
     """The offload of one storage. The host's copy refers to it, so it is freed with that copy."""
 
     job: WaitFunction
     on_device: Tensor | None = None  # its bytes
     views: int = 0
     taken: int = 0
-    spoiled: bool = False
+    was_modified: bool = False
 
 
 @dataclass(eq=False)
-class _Departure:
-    trip: _Trip
+class _CopyToHost:
+    """A copy in flight, which keeps its source on the device alive."""
+
+    offloaded: _OffloadedStorage
     source: Tensor
     version: int
     on_host: Tensor
@@ -44,7 +46,7 @@ class Saved:
         self.previous = None if previous is None else weakref.ref(previous)
 
 
-class Activations:
+class ActivationOffloader:
     """Offloads one model's activations. A whole storage moves, so its views share one copy.
 
     Attributes:
@@ -55,13 +57,13 @@ class Activations:
     def __init__(self, copy_engine: CopyEngine, threshold: int) -> None:
         self.enabled = self.is_used = False
         self._copy_engine, self._threshold = copy_engine, max(1, threshold)
-        self._leaving: deque[dict[int, _Departure]] = deque()
+        self._in_flight: deque[dict[int, _CopyToHost]] = deque()
         self._latest: Any = lambda: None
 
     def offload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Start copying the large tensors, and return the list with the copies in their places."""
-        group: dict[int, _Departure] = {}
-        results = [self._leave(t, group) if self._is_large(t) else t for t in tensors]
+        group: dict[int, _CopyToHost] = {}
+        results = [self._add_to_group(t, group) if self._is_large(t) else t for t in tensors]
         if group:
             self.is_used = True
             stream = self._copy_engine.d2h
@@ -72,49 +74,49 @@ class Activations:
                     stream.to_host(target, source, spent=False)
 
             job = stream.start(copy)
-            for departure in group.values():
-                departure.trip.job = job
-            self._leaving.append(group)
-            self.let_go(but=LEAVING)
+            for outgoing in group.values():
+                outgoing.offloaded.job = job
+            self._in_flight.append(group)
+            self.finish_offloads(but=LEAVING)
         return results
 
     def reload(self, tensor: Tensor) -> None:
         """Start copying an offloaded tensor back to the device."""
-        trip = _trip_of(tensor)
-        if trip is None or trip.on_device is not None:
+        offloaded = _offloaded_storage_of(tensor)
+        if offloaded is None or offloaded.on_device is not None:
             return
-        for group in self._leaving:
-            for key in [key for key, departure in group.items() if departure.trip is trip]:
-                trip.on_device = _bytes_of(_arrived(group.pop(key)))
+        for group in self._in_flight:
+            for key in [key for key, outgoing in group.items() if outgoing.offloaded is offloaded]:
+                offloaded.on_device = _bytes_of(_checked_source(group.pop(key)))
                 return
-        trip.job()
+        offloaded.job()
         stream, on_host = self._copy_engine.h2d, _bytes_of(tensor)
-        trip.on_device = target = torch.empty_like(on_host, device=self._copy_engine.device)
-        trip.job = stream.start(lambda: stream.to_device(target, on_host))
+        offloaded.on_device = target = torch.empty_like(on_host, device=self._copy_engine.device)
+        offloaded.job = stream.start(lambda: stream.to_device(target, on_host))
 
     def wait(self, tensor: Tensor) -> Tensor:
         """Return the tensor on the device, and wait for its reload if it was offloaded."""
-        if (trip := _trip_of(tensor)) is None:
+        if (offloaded := _offloaded_storage_of(tensor)) is None:
             return tensor
         self.reload(tensor)
-        trip.job()
-        if trip.spoiled:
+        offloaded.job()
+        if offloaded.was_modified:
             raise RuntimeError(
                 "A tensor needed for gradient computation has been modified by an inplace "
                 f"operation: the offloaded one of shape {tuple(tensor.shape)}."
             )
-        assert trip.on_device is not None
-        result, trip.taken = _like(tensor, trip.on_device), trip.taken + 1
-        if trip.taken >= trip.views:
-            trip.on_device, trip.taken = None, 0
+        assert offloaded.on_device is not None
+        result, offloaded.taken = _like(tensor, offloaded.on_device), offloaded.taken + 1
+        if offloaded.taken >= offloaded.views:
+            offloaded.on_device, offloaded.taken = None, 0
         return result
 
-    def let_go(self, but: int = 0) -> None:
+    def finish_offloads(self, but: int = 0) -> None:
         """Wait for all but the latest offloads, and free their sources."""
-        while len(self._leaving) > but:
-            for departure in self._leaving.popleft().values():
-                departure.trip.job()
-                _arrived(departure)
+        while len(self._in_flight) > but:
+            for outgoing in self._in_flight.popleft().values():
+                outgoing.offloaded.job()
+                _checked_source(outgoing)
 
     def pack(self, tensor: Tensor) -> Saved | None:
         """Offload a tensor that eager code saves, if it is large."""
@@ -137,28 +139,28 @@ class Activations:
             and _is_plain(tensor)
             and tensor.device == self._copy_engine.device
             and tensor.untyped_storage().nbytes() >= self._threshold
-            and _trip_of(tensor) is None
+            and _offloaded_storage_of(tensor) is None
         )
 
-    def _leave(self, tensor: Tensor, group: dict[int, _Departure]) -> Tensor:
+    def _add_to_group(self, tensor: Tensor, group: dict[int, _CopyToHost]) -> Tensor:
         storage, version = tensor.untyped_storage(), _torch.version(tensor)
         key = _torch.storage_id(storage)
-        known = (each[key] for each in (group, *self._leaving) if key in each)
-        departure = next((d for d in known if d.version == version), None)
-        if departure is None:
+        known = (each[key] for each in (group, *self._in_flight) if key in each)
+        outgoing = next((d for d in known if d.version == version), None)
+        if outgoing is None:
             on_host = self._copy_engine.pinned(storage.nbytes())
-            departure = group[key] = _Departure(
-                _Trip(lambda: None), tensor.detach(), version, on_host
+            outgoing = group[key] = _CopyToHost(
+                _OffloadedStorage(lambda: None), tensor.detach(), version, on_host
             )
-            setattr(on_host.untyped_storage(), _TRIP, departure.trip)
-        departure.trip.views += 1
-        return _like(tensor, departure.on_host)
+            setattr(on_host.untyped_storage(), _OFFLOADED, outgoing.offloaded)
+        outgoing.offloaded.views += 1
+        return _like(tensor, outgoing.on_host)
 
 
-def _arrived(departure: _Departure) -> Tensor:
+def _checked_source(outgoing: _CopyToHost) -> Tensor:
     # Autograd's own check of this is lost with the source.
-    departure.trip.spoiled = _torch.version(departure.source) != departure.version
-    return departure.source
+    outgoing.offloaded.was_modified = _torch.version(outgoing.source) != outgoing.version
+    return outgoing.source
 
 
 def _is_plain(value: Any) -> bool:
@@ -166,8 +168,8 @@ def _is_plain(value: Any) -> bool:
     return plain and not (value.is_conj() or value.is_neg() or value.is_nested)
 
 
-def _trip_of(value: Any) -> _Trip | None:
-    return getattr(value.untyped_storage(), _TRIP, None) if _is_plain(value) else None
+def _offloaded_storage_of(value: Any) -> _OffloadedStorage | None:
+    return getattr(value.untyped_storage(), _OFFLOADED, None) if _is_plain(value) else None
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -93,9 +93,9 @@ def place_gradient(master: Tensor, spec: ParamSpec) -> None:
     if not (isinstance(master, DTensor) and isinstance(gradient, DTensor)):
         return
     local = _torch.local_tensor(gradient)
-    placement = local.to(master.device if spec.placement.gradient == "device" else "cpu")
-    if placement is not local or gradient.device != master.device:
-        master.grad = _torch.dtensor_like(gradient, placement, master.device)
+    placed = local.to(master.device if spec.placement.gradient == "device" else "cpu")
+    if placed is not local or gradient.device != master.device:
+        master.grad = _torch.dtensor_like(gradient, placed, master.device)
 
 
 KINDS = "optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer"

@@ -46,7 +46,7 @@ class ZenFlow:
         self._matrices: dict[int, Columns] = {}
         self._to_host_queue = DeviceToHostQueue(zero_state.copy_engine)
         self._update: WaitFunction = lambda: None
-        zero_state.keepers.add(self)
+        zero_state.updates_with_state.add(self)
 
     def step(self, divisor: float, steps_per_epoch: int | None) -> None:
         """Update the matrices, except during the warm-up. All ranks call this together."""

@@ -388,14 +388,16 @@ class AllGatherLauncher:
     ) -> Transfer:
         """Launch the all-gather. Each of `shards` is empty if it was prefilled."""
         members = self._layout.units[unit]
-        near = members.sharding.secondary_group
-        if near.size == 1:
+        secondary_group = members.sharding.secondary_group
+        if secondary_group.size == 1:
             return self._from_shards(members, algorithm, buffer, shards)
-        pieces = FlatBuffer(buffer, len(buffer) // near.size, members.params[0])
-        own = pieces.piece(near.position(self._communicator.rank))
+        pieces = FlatBuffer(buffer, len(buffer) // secondary_group.size, members.params[0])
+        own = pieces.piece(secondary_group.position(self._communicator.rank))
         if algorithm == "hpz":
             copy = own, self.secondaries[unit]
-            return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], near)
+            return self._communicator.all_gather(
+                f"'{members.name}'", [pieces], [copy], secondary_group
+            )
         transfer = self._from_shards(members, algorithm, buffer, shards)
         secondary = self.secondaries[unit] = self._secondary_pool.take(len(own))[: len(own)]
         transfer.then.append(functools.partial(secondary.copy_, own))

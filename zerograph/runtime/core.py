@@ -18,7 +18,7 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import CollectiveRequest, DirtyState, Phase
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.offload import copy_engine
-from zerograph.offload.activations import Activations
+from zerograph.offload.activations import ActivationOffloader
 from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
 from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.dirty_tracking import Versions
@@ -81,7 +81,7 @@ class Runtime:
         self._planner = planner
         schedules = planner.scheduler(coalescing=False)
         self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
-        self.activations = Activations(self.copy_engine, config.activation_threshold)
+        self.activations = ActivationOffloader(self.copy_engine, config.activation_threshold)
         self.offloaded_states = OffloadedStates(self.copy_engine)
         self.gatherer = Gatherer(
             layout, schedules.plan, params, communicator, self.copy_engine, self._stays_whole
@@ -146,7 +146,7 @@ class Runtime:
     def begin_forward(self, scope: frozenset[int], *, training: bool) -> None:
         """Start an outermost forward, of a module that has these units."""
         self.group_state.forwards += 1
-        self.activations.let_go()
+        self.activations.finish_offloads()
         self.gatherer.detach()
         self._adopt_plan()
         if self.group_state.coordinator.phase == Phase.EVALUATION:
@@ -203,7 +203,7 @@ class Runtime:
         self.reducer.finish()
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
-        self.activations.let_go()
+        self.activations.finish_offloads()
         if self.reducer.postponing:
             self.reducer.announce_unreduced()
         else:

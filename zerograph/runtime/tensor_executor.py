@@ -12,7 +12,7 @@ from zerograph import _torch
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.mm_accumulate import adding_to
-from zerograph.offload.activations import Activations
+from zerograph.offload.activations import ActivationOffloader
 from zerograph.runtime.all_gather import Gatherer
 from zerograph.runtime.executor import Executor, Schedules, take
 from zerograph.runtime.handles import Handles
@@ -54,7 +54,7 @@ class TensorExecutor(Executor):
         gatherer: Gatherer,
         reducer: Reducer,
         schedules: Schedules,
-        activations: Activations,
+        activations: ActivationOffloader,
         handles: Handles,
         group_state: GroupState,
     ) -> None:

@@ -13,8 +13,8 @@ class TokenDispatcher:
     """Runs the all-to-alls of one forward of one MoE layer.
 
     Attributes:
-        departures: How many tokens this rank sends, including those for its own experts.
-        arrivals: How many tokens each of this rank's experts gets.
+        tokens_sent: How many tokens this rank sends, including those for its own experts.
+        tokens_received: How many tokens each of this rank's experts gets.
     """
 
     def __init__(self, runtime: Runtime, param: int, counts: Tensor) -> None:
@@ -25,11 +25,13 @@ class TokenDispatcher:
         received = self.exchange("counts", sent, ones, ones)
         on_host = torch.stack([sent, received]).cpu()
         self._sent, self._received = on_host.sum(dim=2).tolist()
-        self.departures: int = sum(self._sent)
-        self.arrivals: list[int] = on_host[1].sum(dim=0).tolist()
+        self.tokens_sent: int = sum(self._sent)
+        self.tokens_received: list[int] = on_host[1].sum(dim=0).tolist()
         # They arrive by rank, and within a rank by expert.
         experts = torch.arange(sent.shape[1], device=counts.device).repeat(mesh_dim.size)
-        of_each = experts.repeat_interleave(received.flatten(), output_size=sum(self.arrivals))
+        of_each = experts.repeat_interleave(
+            received.flatten(), output_size=sum(self.tokens_received)
+        )
         self._by_expert = of_each.argsort(stable=True)
 
     def dispatch(self, tokens: Tensor) -> Tensor:

@@ -18,81 +18,85 @@ from zerograph.optim.step_hooks import is_elementwise
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
-    place = _Place(param)
-    place.assert_same_across_ranks("safe_get_full_fp32_param", place.master)
-    return place.whole(place.master)
+    fragment = _Fragment(param)
+    fragment.assert_same_across_ranks("safe_get_full_fp32_param", fragment.master)
+    return fragment.whole(fragment.master)
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """The mean over the ranks. Inside a coalescing block, this rank's own unreduced sum."""
-    place = _Place(param)
-    if (unreduced := place.unreduced()) is not None:
+    fragment = _Fragment(param)
+    if (unreduced := fragment.unreduced()) is not None:
         return _widened(unreduced)
-    gradient = place.gradient()
-    place.assert_same_across_ranks("safe_get_full_grad", gradient)
-    return None if gradient is None else place.whole(gradient)
+    gradient = fragment.gradient()
+    fragment.assert_same_across_ranks("safe_get_full_grad", gradient)
+    return None if gradient is None else fragment.whole(gradient)
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
     """`None` before the parameter's first step. A counter such as `step` comes as it is."""
-    place = _Place(param)
-    value = place.state(optim_state_key)
-    place.assert_same_across_ranks(f"safe_get_full_optimizer_state of '{optim_state_key}'", value)
-    return place.whole(value) if is_elementwise(optim_state_key, value, place.master) else value
+    fragment = _Fragment(param)
+    value = fragment.state(optim_state_key)
+    fragment.assert_same_across_ranks(
+        f"safe_get_full_optimizer_state of '{optim_state_key}'", value
+    )
+    return (
+        fragment.whole(value) if is_elementwise(optim_state_key, value, fragment.master) else value
+    )
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """It reaches the master, and the weight that the next forward computes with."""
-    place = _Place(param)
-    place.write(place.master, place.rows_of(value))
+    fragment = _Fragment(param)
+    fragment.write(fragment.master, fragment.rows_of(value))
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     """Inside a coalescing block it sets this rank's own unreduced sum."""
-    place = _Place(param)
-    rows = place.rows_of(value)
-    if (unreduced := place.unreduced()) is not None:
+    fragment = _Fragment(param)
+    rows = fragment.rows_of(value)
+    if (unreduced := fragment.unreduced()) is not None:
         unreduced.copy_(value.detach())
     else:
-        place.write(place.new_gradient(), rows)
+        fragment.write(fragment.new_gradient(), rows)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    place = _Place(param)
-    place.write(place.moment(optim_state_key), place.rows_of(value))
+    fragment = _Fragment(param)
+    fragment.write(fragment.moment(optim_state_key), fragment.rows_of(value))
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
-    return _flat(_Place(param).master)
+    return _flat(_Fragment(param).master)
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     """It is collective while the reduction waits."""
-    return _flat(_Place(param).gradient())
+    return _flat(_Fragment(param).gradient())
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    return _flat(_Place(param).state(optim_state_key))
+    return _flat(_Fragment(param).state(optim_state_key))
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    place = _Place(param)
-    place.write(place.master, place.as_rows(value))
+    fragment = _Fragment(param)
+    fragment.write(fragment.master, fragment.as_rows(value))
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
-    place = _Place(param)
-    rows = place.as_rows(value)
-    place.write(place.new_gradient(), rows)
+    fragment = _Fragment(param)
+    rows = fragment.as_rows(value)
+    fragment.write(fragment.new_gradient(), rows)
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    place = _Place(param)
-    place.write(place.moment(optim_state_key), place.as_rows(value))
+    fragment = _Fragment(param)
+    fragment.write(fragment.moment(optim_state_key), fragment.as_rows(value))
 
 
-class _Place:
-    """A parameter in its model."""
+class _Fragment:
+    """This rank's fragment of a parameter, as DeepSpeed calls it, with its gradient and state."""
 
     def __init__(self, parameter: Tensor) -> None:
         self.sharded = sharded = require_sharded(parameter)
