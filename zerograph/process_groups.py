@@ -98,10 +98,8 @@ def _leave(device: torch.device) -> None:
         dist.destroy_process_group()
         return
     if getattr(sys, "last_value", None) is None:
-        done, deadline = (
-            torch.cuda.current_stream(device).record_event(),
-            time.monotonic() + _DRAIN_SECONDS,
-        )
+        done = torch.cuda.current_stream(device).record_event()
+        deadline = time.monotonic() + _DRAIN_SECONDS
         while not done.query() and time.monotonic() < deadline:
             time.sleep(0.01)
     _torch.abort_process_groups()

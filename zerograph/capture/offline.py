@@ -245,7 +245,9 @@ def _names_of(sizes: Mapping[Any, Any], example: Example) -> dict[Any, Any]:
 def _refuse_sizes_from_data(graph: fx.Graph) -> None:
     items = ir.calls(graph, ir.aten._local_scalar_dense.default)
     read_from_data = set(_torch.symbols_in([node.meta["val"] for node in items]))
-    for node in graph.nodes if read_from_data else ():
+    if not read_from_data:
+        return
+    for node in graph.nodes:
         value = node.meta.get("val")
         if isinstance(value, Tensor) and read_from_data.intersection(_torch.symbols_in(value)):
             raise _needs_data(f" in the shape of '{node.name}'")
@@ -300,10 +302,8 @@ class _BlockTagger:
 
 def _regions_of_small_parameters(model: nn.Module, planner: Planner) -> dict[int, nn.Module]:
     """Find the regions that have only small parameters, which training runs as their own graphs."""
-    layout, number = (
-        planner.layout,
-        {parameter: i for i, parameter in enumerate(model.parameters())},
-    )
+    layout = planner.layout
+    number = {parameter: i for i, parameter in enumerate(model.parameters())}
     regions = {}
     for module, role in choose_roles(model, planner.config.capture_mode).items():
         params = [number[parameter] for parameter in module.parameters()]

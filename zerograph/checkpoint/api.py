@@ -62,11 +62,9 @@ def save(
     """
     if type(keep) is not int or keep < 1:
         raise ConfigError(bad_value("keep", keep, "an integer, 1 or more"))
-    zero_state, model, path = (
-        zero_state_of(model),
-        unwrapped(model),
-        Path(path).expanduser().absolute(),
-    )
+    zero_state = zero_state_of(model)
+    model = unwrapped(model)
+    path = Path(path).expanduser().absolute()
     communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
     zero_state.require_consistent()
     begin(zero_state, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
@@ -122,11 +120,9 @@ def load(
         strict: Whether the model and the checkpoint must have the same names.
         random_state: Whether torch's, NumPy's and Python's generators are restored.
     """
-    zero_state, model, path = (
-        zero_state_of(model),
-        unwrapped(model),
-        Path(path).expanduser().absolute(),
-    )
+    zero_state = zero_state_of(model)
+    model = unwrapped(model)
+    path = Path(path).expanduser().absolute()
     communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
     begin(zero_state, "zerograph.load", path, optimizer, scheduler, strict)
     unchanged = "Nothing was loaded."

@@ -97,10 +97,8 @@ class OptimizerState:
         if saved is None:
             raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
         self._settings = save.decode(saved["settings"])
-        theirs, ours = (
-            (saved["family"], len(self._settings["groups"])),
-            (family_of(inner), len(inner.param_groups)),
-        )
+        theirs = (saved["family"], len(self._settings["groups"]))
+        ours = (family_of(inner), len(inner.param_groups))
         if theirs != ours:
             raise misfit(
                 save, "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
@@ -235,10 +233,8 @@ def layers_of(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
     """Return the innermost optimizer, and the `zerograph.Optimizer` that wraps it, if any."""
     outer = None
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
-        outer, optimizer = (
-            optimizer if isinstance(optimizer, Optimizer) else outer,
-            optimizer.optimizer,
-        )
+        outer = optimizer if isinstance(optimizer, Optimizer) else outer
+        optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise CheckpointError(f"'optimizer' is a {type(optimizer).__name__}. Pass an optimizer.")
     return optimizer, outer

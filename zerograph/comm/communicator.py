@@ -152,10 +152,8 @@ class Communicator:
         mesh_dim: MeshDim,
     ) -> Transfer:
         """Copy each `(destination, shard)` of `own`, then all-gather the rest of the buffers."""
-        transfer, transport = (
-            Transfer(f"gathering {what}", tensors=[flats, own], is_scheduled=True),
-            self.over(mesh_dim),
-        )
+        transfer = Transfer(f"gathering {what}", tensors=[flats, own], is_scheduled=True)
+        transport = self.over(mesh_dim)
         with self._on(self._gather_stream), self.coordinator.waiting(transfer.what):
             _torch.copy_many(own)
             transfer.works += transport.all_gather(flats)

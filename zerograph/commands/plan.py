@@ -51,10 +51,8 @@ def run(arguments: argparse.Namespace) -> str:
 
 def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Return the best settings as plain data, or else the fewest ranks on which some would fit."""
-    device, ranks = (
-        offline_schedule.device_of(arguments),
-        parallel_plans.data_parallel_ranks(arguments),
-    )
+    device = offline_schedule.device_of(arguments)
+    ranks = parallel_plans.data_parallel_ranks(arguments)
     reading = read(
         {"bf16": {"enabled": device == "cuda"}} if arguments.config is None else arguments.config
     )

@@ -141,9 +141,10 @@ class _Work:
             self.pager.finish(alone=True)
             modules = {inner for module in self._modules for inner in module.modules()}
             replace_retired(modules)
-        for module in modules if self.hpz_communicators else ():
-            if _torch.own_parameters(module):
-                weakref.finalize(module, lambda _: None, self.hpz_communicators).atexit = False
+        if self.hpz_communicators:
+            for module in modules:
+                if _torch.own_parameters(module):
+                    weakref.finalize(module, lambda _: None, self.hpz_communicators).atexit = False
 
     def _parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if _work() is not self:

@@ -110,10 +110,11 @@ class Pager(TorchFunctionMode):
         with _torch.without_any_torch_function():
             keys = self.pages if parameters is None else set(map(id, parameters))
             pages = [page for key, page in self.pages.items() if key in keys]
-            for init_group in () if alone else dict.fromkeys(page.init_group for page in pages):
-                self._shard_where_all_agree(
-                    init_group, [p for p in pages if p.init_group is init_group], all_of=True
-                )
+            if not alone:
+                for init_group in dict.fromkeys(page.init_group for page in pages):
+                    self._shard_where_all_agree(
+                        init_group, [p for p in pages if p.init_group is init_group], all_of=True
+                    )
             for page in pages:
                 if (old := page.parameter()) is None:
                     continue
@@ -201,10 +202,8 @@ class Pager(TorchFunctionMode):
         sharder.communicator.broadcast(f"'{page.name}'", whole)
         page.sharded = spec, sharder.rows(whole, spec)
         stub = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
-        parameter.data, page.stub = (
-            stub.expand(spec.shape),
-            _torch.storage_id(stub.untyped_storage()),
-        )
+        parameter.data = stub.expand(spec.shape)
+        page.stub = _torch.storage_id(stub.untyped_storage())
         self._by_stub[page.stub] = page
         self._whole.discard(page)
 

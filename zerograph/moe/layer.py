@@ -76,10 +76,8 @@ class MoE(nn.Module):
             starts = (counts.cumsum(0) - counts)[destinations]
             dropped = torch.arange(len(assignments), device=assignments.device) - starts >= capacity
             # Those go last, and are cut off below. A mask would wait for the GPU.
-            assignments, taken = (
-                assignments[dropped.byte().argsort(stable=True)],
-                counts.clamp(max=capacity),
-            )
+            assignments = assignments[dropped.byte().argsort(stable=True)]
+            taken = counts.clamp(max=capacity)
         sent, run = self._arrange(taken)
         assignments = assignments[:sent]
         senders = assignments % max(1, len(tokens))

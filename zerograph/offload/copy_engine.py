@@ -43,10 +43,8 @@ class CopyEngine:
 
     def fetch(self, source: Tensor) -> Tensor:
         """Copy a tensor from the host or a file to the device, and wait for it."""
-        target, stream = (
-            torch.empty(source.shape, dtype=source.dtype, device=self.device),
-            self.h2d,
-        )
+        target = torch.empty(source.shape, dtype=source.dtype, device=self.device)
+        stream = self.h2d
         stream.start(lambda: stream.to_device(target.view(-1), source.reshape(-1)))()
         return target
 

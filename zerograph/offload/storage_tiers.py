@@ -132,7 +132,9 @@ class OffloadedStates:
 
     def fetch(self, kinds: Sequence[str] = KINDS) -> None:
         """Bring these kinds back. What cannot be read stays offloaded, and raises again."""
-        for kind in kinds if self._offloaded else ():
+        if not self._offloaded:
+            return
+        for kind in kinds:
             offloaded = self._offloaded.get(kind, {})
             for key, (alive, device) in list(offloaded.items()):
                 if (tensor := alive()) is not None:

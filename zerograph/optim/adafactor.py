@@ -70,11 +70,12 @@ class _AdafactorUpdate(ShardedUpdate):
         specs = dict.fromkeys(
             (self.variance_key, "exp_avg"), state_spec(spec, dtype, spec.shape, spec.dim)
         )
-        for mean_dim, key in self.factor_keys.items() if len(spec.shape) > 1 else ():
-            gone = len(spec.shape) + mean_dim
-            shape = *spec.shape[:gone], *[1] * self.keeps_dim, *spec.shape[gone + 1 :]
-            dim = spec.dim - (spec.dim > gone and not self.keeps_dim)
-            specs[key] = state_spec(spec, dtype, shape, None if spec.dim == gone else dim)
+        if len(spec.shape) > 1:
+            for mean_dim, key in self.factor_keys.items():
+                gone = len(spec.shape) + mean_dim
+                shape = *spec.shape[:gone], *[1] * self.keeps_dim, *spec.shape[gone + 1 :]
+                dim = spec.dim - (spec.dim > gone and not self.keeps_dim)
+                specs[key] = state_spec(spec, dtype, shape, None if spec.dim == gone else dim)
         return {key: specs[key] for key in keys if key in specs}
 
     def step(self, members: Sequence[Member]) -> None:

@@ -314,10 +314,8 @@ class TorchAOUpdate(_EightBitUpdate):
         return int(self.optimizer.block_size)
 
     def new_keys(self, member: Member) -> Collection[str]:
-        keys, numel = (
-            list(self.scale_keys)[: 3 if member.group["amsgrad"] else 2],
-            member.spec.numel,
-        )
+        keys = list(self.scale_keys)[: 3 if member.group["amsgrad"] else 2]
+        numel = member.spec.numel
         if numel >= self._FEWEST_ELEMENTS and numel % self.block_size == 0:
             return [*keys, *(self.scale_keys[key] for key in keys)]
         return keys

@@ -42,10 +42,8 @@ def offloaded(optimizer: Optimizer, zero_state: ZeroState) -> Iterator[tuple[int
 
 def zeros(zero_state: ZeroState, wanted: Sequence[Wanted]) -> dict[Wanted, Tensor]:
     """Create new optimizer state on its storage tier."""
-    specs, folder = (
-        zero_state.layout.specs,
-        storage_tiers.folder_of(zero_state.config, masters=False),
-    )
+    specs = zero_state.layout.specs
+    folder = storage_tiers.folder_of(zero_state.config, masters=False)
     made: dict[Wanted, Tensor] = {}
     for tier in {specs[each.param].placement.state for each in wanted}:
         here = [each for each in wanted if specs[each.param].placement.state == tier]

@@ -32,11 +32,9 @@ class Streaming:
 
     def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
         """Allocate new state and check the files first, so that most faults change nothing."""
-        self._optimizer, self._zero_state, self._copy_engine = (
-            optimizer,
-            zero_state,
-            zero_state.copy_engine,
-        )
+        self._optimizer = optimizer
+        self._zero_state = zero_state
+        self._copy_engine = zero_state.copy_engine
         self._is_adam = updates.is_plain_adam(optimizer)
         self._pools = {
             "device": BufferPool(self._copy_engine.device),
@@ -69,11 +67,13 @@ class Streaming:
     def run(self, divisor: float) -> list[Tensor]:
         """Update the parameters that still have gradients, and return them."""
         self._tasks = {p: t for p, t in self._tasks.items() if t.parameter.grad is not None}
+        if not self._tasks:
+            return []
         schedule = self._zero_state.planner.update
         staged: dict[int, _Staged] = {}
         writes: deque[WaitFunction] = deque()
         try:
-            for node in schedule.nodes if self._tasks else ():
+            for node in schedule.nodes:
                 portion = schedule.portions[node.portion]
                 match node:
                     case Reload():

@@ -51,9 +51,10 @@ def _prepared(parameters: Sequence[Tensor], divisor: float) -> Iterator[None]:
         for parameter, gradient in narrow.items():
             parameter.grad, parameter.grad_dtype = None, parameter.dtype
             parameter.grad = gradient.to(parameter.dtype)
-        for parameter in parameters if divisor != 1 else ():
-            if parameter.grad is not None:
-                _torch.local_tensor(parameter.grad).div_(divisor)
+        if divisor != 1:
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    _torch.local_tensor(parameter.grad).div_(divisor)
         yield
     finally:
         for parameter, gradient in narrow.items():

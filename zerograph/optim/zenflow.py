@@ -66,10 +66,8 @@ class ZenFlow:
         sizes = self._sizes(present if config.update_interval == "auto" else unpicked)
         for matrix in unpicked:
             matrix.select(sizes[matrix], clock.selections)
-        clock.since_selection, clock.since_update = (
-            clock.since_selection + 1,
-            clock.since_update + 1,
-        )
+        clock.since_selection += 1
+        clock.since_update += 1
         if config.update_interval == "auto":
             is_due = self._vote({matrix: own / divisor for matrix, own in sizes.items()})
         else:

@@ -141,10 +141,8 @@ class Gatherer:
             algorithm = cast(Algorithm, self._communicator.coordinator.take(request).algorithm)
         # A buffer outlives the mode of the forward that happened to fill it.
         with _torch.outside_autograd():
-            pool, buffer = (
-                self._resident_pools.get(unit, self.pool),
-                self._next_buffers.pop(unit, None),
-            )
+            pool = self._resident_pools.get(unit, self.pool)
+            buffer = self._next_buffers.pop(unit, None)
             self.held[unit] = self._gather(unit, algorithm, pool, buffer)
         self.prefetcher.check()
 

@@ -88,10 +88,8 @@ class Orders:
         met = order_of(executor.layout, guess.direction, pieces)
         if not met.equals(guess):
             self._make_room_for(met)
-            planned.order, self.ran[met.direction] = (
-                met,
-                self.ran[met.direction]._replace(order=met),
-            )
+            planned.order = met
+            self.ran[met.direction] = self.ran[met.direction]._replace(order=met)
         if executor.departure is not None and not met.has_units_of(guess):
             self.epoch += 1
             self._log.new_order(met.direction, executor.departure.describe(executor.layout))

@@ -119,8 +119,10 @@ class Reducer:
         """
         if any(reduction.unit == unit for reduction in self._running):
             self.wait()
+        if self.in_autograd_grad:
+            return
         bucket, accumulator = self.buckets[unit], self.accumulator
-        params = [] if self.in_autograd_grad else list(bucket.keys() - self.for_autograd.keys())
+        params = list(bucket.keys() - self.for_autograd.keys())
         with _torch.outside_autograd():
             accumulator.add({param: bucket.pop(param) for param in params})
         for param in params:
@@ -220,11 +222,11 @@ class Reducer:
 
     def open_sums(self, params: Iterable[int]) -> dict[int, Tensor]:
         """Return the unreduced sums to which a kernel may add these parameters' gradients."""
-        leaving = {param for reduction in self._running for param in reduction.flushed}
+        if self.in_autograd_grad:
+            return {}  # autograd.grad must not change p.grad
+        in_flight = {param for reduction in self._running for param in reduction.flushed}
         sums, device = {}, self._communicator.device
-        for param in (
-            () if self.in_autograd_grad else set(params) - leaving - self.for_autograd.keys()
-        ):
+        for param in set(params) - in_flight - self.for_autograd.keys():
             total = getattr(self.accumulator.of(param), "local", None)
             if total is not None and can_add_to(
                 total.dtype, self._layout.specs[param].dtype, device

@@ -55,11 +55,9 @@ class ParamSpec:
     @classmethod
     def standalone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "ParamSpec":
         """Build the spec of a tensor that is in no layout, and is sharded over a whole group."""
-        shape, dtypes, sharding = (
-            tuple(tensor.shape),
-            (tensor.dtype,) * 3,
-            ShardingSpec(MeshDim(world_size)),
-        )
+        shape = tuple(tensor.shape)
+        dtypes = (tensor.dtype,) * 3
+        sharding = ShardingSpec(MeshDim(world_size))
         return cls((name,), shape, *dtypes, 0, 0, bool(shape), sharding, dim=dim)
 
     @functools.cached_property

@@ -90,8 +90,9 @@ def load_checkpoint(
         counters, client_state = extra["engine"], extra["client_state"]
     else:
         return str(path), extra
-    for name in counters if resumes else ():
-        setattr(self, name, counters[name])
+    if resumes:
+        for name in counters:
+            setattr(self, name, counters[name])
     # Gradients are not saved, so a step that was under way begins again.
     self.micro_steps -= self.micro_steps % self.gradient_accumulation_steps()
     return str(path), {**counters, **client_state}
@@ -114,13 +115,11 @@ def save_16bit_model(
     begin(zero_state, "save_16bit_model", path)
     coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0
     kinds = export.whole_kinds(zero_state, self.module, zero_state.config.compute_dtype)
-    frozen = [
-        n for n, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad
-    ]
-    for name in (
-        set().union(*coordinator.all_gather_object(frozen)) if exclude_frozen_parameters else ()
-    ):
-        kinds.pop(name, None)
+    if exclude_frozen_parameters:
+        named = self.module.named_parameters(remove_duplicate=False)
+        frozen = [name for name, parameter in named if not parameter.requires_grad]
+        for name in set().union(*coordinator.all_gather_object(frozen)):
+            kinds.pop(name, None)
     kept = f"An earlier {path} is kept."
     with failing_on_all_ranks(zero_state, kept):
         if writes:
