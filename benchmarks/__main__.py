@@ -187,7 +187,7 @@ def measure_part(
                 "latency": {size: run("latency", "single", ranks=size) for size in sizes},
             }
         case "nodes":
-            timings = run("nodes", "single", ranks=4)
+            timings = run("nodes", "few-tokens", ranks=4)
             return {"nodes": report.compare(timings, None, base="hpZ")["contenders"]}
         case "offload":
             found = run("offload", "accumulate")

@@ -60,14 +60,17 @@ WORKLOADS = {
     "long-checkpointing": replace(_LONG, checkpointing=True),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
     "narrow": Workload(batch=2, sequence=256, micro_steps=1, shape="narrow"),
+    # For the two hosts, which run in bf16. A CPU without such instructions is very slow at that.
+    "few-tokens": Workload(batch=1, sequence=8, micro_steps=1),
     "tensor-parallel": Workload(batch=2, sequence=128, micro_steps=1, tp_size=2),
     "expert-parallel": Workload(batch=2, sequence=128, micro_steps=1, shape="experts", ep_size=2),
     "1b": _BILLION,
     "1b-of-8": replace(_BILLION, fake_ranks=8),
     "1b-offload": replace(_BILLION, offload=True),
 }
-# Those that need a GPU, and Muon's, run only when they are asked for.
-DEFAULT_WORKLOADS = [name for name, own in WORKLOADS.items() if own.shape not in ("1B", "narrow")]
+# These need a GPU or belong to one measurement, and run only when they are asked for.
+_ON_REQUEST = "1b", "1b-of-8", "1b-offload", "narrow", "few-tokens"
+DEFAULT_WORKLOADS = [name for name in WORKLOADS if name not in _ON_REQUEST]
 
 
 def model_config(name: str | None, shape: str = "small") -> Any:
