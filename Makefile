@@ -9,16 +9,21 @@ BIN := $(VENV)/bin
 GPU_PARTS := gpu-1b gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
 OUT ?= results
 
-.PHONY: demo test quick lint benchmark gpu $(GPU_PARTS)
+.PHONY: demo test test-build quick lint benchmark gpu $(GPU_PARTS)
 
 demo: $(VENV)/.examples
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --nproc-per-node $(RANKS) \
 		--master-addr 127.0.0.1 --master-port $(PORT) examples/finetune.py $(ARGS)
 
 # A second worker fills the time in which the first runs one rank, or waits for one.
-test: lint
-	$(BIN)/python -m tests.hostcuda
+test: $(VENV)/.test
+	$(MAKE) --jobs 2 lint test-build
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# The tests start many processes. Where Python writes no bytecode, each would compile the source.
+test-build: $(VENV)/.test
+	$(BIN)/python -m tests.hostcuda
+	$(BIN)/python -m compileall -q zerograph zerograph/passes/ zerograph/kernels/ benchmarks tests
 
 quick: $(VENV)/.test
 	$(BIN)/pytest --quick --ignore tests/gpu --numprocesses 2 --dist worksteal $(ARGS)
