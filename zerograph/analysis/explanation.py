@@ -139,10 +139,11 @@ class Explanation:
             ops = Counter(n["op"] for n in own if n["micro_step"] == own[-1]["micro_step"])
             if graphs:
                 distinct = f" ({len(kernels)} distinct)" if kernels else ""
+                when = " in the last micro-step" if own and own[-1]["micro_step"] else ""
                 lines.append(
                     f"{direction}: 1 schedule over {text.count(len(graphs), 'graph')}, "
                     f"{text.count(len(segments), 'segment')}{distinct}, "
-                    f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter"
+                    f"{ops['all_gather']} all_gather, {ops['reduce_scatter']} reduce_scatter{when}"
                 )
             if departure := self._data["left_schedule"].get(direction):
                 lines.append(f"The {direction} left its schedule: it {departure}")
