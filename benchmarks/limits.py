@@ -113,7 +113,7 @@ def draw_curve(results: dict[str, Any], path: Path) -> None:
     axes.plot(*theirs, "s", color="#57606a", label="FSDP2, as an expert sets it up")
     for name, point in points.items():
         label = "no limit" if name == "zerograph" else name.removeprefix("expert, ")
-        above, colour = (8, "#57606a") if name in PEERS else (-16, "#1f6feb")
+        above, colour = (-16, "#57606a") if name in PEERS else (9, "#1f6feb")
         style = {"textcoords": "offset points", "ha": "center", "color": colour, "fontsize": 9}
         axes.annotate(label, point, (0, above), **style)
     axes.set(xlabel="Peak of a rank's tensors (MiB)", ylabel="Speed (% of no limit)")
