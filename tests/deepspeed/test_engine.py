@@ -336,17 +336,3 @@ def test_a_plain_backward_is_divided_by_the_micro_steps_too(world, stage):
             (world.mean(functools.partial(loss, reference, micro)) / 4).backward()
     optimizers[1].step()
     torch.testing.assert_close(zerograph.full_state_dict(engine), reference.state_dict())
-
-
-class Regression(Stack):
-    def forward(self, x, target):
-        return (super().forward(x) - target).square().mean()
-
-
-@on_ranks(1)
-def test_the_engine_says_once_which_inputs_it_rounds(world):
-    engine, *_ = start(world, Regression(), {"bf16": {"enabled": True}})
-    with capture(False), pytest.warns(UserWarning, match="rounds input 'target'") as caught:
-        for _ in range(2):
-            engine(data(0), target=torch.tensor([1001.5]))
-    assert len(caught) == 1

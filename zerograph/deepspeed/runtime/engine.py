@@ -1,8 +1,7 @@
 """The engine: DeepSpeed's loop over a compiled model and a `zerograph.Optimizer`."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 import zerograph
 from zerograph import _torch
-from zerograph.capture.module_state import cast_inputs
 from zerograph.config import DTYPES, batch_sizes, values
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
@@ -65,7 +63,6 @@ class DeepSpeedEngine(Wrapper):
         self._stepped = self._destroyed = False
         # Since the latest update: whether a loss was scaled, and the model's backwards by then.
         self._scaled, self._backwards = False, zero_state.backwards
-        self._rounded: set[str] = set()
         self._micro_batches = 0  # that `backward` has had since the latest update
         self.tput_timer = ThroughputTimer(self._batches.whole)
         if self._settings.stage == 3:
@@ -101,11 +98,6 @@ class DeepSpeedEngine(Wrapper):
         if not _torch.in_backward():
             DeepSpeedEngine._in_scaled_backward = False
         self._zero_state.scale_gradients_by(self._missing_scale)
-        # The first input is the one that meets the weights.
-        named = [(f"number {i}", x) for i, x in enumerate(args, 1)] + [
-            (repr(k), x) for k, x in kwargs.items()
-        ]
-        self._warn_of_rounding(named[1:])
         return self.module(*args, **kwargs)
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -358,19 +350,6 @@ class DeepSpeedEngine(Wrapper):
                 "The gradients come from a plain loss.backward(), so fp16 has rounded them before "
                 "the loss scale. Call engine.backward(loss), or engine.scale(loss).backward()."
             )
-
-    def _warn_of_rounding(self, inputs: Sequence[tuple[str, Any]]) -> None:
-        """Say once which inputs the model casts. DeepSpeed would leave them as they are."""
-        dtype = self._settings.compute_dtype
-        for name, value in inputs:
-            if dtype and name not in self._rounded and cast_inputs(value, dtype) is not value:
-                self._rounded.add(name)
-                warnings.warn(
-                    f"The engine rounds input {name} to {dtype}, as it does all floating inputs. "
-                    "If that is a target which needs its precision, compute the loss outside "
-                    "the forward. Otherwise cast it yourself, which ends this warning.",
-                    stacklevel=5,
-                )
 
     def _require_optimizer(self) -> zerograph.Optimizer:
         self._require_alive()
