@@ -33,11 +33,6 @@ ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "of
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
 
 
-def _measure(name: str) -> str:
-    """`roll-call` is another name for `negotiation`."""
-    return "negotiation" if name == "roll-call" else name
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -50,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=9, help="timed steps for each contender")
     add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    add("--measure", nargs="+", type=_measure, choices=MEASURES, help="default: by the device")
+    add("--measure", nargs="+", choices=MEASURES, help="default: by the device")
     add("--nvme-path", default=tempfile.gettempdir(), help="for offload's files and checkpoints")
     add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the chart")
     arguments = parser.parse_args()
@@ -183,7 +178,7 @@ def measure_part(
             chosen = [n for n in arguments.workloads if n in ("accumulate", "single", "spare")]
             sizes = (2, 4, 8) if on_cpu else ()
             return {
-                "roll_call": {name: run("negotiation", name) for name in chosen},
+                "negotiation": {name: run("negotiation", name) for name in chosen},
                 "latency": {size: run("latency", "single", ranks=size) for size in sizes},
             }
         case "nodes":

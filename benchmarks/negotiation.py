@@ -42,7 +42,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     # A normal distribution's median has this standard error, given its quartiles.
     low, _, high = statistics.quantiles(ratios * (2 if rounds == 1 else 1))
     return {
-        "roll_calls": statistics.median(counts),
+        "negotiations": statistics.median(counts),
         "share_of_step": statistics.median(shares),
         "share_waiting": statistics.median(waits),
         # For each negotiation of a step, the seconds from the first rank's arrival to the last's.
@@ -57,7 +57,7 @@ def latency(repeats: int = 300) -> dict[str, float]:
     coordinator = group_state_of(dist.group.WORLD, _TIMEOUT).coordinator
     tensor = torch.zeros(2, dtype=torch.int64)
     work = {
-        "roll call": lambda: coordinator.all_gather_object(0),
+        "negotiation": lambda: coordinator.all_gather_object(0),
         "all-reduce": lambda: dist.all_reduce(tensor),
     }
     durations: dict[str, list[float]] = {name: [] for name in work}

@@ -112,11 +112,11 @@ def print_tables(report: dict[str, Any]) -> None:
         ]
         columns = "workload", "figure", "predicted", "measured", "error"
         console.print(_table("zerograph schedule against a run", columns, rows))
-    if costs := report.get("roll_call"):
+    if costs := report.get("negotiation"):
         rows = [
             (
                 name,
-                f"{cost['roll_calls']:.0f}",
+                f"{cost['negotiations']:.0f}",
                 f"{cost['share_of_step']:.2%}",
                 f"{cost['share_waiting']:.2%}",
                 f"{cost['slowdown']:+.1%} ± {cost['slowdown_error']:.1%}",

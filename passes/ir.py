@@ -43,21 +43,9 @@ class Context:
     trainable: frozenset[int]
     start: Start = Start()  # noqa: RUF009, it is immutable
 
-    @property
-    def route(self) -> tuple[int, ...]:
-        return execution_order_of(self.layout, self.direction)
-
     def units_of(self, params: tuple[int, ...]) -> list[int]:
         """The units that hold these parameters, in order of first appearance."""
         return list(dict.fromkeys(self.layout.specs[param].unit for param in params))
-
-
-def execution_order_of(layout: Layout, direction: Direction) -> tuple[int, ...]:
-    """The order in which that direction is expected to need the units."""
-    return layout.forward_order if direction == "forward" else layout.backward_order
-
-
-route_of = execution_order_of
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:

@@ -72,7 +72,7 @@ def test_the_measurements_that_use_private_names_find_them(tmp_path):
     options = {"TORCH_COMPILE_DISABLE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
     torchrun(2, tmp_path / "measuring.py", tmp_path, *measures, **options)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["negotiation"]["roll_calls"] >= 4 and len(results["latency"]) == 2
+    assert results["negotiation"]["negotiations"] >= 4 and len(results["latency"]) == 2
     moved = {case: figures["MiB moved"] for case, figures in results["zenflow"].items()}
     assert 0 < moved["ZenFlow"] < moved["plain offload"]
     assert "4096 ranks" in results["planning"]

@@ -48,10 +48,6 @@ class ParamSpec:
     # With this, `shape` and all that follows from it describe this rank's part of the parameter.
     model_parallel: ModelParallel | None = None
 
-    # Users' passes know these fields by the following names too.
-    spread = property(lambda self: self.sharding)
-    home = property(lambda self: self.placement)
-
     @classmethod
     def standalone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "ParamSpec":
         """Build the spec of a tensor that is in no layout, and is sharded over a whole group."""
@@ -190,8 +186,6 @@ class Unit:
     sharding: ShardingSpec
     single_message: bool = False  # whether its shards are copied together, to travel as one
 
-    spread = property(lambda self: self.sharding)  # another name, for users' passes
-
     @property
     def scattered(self) -> bool:
         """Whether it can get gradients from anywhere, until the very end of a backward."""
@@ -210,10 +204,7 @@ class Layout:
     forward_order: tuple[int, ...]
     backward_order: tuple[int, ...]
 
-    # Users' passes know these fields by the following names too.
-    slots = property(lambda self: self.specs)
-    forward_route = property(lambda self: self.forward_order)
-    backward_route = property(lambda self: self.backward_order)
+    slots = property(lambda self: self.specs)  # docs/passes.md shows this name too
 
     @functools.cached_property
     def packed_units(self) -> frozenset[int]:
