@@ -20,7 +20,7 @@ from zerograph.coordination.requests import CollectiveRequest
 from zerograph.kernels.accumulate import accumulate, accumulate_sums
 from zerograph.kernels.quantize import dequantize, quantize
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT, BackendTraits
-from zerograph.sharding.layout import Layout
+from zerograph.sharding.layout import Layout, ParamSpec
 from zerograph.sharding.mesh import MeshDim
 
 
@@ -243,7 +243,8 @@ class ReductionPlan:
         # Small gradients that waited are wider than those that did not.
         common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
         sources: Sequence[Tensor] = [
-            (g if g.dtype == common else g.to(common)).contiguous() for g in gradients.values()
+            _in_rank_order(self._specs[param], g if g.dtype == common else g.to(common))
+            for param, g in gradients.items()
         ]
         if scale != 1:
             sources = _torch.foreach_mul(list(sources), scale)
@@ -263,3 +264,13 @@ class ReductionPlan:
             chunk = self._specs[param].chunk
             self.terms[param] = [hop.sums.data[start : start + chunk]]
             start += GRADIENT_FORMAT.block * GRADIENT_FORMAT.blocks(chunk)
+
+
+def _in_rank_order(spec: ParamSpec, gradient: Tensor) -> Tensor:
+    """Return the gradient as a tensor whose chunks along dimension 0 are the ranks' shards."""
+    if spec.dim == 0:
+        return gradient.contiguous()
+    flat = gradient.new_zeros(spec.chunk * spec.sharding.shard_group.size)
+    for source, destination in spec.matching_views(gradient, flat):
+        destination.copy_(source)
+    return flat
