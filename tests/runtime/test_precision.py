@@ -31,7 +31,7 @@ def test_bf16_equals_a_cast_copy_with_fp32_masters(world, stage, captured):
                 share = weight.grad.float() / world.size
                 master.grad = share if master.grad is None else master.grad + share
         with capture(captured):
-            output = model(data(step, world.rank))
+            output = model(data(step, world.rank).bfloat16())
             output.float().square().mean().backward()
         assert output.dtype == torch.bfloat16
         assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32,) * 2}

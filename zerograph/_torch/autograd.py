@@ -176,6 +176,29 @@ def without_mode(mode: object) -> contextlib.AbstractContextManager[object]:
     return torch.overrides._pop_mode_temporarily()  # type: ignore[no-any-return]
 
 
+def without_modes(kind: type) -> contextlib.AbstractContextManager[object]:
+    """Take the function modes of this class out of force for the length of the block."""
+    return (
+        _without_modes(kind) if torch._C._len_torch_function_stack() else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def _without_modes(kind: type) -> Iterator[None]:
+    def replace_stack(modes: Iterable[Any]) -> None:
+        for _ in range(torch._C._len_torch_function_stack()):
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+    before = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    replace_stack(mode for mode in before if not isinstance(mode, kind))
+    try:
+        yield
+    finally:
+        replace_stack(before)
+
+
 def outside_autograd() -> contextlib.AbstractContextManager[object]:
     """Record no gradients, and make no inference tensors. In a graph, that holds already."""
     if torch.is_grad_enabled() or torch.is_inference_mode_enabled():

@@ -131,7 +131,7 @@ def is_unguarded_attribute(name: str, value: object) -> bool:
 def _answer_for_attribute(context: Any) -> None:
     from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
-    variables = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_locals
+    variables = _translator(context).symbolic_locals
     value, name = variables["value"], variables["name"].as_python_constant()
     # `isinstance` would look at the value.
     if issubclass(type(value), LazyVariableTracker) and not value.is_realized():
@@ -139,6 +139,37 @@ def _answer_for_attribute(context: Any) -> None:
         while not hasattr(source, "member") and type(source).__name__.endswith("NNModuleSource"):
             source = source.base
         variables["answer"] = ConstantVariable.create(getattr(source, "member", None) == name)
+
+
+def traced_under_mode(mode: object, body: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the body of a higher-order op, so that Dynamo traces it under a function mode.
+
+    A mode that handles such an op is out of force in its body, and a body may not enter one.
+    """
+    from torch._dynamo.comptime import comptime
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        entered = mode  # noqa: F841, `_push_mode` reads it
+        comptime(_push_mode)
+        result = body(*args, **kwargs)
+        comptime(_pop_mode)
+        return result
+
+    return wrapper
+
+
+def _push_mode(context: Any) -> None:
+    translator = _translator(context)
+    mode = translator.symbolic_locals["entered"]
+    translator.symbolic_torch_function_state.push_torch_function_mode(mode)
+
+
+def _pop_mode(context: Any) -> None:
+    _translator(context).symbolic_torch_function_state.pop_torch_function_mode()
+
+
+def _translator(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
 
 def is_compiler_code(code: types.CodeType) -> bool:

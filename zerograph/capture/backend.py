@@ -13,6 +13,7 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture import lowering
+from zerograph.capture.input_casts import InputCasts
 from zerograph.capture.lazy_logits import return_inputs_of_heads
 from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
 from zerograph.capture.markers import READ
@@ -142,7 +143,11 @@ class _CapturedGraph:
 
     def __call__(self, *inputs: Any) -> Any:
         since = _torch.next_sequence_number()
-        with around_graph(inputs[position] for position in self._others):
+        with (
+            # The graph has its casts already.
+            _torch.without_modes(InputCasts),
+            around_graph(inputs[position] for position in self._others),
+        ):
             outputs = self._run(*inputs)
         if self._backward is not None:
             node = _torch.find_graph_node([*inputs, *outputs], since)
@@ -233,12 +238,14 @@ class Frames:
             own number shares no graph with the others.
         is_off: Whether the latest forward, and so its recomputation, runs eagerly.
         loss_chunking: The mode around a root's forward that is not captured itself.
+        input_casts: The mode around every forward and recomputation, once an input has needed it.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
         self.most_graphs = max(64, 8 * regions)
         self.is_off = False
         self.loss_chunking: LossChunking | None = None
+        self.input_casts: InputCasts | None = None
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 

@@ -13,6 +13,7 @@ from zerograph import _torch
 from zerograph.capture import kv_cache
 from zerograph.capture.backend import Frames
 from zerograph.capture.chunked_loss import summed_loss
+from zerograph.capture.input_casts import InputCasts, casts_for
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
 from zerograph.config import DTYPES
@@ -168,7 +169,10 @@ class ModuleState:
     def read(self, name: str) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
         sharded = self.sharded_params[name]
-        with _torch.without_mode(self._frames.loss_chunking):
+        with (
+            _torch.without_mode(self._frames.loss_chunking),
+            _torch.without_modes(InputCasts),
+        ):
             return eager_view(self.zero_state, sharded.index, sharded.master)
 
     @torch.compiler.disable
@@ -183,9 +187,9 @@ class ModuleState:
             self._frames.is_off = (
                 self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
             )
-        dtype = zero_state.config.compute_dtype
-        if dtype is not None and (self.is_root or not recomputing):
-            args, kwargs = cast_inputs((args, kwargs), dtype)
+            if self._frames.input_casts is None:
+                dtype = zero_state.config.compute_dtype
+                self._frames.input_casts = casts_for((args, kwargs), dtype)
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
         plain = not self.is_root and _torch.saved_tensor_hooks() is not None
@@ -213,6 +217,7 @@ class ModuleState:
                 with (
                     _torch.tracing_settings(self._frames.most_graphs),
                     _torch.before_tracing(zero_state.compile_log.forward),
+                    self._frames.input_casts or contextlib.nullcontext(),
                 ):
                     output = call(module, args, kwargs)
             except Exception as error:

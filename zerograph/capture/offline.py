@@ -21,9 +21,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from zerograph import _torch
 from zerograph.capture import lowering, recomputation
 from zerograph.capture.folding import Fold, NotRegular, find_folds
+from zerograph.capture.input_casts import casts_for
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.markers import READ
-from zerograph.capture.module_state import cast_inputs
 from zerograph.capture.partition import partition
 from zerograph.capture.regions import Role, choose_roles
 from zerograph.errors import UnsupportedError, ZerographError
@@ -146,8 +146,6 @@ def _capture(
         ]
         buffers = [torch.empty(t[name].shape, dtype=t[name].dtype) for t, name in places]
         inputs = example.make(sizes)
-        if config.compute_dtype is not None:
-            inputs = cast_inputs(inputs, config.compute_dtype)
     tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
@@ -164,6 +162,8 @@ def _capture(
             # Lightning's forward on the instance removes itself, and this function runs twice.
             if "forward" in vars(model):
                 stack.callback(vars(model).update, forward=vars(model)["forward"])
+            if (casts := casts_for(inputs, config.compute_dtype)) is not None:
+                stack.enter_context(casts)
             chunking = stack.enter_context(LossChunking())
             stack.enter_context(tagger.watching())
             output = model(*args, **kwargs)
