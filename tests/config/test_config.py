@@ -207,24 +207,16 @@ def test_unknown_keys_give_one_warning():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_select_interval_without_a_strategy_gives_a_warning(tmp_path, capsys):
+def test_a_select_interval_needs_a_strategy():
     def written(**zenflow):
         return {"zero_optimization": {"stage": 2, "cpu_offload": True, "zenflow": zenflow}}
 
-    fields = {"offload_optimizer": "cpu", "zenflow": True, "select_interval": 5}
-    for config in (Config(**fields), {"zerograph": {"stage": 3, **fields}}):
-        with pytest.warns(UserWarning, match="'select_interval' is ignored"):
-            read_config(config)
-    with pytest.warns(UserWarning, match="'select_interval' is ignored"):
-        config = read_config(written(select_interval=5, select_strategy="auto"))
-    # `initialize` hands the result to `compile`, which must not warn again.
-    read_config(config)
+    with pytest.raises(ConfigError, match="'select_interval' is 5, and 'select_strategy'"):
+        Config(offload_optimizer="cpu", zenflow=True, select_interval=5)
+    with pytest.raises(ConfigError, match="'select_interval' is 5, and 'select_strategy'"):
+        read_config(written(select_interval=5, select_strategy="auto"))
     assert read_config(written(select_interval=5, select_strategy="step")).select_interval == 5
-    read_config(written(select_interval="auto"))
-
-    (tmp_path / "ds.json").write_text(json.dumps(written(select_interval=5)))
-    main(["check", str(tmp_path / "ds.json")])
-    assert re.search("select_interval +'select_strategy' is 'auto'", capsys.readouterr().out)
+    assert read_config(written(select_interval="auto")).zenflow
 
 
 def test_all_of_a_files_errors_come_at_once(tmp_path):

@@ -9,8 +9,10 @@ import math
 import types
 import weakref
 
+import accelerate.utils.deepspeed
 import pytest
 import torch
+import transformers.integrations.deepspeed
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DistributedSampler
@@ -23,7 +25,7 @@ from tests.ranks import on_ranks
 from tests.runtime.test_errors import assert_refused
 from tests.world import capture, data, make_hostile, runtime_of
 from zerograph import ConfigError, UnsupportedError
-from zerograph.deepspeed import utils
+from zerograph.deepspeed import accelerate_support, utils
 from zerograph.deepspeed.ops.adam import FusedAdam
 
 ADAM = {"type": "Adam", "params": {"lr": 0.02, "eps": 0.1}}
@@ -336,3 +338,20 @@ def test_a_plain_backward_is_divided_by_the_micro_steps_too(world, stage):
             (world.mean(functools.partial(loss, reference, micro)) / 4).backward()
     optimizers[1].step()
     torch.testing.assert_close(zerograph.full_state_dict(engine), reference.state_dict())
+
+
+@pytest.mark.parametrize(("written", "limit"), [({}, 0.3), ({"gradient_clipping": 0.5}, 0.5)])
+def test_the_trainers_max_grad_norm_reaches_a_config_that_has_no_clipping(
+    monkeypatch, tmp_path, written, limit
+):
+    kind = transformers.integrations.deepspeed.HfTrainerDeepSpeedConfig
+    args = transformers.TrainingArguments(tmp_path, max_grad_norm=0.3, use_cpu=True)
+    # This undoes the change afterwards.
+    monkeypatch.setattr(kind, "trainer_config_finalize", kind.trainer_config_finalize)
+    accelerate_support._clip_at_max_grad_norm.__wrapped__(transformers.integrations.deepspeed)
+    # Without DeepSpeed, the class lacks this base, and its constructor raises.
+    base = accelerate.utils.deepspeed.HfDeepSpeedConfig
+    config = object.__new__(type("Config", (kind, base), {}))
+    config.config, config.mismatches = dict(written), []
+    config.trainer_config_finalize(args, Stack(), 10)
+    assert config.config["gradient_clipping"] == limit

@@ -10,6 +10,7 @@ from torch import nn
 import zerograph
 from tests.gpu.watching import host_waits, late_loss, launches
 from tests.models import Awkward, Stack
+from tests.optim.sharded_updates import assert_same_weights, train_both
 from tests.ranks import on_ranks
 from tests.world import capture, data, runtime_of, whole
 
@@ -42,6 +43,27 @@ def clipped_adamw(world):
 @on_ranks(2)
 def test_clipped_adamw(world, kind, stage):
     world.check(kind(), clipped_adamw(world), False, 3, 1e-4, stage=stage, gradient_clipping=0.5)
+
+
+@on_ranks(2)
+def test_a_plain_optimizer_clips_and_compares_its_settings_while_the_host_goes_on(world):
+    def train(model, over_ranks):
+        rate = torch.tensor(0.05, device=world.device)
+        optimizer = torch.optim.SGD(model.parameters(), rate, fused=True)
+        for step in range(3):
+            over_ranks(lambda rank, step=step: late_loss(model, step, rank)).backward()
+            if over_ranks == world.mean:
+                assert nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
+            # Only the first step reads the rate, for the ranks to compare.
+            assert host_waits(optimizer.step) == 0 or step == 0
+            optimizer.zero_grad()
+
+    model = world.check(Stack(), train, False, 3, 1e-4, gradient_clipping=0.5)
+    with capture(False):
+        late_loss(model, world.rank).backward()
+    rate = torch.tensor(1.0 + world.rank, device=world.device)
+    with pytest.raises(zerograph.RankMismatchError, match="lr 2 on rank 1"):
+        torch.optim.SGD(model.parameters(), rate, fused=True).step()
 
 
 @pytest.mark.parametrize("stage", [1, 3])
@@ -103,6 +125,17 @@ def test_fp16_skips_an_overflow_and_halves_its_scale(world):
         optimizer.step()
     assert optimizer.step_was_skipped and optimizer.loss_scale == 2**29
     torch.testing.assert_close(zerograph.full_state_dict(model), before, atol=0, rtol=0)
+
+
+@pytest.mark.real_gpu
+@on_ranks(2)
+def test_a_paged_optimizers_moments_are_in_managed_memory(world):
+    kind = pytest.importorskip("bitsandbytes").optim.PagedAdamW8bit
+    model, ours, reference, _ = train_both(world, [(1024, 512)], lambda p: kind(p, lr=0.02))
+    assert_same_weights(model, reference)
+    pages = {page.data_ptr() for page in ours.page_mng.paged_tensors}
+    state = ours.state[model.used[0]]
+    assert {state[key].to_local().data_ptr() for key in ("state1", "state2")} <= pages
 
 
 class Sum(nn.Module):

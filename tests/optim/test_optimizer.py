@@ -196,6 +196,33 @@ def test_the_loss_scale_follows_the_overflows(world, settings, overflows, scales
         optimizer.zero_grad()
 
 
+@on_ranks(2)
+def test_a_step_needs_a_scaled_loss_and_gives_the_scale_to_terms_that_lack_it(world):
+    masters = Stack(depth=2)
+    model, ours = sharded_pair(world, "sgd", masters, precision="fp16", loss_scale=64)
+    backward(world, model, ours, 0)
+    with capture(False):
+        model(data(1, world.rank)).float().square().mean().backward()
+    for step in range(2):
+        mixed_oracle(world, masters, torch.float16, 64, step)
+    for optimizer in (ours, OPTIMIZERS["sgd"](in_groups(masters))):
+        optimizer.step()
+        optimizer.zero_grad()
+    weights = zerograph.full_state_dict(model)
+    torch.testing.assert_close(weights, masters.state_dict(), atol=1e-4, rtol=0)
+
+    # Neither an earlier step's scaled loss nor a look at the scale counts.
+    loss_of(model, world.rank).backward()
+    assert ours.loss_scale == 64
+    with weights_stay(model):
+        with pytest.raises(UnsupportedError, match=r"Call optimizer\.scale\(loss\)"):
+            ours.step()
+        if world.rank == 0:
+            ours.scale(torch.ones(()))
+        with pytest.raises(zerograph.RankMismatchError, match="not scaled on rank 1"):
+            ours.step()
+
+
 @pytest.mark.parametrize("kind", ["adamw", "sgd"])
 @on_ranks(3)
 def test_state_resumes_exactly_and_can_come_from_one_plain_process(world, kind):
@@ -306,11 +333,8 @@ def test_the_configs_optimizer_and_misuses(world):
     assert type(optimizer.optimizer) is torch.optim.AdamW
     assert (optimizer.defaults["lr"], optimizer.defaults["weight_decay"]) == (1e-3, 0)
     with capture(False):
-        loss_of(model, 0).backward()
-        with pytest.warns(UserWarning, match="A plain SGD does not apply fp16's loss scale"):
-            torch.optim.SGD(model.parameters()).step()
-        with pytest.warns(UserWarning, match="no loss was scaled"):
-            optimizer.step()
+        optimizer.scale(loss_of(model, 0)).backward()
+        optimizer.step()
         late = loss_of(model, 0)
         optimizer.step()
         with pytest.raises(zerograph.StaleScheduleError):

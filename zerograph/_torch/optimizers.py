@@ -1,7 +1,9 @@
 """The private interfaces of optimizers, with the parts of Muon that shards must repeat exactly."""
 
 import importlib
-from collections.abc import Mapping
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,3 +32,33 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def mark_stepped(optimizer: Any) -> None:
     """Tell its schedulers that the optimizer has stepped."""
     optimizer._opt_called = True
+
+
+@torch.compiler.disable
+def is_stepped_by_grad_scaler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `GradScaler.step` has called the running step.
+
+    It leaves its findings on a fused optimizer. Any other shows no sign of it but the call stack.
+    """
+    caller = torch.amp.GradScaler._maybe_opt_step.__code__
+    frames = traceback.walk_stack(sys._getframe())
+    return "found_inf" in vars(optimizer) or any(frame.f_code is caller for frame, _ in frames)
+
+
+def multiply_many(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply tensors by a scalar tensor in place, in one launch for each device and dtype."""
+    if tensors:
+        groups = torch.optim.Optimizer._group_tensors_by_device_and_dtype([list(tensors)])
+        for (device, _), ((alike,), _) in groups.items():
+            torch._foreach_mul_(alike, factor.to(device))
+
+
+def on_device(managed: Tensor, device: torch.device) -> Tensor:
+    """View CUDA's managed memory, which a library has wrapped as the host's, as the device's.
+
+    The view does not keep the memory alive.
+    """
+    storage = torch._C._construct_storage_from_data_pointer(
+        managed.data_ptr(), device, managed.nbytes
+    )
+    return torch.empty(0, dtype=managed.dtype, device=device).set_(storage, 0, managed.shape)

@@ -178,6 +178,11 @@ class Config:
         return "fp16" in (self.precision, self.torch_autocast)
 
     @property
+    def needs_scaled_loss(self) -> bool:
+        """Whether that scale is, or may become, other than 1."""
+        return self.scales_loss and self.loss_scale != 1
+
+    @property
     def budget_bytes(self) -> int | None:
         """The bytes that `memory_budget` names, unless it is `None` or `"auto"`."""
         return parse_bytes(str(self.memory_budget))
@@ -253,6 +258,12 @@ def _offload_contradictions(values: Mapping[str, Any]) -> list[str]:
     lacking = " and ".join(need for need, is_met in needs.items() if not is_met)
     if values.get("zenflow") and lacking:
         problems.append(f"'zenflow' needs {lacking}. Set that, or remove 'zenflow'.")
+    strategy, interval = (values.get(f"select_{name}", "auto") for name in ("strategy", "interval"))
+    if values.get("zenflow") and strategy == "auto" and interval != "auto":
+        problems.append(
+            f"ZenFlow's 'select_interval' is {interval}, and 'select_strategy' does not say what "
+            "that counts. Set the strategy to 'step' or 'epoch', or the interval to 'auto'."
+        )
     return problems
 
 

@@ -25,14 +25,12 @@ class Reading:
     Attributes:
         keys: For each key's path, its kind and a remark.
         unknown: The top-level keys that are neither DeepSpeed's nor comments.
-        idle_interval: Whether it has a `select_interval` that ZenFlow would not follow.
     """
 
     content: Mapping[str, Any]
     config: Config = field(default_factory=Config)
     keys: dict[str, tuple[Kind, str]] = field(default_factory=dict)
     unknown: list[str] = field(default_factory=list)
-    idle_interval: bool = False
 
 
 def read_config(config: ConfigLike) -> Config:
@@ -44,16 +42,10 @@ def read_config(config: ConfigLike) -> Config:
 
 
 def warn_of_ignored(reading: Reading, stacklevel: int) -> None:
-    """Give the one warning for all unknown keys, and one for an interval without a unit."""
+    """Give the one warning for all unknown keys."""
     if reading.unknown:
         listed = ", ".join(f"'{key}'" for key in reading.unknown)
         message = f"The config's {listed}: not a key of DeepSpeed or zerograph, and ignored."
-        warnings.warn(message, stacklevel=stacklevel + 1)
-    if reading.idle_interval or _has_idle_interval(vars(reading.config)):
-        message = (
-            "ZenFlow's 'select_interval' is ignored, since 'select_strategy' is 'auto', which "
-            "selects once an epoch. Set the strategy to 'step' or 'epoch'."
-        )
         warnings.warn(message, stacklevel=stacklevel + 1)
 
 
@@ -125,9 +117,6 @@ class _Reader:
         if all(chosen.get(name, (None,))[0] != "fp16" for name in ("precision", "torch_autocast")):
             for name in SCALING_FIELDS & chosen.keys():
                 self._note(chosen.pop(name)[1], "ignored", "fp16 is off")
-        if _has_idle_interval({name: value for name, (value, _) in chosen.items()}):
-            self._note(chosen.pop("select_interval")[1], "ignored", "'select_strategy' is 'auto'")
-            self.reading.idle_interval = True
         return {"stage": 0} | {name: value for name, (value, _) in chosen.items()}
 
     def _block(self, block: Mapping[Any, Any], table: Table, prefix: str) -> None:
@@ -227,11 +216,6 @@ class _Reader:
 
     def _note(self, path: str, kind: Kind, remark: str) -> None:
         self.reading.keys[path] = kind, remark
-
-
-def _has_idle_interval(fields: Mapping[str, Any]) -> bool:
-    strategy, interval = (fields.get(f"select_{name}", "auto") for name in ("strategy", "interval"))
-    return bool(fields.get("zenflow")) and strategy == "auto" and interval != "auto"
 
 
 def _table(name: str) -> Any:

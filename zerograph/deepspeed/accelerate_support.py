@@ -1,6 +1,7 @@
-"""The two changes that Accelerate needs to run DeepSpeed jobs on zerograph."""
+"""The changes that Accelerate and the Trainer need to run DeepSpeed jobs on zerograph."""
 
 import functools
+import importlib
 import os
 import sys
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 
 
 def adapt() -> None:
-    """Apply both, if Accelerate is imported. It calls `comm.is_initialized` as it starts."""
+    """Apply them, if Accelerate is imported. It calls `comm.is_initialized` as it starts."""
     if (accelerate := sys.modules.get("accelerate")) and hasattr(accelerate, "DeepSpeedPlugin"):
         _leave_our_block_alone(accelerate.DeepSpeedPlugin)
         _count_cpu_ranks(accelerate)
+        if hasattr(sys.modules.get("transformers.training_args"), "TrainingArguments"):
+            _clip_at_max_grad_norm(importlib.import_module("transformers.integrations.deepspeed"))
 
 
 @functools.cache
@@ -26,6 +29,21 @@ def _leave_our_block_alone(plugin: Any) -> None:
             fill_match(self, ds_key_long, *args, **kwargs)
 
     plugin.fill_match = fill_unless_ours
+
+
+@functools.cache
+def _clip_at_max_grad_norm(integration: Any) -> None:
+    """The Trainer leaves clipping to the engine, and tells it the limit only through an "auto"."""
+    trainer_config = integration.HfTrainerDeepSpeedConfig
+    finalize = trainer_config.trainer_config_finalize
+
+    @functools.wraps(finalize)
+    def finalize_with_clipping(self: Any, args: Any, *others: Any, **kwargs: Any) -> None:
+        if self.get_value("optimizer.params.max_grad_norm") is None:
+            self.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
+        finalize(self, args, *others, **kwargs)
+
+    trainer_config.trainer_config_finalize = finalize_with_clipping
 
 
 def _count_cpu_ranks(accelerate: Any) -> None:

@@ -2,11 +2,42 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from zerograph import _torch
 from zerograph.config import Config
 from zerograph.errors import LossScaleError
 
 # The gradients are unscaled in fp32, which must hold both the scale and its inverse.
 _WIDEST = 2.0**126
+
+
+class ScaledBackward:
+    """Tells a backward that comes from a scaled loss from a plain `loss.backward()`.
+
+    One backward may pass through several models, so this is the same for all of them.
+    """
+
+    is_running = False
+
+    @classmethod
+    def mark(cls, scaled: Tensor) -> Tensor:
+        """Return the loss as a view whose backward counts as scaled."""
+        cls.forget_failed()
+        view = scaled.view_as(scaled)
+        if view.requires_grad:
+            view.register_hook(cls._begin)
+        return view
+
+    @classmethod
+    def forget_failed(cls) -> None:
+        """Forget a backward that raised, and so never reached its end."""
+        cls.is_running &= _torch.in_backward()
+
+    @classmethod
+    def _begin(cls, _: Tensor) -> None:
+        cls.is_running = True
+        _torch.after_backward(lambda: setattr(cls, "is_running", False))
 
 
 class LossScale:

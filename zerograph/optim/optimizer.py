@@ -23,7 +23,7 @@ from zerograph.optim.grad_norm import (
     clipping_divisor,
     global_squares,
 )
-from zerograph.optim.loss_scale import LossScale
+from zerograph.optim.loss_scale import LossScale, ScaledBackward
 from zerograph.optim.zenflow import ZenFlow, require_adam
 from zerograph.state import ZeroState
 
@@ -99,12 +99,14 @@ class Optimizer(torch.optim.Optimizer):
         self._skipped_steps = 0
         self._unread: deque[PendingSquares] = deque()
         self._scale = LossScale(zero_state.config)
-        self._scale_was_used = False
+        # Whether a loss was scaled since the latest step, and the model's backwards by that step.
+        self._has_scaled, self._backwards = False, zero_state.backwards
         # This sets up the step hooks, without the parameters that `__init__` would want.
         self.__setstate__({})
         step_hooks.exempt.add(self)
         self._adopt()
         zero_state.optimizers.add(optimizer)
+        self._scale_plain_backwards([zero_state, *step_hooks.zero_states_of(optimizer)])
 
     def __getattr__(self, name: str) -> Any:
         """Pass on the wrapped optimizer's own methods, such as a schedule-free one's `eval`."""
@@ -120,7 +122,6 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The factor that `scale` applies. Outside fp16 it is 1."""
-        self._scale_was_used = True
         return self._scale.value
 
     # DeepSpeed's names.
@@ -131,7 +132,9 @@ class Optimizer(torch.optim.Optimizer):
         """Return the scaled loss, on which to call `backward`."""
         if not self._scale.enabled:
             return loss
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
+        self._has_scaled = True
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        return ScaledBackward.mark(wide * self.loss_scale)
 
     def build_scheduler(self) -> LRScheduler:
         """Build the config's scheduler. Step it unless `step_was_skipped`."""
@@ -152,7 +155,9 @@ class Optimizer(torch.optim.Optimizer):
         self._adopt()
         zero_states = self._zero_states()
         parameters = self._named_parameters(zero_states)
+        lacks_scale = self._lacks_scale()
         facts = {
+            "The loss": "not scaled" if lacks_scale else "scaled",
             "The loss scale": repr(self._scale.value),
             "The clipping": repr(self.gradient_clipping or 0),
             "The steps in an epoch": str(self._zenflow and self.steps_per_epoch),
@@ -160,6 +165,14 @@ class Optimizer(torch.optim.Optimizer):
         }
         for zero_state in zero_states:
             step_hooks.agree(self.optimizer, zero_state, facts)
+        if lacks_scale:
+            raise UnsupportedError(
+                "The gradients come from a plain loss.backward(), so fp16 has rounded them before "
+                "the loss scale. Call optimizer.scale(loss).backward(), or with an engine "
+                "engine.backward(loss)."
+            )
+        self._has_scaled, self._backwards = False, self._zero_state.backwards
+        self._scale_plain_backwards(zero_states)
         _torch.mark_stepped(self.optimizer)
 
         names = [name for name, _ in parameters]
@@ -175,7 +188,6 @@ class Optimizer(torch.optim.Optimizer):
                 norm = self._note_norm(names, squares.tolist())
                 if self._step_was_skipped:
                     return loss
-                self._check_scaled()
                 divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
                 dispatch.update(
                     self.optimizer, zero_states, divisor, self._zenflow, self.steps_per_epoch
@@ -297,10 +309,17 @@ class Optimizer(torch.optim.Optimizer):
             message += f" The loss scale was {before:g}, and is {self._scale.value:g}."
         warnings.warn(message, stacklevel=5)
 
-    def _check_scaled(self) -> None:
-        if self._scale.value != 1 and self._grad_norm and not self._scale_was_used:
-            warnings.warn(
-                f"The step divides the gradients by the loss scale, {self._scale.value:g}, but no "
-                "loss was scaled. Call optimizer.scale(loss).backward().",
-                stacklevel=4,
-            )
+    def _lacks_scale(self) -> bool:
+        """Whether backwards have run since the latest step, and no loss was scaled for them."""
+        zero_state = self._zero_state
+        has_run = zero_state.backwards != self._backwards
+        return zero_state.config.needs_scaled_loss and has_run and not self._has_scaled
+
+    def _scale_plain_backwards(self, zero_states: Sequence[ZeroState]) -> None:
+        """Give the scale to an unscaled term of a step's gradients, as an engine does by itself."""
+        for zero_state in zero_states:
+            if self._scale.enabled and not zero_state.has_engine:
+                zero_state.scale_gradients_by(self._missing_scale)
+
+    def _missing_scale(self) -> float:
+        return 1.0 if ScaledBackward.is_running else self._scale.value

@@ -1,9 +1,8 @@
 """The hooks that run before and after any optimizer's step on sharded parameters."""
 
 import functools
-import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,8 +20,10 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import Phase
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.lookup import RetiredParameter, current
+from zerograph.optim import plain_step
 from zerograph.optim.choose_update import require_supported, update_of, with_optimizer
 from zerograph.optim.sharded_update import ShardedUpdate, members_of, twin_of
+from zerograph.optim.step_facts import facts_of
 from zerograph.sharding.footprint import ADAMW
 from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.tensors.local_ops import is_aligned
@@ -124,7 +125,8 @@ def agree(
     zero_state.complete_gradients(_STEP)
     # A gradient hook may step one parameter, and the ranks' backwards reach different ones.
     if not _torch.in_backward():
-        facts = {**_facts(optimizer, zero_state), **(facts or {})}
+        is_first = optimizer not in _measured.get(zero_state, ())
+        facts = {**facts_of(optimizer, zero_state, reads_device=is_first), **(facts or {})}
         zero_state.assert_same_across_ranks(_STEP, facts)
 
 
@@ -156,21 +158,6 @@ def _measure(optimizer: Optimizer, zero_state: ZeroState) -> None:
     zero_state.optimizer_states = with_optimizer(footprint, optimizer, zero_state)
 
 
-def _facts(optimizer: Optimizer, zero_state: ZeroState) -> dict[str, str]:
-    """Describe the step's settings, which all ranks must share or their shards drift apart."""
-    treatment = {}
-    for group in optimizer.param_groups:
-        # Reading a tensor would wait for the GPU.
-        rate = group.get("lr")
-        text = f"stepped with lr {rate:.9g}" if isinstance(rate, int | float) else "stepped"
-        treatment.update(dict.fromkeys(map(id, group["params"]), text))
-    facts = {"The model": f"number {zero_state.communicator.model}"}
-    for spec, parameter in zip(zero_state.layout.specs, zero_state.params, strict=True):
-        state = "without a gradient" if parameter.grad is None else treatment.get(id(parameter))
-        facts[f"'{spec.name}'"] = state if state and id(parameter) in treatment else "not stepped"
-    return facts
-
-
 def _ours(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for parameter in parameters_of(optimizer) if lookup(parameter) is not None]
 
@@ -195,16 +182,30 @@ def watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
+    update = update_of(optimizer)
+    models: list[ZeroState] = []
     if optimizer not in exempt:
         adopt(optimizer)
-        for zero_state in zero_states_of(optimizer):
-            _review_config(optimizer, zero_state)
+        models = zero_states_of(optimizer)
+        for zero_state in models:
+            plain_step.review_config(optimizer, zero_state)
             agree(optimizer, zero_state)
         require_supported(optimizer)
-    redirected = None
-    if (update := update_of(optimizer)) is not None and _sharded(optimizer):
+    if update is not None and _sharded(optimizer):
         _require_steppable(update)
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    else:
+        update = None
+    redirected: Any = None
+    if closure is None:
+        _clip(optimizer, models)
+    elif update is not None or any(zero_state.config.gradient_clipping for zero_state in models):
+        closure = functools.partial(_run_closure, optimizer, models, closure)
+        if "closure" in kwargs:
+            redirected = args, {**kwargs, "closure": closure}
+        else:
+            redirected = (args[0], closure, *args[2:]), kwargs
+    if update is not None:
         # The optimizer's own loop finds no parameter, and the update runs as its closure. So the
         # user's step hooks still run before and after it.
         empty = twin_of(optimizer, param_groups=[])
@@ -231,13 +232,27 @@ def _require_steppable(update: ShardedUpdate) -> None:
             )
 
 
+def _clip(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
+    for zero_state in models:
+        if limit := zero_state.config.gradient_clipping:
+            plain_step.clip_once(optimizer, zero_state, limit)
+
+
+def _run_closure(
+    optimizer: Optimizer, models: Sequence[ZeroState], closure: Callable[[], Any]
+) -> Any:
+    """Run the script's closure, and then complete and clip the gradients that it has made."""
+    loss = closure()
+    for zero_state in models:
+        agree(optimizer, zero_state)
+    _clip(optimizer, models)
+    return loss
+
+
 def _run_update(update: ShardedUpdate, closure: Callable[[], Any] | None) -> Any:
-    optimizer, loss = update.optimizer, None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-        for zero_state in zero_states_of(optimizer):
-            agree(optimizer, zero_state)
+    optimizer = update.optimizer
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
     with torch.no_grad():
         members = members_of(optimizer)
         update.step([member for member in members if member.parameter.grad is not None])
@@ -251,27 +266,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         return
     count_edits(optimizer)
     for zero_state in zero_states_of(optimizer):
+        plain_step.note_step(optimizer, zero_state)
         conclude(optimizer, zero_state)
-
-
-def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
-    """Warn or raise if the config asks for something that a plain optimizer does not do."""
-    config, name = zero_state.config, type(optimizer).__name__
-    remedy = "Step through zerograph.Optimizer(model, optimizer)"
-    if any(spec.grad_dtype != spec.master_dtype for spec in zero_state.layout.specs):
-        raise UnsupportedError(
-            f"'grad_accum_dtype' is '{config.grad_accum_dtype}', and a plain {name} cannot widen "
-            f"such gradients. {remedy}."
-        )
-    placements = {spec.placement for spec in zero_state.layout.specs}
-    if zero_state.copy_engine.separate and any(
-        placement.master != "device" for placement in placements
-    ):
-        raise UnsupportedError(f"A plain {name} cannot step offloaded masters. {remedy}.")
-    left_out = ["'gradient_clipping'"] * bool(config.gradient_clipping)
-    left_out += ["fp16's loss scale"] * config.scales_loss
-    if any(placement.state != placement.gradient for placement in placements):
-        left_out.append("'zenflow'" if config.zenflow else "'offload_optimizer'")
-    if left_out and zero_state.optimizer_states is None:
-        message = f"A plain {name} does not apply {' or '.join(left_out)}. {remedy}."
-        warnings.warn(message, stacklevel=4)

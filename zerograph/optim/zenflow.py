@@ -112,7 +112,7 @@ class ZenFlow:
     def _period(self, steps_per_epoch: int | None) -> int:
         config = self._config
         epoch = config.steps_per_epoch or steps_per_epoch or _STEPS_WITHOUT_AN_EPOCH
-        if config.select_interval == "auto" or config.select_strategy == "auto":
+        if config.select_interval == "auto":
             return epoch
         return config.select_interval * (epoch if config.select_strategy == "epoch" else 1)
 

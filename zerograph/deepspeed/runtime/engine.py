@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import zerograph
-from zerograph import _torch
 from zerograph.config import DTYPES, batch_sizes, values
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
@@ -19,6 +18,7 @@ from zerograph.deepspeed.runtime.zero import partition_parameters
 from zerograph.deepspeed.runtime.zero.partition_parameters import EngineParameters
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import Wrapper, zero_state_of
+from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
 from zerograph.unshard.state_dict import whole_state_dict
 
@@ -30,9 +30,6 @@ class DeepSpeedEngine(Wrapper):
         micro_steps: How often `step` was called.
         global_steps: How many of those were at a boundary, skipped ones included.
     """
-
-    # Whether the running backward comes from a loss that some engine has scaled.
-    _in_scaled_backward = False
 
     def __init__(
         self,
@@ -61,8 +58,6 @@ class DeepSpeedEngine(Wrapper):
         self._batches = batch_sizes.solve(vars(zero_state.config), communicator.size)
         self._boundary: bool | None = None
         self._stepped = self._destroyed = False
-        # Since the latest update: whether a loss was scaled, and the model's backwards by then.
-        self._scaled, self._backwards = False, zero_state.backwards
         self._micro_batches = 0  # that `backward` has had since the latest update
         self.tput_timer = ThroughputTimer(self._batches.whole)
         if self._settings.stage == 3:
@@ -95,8 +90,7 @@ class DeepSpeedEngine(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
-        if not _torch.in_backward():
-            DeepSpeedEngine._in_scaled_backward = False
+        ScaledBackward.forget_failed()
         self._zero_state.scale_gradients_by(self._missing_scale)
         return self.module(*args, **kwargs)
 
@@ -125,12 +119,10 @@ class DeepSpeedEngine(Wrapper):
         self._stepped = False
         is_managed = self.managed_gradient_accumulation()
         if self.is_gradient_accumulation_boundary() or not is_managed:
-            self._require_scaled()
             optimizer.step()
             optimizer.zero_grad()
             # The optimizer may have only some of the parameters.
             self.module.zero_grad()
-            self._scaled, self._backwards = False, self._zero_state.backwards
             self._stepped = True
             self.global_steps += 1
             micro_batches = self._batches.micro_steps if is_managed else self._micro_batches
@@ -322,34 +314,13 @@ class DeepSpeedEngine(Wrapper):
         return DTYPES.get(self._settings.torch_autocast or "")
 
     def _scaled_up(self, loss: Tensor) -> Tensor:
-        optimizer, self._scaled = self._require_optimizer(), True
-        # A view, so that the hook goes with this use of the loss.
-        scaled = optimizer.scale(loss).view_as(loss)
-        if scaled.requires_grad:
-            scaled.register_hook(DeepSpeedEngine._begin_scaled_backward)
-        return scaled
-
-    @staticmethod
-    def _begin_scaled_backward(_: Tensor) -> None:
-        DeepSpeedEngine._in_scaled_backward = True
-        _torch.after_backward(lambda: setattr(DeepSpeedEngine, "_in_scaled_backward", False))
+        return ScaledBackward.mark(self._require_optimizer().scale(loss))
 
     def _missing_scale(self) -> float:
         """Return the factor that a plain `loss.backward()` lacks, which DeepSpeed applies too."""
-        if DeepSpeedEngine._in_scaled_backward or self.optimizer is None:
+        if ScaledBackward.is_running or self.optimizer is None:
             return 1.0
         return self.optimizer.loss_scale / self._batches.micro_steps
-
-    def _require_scaled(self) -> None:
-        if (
-            self._settings.scales_loss
-            and not self._scaled
-            and self._zero_state.backwards > self._backwards
-        ):
-            raise UnsupportedError(
-                "The gradients come from a plain loss.backward(), so fp16 has rounded them before "
-                "the loss scale. Call engine.backward(loss), or engine.scale(loss).backward()."
-            )
 
     def _require_optimizer(self) -> zerograph.Optimizer:
         self._require_alive()
