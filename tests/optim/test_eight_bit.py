@@ -1,5 +1,8 @@
 """The 8-bit optimizers of bitsandbytes and torchao on shards, against their own in one process."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -68,6 +71,41 @@ def test_shards_of_whole_blocks_send_nothing_and_overrides_hold(world):
     optimizer.mng.initialize()
     dtypes = [optimizer.state[parameter]["state1"].dtype for parameter in model.used]
     assert dtypes == [torch.uint8, torch.float32, torch.uint8] and traffic.sent_bytes == before
+
+
+@on_ranks(2)
+def test_a_paged_optimizers_shards_live_in_the_librarys_pages_also_after_a_load(world):
+    kind, pages = named("bitsandbytes.optim.PagedAdamW8bit"), []
+
+    def managed_memory(self, like, dtype):
+        """The library has none without a GPU."""
+        page = torch.zeros(like.shape, dtype=dtype)
+        if isinstance(like, torch.nn.Parameter):
+            return page
+        page.is_paged = True
+        pages.append(page)
+        return page
+
+    def addresses(tensors):
+        return {getattr(tensor, "to_local", tensor.detach)().data_ptr() for tensor in tensors}
+
+    with (
+        mock.patch.object(kind, "get_state_buffer", managed_memory),
+        mock.patch("bitsandbytes.functional.prefetch_tensor") as prefetch,
+    ):
+        model, ours, reference, theirs = train_both(world, BLOCKS, lambda p: kind(p, lr=0.02))
+        count = len(pages)
+        ours.load_state_dict(copy.deepcopy(ours.state_dict()))
+        backward(model, world.own, 9)
+        backward(reference, world.mean, 9)
+        ours.step()
+        theirs.step()
+    assert_same_weights(model, reference)
+    moments = [state[key] for state in ours.state.values() for key in ("state1", "state2")]
+    assert len(moments) == len(pages) == count and addresses(moments) == addresses(pages)
+    assert prefetch.called and addresses(c.args[0] for c in prefetch.call_args_list) <= addresses(
+        pages
+    )
 
 
 @on_ranks(2)

@@ -12,6 +12,7 @@ lacks, and another returns them.
 import functools
 import inspect
 import math
+import weakref
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -218,6 +219,13 @@ class _EightBitUpdate(ShardedUpdate):
             torch.index_select(ordered[key], 0, positions, out=flats[key])
 
 
+# For each paged optimizer, the library's buffers by parameter and key, or `None` where it pages
+# nothing. The library never frees one, so a state that is loaded later moves into the same buffer.
+_pages: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Tensor | None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 class BitsAndBytesUpdate(_EightBitUpdate):
     """The step of bitsandbytes' optimizers, with state in 8 bits or in 32."""
 
@@ -284,9 +292,28 @@ class BitsAndBytesUpdate(_EightBitUpdate):
                 if name not in tables:
                     self.optimizer.fill_qmap()
                 state[key] = tables[name] = tables[name].to(member.master.device)
+        if self.optimizer.is_paged:
+            self._page(member, state)
         return state
 
+    def _page(self, member: Member, state: dict[str, Any]) -> None:
+        """Keep this rank's moments in managed memory, which the driver evicts from a full GPU."""
+        pages = _pages.setdefault(self.optimizer, {})
+        for key in self.scale_keys.keys() & state.keys():
+            local, place = _torch.local_tensor(state[key]), (id(member.parameter), key)
+            if place not in pages:
+                buffer = self.optimizer.get_state_buffer(local, local.dtype)
+                pages[place] = buffer if getattr(buffer, "is_paged", False) else None
+            if (page := pages[place]) is not None and page.data_ptr() != local.data_ptr():
+                moved = _torch.on_device(page, local.device).copy_(local)
+                is_whole = local is state[key]
+                state[key] = moved if is_whole else _torch.dtensor_like(state[key], moved)
+
     def _run_library(self, member: Member, master: Tensor, state: dict[str, Any]) -> None:
+        pages = _pages.get(self.optimizer, {})
+        own = {key: pages.get((id(member.parameter), key)) for key in self.scale_keys}
+        if paged := {key: page for key, page in own.items() if page is not None}:
+            twin_of(self.optimizer, state={master: paged}).prefetch_state(master)
         twin = twin_of(self.optimizer, state={master: state})
         twin.update_step(member.group, master, *member.place)
 
