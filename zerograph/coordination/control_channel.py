@@ -30,15 +30,20 @@ from zerograph.process_groups import backend_of
 # Nobody sends with this tag.
 _UNUSED_TAG = 720720
 # How long a rank whose transfer has failed lets the neighbours of a dead rank name that.
-_NAMING_SECONDS = 2
+_NAMING_SECONDS = 12
 
 
 class ControlChannel:
-    """Exchanges small Python values among all ranks of a process group."""
+    """Exchanges small Python values among all ranks of a process group.
 
-    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+    A channel that another thread than the script's uses is made without `follows_script`.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, timeout: float, follows_script: bool = True
+    ) -> None:
         ranks = dist.get_process_group_ranks(group)
-        self._rank, self._size = group.rank(), group.size()
+        self._rank, self._size, self._global_rank = group.rank(), group.size(), dist.get_rank()
         store = _check_in(group, timeout)
         interface = choose_interface(backend_of(group, "cuda") == "nccl")
         patience = timedelta(seconds=max(timeout, 30))
@@ -50,7 +55,8 @@ class ControlChannel:
         except RuntimeError as error:
             raise RankMismatchError(desync.no_connection(dist.get_rank())) from error
         close = functools.partial(hang_up, self._gloo, self._tree.peers)
-        self.watchdog = Watchdog(store, self._rank, ranks, timeout, close)
+        departed = functools.partial(departed_among, self._gloo, self._tree.peers)
+        self.watchdog = Watchdog(store, self._rank, ranks, timeout, close, departed, follows_script)
         weakref.finalize(self, self.watchdog.stop)
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
@@ -94,28 +100,33 @@ class ControlChannel:
 
     def _cause(self, what: str, error: RuntimeError, seconds: float) -> str:
         watchdog, departed = self.watchdog, []
-        if not watchdog.is_closed():
-            departed = self._departed()
-            if not departed and seconds < watchdog.timeout:
-                if len(self._tree.peers) < self._size - 1:
-                    time.sleep(_NAMING_SECONDS)
-                watchdog.close(desync.connection_lost(dist.get_rank(), what, error))
+        is_early = seconds < watchdog.timeout
+        # A rank that is no neighbour of a dead one learns its name from those that are.
+        sees_all = len(self._tree.peers) == self._size - 1
+        patience = min(_NAMING_SECONDS, watchdog.timeout) if is_early and not sees_all else 0
+        deadline = time.monotonic() + patience
+        while not watchdog.is_closed():
+            # A process closes its sockets one after the other.
+            time.sleep(0.1)
+            if (departed := watchdog.departed()) or time.monotonic() > deadline:
+                break
+        if is_early and not departed:
+            watchdog.close(desync.connection_lost(self._global_rank, what, error))
         failure = watchdog.give_up(what, departed)
         # This process may host the store, from which the others are about to read the failure.
         time.sleep(0.3)
         return failure
 
-    def _departed(self) -> list[int]:
-        """The neighbours whose connections are closed."""
-        # A process closes its sockets one after the other.
-        time.sleep(0.1)
-        departed = []
-        for peer in self._tree.peers:
-            try:
-                self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-            except RuntimeError:
-                departed.append(peer)
-        return sorted(departed)
+
+def departed_among(gloo: Any, peers: Sequence[int]) -> list[int]:
+    """The peers whose connections are closed."""
+    departed = []
+    for peer in peers:
+        try:
+            gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+        except RuntimeError:
+            departed.append(peer)
+    return sorted(departed)
 
 
 def _unite(first: bytes, second: bytes) -> bytes:

@@ -27,10 +27,19 @@ T = TypeVar("T")
 
 # Compiling excuses a rank, but a compiler can hang too.
 LONGEST_COMPILE = 3600
+# For so long after its last exchange, a rank looks at its connections whenever its watchdog wakes.
+_ALERT_SECONDS = 60
+_LONGEST_PAUSE = 1
 
 
 class Watchdog:
     """Watches the waits on one control channel.
+
+    Args:
+        hang_up: Closes the channel's connections.
+        departed: Lists the neighbours that have closed theirs.
+        follows_script: Whether the main thread uses the channel. If not, nothing is posted between
+            waits.
 
     Attributes:
         exchanges: How many exchanges this rank has completed. An older heartbeat is out of date.
@@ -47,6 +56,8 @@ class Watchdog:
         ranks: Sequence[int],
         timeout: float,
         hang_up: Callable[[], None],
+        departed: Callable[[], list[int]],
+        follows_script: bool,
     ) -> None:
         self.timeout = timeout
         self.exchanges = 0
@@ -57,7 +68,8 @@ class Watchdog:
         self._store: dist.Store | None = store
         self._unanswered: threading.Thread | None = None
         self._rank, self._ranks = rank, ranks
-        self._hang_up = hang_up
+        self._hang_up, self._departed, self._follows_script = hang_up, departed, follows_script
+        self._seen_gone: list[int] = []
         self._closing = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="zerograph watchdog", daemon=True)
@@ -68,6 +80,14 @@ class Watchdog:
         if self.failure is None and (failure := self._read("failure")) is not None:
             self.close(failure)
         return self.failure is not None
+
+    def departed(self) -> list[int]:
+        """The ranks that are gone, as the first of their neighbours to notice has seen it."""
+        return json.loads(self._read("departed") or "[]") or self._seen_gone or self._departed()
+
+    def work_of(self, position: int) -> str | None:
+        """Return a count that grows while that rank runs its script and waits for no other."""
+        return self._read(f"work/{position}")
 
     def give_up(self, what: str, departed: Sequence[int] = ()) -> str:
         """Find out why the wait cannot end, close the channel, and return the error message."""
@@ -87,22 +107,30 @@ class Watchdog:
     def stop(self) -> None:
         """End the thread. If an exception is ending the process, post that for the other ranks."""
         self._stopped.set()
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting and self.failure is not None and self._rank == 0 and len(self._ranks) > 2:
+            # This process may host the store, where the other watchdogs are about to look.
+            time.sleep(1.5 * _LONGEST_PAUSE)
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout=5)
         error = getattr(sys, "last_value", None)
-        if error is not None and self.failure is None and not threading.main_thread().is_alive():
+        if error is not None and self.failure is None and is_exiting:
             self._post(Heartbeat(self.exchanges, "exited", desync.summary(error)))
 
     def _watch(self) -> None:
-        exchanges, posted, pause = -1, 0.0, 0.0
+        exchanges, exchanged, posted, pause = -1, 0.0, 0.0, 0.0
         # A count that ranks raise while they compile, and when it was last seen to change.
         compiles, excused = None, 0.0
         while not self._stopped.wait(pause) and self.failure is None:
             now, wait = time.monotonic(), self.wait
-            pause = min(self.timeout / 8, 1)
-            if exchanges != self.exchanges:
-                exchanges, posted, compiles = self.exchanges, now, None
-            elif now - posted >= min(self.timeout / 5, 10):
+            pause = min(self.timeout / 8, _LONGEST_PAUSE)
+            if exchanges != self.exchanges or not (wait or self._follows_script):
+                exchanges, exchanged, posted, compiles = self.exchanges, now, now, None
+                continue
+            is_due = now - posted >= min(self.timeout / 5, 10)
+            if (is_due or now - exchanged < _ALERT_SECONDS) and self._follow_neighbours():
+                return
+            if is_due:
                 posted = now
                 self._report(wait)
                 if wait and (count := self._read(f"compiles/{exchanges}")) != compiles:
@@ -117,6 +145,20 @@ class Watchdog:
                     self.give_up(what)
                 pause = max(0, min(pause, left))
 
+    def _follow_neighbours(self) -> bool:
+        """Close the channel after a neighbour that has given up, and post one that is gone.
+
+        A rank that is gone may have finished its work, so only a failed wait makes that an error.
+        """
+        if not (gone := self._seen_gone or self._departed()):
+            return False
+        if self.is_closed():
+            return True
+        if not self._seen_gone:
+            self._seen_gone = gone
+            self._ask(lambda store: store.compare_set("departed", "", json.dumps(gone)))
+        return False
+
     def _report(self, wait: tuple[str, float] | None) -> None:
         if wait is not None:
             self._post(Heartbeat(self.exchanges, "waiting", wait[0]))
@@ -126,6 +168,8 @@ class Watchdog:
             place = "compiling"
             self._ask(lambda store: store.add(f"compiles/{self.exchanges}", 1))
         self._post(Heartbeat(self.exchanges, "elsewhere", f"{place}, and last began {self.latest}"))
+        if not _waits_for_ranks(threading.main_thread()):
+            self._ask(lambda store: store.add(f"work/{self._rank}", 1))
 
     def _judge(self, what: str, departed: Sequence[int]) -> str:
         heartbeats: dict[int, Heartbeat | None] = {}
@@ -206,6 +250,15 @@ def stack_summary(thread: threading.Thread) -> str:
 def is_compiling() -> bool:
     """Whether any thread is tracing or building kernels."""
     return any(_torch.is_compiler_code(code) for stack in _stacks().values() for code, _ in stack)
+
+
+def _waits_for_ranks(thread: threading.Thread) -> bool:
+    """Whether the thread has ended, or is inside a collective or another wait for ranks."""
+    stack = _stacks().get(thread.ident)
+    if not (stack and thread.is_alive()):
+        return True
+    folder = Path(stack[0][0].co_filename).parent
+    return folder in (_TORCH / "distributed", Path(__file__).parent)
 
 
 def _stacks() -> dict[int | None, list[tuple[CodeType, int]]]:
