@@ -1,4 +1,4 @@
-"""Accelerate's YAML as a config."""
+"""Accelerate's YAML, and the Trainer's settings for FSDP, as a config."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from zerograph.config.reader import read_config
 START = "compute_environment: LOCAL_MACHINE\nnum_processes: 16\nnum_machines: 2\n"
 DEEPSPEED = f"{START}distributed_type: DEEPSPEED\ndeepspeed_config:\n"
 FSDP = f"{START}distributed_type: FSDP\nfsdp_config:\n  fsdp_state_dict_type: FULL_STATE_DICT\n"
+OFFLOAD = {"offload_optimizer": "cpu", "offload_param": "cpu"}
 
 
 def read(tmp_path, text):
@@ -41,10 +42,34 @@ def read(tmp_path, text):
             "  parallelism_config_dp_shard_size: 4\n  parallelism_config_tp_size: 1\n",
             {"shard_size": 4},
         ),
+        (
+            f"{FSDP}parallelism_config:\n  dp_replicate_size: 8\n  dp_shard_size: 2\n",
+            {"shard_size": 2},
+        ),
+        (
+            '{"fsdp": "full_shard auto_wrap", "fsdp_config": {"activation_checkpointing": true}}',
+            {"memory_limit": "auto"},
+        ),
+        (
+            '{"fsdp": true, "bf16": true, "fsdp_config": {"cpu_offload": true}}',
+            OFFLOAD | {"precision": "bf16"},
+        ),
+        ('{"fsdp": ["shard_grad_op", "offload"]}', {"stage": 2, "offload_optimizer": "cpu"}),
+        ('{"fsdp": "hybrid_shard", "zerograph": {"shard_size": 4}}', {"shard_size": 4}),
+        # The Trainer's `fsdp_config` in a file of its own.
+        ('{"fsdp_version": 2, "reshard_after_forward": false}', {"stage": 2}),
     ],
 )
 def test_its_settings_become_fields(tmp_path, text, fields):
     assert read(tmp_path, text) == Config(**fields)
+
+
+def test_hybrid_sharding_without_the_number_of_ranks_takes_torchruns_nodes(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert read_config({"fsdp": "hybrid_shard"}) == Config(shard_size=4)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    with pytest.raises(ConfigError, match="number of ranks in a node"):
+        read_config({"fsdp": "hybrid_shard"})
 
 
 def test_the_deepspeed_file_that_it_names_is_read_and_its_auto_is_filled(tmp_path):
@@ -64,6 +89,10 @@ def test_the_deepspeed_file_that_it_names_is_read_and_its_auto_is_filled(tmp_pat
         (f"{FSDP}mixed_precision: fp8\n", "'mixed_precision' is 'fp8'"),
         (f"{FSDP}  fsdp_reshard_after_forward: often\n", "'fsdp_reshard_after_forward' is 'often'"),
         (f"{FSDP}parallelism_config:\n  parallelism_config_cp_size: 2\n", "cp_size' is above 1"),
+        (f"{FSDP}  activation_checkpoint: true\n", "Did you mean 'activation_checkpointing'"),
+        (f"{FSDP}  fsdp_ofload_params: true\n", "Did you mean 'fsdp_offload_params'"),
+        (f"{FSDP}  cpu_offload: true\n  fsdp_cpu_offload: false\n", "cpu_offload' differ"),
+        ('{"fsdp": "full_shard no_shard"}', "'fsdp' is 'full_shard no_shard'"),
     ],
 )
 def test_what_cannot_be_followed_is_named(tmp_path, text, match):

@@ -1,6 +1,7 @@
-"""Translates Accelerate's config for DeepSpeed or FSDP into a DeepSpeed config."""
+"""Translates Accelerate's config, or the Trainer's settings for FSDP, into a DeepSpeed config."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from zerograph.config import values
 from zerograph.config.files import load_file
 from zerograph.errors import ConfigError, bad_value
 
-_OWN_KEYS = "compute_environment", "distributed_type", "deepspeed_config", "fsdp_config"
+_OWN_KEYS = "compute_environment", "distributed_type", "deepspeed_config", "fsdp_config", "fsdp"
 # The keys of `deepspeed_config`, with their places in a DeepSpeed config.
 _DEEPSPEED_PLACES = {
     "zero_stage": "zero_optimization.stage",
@@ -34,11 +35,22 @@ _STRATEGIES = {
     "hybrid_shard": (3, True),
     "hybrid_shard_zero2": (2, True),
 }
+# The keys of `fsdp_config` that decide what is sharded. The others say how FSDP goes about it.
+_FSDP_KEYS = (
+    *("sharding_strategy", "reshard_after_forward", "activation_checkpointing"),
+    *("offload_params", "cpu_offload"),
+)
+# The Trainer also reads `fsdp_config` from a file of its own, which has keys such as these.
+_FSDP_MARKS = (
+    *("sharding_strategy", "reshard_after_forward", "auto_wrap_policy", "state_dict_type"),
+    *("transformer_layer_cls_to_wrap", "backward_prefetch", "cpu_ram_efficient_loading"),
+)
 
 
 def is_accelerates(content: Mapping[str, Any]) -> bool:
-    """Whether this is what `accelerate config` writes."""
-    return "zero_optimization" not in content and any(key in content for key in _OWN_KEYS)
+    """Whether this is what `accelerate config` writes, or the Trainer's settings for FSDP."""
+    is_known = any(key in content for key in _OWN_KEYS) or _is_fsdp_block(content)
+    return "zero_optimization" not in content and is_known
 
 
 def translate(content: Mapping[str, Any], source: str, folder: Path) -> dict[str, Any]:
@@ -48,7 +60,10 @@ def translate(content: Mapping[str, Any], source: str, folder: Path) -> dict[str
             raise ConfigError(f"'{name}.{key}' appears twice. Keep one.")
     for key in getattr(content, "repeated", ()):
         raise ConfigError(f"'{key}' appears twice. Keep one.")
-    implied = next((kind for kind in ("deepspeed", "fsdp") if content.get(f"{kind}_config")), None)
+    if _is_fsdp_block(content):
+        content = {"fsdp_config": content, "zerograph": content.get("zerograph")}
+    implied = "fsdp" if content.get("fsdp_config") or content.get("fsdp") else None
+    implied = "deepspeed" if content.get("deepspeed_config") else implied
     kind = values.word(content.get("distributed_type", implied))
     if kind not in ("deepspeed", "fsdp"):
         raise ConfigError(
@@ -60,7 +75,8 @@ def translate(content: Mapping[str, Any], source: str, folder: Path) -> dict[str
         is_size = key.endswith(("tp_size", "cp_size", "sp_size"))
         if is_size and _read(content["parallelism_config"], key, values.count, 1) > 1:
             raise ConfigError(f"'{key}' is above 1, which a config cannot ask for. Set it to 1.")
-    precision = values.word(content.get("mixed_precision"))
+    flagged = (name for name in ("bf16", "fp16") if _read(content, name, values.flag, False))
+    precision = values.word(content.get("mixed_precision", next(flagged, None)))
     if precision in ("bf16", "fp16"):
         _fill(config, f"{precision}.enabled", True)
     elif precision not in ("no", "false", "none"):
@@ -90,24 +106,73 @@ def _from_deepspeed(content: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return config
 
 
+def _is_fsdp_block(content: Mapping[str, Any]) -> bool:
+    is_marked = any(str(key).startswith("fsdp_") or key in _FSDP_MARKS for key in content)
+    return is_marked and not any(key in content for key in _OWN_KEYS)
+
+
 def _from_fsdp(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Read the settings that decide what is sharded. The others say how FSDP goes about it."""
-    block, mesh = _block(content, "fsdp_config"), _block(content, "parallelism_config")
-    older = _read(block, "fsdp_sharding_strategy", _strategy, _STRATEGIES["full_shard"])
-    stage, inside_nodes = _read(block, "fsdp_reshard_after_forward", _resharding, older)
+    block = _Prefixed(content, "fsdp_config", "fsdp_")
+    mesh = _Prefixed(content, "parallelism_config", "parallelism_config_")
+    for name, key in block.keys.items():
+        if name not in _FSDP_KEYS and values.closest(name, _FSDP_KEYS):
+            known = [key.removesuffix(name) + each for each in _FSDP_KEYS]
+            raise ConfigError(values.unknown_key(f"fsdp_config.{key}", known))
+    strategy, offloads = _read(content, "fsdp", _options, (_STRATEGIES["full_shard"], False))
+    strategy = block.read("sharding_strategy", _strategy, strategy)
+    stage, inside_nodes = block.read("reshard_after_forward", _resharding, strategy)
     own: dict[str, Any] = {}
-    if inside_nodes:
-        ranks = _read(content, "num_processes", values.count, 1)
-        own["shard_size"] = max(1, ranks // (_read(content, "num_machines", values.count, 1) or 1))
-    if _read(mesh, "parallelism_config_dp_replicate_size", values.count, 1) > 1:
-        own["shard_size"] = _read(mesh, "parallelism_config_dp_shard_size", values.count, 1)
-    if _read(block, "fsdp_activation_checkpointing", values.flag, False):
+    if mesh.read("dp_replicate_size", values.count, 1) > 1:
+        own["shard_size"] = mesh.read("dp_shard_size", values.count, 1)
+    elif inside_nodes and "shard_size" not in _block(content, "zerograph"):
+        own["shard_size"] = _node_size(content)
+    if block.read("activation_checkpointing", values.flag, False):
         own["memory_limit"] = "auto"
     zero: dict[str, Any] = {"stage": stage}
-    if _read(block, "fsdp_offload_params", values.flag, False):
+    if block.read("offload_params", values.flag, block.read("cpu_offload", values.flag, offloads)):
         offloaded = ["offload_optimizer", *["offload_param"] * (stage == 3)]
         zero |= {name: {"device": "cpu"} for name in offloaded}
     return {"zero_optimization": zero, "zerograph": own}
+
+
+class _Prefixed:
+    """A block whose keys have a prefix in Accelerate's files, and need none in the Trainer's.
+
+    Attributes:
+        keys: Each key as it is written, by its name without the prefix.
+    """
+
+    def __init__(self, content: Mapping[str, Any], name: str, prefix: str) -> None:
+        self._block = block = _block(content, name)
+        self.keys: dict[str, str] = {}
+        for key in filter(lambda key: isinstance(key, str) and not key.startswith("_"), block):
+            first = self.keys.setdefault(key.removeprefix(prefix), key)
+            if values.word(block[first]) != values.word(block[key]):
+                raise ConfigError(f"'{name}.{first}' and '{name}.{key}' differ. Keep one.")
+
+    def read(self, name: str, parse: Callable[[Any], Any], default: Any) -> Any:
+        return _read(self._block, self.keys.get(name, name), parse, default)
+
+
+def _node_size(content: Mapping[str, Any]) -> int:
+    if ranks := _read(content, "num_processes", values.count, 0):
+        return max(1, int(ranks // (_read(content, "num_machines", values.count, 1) or 1)))
+    if not (launched := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
+        raise ConfigError(
+            "Hybrid sharding needs the number of ranks in a node, which neither the config nor "
+            "torchrun gives here. Add 'zerograph': {'shard_size': ...}."
+        )
+    return int(launched)
+
+
+def _options(value: Any) -> tuple[tuple[int, bool], bool]:
+    """Read the Trainer's `fsdp`, such as "full_shard offload", as a strategy and an offload."""
+    listed = value if isinstance(value, list | tuple) else str(value).split()
+    words = set(map(values.word, listed)) - {"true", "false", "auto_wrap"}
+    strategies = words - {"offload"} or {"full_shard"}
+    if len(strategies) > 1 or not strategies <= _STRATEGIES.keys():
+        raise values.Expected("true, or one strategy and its options, as in 'full_shard offload'")
+    return _STRATEGIES[strategies.pop()], "offload" in words
 
 
 def _strategy(value: Any) -> tuple[int, bool]:
