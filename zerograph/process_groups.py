@@ -1,6 +1,7 @@
 """Finds or starts the process group, and picks the rank's device."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -20,9 +21,13 @@ _DRAIN_SECONDS = 10
 
 
 def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
-    """The backend that serves a type of device in the group, if any does."""
+    """The backend that serves a type of device in the group, if any does.
+
+    torch's "nccl2", "nccl-lazy" and "nccl-legacy" are all "nccl".
+    """
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-    return next((backend for kind, _, backend in pairs if kind == device_type), None)
+    name = next((backend for kind, _, backend in pairs if kind == device_type), None)
+    return "nccl" if name and name.startswith("nccl") else name
 
 
 def pick_device(group: dist.ProcessGroup | None, current: torch.device) -> torch.device:
@@ -65,10 +70,15 @@ def join_group(
     if not dist.is_initialized():
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         missing = [name for name in _TORCHRUN_VARIABLES if name not in os.environ]
+        # Without a device, that NCCL takes the GPU with the rank's number, and not the current one.
+        binds = "nccl" in backend and device.type == "cuda" and _torch.nccl_binds_at_start()
+        start = functools.partial(
+            dist.init_process_group, backend, device_id=device if binds else None
+        )
         if not missing:
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+            start(timeout=timedelta(seconds=timeout))
         elif os.environ.get("WORLD_SIZE", "1") == "1":
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            start(store=dist.HashStore(), rank=0, world_size=1)
         else:
             raise ConfigError(
                 f"WORLD_SIZE is set, but {missing[0]} is not. Start the script with torchrun."

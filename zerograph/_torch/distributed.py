@@ -10,6 +10,12 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+# Later releases of torch say "single" where earlier ones say "tensor".
+_ALL_GATHER, _REDUCE_SCATTER = (
+    ("all_gather_single_coalesced", "reduce_scatter_single_coalesced")
+    if hasattr(dist.ProcessGroup, "all_gather_single_coalesced")
+    else ("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced")
+)
 
 
 # torch's coalescing manager keeps state on the group. An interrupt inside it would leave the group
@@ -20,14 +26,14 @@ def all_gather_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]
     """Start several all-gathers as one call, and return its work."""
     options = distributed_c10d.AllgatherOptions()
     options.asyncOp = True
-    return group.allgather_into_tensor_coalesced(outputs, inputs, options)
+    return getattr(group, _ALL_GATHER)(outputs, inputs, options)
 
 
 def reduce_scatter_coalesced(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
     """Start several summing reduce-scatters as one call, and return its work."""
     options = distributed_c10d.ReduceScatterOptions()
     options.reduceOp, options.asyncOp = dist.ReduceOp.SUM, True  # type: ignore[assignment]
-    return group.reduce_scatter_tensor_coalesced(outputs, inputs, options)
+    return getattr(group, _REDUCE_SCATTER)(outputs, inputs, options)
 
 
 def abort_process_groups() -> None:
@@ -58,7 +64,17 @@ def urgent_nccl_options(timeout: timedelta) -> Any:
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """Set the timeout of the group's later collectives."""
-    distributed_c10d._set_pg_timeout(timeout, group)
+    (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def collectives_issued(group: Any) -> int:
+    """How many collectives this rank has issued in the group."""
+    return int(group._get_sequence_number_for_group())
+
+
+def nccl_binds_at_start() -> bool:
+    """Whether a new NCCL group takes a GPU at once, as from torch 2.15 on, and not at first use."""
+    return hasattr(distributed_c10d, "ProcessGroupNCCL2")
 
 
 def new_group(
