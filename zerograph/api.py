@@ -37,12 +37,12 @@ def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManag
 
     With a `memory_budget`, as many wait as fit. All ranks enter and leave the block together.
     """
-    return zero_state_of(model).coalesce()
+    return zero_state_of(model, provisional=True).coalesce()
 
 
 def barrier(model: nn.Module) -> None:
     """Wait for all ranks, and meanwhile join the collectives of those that still run forwards."""
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     zero_state.assert_same_across_ranks("zerograph.barrier")
 
 
@@ -61,7 +61,7 @@ def join(
     """
     if average not in ("active", "all"):
         raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     return with_repeats(zero_state.group_state, iter(batches), average, zero_state.config.timeout)
 
 
@@ -90,7 +90,7 @@ def explain(
         inter_node_bandwidth: What a rank sends to other nodes, if that link is another one.
         latency: What a collective takes beyond its bytes, in seconds or as `"50us"`.
     """
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     return explain_pieces(
         unwrapped(model),
         zero_state.planner,
@@ -133,7 +133,7 @@ def _footprint(zero_state: ZeroState) -> OptimizerFootprint:
 
 def invalidate(model: nn.Module) -> None:
     """Drop the schedule. The next forward plans again, with the same kernels."""
-    zero_state_of(model).invalidate()
+    zero_state_of(model, provisional=True).invalidate()
 
 
 def offload_states(
@@ -151,7 +151,7 @@ def offload_states(
         device: `"cpu"` or `"nvme"`.
         nvme_path: The folder for the files. By default the config's.
     """
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     tier = str(getattr(device, "value", device))
     given: Any = KINDS if include is None else include
     given = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -181,4 +181,4 @@ def offload_states(
 
 def reload_states(model: nn.Module) -> None:
     """Bring back all that `offload_states` has moved. It does not communicate."""
-    zero_state_of(model).reload_states()
+    zero_state_of(model, provisional=True).reload_states()

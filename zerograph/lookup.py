@@ -72,7 +72,8 @@ def retire(old: nn.Parameter, new: nn.Parameter) -> None:
         new.register_hook(hook)
     for hook in after:
         new.register_post_accumulate_grad_hook(hook)
-    old.data = old.new_empty(0)
+    if not _torch.has_own_dispatch(old):
+        old.data = old.new_empty(0)
     vars(old).update(successor=new)
     old.__class__ = RetiredParameter
 
@@ -87,16 +88,19 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, Wrapper) else model
 
 
-def zero_state_of(model: nn.Module) -> ZeroState:
-    """Return the model's state, after compiling it again if its parameters have changed."""
-    module_state = module_state_of(unwrapped(model))
+def zero_state_of(model: nn.Module, *, provisional: bool = False) -> ZeroState:
+    """Return the model's state, after compiling it again if its parameters have changed.
+
+    With `provisional`, the state that `Init` has given the model will do.
+    """
+    module_state = module_state_of(unwrapped(model), provisional=provisional)
     if module_state is None:
         raise UnsupportedError(
             f"This {type(model).__name__} is not compiled. Call zerograph.compile on it first."
         )
     zero_state = module_state.zero_state
     if not zero_state.in_forward and module_state.parameter_guard.catch_up(zero_state):
-        return zero_state_of(model)
+        return zero_state_of(model, provisional=provisional)
     return zero_state
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -33,7 +34,7 @@ from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.offload.storage_tiers import KINDS, folder_of
 from zerograph.quantized.modules import attribute_for, pack_entries
-from zerograph.state import ZeroState
+from zerograph.state import ZeroState, lookup
 
 _IN_A_FORWARD = types.SimpleNamespace(
     zero_state=types.SimpleNamespace(in_forward=True, forward_threads=()),
@@ -43,12 +44,29 @@ _IN_A_FORWARD = types.SimpleNamespace(
 )
 
 
-def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterSetGuard) -> None:
+class _ProvisionalState(ModuleState):
+    """The state that `Init` gives a module. See [Note: provisional compilation] in compile.py."""
+
+
+class _EagerFrames(Frames):
+    """Captures nothing."""
+
+    def compiled(self, function: Any, *_: Any, **__: Any) -> Any:
+        return function
+
+
+def install(
+    model: nn.Module,
+    zero_state: ZeroState,
+    parameter_guard: ParameterSetGuard,
+    *,
+    provisional: bool = False,
+) -> None:
     """Make the model's calls and parameter reads go through its `ZeroState`."""
     refuse_ddp()
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
-    frames = Frames(zero_state.config.backend, len(roles))
+    frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
@@ -63,7 +81,7 @@ def install(model: nn.Module, zero_state: ZeroState, parameter_guard: ParameterS
         name_default_loss(module)
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
-        vars(module)["_zerograph"] = ModuleState(
+        vars(module)["_zerograph"] = (_ProvisionalState if provisional else ModuleState)(
             zero_state, parameter_guard, frames, own, role, name, label
         )
         base = _torch.module_class_under_parametrizations(module)
@@ -100,9 +118,10 @@ def _use_own_class(module: nn.Module) -> None:
     _torch.set_class_under_parametrizations(module, subclass.__bases__[1])
 
 
-def module_state_of(module: object) -> ModuleState | None:
-    """Return the module's state if it is part of a compiled model."""
-    return getattr(module, "__dict__", {}).get("_zerograph")  # type: ignore[no-any-return]
+def module_state_of(module: object, *, provisional: bool = False) -> ModuleState | None:
+    """Return the module's state if it is part of a compiled model, or of a `provisional` one."""
+    module_state: ModuleState | None = getattr(module, "__dict__", {}).get("_zerograph")
+    return module_state if provisional or type(module_state) is not _ProvisionalState else None
 
 
 class _Sharded:
@@ -134,8 +153,9 @@ class _Sharded:
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         """Return a compiled copy with shards of its own. All ranks call this together."""
-        self._zerograph.parameter_guard.catch_up(self._zerograph.zero_state)
         guard = self._zerograph.parameter_guard
+        if guard.catch_up(self._zerograph.zero_state):
+            return copy.deepcopy(self, memo)
         self._zerograph.zero_state.require_whole_model("copy.deepcopy")
         with uninstalled(self):
             twin = copy.deepcopy(self, memo)
@@ -168,29 +188,44 @@ class _Sharded:
         return super().get_parameter(target)  # type: ignore[misc]
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `to`, `cuda` and `float` do. They are welcome where they change no parameter.
+        """What `to`, `cuda` and `float` do. They are welcome where they change no master.
 
         DeepSpeed's clients also cast a model to its compute dtype, which changes no result, and
-        move it to the host when they are done, which offloads it until its next use.
+        move it to the host when they are done, which offloads it until its next use. Between
+        `Init` and `compile`, a model can move there too, and take any dtype.
         """
         zero_state: ZeroState = self._zerograph.zero_state
+        provisional = isinstance(self._zerograph, _ProvisionalState)
+        can_offload = (zero_state.has_engine or provisional) and self._zerograph.is_root
+        offloads = False
+        conversions: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = []
         for name, parameter in self.named_parameters(recurse=recurse):
+            if type(parameter) is nn.Parameter and lookup(parameter) is None:
+                # It has been added since the model was compiled.
+                conversions.append((parameter, fn))
+                continue
             probe = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
             result = fn(probe)
             dtypes = probe.dtype, zero_state.has_engine and zero_state.config.compute_dtype
-            if (
-                zero_state.has_engine
-                and result.is_cpu
-                and not probe.is_cpu
-                and self._zerograph.is_root
+            if provisional and result.dtype != probe.dtype:
+                conversions.append((parameter, operator.methodcaller("to", result.dtype)))
+            offloads = can_offload and result.is_cpu and not probe.is_cpu
+            if not offloads and (
+                result.device != probe.device or not (provisional or result.dtype in dtypes)
             ):
-                zero_state.offload_states(KINDS, "cpu", folder_of(zero_state.config, masters=False))
-                return self
-            if result.dtype not in dtypes or result.device != probe.device:
                 raise UnsupportedError(
                     f"'{name}' cannot become {result.dtype} on {result.device} after "
-                    "zerograph.compile. Convert the model before, or set 'precision'."
+                    f"zerograph.{'Init' if provisional else 'compile'}. Convert the model before, "
+                    "or set 'precision'."
                 )
+        with torch.no_grad():
+            for parameter, convert in conversions:
+                gradient, parameter.grad = parameter.grad, None
+                parameter.data = convert(parameter.data)
+                parameter.grad = None if gradient is None else convert(gradient)
+        if offloads:
+            zero_state.offload_states(KINDS, "cpu", folder_of(zero_state.config, masters=False))
+            return self
         for member in self.modules() if recurse else [self]:
             buffers = _torch.own_buffers(member)
             buffers.update({name: fn(b) for name, b in buffers.items() if b is not None})
@@ -211,7 +246,8 @@ class _Sharded:
                 if isinstance(parameter, DTensor):
                     require_own_shard(key, value, parameter)
             # Loading is no reason to widen a frozen weight that is stored in 16 bits.
-            state[key] = value.to(parameter.dtype)
+            is_narrow = parameter.dtype != module_state.sharded_params[name].spec.master_dtype
+            state[key] = value.to(parameter.dtype) if is_narrow else value
         # The shards must stay the tensors that the runtime and the optimizer hold.
         metadata = {**metadata, "assign_to_params_buffers": False}
         super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[misc]
@@ -362,6 +398,8 @@ def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
         zero_state = self._zerograph.zero_state
         if zero_state.in_forward:
             return generate(self, *args, **kwargs)
+        if self._zerograph.parameter_guard.catch_up(zero_state):
+            return type(self).generate(self, *args, **kwargs)
         with zero_state.runtime.forward(f"{type(self).__name__}.generate", training=False):
             return generate(self, *args, **kwargs)
 

@@ -42,7 +42,8 @@ def with_whole_weights(
             return None
         if not any(isinstance(value, DTensor) for value in (state or self.state_dict()).values()):
             return save_pretrained(self, *args, **kwargs)
-        self._zerograph.parameter_guard.catch_up(self._zerograph.zero_state)
+        if self._zerograph.parameter_guard.catch_up(self._zerograph.zero_state):
+            return type(self).save_pretrained(self, *args, **kwargs)
         zero_state: ZeroState = self._zerograph.zero_state
         zero_state.require_consistent()
         zero_state.require_whole_model(_CALL)

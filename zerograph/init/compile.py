@@ -1,8 +1,20 @@
-"""`zerograph.compile`."""
+"""`zerograph.compile`.
+
+[Note: provisional compilation]
+Scripts do much to a model between the end of `Init` and `compile`: they load, tie, resize and
+edit its weights, add adapters, and run it. So `Init` compiles the model, *provisionally*: at stage
+3, on the shards that it has, in their own dtypes, with all experts, and without capture. Reads,
+edits and forwards are then those of any compiled model. `compile` *dissolves* that state and takes
+over its masters, so no edit is lost. What needs the real settings, such as `zerograph.Optimizer`,
+takes a provisional model for one that is not compiled.
+
+A master that no model takes over stays a `ShardedTensor`, which gathers itself for each use.
+"""
 
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
@@ -15,7 +27,7 @@ from zerograph import _torch
 from zerograph.analysis.memory_limit import MemoryLimit
 from zerograph.capture.module_state import ParameterSetGuard
 from zerograph.capture.modules import install, module_state_of, uninstall
-from zerograph.comm.communicator import Communicator
+from zerograph.comm.communicator import Communicator, is_own_mesh
 from zerograph.comm.sharder import Sharder
 from zerograph.comm.subgroups import contended
 from zerograph.config import Config
@@ -23,21 +35,24 @@ from zerograph.config.reader import ConfigLike, read_config
 from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
-from zerograph.init import context, meta, model_parallel, preflight
+from zerograph.init import blocks, meta, model_parallel, preflight, shared_memory
 from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
 from zerograph.planning.planner import Planner
 from zerograph.process_groups import join_group, node_size_in, pick_device, use_share_of_cores
+from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import pack_model
 from zerograph.sharding.layout import Layout, ParamSpec, build_layout
-from zerograph.state import ZeroState
+from zerograph.state import ZeroState, lookup
 from zerograph.tensors import sharded_tensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILE = "zerograph.compile"
+_AGAIN = "compiling the model again for the change of '{}'"
+_provisional: weakref.WeakKeyDictionary[ZeroState, ParameterSetGuard] = weakref.WeakKeyDictionary()
 
 
 def compile(
@@ -55,7 +70,7 @@ def compile(
     config = read_config(config)
     preflight.check_uncompiled(model)
     config, process_group = model_parallel.take_over_from_transformers(model, config, process_group)
-    preflight.check_model(model, config)
+    preflight.check_model(model, config, list(_provisional))
     preflight.check_leaves(model, config)
     for message in preflight.idle_offloads(config):
         warnings.warn(message, stacklevel=2)
@@ -68,6 +83,8 @@ def _compile(
     config: Config,
     process_group: dist.ProcessGroup | None,
     former_masters: Collection[int] = (),
+    *,
+    provisional: bool = False,
 ) -> None:
     """Compile a checked model. The former masters, given by their ids, keep their precision."""
     tensors = itertools.chain(model.parameters(), model.buffers())
@@ -78,9 +95,12 @@ def _compile(
     if device.type == "cuda" and (config.offload_optimizer or config.offload_param):
         use_share_of_cores()
     group_state = group_state_of(group, config.timeout)
-    context.finish_early(model)
+    blocks.finish_early(model)
     replace_retired(model.modules())
-    with context.suspended():
+    shared = shared_memory.tied_parameters(model, config)
+    predecessors = dissolve(model)
+    with blocks.suspended():
+        _copy_views(model)
         pack_model(model, device, config.compute_dtype)
     model_parallel.mark_split_parameters(model, config, group)
     of_all = model_parallel.group_of_all_ranks(
@@ -88,7 +108,7 @@ def _compile(
     )
     state_of_all = group_state_of(of_all, config.timeout)
 
-    own_experts = experts.assign(model, config, group)
+    own_experts = {} if provisional else experts.assign(model, config, group)
     with experts.only(own_experts):
         layout = build_layout(model, config, group.size(), node_size_in(group))
         facts = preflight.facts_of(model, config, layout)
@@ -107,9 +127,10 @@ def _compile(
     communicator.open(mesh_dims, contended(layout))
     sharder = Sharder(communicator, config, all_ranks)
     sharder.join_meshes(layout.specs)
-    shared = preflight.find_shared_memory(model, config)
+    # They have kept their process groups alive for this model.
+    del predecessors
     unset = meta.materialize(model, config, of_all)
-    with context.suspended():
+    with blocks.suspended():
         _shard(model, layout, sharder, own_experts, reserved, former_masters)
         parameters = dict(model.named_parameters())
         for first, second in shared:
@@ -121,8 +142,15 @@ def _compile(
         sharded_tensor.adopt_masters(zero_state)
         if unset:
             zero_state.guards.append(meta.guard(model, unset))
-        compile_copy = functools.partial(_compile_copy, config=config, group=group)
-        install(model, zero_state, ParameterSetGuard(model, _compile_again, compile_copy))
+        settings = {"config": config, "group": group}
+        guard = ParameterSetGuard(
+            model,
+            functools.partial(_provisionally_again, **settings) if provisional else _compile_again,
+            functools.partial(_compile_copy, **settings, provisional=provisional),
+        )
+        install(model, zero_state, guard, provisional=provisional)
+        if provisional:
+            _provisional[zero_state] = guard
         if config.memory_limit is not None:
             zero_state.memory_limit = MemoryLimit(zero_state)
         watch_optimizers()
@@ -130,17 +158,85 @@ def _compile(
         zero_state.gather_ahead(_COMPILE, wait=True)
 
 
-def _compile_copy(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
+def compile_provisionally(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
+    """Compile a model on the shards that `Init` has made under this config."""
+    _compile(model, _provisional_config(config), group, provisional=True)
+
+
+def can_compile_provisionally(model: nn.Module) -> bool:
+    """Whether `compile` would take the model as it is. If not, the script may yet change it."""
+    try:
+        preflight.check_model(model, Config(), list(_provisional))
+    except UnsupportedError:
+        return False
+    return not _needs_real_settings(model)
+
+
+def dissolve(model: nn.Module, *, together: bool = True) -> list[ZeroState]:
+    """End and return the provisional states that have a module or a parameter of this model."""
+    found = filter(None, (module_state_of(m, provisional=True) for m in model.modules()))
+    own = [z for z in dict.fromkeys(state.zero_state for state in found) if z in _provisional]
+    for zero_state in own if together else ():
+        zero_state.assert_same_across_ranks(_COMPILE)
+        zero_state.complete_gradients(_COMPILE)
+    # The other states may be garbage, which some ranks have collected already.
+    tied = (sharded.zero_state for sharded in map(lookup, model.parameters()) if sharded)
+    zero_states = [z for z in dict.fromkeys([*own, *tied]) if z in _provisional]
+    for zero_state in zero_states:
+        zero_state.reload_states()
+        _close(zero_state, _provisional.pop(zero_state))
+    return zero_states
+
+
+def _provisional_config(config: Config) -> Config:
+    return Config(
+        backend="eager",
+        capture="model",
+        timeout=config.timeout,
+        persistence_threshold=config.persistence_threshold,
+        offload_param="cpu" if config.offload_optimizer or config.offload_param else None,
+    )
+
+
+def _needs_real_settings(model: nn.Module) -> bool:
+    """Whether it has a compiled part, or tensors that only `compile` may fill, pack or lay out."""
+    return (
+        any(map(module_state_of, model.modules()))
+        or any(buffer.is_meta for buffer in model.buffers())
+        or any(
+            p.is_meta or has_codec(p) or (isinstance(p, DTensor) and not is_own_mesh(p.device_mesh))
+            for p in model.parameters()
+        )
+    )
+
+
+def _provisionally_again(
+    model: nn.Module, changed: str, config: Config, group: dist.ProcessGroup
+) -> None:
+    """Lay out a provisional model whose parameters have changed, or leave it without a state."""
+    group_state = group_state_of(group, config.timeout)
+    if group_state.busy or _needs_real_settings(model):
+        # Inside another model's forward, only some ranks may have come here.
+        dissolve(model, together=False)
+        return
+    group_state.assert_same_across_ranks(_AGAIN.format(changed), config.timeout)
+    preflight.check_model(model, config, list(_provisional))
+    _compile(model, config, group, provisional=True)
+
+
+def _compile_copy(
+    model: nn.Module, config: Config, group: dist.ProcessGroup, provisional: bool
+) -> None:
     for module in model.modules():
         vars(module).pop("_zerograph", None)
-    _compile(model, config, group, set(map(id, model.parameters())))
+    _compile(model, config, group, set(map(id, model.parameters())), provisional=provisional)
 
 
 def _compile_again(model: nn.Module, changed: str) -> None:
     """Lay out a model whose parameters have changed. Those that stay keep their identities."""
     found = [state for module in model.modules() if (state := module_state_of(module))]
     zero_state, config = found[0].zero_state, found[0].zero_state.config
-    doing = f"compiling the model again for the change of '{changed}'"
+    doing = _AGAIN.format(changed)
     zero_state.require_whole_model(f"Compiling again, for the change of '{changed}',")
     zero_state.assert_same_across_ranks(doing)
     # A compiled model that has become a part of this one is taken over.
@@ -188,14 +284,28 @@ def _replace_states(
     model: nn.Module, config: Config, guards: Mapping[ZeroState, ParameterSetGuard], doing: str
 ) -> None:
     """Compile the model in place of these states, whose masters it takes over."""
-    preflight.check_model(model, config, guards)
+    preflight.check_model(model, config, [*guards, *_provisional])
     for other, guard in guards.items():
         other.complete_gradients(doing)
-        other.close()
-        for module in guard.modules:
-            uninstall(module)
+        _close(other, guard)
     former_masters = {id(master) for other in guards for master in other.params}
     _compile(model, config, next(iter(guards)).communicator.group, former_masters)
+
+
+def _copy_views(model: nn.Module) -> None:
+    """Give values of their own to parameters such as `nn.Parameter(p[:8])`, of a sharded `p`."""
+    for view in model.parameters():
+        if isinstance(view, sharded_tensor.ShardedView):
+            whole = view.detach().full_tensor().as_subclass(Tensor).clone()
+            del view.source, view.replay
+            retire(view, nn.Parameter(whole, view.requires_grad))
+    replace_retired(model.modules())
+
+
+def _close(zero_state: ZeroState, guard: ParameterSetGuard) -> None:
+    zero_state.close()
+    for module in guard.modules:
+        uninstall(module)
 
 
 def _shard(
@@ -210,17 +320,17 @@ def _shard(
     with experts.only(own_experts):
         specs = dict(zip(map(id, model.parameters()), layout.specs, strict=True))
     for name, old in list(model.named_parameters()):
+        for tensor in (old.grad, old):
+            sharded_tensor.release(tensor)
         if id(old) not in specs:
             sharder.from_first(name, old)
             continue
         spec = specs[id(old)]
-        for tensor in (old.grad, old):
-            sharded_tensor.release(tensor)
         if (new := sharder.shard(old, spec, narrow=id(old) not in former_masters)) is not old:
             retire(old, new)
         storage_tiers.place_master(new, spec, reserved)
     replace_retired(model.modules())
     for name, buffer in model.named_buffers():
         if not isinstance(buffer, DTensor):
-            buffer.data = sharder.from_first(name, buffer, is_buffer=True)
+            shared_memory.assign(buffer, sharder.from_first(name, buffer, is_buffer=True))
     experts.drop_others(own_experts)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
-from zerograph.init import context
+from zerograph.init import blocks
 from zerograph.lookup import replace_retired, retire
 
 # All bits set is NaN in every floating dtype, and hardly what a constructor leaves in another.
@@ -28,7 +28,7 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> l
         return names
     entirely = all(parameter.is_meta for parameter in model.parameters())
     made: dict[Tensor, Any] = {}
-    with context.Init(config, group), torch.device("cpu"), torch.no_grad():
+    with blocks.InitBlock(config, group), torch.device("cpu"), torch.no_grad():
         for module in dict.fromkeys(_children_first(model)):
             _reset(module, made)
         if entirely and hasattr(model, "initialize_weights"):
@@ -36,7 +36,7 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> l
             for marked in (*model.modules(), *made.values()):
                 vars(marked).pop("_is_hf_initialized", None)
             model.initialize_weights()  # type: ignore[operator]
-        context.finish_early(model)
+        blocks.finish_early(model)
     for old, new in made.items():
         if isinstance(old, nn.Parameter) and not isinstance(old, DTensor):
             retire(old, new)

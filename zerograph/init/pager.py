@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class InitGroup:
 
     def assert_same_across_ranks(self, facts: dict[str, str] | None = None) -> None:
         self.group_state.assert_same_across_ranks(_DOING, self.sharder.communicator.timeout, facts)
+
+
+# Sharded parameters by their groups, and by their numbers there, which start at 1.
+Finished = dict[InitGroup, dict[int, nn.Parameter]]
 
 
 @dataclass(eq=False)
@@ -105,16 +109,25 @@ class Pager(TorchFunctionMode):
             self._whole.add(page)
             self._make_room([page])
 
-    def finish(self, parameters: Iterable[Any] | None = None, *, alone: bool = False) -> None:
-        """Replace the parameters with DTensors. If `alone`, only those that take no other rank."""
+    def finish(
+        self,
+        parameters: Iterable[Any] | None = None,
+        *,
+        stay_whole: Collection[int] = (),
+        alone: bool = False,
+    ) -> Finished:
+        """Replace the parameters with DTensors, but for those whose ids are in `stay_whole`.
+
+        If `alone`, replace only those that are sharded already, which takes no other rank.
+        """
         with _torch.without_any_torch_function():
             keys = self.pages if parameters is None else set(map(id, parameters))
             pages = [page for key, page in self.pages.items() if key in keys]
-            if not alone:
-                for init_group in dict.fromkeys(page.init_group for page in pages):
-                    self._shard_where_all_agree(
-                        init_group, [p for p in pages if p.init_group is init_group], all_of=True
-                    )
+            finished: Finished = {page.init_group: {} for page in pages}
+            wanted = [page for page in pages if id(page.parameter()) not in stay_whole]
+            for init_group in () if alone else finished:
+                own = [page for page in wanted if page.init_group is init_group]
+                self._shard_where_all_agree(init_group, own, all_of=True)
             for page in pages:
                 if (old := page.parameter()) is None:
                     continue
@@ -123,11 +136,14 @@ class Pager(TorchFunctionMode):
                 if page.sharded is not None:
                     spec, local = page.sharded
                     sharder = page.init_group.sharder
-                    stub = _torch.stand_in(local, sharder.communicator.device)
-                    new = nn.Parameter(sharder.wrap(stub, spec), old.requires_grad)
+                    with _torch.outside_autograd():
+                        stub = _torch.stand_in(local, sharder.communicator.device)
+                        new = nn.Parameter(sharder.wrap(stub, spec), old.requires_grad)
                     _torch.replace_local(new, local)
                     retire(old, new)
                     vars(new)[CREATION_ORDER] = next(_finished)
+                    finished[page.init_group][page.number] = new
+        return finished
 
     def _copy(self, page: _Page, memo: dict[int, Any]) -> nn.Parameter:
         original = page.parameter()
@@ -200,7 +216,9 @@ class Pager(TorchFunctionMode):
             # It may be a file's pages.
             whole = torch.empty_like(whole)
         sharder.communicator.broadcast(f"'{page.name}'", whole)
-        page.sharded = spec, sharder.rows(whole, spec)
+        # An inference tensor has no version counter, by which the runtime notices edits.
+        with _torch.outside_autograd():
+            page.sharded = spec, sharder.rows(whole, spec)
         stub = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
         parameter.data = stub.expand(spec.shape)
         page.stub = _torch.storage_id(stub.untyped_storage())

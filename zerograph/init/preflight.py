@@ -15,7 +15,7 @@ from zerograph import _torch
 from zerograph.capture.modules import module_state_of
 from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
-from zerograph.init.context import init_group_of
+from zerograph.init.shared_memory import tied_parameters
 from zerograph.lookup import current
 from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import require_frozen
@@ -23,7 +23,7 @@ from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
 from zerograph.state import ZeroState, zero_states
 from zerograph.tensors.narrowed import NarrowedParameter
-from zerograph.tensors.sharded_tensor import ShardedTensor
+from zerograph.tensors.sharded_tensor import ShardedTensor, ShardedView
 from zerograph.tensors.whole_tensor import WholeTensor
 
 
@@ -61,7 +61,7 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise UnsupportedError(f"'{name}' has no shape yet. Run one forward before compiling.")
-    find_shared_memory(model, config)
+    tied_parameters(model, config)
     others = (zero_state for zero_state in zero_states() if zero_state not in former)
     taken = {id(parameter) for zero_state in others for parameter in zero_state.params}
     for name, parameter in model.named_parameters():
@@ -74,7 +74,7 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
         if has_codec(parameter):
             require_frozen(name, parameter)
             continue
-        kinds = nn.Parameter, NarrowedParameter, WholeTensor, ShardedTensor
+        kinds = nn.Parameter, NarrowedParameter, WholeTensor, ShardedTensor, ShardedView
         plain = type(parameter) in kinds or _torch.is_dtensor(parameter)
         if not plain or parameter.layout != torch.strided or id(parameter) in taken:
             raise UnsupportedError(
@@ -82,33 +82,6 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
                 "dense parameters, 4-bit weights and frozen subclasses with __tensor_flatten__ or "
                 "FSDP2's hooks can be sharded, and each by one model only."
             )
-
-
-def find_shared_memory(model: nn.Module, config: Config) -> list[tuple[str, str]]:
-    """List the pairs of parameters with the same elements, or raise if they could not stay so."""
-    ranges = sorted(
-        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name)
-        for name, p in model.named_parameters()
-        if type(p) is nn.Parameter and p.layout == torch.strided and not p.is_meta
-        # An open `Init` block would gather its parameters for this.
-        if p.numel() and p.is_contiguous() and init_group_of(p) is None
-    )
-    parameters, pairs = dict(model.named_parameters()), []
-    offloads = config.stage > 0 and (config.offload_optimizer or config.offload_param)
-    for (device, _, end, name), (other_device, start, _, other) in itertools.pairwise(ranges):
-        first, second = parameters[name], parameters[other]
-        if device != other_device or start >= end:
-            continue
-        kinds = {(p.data_ptr(), p.shape, p.dtype, p.requires_grad) for p in (first, second)}
-        if len(kinds) == 1 and config.stage < 3 and not offloads:
-            pairs.append((name, other))
-        elif first.requires_grad or second.requires_grad:
-            raise UnsupportedError(
-                f"'{name}' and '{other}' share their memory, and sharding would untie them. To "
-                "tie them, assign the parameter itself, as in b.weight = a.weight. Otherwise "
-                "clone one."
-            )
-    return pairs
 
 
 def check_leaves(model: nn.Module, config: Config) -> None:

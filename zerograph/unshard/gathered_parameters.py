@@ -16,7 +16,7 @@ from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
 from zerograph.coordination.group_state import GroupState, group_state_of
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
-from zerograph.init import context
+from zerograph.init import blocks
 from zerograph.init.pager import CREATION_ORDER
 from zerograph.lookup import current
 from zerograph.process_groups import pick_device
@@ -192,6 +192,9 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         # They may come from a set, whose order differs between the ranks.
         for parameter in sorted({id(p): p for p in map(current, self._params)}.values(), key=order):
             sharded = lookup(parameter) or unwrapped.get(id(parameter))
+            if sharded and sharded.spec.name in sharded.zero_state.reshaped:
+                # Its spec is outdated until its model is compiled again.
+                sharded = None
             place: Any = sharded and (sharded.zero_state, sharded.index)
             if place is not None and place[1] in place[0].unsharded:
                 # An outer block has made it whole, and gets this one's edits.
@@ -211,7 +214,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                         f"Inside an unwrap, '{spec.name}' stays split by its plan. Use {_BLOCK} "
                         "outside, or the parameter's full_tensor()."
                     )
-            elif (init_group := context.init_group_of(parameter)) is not None:
+            elif (init_group := blocks.init_group_of(parameter)) is not None:
                 group_state, sharder = init_group.group_state, init_group.sharder
                 spec = sharder.standalone_spec("a parameter", parameter)
             elif isinstance(parameter, DTensor):

@@ -33,7 +33,7 @@ def named_full_parameters(
     peft, model = sys.modules.get("peft") if merge_adapters else None, unwrapped(model)
     if peft is not None and isinstance(model, peft.PeftModel):
         model = model.get_base_model()
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     zero_state.require_consistent()
     zero_state.require_whole_model(_CALL)
     seen: set[int] = set()

@@ -21,7 +21,7 @@ def whole_state_dict(
     model: nn.Module, *, rank0_only: bool, as_computed: bool = False, frozen: bool = True
 ) -> dict[str, Any]:
     """`full_state_dict`, optionally in the compute dtype or without the frozen parameters."""
-    zero_state, model = zero_state_of(model), unwrapped(model)
+    zero_state, model = zero_state_of(model, provisional=True), unwrapped(model)
     zero_state.require_consistent()
     specs = dict(zip(map(id, zero_state.params), zero_state.layout.specs, strict=True))
     keep = not rank0_only or zero_state.all_ranks.rank == 0

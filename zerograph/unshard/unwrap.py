@@ -30,8 +30,8 @@ def unwrap_model_for_generation(model: Model) -> Iterator[Model]:
     All ranks enter and leave together, and do as they like in between. An edit that all make
     alike is kept. Leaving drops the schedule.
     """
-    zero_state, module = zero_state_of(model), unwrapped(model)
-    module_state = module_state_of(module)
+    zero_state, module = zero_state_of(model, provisional=True), unwrapped(model)
+    module_state = module_state_of(module, provisional=True)
     if module_state is not None and module_state.is_unwrapped:
         yield model
         return

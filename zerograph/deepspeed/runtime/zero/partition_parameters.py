@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import zerograph
+from zerograph import _torch
 from zerograph.config.reader import ConfigLike
 from zerograph.deepspeed import aliases
 from zerograph.deepspeed.comm import data_parallel_group as _group_of
+from zerograph.init.pager import InitGroup
 from zerograph.lookup import zero_state_of
+from zerograph.state import lookup
 from zerograph.tensors import shards
 from zerograph.tensors.sharded_tensor import ShardedTensor
 
@@ -67,6 +70,8 @@ class Init(zerograph.Init):
                         member.named_parameters(recurse=False, remove_duplicate=False)
                     ):
                         member.register_parameter(name, parameter)
+                    for name, child in list(member.named_children()):
+                        member.register_module(name, child)
 
     def __enter__(self) -> "Init":
         if self._enabled:
@@ -76,6 +81,13 @@ class Init(zerograph.Init):
     def __exit__(self, *error: Any) -> None:
         if self._enabled:
             super().__exit__(*error)
+
+    def _hand_over(
+        self, init_group: InitGroup, parameters: dict[int, nn.Parameter], modules: list[nn.Module]
+    ) -> None:
+        super()._hand_over(init_group, parameters, modules)
+        if self.config.stage == 3:
+            _describe(parameters.values())
 
 
 class EngineParameters(Iterator[nn.Parameter]):
@@ -133,18 +145,23 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
 
 def add_attributes(model: nn.Module) -> None:
     """Give a model at stage 3 the `ds_` attributes by which libraries know its parameters."""
-    zero_state = zero_state_of(model)
-    for sharded in zero_state.sharded_params:
-        spec = sharded.spec
-        vars(sharded.master).update(
-            ds_id=next(_ids),
-            ds_shape=torch.Size(spec.shape),
-            ds_numel=spec.numel,
-            ds_active_sub_modules=set(),
-            partition_numel=functools.partial(int, spec.chunk or spec.numel),
-        )
+    _describe(zero_state_of(model).params)
     # It lists the parameters of other modules that were registered for this one, which are none.
     vars(model)["ds_external_parameters"] = tuple
+
+
+def _describe(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        sharded = lookup(parameter)
+        shape = torch.Size(sharded.spec.shape) if sharded else parameter.shape
+        own = _torch.local_tensor(parameter).numel()
+        vars(parameter).update(
+            ds_id=next(_ids),
+            ds_shape=shape,
+            ds_numel=shape.numel(),
+            ds_active_sub_modules=set(),
+            partition_numel=functools.partial(int, (sharded and sharded.spec.chunk) or own),
+        )
     # TRL also asks for the status of whole weights, in a forward and among saved tensors.
     Tensor.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
     ShardedTensor.ds_status = property(_status)  # type: ignore[attr-defined]
