@@ -270,6 +270,11 @@ class _ShardedRecurrent(_Sharded):
     def flatten_parameters(self) -> None:
         pass
 
+    def check_input(self: Any, input: Tensor, batch_sizes: Tensor | None) -> None:
+        """Accept an input of another dtype under `precision`, since the layer's op casts it."""
+        dtype = self._zerograph.zero_state.config.compute_dtype or input.dtype
+        super().check_input(input.to(dtype), batch_sizes)  # type: ignore[misc]
+
 
 def _weight_property(name: str) -> property:
     def weight(module: Any) -> Any:

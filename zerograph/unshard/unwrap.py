@@ -1,15 +1,14 @@
 """`zerograph.unwrap_model_for_generation`."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
-from zerograph.capture.module_state import cast_inputs
+from zerograph.capture.input_casts import casting_inputs_of
 from zerograph.capture.modules import module_state_of, uninstalled
 from zerograph.comm.sharder import merge_edit
 from zerograph.errors import RankMismatchError, UnsupportedError
@@ -91,14 +90,8 @@ def _plain(model: nn.Module, zero_state: ZeroState) -> Iterator[None]:
         stack.enter_context(
             experts.all_present(model, zero_state.sharder, Tensor.detach, Tensor.clone)
         )
-        if (dtype := zero_state.config.compute_dtype) is not None:
-            cast = functools.partial(_cast_inputs, dtype)
-            stack.enter_context(model.register_forward_pre_hook(cast, with_kwargs=True))
+        stack.enter_context(casting_inputs_of(model, zero_state.config.compute_dtype))
         yield
-
-
-def _cast_inputs(dtype: torch.dtype, _: nn.Module, *inputs: Any) -> Any:
-    return cast_inputs(inputs, dtype)
 
 
 def _leave(zero_state: ZeroState, *, together: bool) -> None:
