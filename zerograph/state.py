@@ -30,7 +30,9 @@ from torch.optim import Optimizer
 from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
+from zerograph.coordination import desync
 from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.edits import History
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest, Phase
 from zerograph.errors import OffloadError, UnsupportedError
@@ -98,6 +100,15 @@ class ShardedParam:
         """`master.grad`, if its reduction was postponed."""
         gradient = self.master.grad
         return gradient if isinstance(gradient, UnreducedGrad) else None
+
+    def track(self, history: History) -> None:
+        """Make this the master's history, which the ranks compare before they use it."""
+        self.zero_state.runtime.edit_log.histories[self.index] = history
+
+    def forget_edits(self) -> None:
+        """Record that all ranks have overwritten the master's shards from one source."""
+        history = self.zero_state.runtime.edit_log.histories[self.index]
+        history.value, history.edits = hash((self.index,)), 0
 
     def new_gradient(self) -> Tensor:
         """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
@@ -490,11 +501,29 @@ class ZeroState:
             sharded.handle = sharded.handle.detach()
             _sharded_params.pop(id(sharded.master), None)
 
-    def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
-        """Wait until all ranks make this call, and raise on all if they differ in any fact."""
-        # A rank that waits for its own group can still shadow that group's collectives.
-        for group_state in dict.fromkeys([self.group_state, self.all_ranks.group_state]):
-            group_state.assert_same_across_ranks(doing, self.config.timeout, facts)
+    def assert_same_across_ranks(
+        self, doing: str, facts: Mapping[str, str] | None = None, *, uses_values: bool = True
+    ) -> None:
+        """Wait until all ranks make this call, and raise on all if they differ in any fact.
+
+        With `uses_values`, they must also have edited the masters and the gradients alike.
+        """
+        log, timeout = self.runtime.edit_log, self.config.timeout
+        # In a backward, each rank's gradient hooks may edit parameters at another time.
+        compares = uses_values and not _torch.in_backward()
+        with log.with_gradients() if compares else contextlib.nullcontext():
+            # A rank that waits for its own group can still shadow that group's collectives.
+            model = self.communicator.model if compares else None
+            self.group_state.assert_same_across_ranks(doing, timeout, facts, model)
+        if self.all_ranks.group_state is not self.group_state:
+            if compares and self.config.stage and not self.splits_experts:
+                facts = {**(facts or {}), desync.HISTORY: str(self.edit_digest)}
+            self.all_ranks.group_state.assert_same_across_ranks(doing, timeout, facts)
+
+    @property
+    def edit_digest(self) -> int:
+        """A number that is the same on ranks that have edited the masters alike."""
+        return self.runtime.edit_log.of_masters()
 
     def reshard(self, param: int, tensor: Any) -> Any:
         """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.

@@ -1,7 +1,12 @@
 """State dicts that scripts write with `torch.save`, on one rank or on each."""
 
+import contextlib
 import copy
 import io
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +18,8 @@ from torch.distributed.tensor import DTensor
 import zerograph
 from tests.models import Stack
 from tests.ranks import on_ranks
-from tests.world import loss_of, plain_loop
+from tests.world import capture, loss_of, plain_loop, runtime_of
+from zerograph.coordination import rank_files
 
 
 def through_a_file(state):
@@ -39,7 +45,6 @@ def test_one_rank_saves_the_whole_model_at_stages_0_to_2(world, stage, precision
     dist.barrier(world.group)
 
 
-@pytest.mark.filterwarnings("ignore:This saves only")
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
 def test_each_ranks_own_file_keeps_its_exact_values(world, stage):
@@ -50,18 +55,76 @@ def test_each_ranks_own_file_keeps_its_exact_values(world, stage):
     torch.testing.assert_close(zerograph.full_state_dict(model), expected, rtol=0, atol=0)
 
 
+def stepped(world, kind=torch.optim.AdamW, wrapped=False, **settings):
+    model = world.compile(Stack(), **settings)
+    optimizer = kind(model.parameters())
+    optimizer = zerograph.Optimizer(model, optimizer) if wrapped else optimizer
+    with capture(False):
+        loss_of(model, world.rank).backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@contextlib.contextmanager
+def waiting_briefly(model, seconds=0.2):
+    """Shorten the timeout of saves alone. A model takes it at its first save."""
+    with mock.patch.object(runtime_of(model).communicator, "timeout", seconds):
+        yield
+
+
+ALONE = r"Rank 0 is saving only its own shards, and rank 1 .*full_state_dict.*zerograph\.save"
+
+
+@on_ranks(2)
+def test_one_rank_that_saves_shards_raises_and_all_train_on(world, tmp_path):
+    for stage, wrapped in ((3, False), (1, False), (1, True)):
+        model, optimizer = stepped(world, wrapped=wrapped, stage=stage)
+        zerograph.save(tmp_path / f"{stage}{wrapped}", model, optimizer)
+        zerograph.load(tmp_path / f"{stage}{wrapped}", model, optimizer)
+        states = [optimizer.state_dict(), [p.grad for p in model.parameters()]]
+        if stage == 3:
+            states += [model.state_dict(), copy.deepcopy(model.state_dict())]
+        with waiting_briefly(model):
+            for state in states if world.rank == 0 else []:
+                with pytest.raises(zerograph.CheckpointError, match=ALONE):
+                    through_a_file(state) if wrapped else pickle.dumps(state)
+        dist.barrier(world.group)
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_a_save_alone_ends_soon_beside_a_barrier_and_waits_for_a_busy_rank(world):
+    # Heartbeats come five times in a timeout.
+    model, optimizer = stepped(world, timeout=2)
+    expected = optimizer.state_dict()["state"][0]["exp_avg"].to_local()
+    with waiting_briefly(model, 600), mock.patch.object(rank_files, "PATIENCE", 2):
+        if world.rank == 0:
+            with pytest.raises(zerograph.CheckpointError, match=ALONE):
+                through_a_file(optimizer.state_dict())
+        dist.barrier(world.group)
+        time.sleep(3 * world.rank)
+        found = through_a_file(optimizer.state_dict())["state"][0]["exp_avg"]
+    assert torch.equal(found.to_local(), expected)
+
+
+@on_ranks(3)
+def test_ranks_save_their_own_files_on_other_threads_while_they_train(world):
+    model, _ = stepped(world)
+    expected, state = zerograph.full_state_dict(model), copy.deepcopy(model.state_dict())
+    with ThreadPoolExecutor(1) as pool, capture(False):
+        pool.submit(time.sleep, world.rank / 10)
+        saved = pool.submit(through_a_file, state)
+        plain_loop(steps=1)(model, world.own)
+    model.load_state_dict(saved.result())
+    torch.testing.assert_close(zerograph.full_state_dict(model), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 @on_ranks(2)
-def test_shards_warn_when_saved_and_raise_on_another_rank(world, tmp_path, wrapped):
-    model = world.compile(Stack())
-    optimizer = torch.optim.AdamW(model.parameters())
-    optimizer = zerograph.Optimizer(model, optimizer) if wrapped else optimizer
-    loss_of(model, world.rank).backward()
-    optimizer.step()
-    if world.rank == 0:
-        for name, source in (("model", model), ("optimizer", optimizer)):
-            with pytest.warns(UserWarning, match=r"only this rank's shards.*full_state_dict"):
-                torch.save(source.state_dict(), tmp_path / name)
+def test_shards_raise_on_another_rank(world, tmp_path, wrapped):
+    model, optimizer = stepped(world, wrapped=wrapped)
+    for name, source in (("model", model), ("optimizer", optimizer)):
+        torch.save(source.state_dict(), io.BytesIO() if world.rank else tmp_path / name)
     dist.barrier(world.group)
     if world.rank == 1:
         with pytest.raises(zerograph.CheckpointError, match=r"'blocks\.0\.up\.weight' is shard 0"):

@@ -54,7 +54,7 @@ class Rank:
         return request.kind
 
     def dirty_state(self):
-        return DirtyState(0, False)
+        return DirtyState(touched=False, ran_alone=False)
 
     def drop_gradients(self):
         pass

@@ -1,6 +1,5 @@
 """Ranks that run different things get what one process gets from the mean of their losses."""
 
-import contextlib
 import copy
 import io
 import time
@@ -348,15 +347,17 @@ def test_an_edit_reaches_an_evaluation_on_a_rank_without_rows_of_it(world):
 
 
 @on_ranks(2)
-def test_an_edit_that_an_evaluation_cannot_know_of_is_reported_and_reaches_training(world):
+def test_a_local_edit_that_an_evaluation_cannot_know_of_raises_and_reaches_training(world):
     reference = Stack()
     model = world.compile(copy.deepcopy(reference), stage=2)
-    warning = pytest.warns(UserWarning, match=r"rows of 'blocks\.1\.up\.weight'.*invalidate")
-    with capture(False), warning if world.rank == 1 else contextlib.nullcontext():
-        with torch.no_grad():
-            reference.blocks[1].up.weight[0] = 3
-            if world.rank == 0:
-                model.blocks[1].up.weight.to_local()[0] = 3
+    match = r"On rank 1, .* old weights.*'blocks\.1\.up\.weight'.*invalidate"
+    with capture(False):
+        with pytest.raises(zerograph.RankMismatchError, match=match):
+            with torch.no_grad():
+                reference.blocks[1].up.weight[0] = 3
+                if world.rank == 0:
+                    model.blocks[1].up.weight.to_local()[0] = 3
+                model(data(0))
             model(data(0))
         torch.testing.assert_close(model(data(0)), reference(data(0)))
 

@@ -5,9 +5,12 @@ from functools import partial
 import pytest
 import torch
 
+import zerograph
+from tests.coordination import test_edits
+from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.tensors import test_autograd, test_ops
-from tests.world import plain_loop
+from tests.world import capture, data, loss_of, plain_loop
 
 
 @pytest.mark.parametrize("settings", [{"stage": 2}, {"stage": 3, "offload_param": "cpu"}], ids=str)
@@ -38,3 +41,51 @@ def test_uses_of_offloaded_masters_under_autograd(world):
         world.own(partial(test_autograd.loss_with(use), model, 1)).backward()
         world.mean(partial(test_autograd.loss_with(use), plain, 1)).backward()
         test_ops.assert_alike(model, plain)
+
+
+def fused_sgd(tensors):
+    gradients = [torch.ones_like(tensor) for tensor in tensors]
+    options = {"weight_decay": 0, "momentum": 0, "lr": 0.1, "dampening": 0, "nesterov": False}
+    torch._fused_sgd_(tensors, gradients, [], **options, maximize=False, is_first_step=False)
+
+
+WAYS_TO_THE_WEIGHTS = [
+    lambda model: list(model.parameters()),
+    lambda model: [p.data for p in model.parameters()],
+    lambda model: [p.detach() for p in model.parameters()],
+    lambda model: list(model.state_dict().values()),
+    lambda model: [getattr(p, "to_local", p.detach)().data for p in model.parameters()],
+]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"stage": 0}, {"stage": 2}, {"stage": 3, "memory_budget": "1MiB"}], ids=str
+)
+@on_ranks(2)
+def test_a_forward_sees_what_kernels_for_lists_have_written(world, settings):
+    model, plain = world.compile(Stack(), precision="bf16", **settings), Stack()
+    optimizer = zerograph.Optimizer(model, torch.optim.AdamW(model.parameters()))
+    x = data(1).bfloat16()
+    for kernel in (lambda tensors: torch._foreach_mul_(tensors, 0.7), fused_sgd):
+        for position, way_in in enumerate(WAYS_TO_THE_WEIGHTS):
+            with capture(False):
+                loss_of(model, world.rank).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                with torch.no_grad():
+                    # Once right after a step, which may have cast the weights, and once later.
+                    for _ in range(2):
+                        kernel(way_in(model))
+                        found = model(x)
+                        plain.float().load_state_dict(zerograph.full_state_dict(model))
+                        expected = plain.to(world.device, torch.bfloat16)(x)
+                        assert torch.equal(found, expected), (kernel, position)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_edits_that_differ_by_rank_raise(world, stage):
+    test_edits.test_edits_of_a_parameter_that_differ_raise_until_it_is_overwritten.body(
+        world, stage
+    )
+    test_edits.test_edits_of_gradients_that_differ_raise_before_the_step.body(world, stage)

@@ -134,6 +134,19 @@ def may_be_written(tensor: Tensor) -> bool:
     return not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
+def count_as_written(tensor: Tensor) -> None:
+    """Take a writable pointer, so that the tensor `may_be_written`."""
+    tensor.data_ptr()
+
+
+def writes_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    """Each tensor's `version`, and the positions of those that `may_be_written`, in fast loops."""
+    with without_torch_function():
+        watched = list(map(torch._C._is_cow_tensor, tensors))  # type: ignore[attr-defined]
+        versions = [tensor._version for tensor in tensors]
+    return versions, [position for position, flag in enumerate(watched) if not flag]
+
+
 def with_torch_function() -> Any:
     """Let subclasses override torch functions again, inside a call that has turned that off."""
     return torch._C._EnableTorchFunction()

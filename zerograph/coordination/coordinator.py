@@ -28,7 +28,9 @@ from typing import Any, Protocol
 
 from zerograph.coordination import desync, watchdog
 from zerograph.coordination.control_channel import ControlChannel
+from zerograph.coordination.edits import EditLog, first_conflict
 from zerograph.coordination.interrupts import interrupts
+from zerograph.coordination.model_parallel_peers import ModelParallelPeers
 from zerograph.coordination.requests import (
     CollectiveRequest,
     DirtyState,
@@ -36,6 +38,7 @@ from zerograph.coordination.requests import (
     RankStatus,
     decide,
     edited_early,
+    models_to_compare,
     must_stop,
 )
 from zerograph.errors import OffloadError, RankMismatchError, ZerographError
@@ -51,7 +54,7 @@ class Participant(Protocol):
         """Describe the request for an error message, in words that can follow 'to'."""
 
     def dirty_state(self) -> DirtyState:
-        """Report the edits to this rank's shards since the last barrier."""
+        """Report what this rank knows of writes to local shards."""
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""
@@ -63,7 +66,9 @@ class Coordinator:
     Attributes:
         ranks: The group's members, by their global ranks.
         channel: The connection to the other ranks, or `None` if there are none.
-        edits: The count of edits to the model that this rank is evaluating.
+        peers: The ranks with which this one splits a model by tensor or expert parallelism.
+        edit_logs: By model. See [Note: edits that differ by rank] in edits.py.
+        uses: The model whose weights this rank's phase uses, if any.
         shadowed: How many collectives this rank has joined without needing them.
         withdrawn: How many of those it had announced itself.
         disagreed: Whether the latest negotiation raised, which it does on all ranks.
@@ -72,11 +77,13 @@ class Coordinator:
     def __init__(self, ranks: Sequence[int], channel: ControlChannel | None) -> None:
         self.ranks = ranks
         self.channel = channel
+        self.peers = ModelParallelPeers()
         self.model_ids = itertools.count()
         self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.phase: Phase | None = None
         self.doing = ""
-        self.edits = 0
+        self.edit_logs: weakref.WeakValueDictionary[int, EditLog] = weakref.WeakValueDictionary()
+        self.uses: int | None = None
         self.shadowed = self.withdrawn = 0
         self.disagreed = False
         self._pending: deque[CollectiveRequest] = deque()
@@ -93,7 +100,8 @@ class Coordinator:
 
     def begin(self, phase: Phase, doing: str, timeout: float) -> None:
         """Record the phase that this rank enters, and what error messages should call it."""
-        self.phase, self.doing, self.disagreed = phase, doing, False
+        self.peers.begin(timeout)
+        self.phase, self.doing, self.disagreed, self.uses = phase, doing, False, None
         interrupts.note_activity(self)
         if self.channel is not None:
             self.channel.watchdog.latest, self.channel.watchdog.timeout = doing, timeout
@@ -188,12 +196,13 @@ class Coordinator:
         # The models must outlive the requests that this negotiation may bring.
         self._pinned = dict(self.models)
         phase, pending = self.phase or Phase.FLUSH, tuple(self._pending)
-        if pending and phase == Phase.EVALUATION:
-            facts = self.edits
+        logs = dict(self.edit_logs)
+        edits = tuple((model, digest) for model, log in logs.items() if (digest := log.digest()))
         ends_forward = not pending and phase in (Phase.FORWARD, Phase.EVALUATION)
         is_interrupted = interrupts.is_due if ends_forward else interrupts.raised_alone
+        models = tuple(self._pinned)
         status = RankStatus(
-            phase, self.doing, pending, facts, raised, tuple(self._pinned), is_interrupted
+            phase, self.doing, pending, facts, raised, models, is_interrupted, self.uses, edits
         )
         what = status.doing
         if pending:
@@ -205,8 +214,14 @@ class Coordinator:
         self.disagreed = False
         if decision is None:
             raise self._mismatch(statuses)
-        if decision.phase == Phase.EVALUATION and any(each != status for each in distinct):
-            self._refuse_mixing(decision.agreed_order, statuses)
+        if len(distinct) == 1:
+            for model, _ in edits:
+                logs[model].settle()
+        elif not any(each.raised for each in distinct):
+            for model in models_to_compare(distinct, decision):
+                self._compare_edits(logs[model], statuses)
+        if decision.phase <= Phase.EVALUATION and any(each != status for each in distinct):
+            self._refuse_old_weights(decision.agreed_order, statuses)
         if decision.phase != status.phase:
             for request in decision.agreed_order:
                 self._shadow(request)
@@ -232,31 +247,45 @@ class Coordinator:
         self.shadowed += 1
         self._pinned[request.model].shadow(request)
 
-    def _refuse_mixing(
+    def _compare_edits(self, log: EditLog, statuses: Sequence[RankStatus]) -> None:
+        """Raise if the ranks that hold one tensor have edited it differently."""
+        if conflict := first_conflict(self.all_gather_object(log.report())):
+            dropped = self._break_off(statuses)
+            raise RankMismatchError(desync.edits_differ(self.ranks, statuses, *conflict, dropped))
+        log.settle()
+
+    def _refuse_old_weights(
         self, agreed_order: Sequence[CollectiveRequest], statuses: Sequence[RankStatus]
     ) -> None:
-        """Raise if a rank that ended its evaluation has edited shards that others still gather."""
-        for model in sorted(
-            {request.model for request in agreed_order if request.kind in ("gather", "read")}
-        ):
-            early = edited_early(
-                statuses, self.all_gather_object(self._pinned[model].dirty_state())
-            )
-            if any(early):
-                self._break_off()
+        """Raise if a write to one rank's local shards comes too early or too late for another."""
+        late = {r.model: r for r in agreed_order if r.kind == "mark_stale_late"}
+        gathered = {r.model for r in agreed_order if r.kind in ("gather", "read")}
+        for model in sorted(gathered | late.keys()):
+            member = self._pinned[model]
+            states = self.all_gather_object(member.dirty_state())
+            if model in gathered and any(early := edited_early(statuses, states)):
+                self._break_off(statuses)
                 raise RankMismatchError(desync.would_mix(self.ranks, statuses, early))
+            alone = [rank for rank, each in zip(self.ranks, states, strict=True) if each.ran_alone]
+            if model in late and alone:
+                # All ranks gather the new rows at their next forward.
+                member.shadow(late[model])
+                self._break_off(statuses)
+                raise RankMismatchError(desync.missed_edit(alone, member.describe(late[model])))
 
-    def _break_off(self) -> None:
+    def _break_off(self, statuses: Sequence[RankStatus]) -> bool:
+        """End a negotiation that raises, and return whether that has dropped the gradients."""
         self.disagreed, self._pinned = True, {}
         self._pending.clear()
-
-    def _mismatch(self, statuses: Sequence[RankStatus]) -> RankMismatchError:
-        self._break_off()
-        places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
         dropped = any(status.phase.in_backward for status in statuses)
         if dropped:
             for member in list(self.models.values()):
                 member.drop_gradients()
+        return dropped
+
+    def _mismatch(self, statuses: Sequence[RankStatus]) -> RankMismatchError:
+        dropped = self._break_off(statuses)
+        places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
         return RankMismatchError(desync.out_of_step(self.ranks, statuses, places, dropped))
 
 

@@ -4,11 +4,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from zerograph.coordination.edits import Evidence, agree
 from zerograph.coordination.requests import Phase, RankStatus
 
 _MOST_NAMED = 8
 
 _JOIN = "If a rank has fewer batches, loop over zerograph.join(model, batches)."
+_DROPPED = " The gradients are dropped, since they lack some ranks' parts."
+_EDIT_ALIKE = (
+    "Make each edit on every rank with the same values, or on one rank inside "
+    "zerograph.GatheredParameters(..., modifier_rank=0)."
+)
+# The fact that holds the history of a collective call's operands.
+HISTORY = "The history"
 
 
 class Heartbeat(NamedTuple):
@@ -36,6 +44,13 @@ def out_of_step(
         rank, other = next((rank, status) for rank, status in others if status != first)
         facts, differing = first.facts or {}, other.facts or {}
         key = next(key for key in facts | differing if facts.get(key) != differing.get(key))
+        if key == HISTORY:
+            return (
+                f"Rank {first_rank} and rank {rank} have edited or computed a sharded tensor "
+                f"differently, before {first.doing}. Each rank keeps only its own rows, so the "
+                f"result would mix them. {_EDIT_ALIKE} For values that differ by rank, use a plain "
+                "tensor, such as torch.zeros(p.shape, device=p.device)."
+            )
         return (
             f"{key} is {facts.get(key, 'missing')} on rank {first_rank} and "
             f"{differing.get(key, 'missing')} on rank {rank}, in {first.doing}. "
@@ -67,8 +82,33 @@ def out_of_step(
     if any(status.raised for status in statuses):
         remedy = "Mend that, or catch both errors and skip the batch on every rank."
     if dropped:
-        remedy += " The gradients are dropped, since they lack some ranks' parts."
+        remedy += _DROPPED
     return f"The ranks are out of step: {_sides(sides)}. {remedy}"
+
+
+def edits_differ(
+    ranks: Sequence[int],
+    statuses: Sequence[RankStatus],
+    name: str,
+    found: Mapping[int, Evidence],
+    dropped: bool,
+) -> str:
+    """Build the message for a tensor that its holders, given by position, have not edited alike."""
+    least = min(found.values(), key=lambda evidence: evidence.edits)
+    sides = {}
+    for position, evidence in found.items():
+        how = "more often" if evidence.edits > least.edits else "in another way"
+        news = "" if agree(evidence, least) else f" and has edited its shards {how}"
+        sides[ranks[position]] = f"is in {statuses[position].doing}{news}"
+    remedy = "Every use of it raises until all ranks have overwritten it, as by loading weights."
+    if name.startswith("the gradient"):
+        remedy = "To go on, clear the gradients on every rank."
+    if len({status.phase for status in statuses}) > 1:
+        remedy += " Before an edit, call zerograph.barrier(model) if others may still evaluate."
+    return (
+        f"The ranks have not edited {name} alike: {_sides(sides)}. {_EDIT_ALIKE} {remedy}"
+        + _DROPPED * dropped
+    )
 
 
 def would_mix(ranks: Sequence[int], statuses: Sequence[RankStatus], early: Sequence[bool]) -> str:
@@ -161,12 +201,31 @@ def unreachable(name: str, rank: int) -> str:
     )
 
 
-def missed_edit(name: str) -> str:
-    """Build the warning for an edit that a rank learns of after it has evaluated alone."""
+def missed_edit(ranks: Sequence[int], purpose: str) -> str:
+    """Build the message for an edit that some ranks learn of after they have evaluated alone."""
     return (
-        f"Only other ranks' rows of '{name}' were edited, so the latest forward without gradients "
-        "on this rank may have used the old values. After such an edit, call "
-        "zerograph.invalidate(model) on every rank."
+        f"On {_names(ranks)}, the latest forward without gradients may have used old weights: "
+        f"another rank has written to its local shard, and only now comes to {purpose}. After an "
+        "edit through to_local(), call zerograph.invalidate(model) on every rank."
+    )
+
+
+def saved_alone(rank: int, absent: int) -> str:
+    """Build the message for a rank that pickles its shards while another does not."""
+    return (
+        f"Rank {rank} is saving only its own shards, and rank {absent} has not come to save the "
+        "others, so the file would lack most values. For one file with whole tensors, call "
+        "zerograph.full_state_dict(model) on all ranks and save its result. For a checkpoint with "
+        "the optimizer's state, call zerograph.save. For a file for each rank, save on all ranks "
+        "with no barrier or other collective between their saves."
+    )
+
+
+def saved_edits_differ() -> str:
+    """Build the message for ranks that pickle the shards of masters that they edited unalike."""
+    return (
+        "The ranks have not edited the model alike, so their files would hold a mixture of their "
+        f"weights. {_EDIT_ALIKE}"
     )
 
 

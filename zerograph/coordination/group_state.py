@@ -55,6 +55,9 @@ class Model(Participant, Protocol):
     def record_barrier(self) -> None:
         """Record that all ranks are at the same point of the script."""
 
+    def note_gradients(self) -> None:
+        """Record that all ranks have ended a backward, with complete gradients."""
+
 
 class _Backward:
     """One run of autograd, through any number of models."""
@@ -110,32 +113,45 @@ class GroupState:
         try:
             yield
         except Exception as error:
+            cause = coordinator.peers.report(doing, error)
             if not coordinator.has_failed:
                 # A second error would hide the first.
                 with contextlib.suppress(Exception):
                     coordinator.barrier(raised=desync.summary(error))
+            if cause is not None:
+                raise RankMismatchError(cause) from error
             raise
         else:
             coordinator.barrier()
             self._deliver_leftovers()
+            if phase == Phase.BACKWARD_END:
+                self._note_gradients()
         finally:
             coordinator.phase = None
 
     def assert_same_across_ranks(
-        self, doing: str, timeout: float, facts: Mapping[str, str] | None = None
+        self,
+        doing: str,
+        timeout: float,
+        facts: Mapping[str, str] | None = None,
+        uses: int | None = None,
     ) -> None:
-        """Wait until all ranks make this call, and raise on all if they differ in any fact."""
+        """Wait until all ranks make this call, and raise on all if they differ in any fact.
+
+        If the call `uses` a model, they must also have edited that alike.
+        """
         self._recover()
         coordinator = self.coordinator
-        before = coordinator.phase, coordinator.doing
+        before = coordinator.phase, coordinator.doing, coordinator.uses
         coordinator.begin(Phase.COLLECTIVE_CALL, doing, timeout)
+        coordinator.uses = uses
         try:
             coordinator.barrier(facts)
             self._record_barrier()
         finally:
             coordinator.phase = before[0]
             if coordinator.phase is not None:
-                coordinator.doing = before[1]
+                coordinator.doing, coordinator.uses = before[1:]
 
     def enter_backward(self, model_id: int, timeout: float) -> bool:
         """Record that a backward has reached a model, and return whether this is the first time."""
@@ -166,13 +182,16 @@ class GroupState:
         for model in entered:
             model.end_backward()
         self._drop_zero_filled(backward)
+        is_complete = not backward.nested and coordinator.phase == Phase.BACKWARD_END
         if not backward.nested:
             coordinator.barrier()
-            if coordinator.phase == Phase.BACKWARD_END:
+            if is_complete:
                 self._record_barrier()
             coordinator.phase = None
         self._backward = None
         self._deliver_leftovers()
+        if is_complete:
+            self._note_gradients()
 
     def _drop_zero_filled(self, backward: _Backward) -> None:
         """A reduction that all ranks announced and none needed must leave no gradient behind."""
@@ -185,6 +204,10 @@ class GroupState:
     def _record_barrier(self) -> None:
         for model in self._models(list(self.coordinator.models)):
             model.record_barrier()
+
+    def _note_gradients(self) -> None:
+        for model in self._models(list(self.coordinator.models)):
+            model.note_gradients()
 
     def _deliver_leftovers(self) -> None:
         for model in self._models(list(self.coordinator.models)):
@@ -210,6 +233,7 @@ class GroupState:
             model.abandon_backward()
         if backward.nested:
             return
+        coordinator.peers.report("a backward")
         try:
             if not coordinator.has_failed:
                 self._report_failure(backward)

@@ -23,6 +23,7 @@ Kind = Literal[
     "measure",  # the free memory
     "exchange",  # tokens between experts, which no rank can shadow
 ]
+_USE_WEIGHTS = "gather", "read", "mark_stale", "mark_stale_late"
 
 
 class CollectiveRequest(NamedTuple):
@@ -73,6 +74,9 @@ class RankStatus:
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)
     # Whether it has a Ctrl-C to raise at the end of this forward, or has raised one by itself.
     is_interrupted: bool = field(default=False, compare=False)
+    # The model whose weights this phase uses, and the digest of each model that has edits.
+    uses: int | None = field(default=None, compare=False)
+    edits: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
 
 class Decision(NamedTuple):
@@ -83,24 +87,36 @@ class Decision(NamedTuple):
 
 
 class DirtyState(NamedTuple):
-    """The edits to a rank's shards of one model since the last barrier."""
+    """What a rank knows of writes to local shards of one model, which leave no history."""
 
-    edits: int  # that version counters saw
     touched: bool  # after an evaluation, in a way that may be an edit or a read
+    ran_alone: bool  # its latest forward took no other rank, and it knows of no edit since
 
 
 def edited_early(statuses: Sequence[RankStatus], dirty_states: Sequence[DirtyState]) -> list[bool]:
-    """For each rank, whether it has made an edit that others, which still evaluate, have not."""
+    """For each rank, whether it has written to shards that others, which still evaluate, need."""
     evaluating = [status.phase <= Phase.EVALUATION for status in statuses]
-    fewest = min(dirty_state.edits for dirty_state in dirty_states)
-    untouched = any(
-        now and not dirty_state.touched
-        for now, dirty_state in zip(evaluating, dirty_states, strict=True)
+    pairs = list(zip(evaluating, dirty_states, strict=True))
+    untouched = any(now and not dirty_state.touched for now, dirty_state in pairs)
+    return [dirty_state.touched and untouched and not now for now, dirty_state in pairs]
+
+
+def models_to_compare(statuses: Collection[RankStatus], decision: Decision) -> list[int]:
+    """List the models whose weights are about to be used, and whose digests of edits differ."""
+    # In a backward, each rank's gradient hooks may edit parameters at another time.
+    if Phase.BACKWARD <= decision.phase <= Phase.FLUSH:
+        return []
+    used: set[int | None] = {r.model for r in decision.agreed_order if r.kind in _USE_WEIGHTS}
+    if not decision.agreed_order and all(status.phase == decision.phase for status in statuses):
+        used = {status.uses for status in statuses}
+    digests = [dict(status.edits) for status in statuses]
+    return sorted(
+        model
+        for model in used
+        if model is not None
+        and all(model in status.models for status in statuses)
+        and len({digest.get(model) for digest in digests}) > 1
     )
-    return [
-        dirty_state.edits > fewest or (dirty_state.touched and untouched and not now)
-        for now, dirty_state in zip(evaluating, dirty_states, strict=True)
-    ]
 
 
 def must_stop(statuses: Collection[RankStatus]) -> bool:

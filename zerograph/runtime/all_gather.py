@@ -14,6 +14,7 @@ from zerograph.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, Transfer
 from zerograph.comm.sharder import merge_edit
 from zerograph.comm.transports import FlatBuffer, packets_by_parameter
+from zerograph.coordination.edits import History, checksum
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import UnsupportedError
 from zerograph.kernels.dispatch import suits_triton
@@ -86,6 +87,11 @@ class Gatherer:
         self.launcher = AllGatherLauncher(layout, communicator, self.pool)
         self.sharded_units = layout.sharded_units
         self.model = communicator.model
+        # A GPU's foreach and fused kernels write past copy-on-write, and no op on a plain master
+        # is seen. So stage 0 casts its weights again for each forward there, as autocast does.
+        self.misses_writes = communicator.device.type != "cpu" and not any(
+            isinstance(master, DTensor) for master in params
+        )
         self._layout = layout
         self._params = params
         self._communicator = communicator
@@ -231,7 +237,7 @@ class Gatherer:
         spec, local = self._layout.specs[param], _torch.local_tensor(self._params[param])
         unit, members = spec.unit, self._layout.units[spec.unit]
         staged = members.single_message or spec.is_strided or members.sharding.gather()
-        indirect = staged or spec.placement != ON_DEVICE
+        indirect = staged or spec.placement != ON_DEVICE or self.misses_writes
         if unit not in self._plan.kept or indirect or spec.dtype == local.dtype:
             return None
         if unit not in self._next_buffers:
@@ -363,6 +369,9 @@ class Gatherer:
             held.versions[param] = _torch.version(weight)
             shard = _torch.local_tensor(self._params[param])
             merge_edit(shard, spec.shard_of(weight, self._communicator.rank))
+            history: History | None = getattr(self._params[param], "_history", None)
+            if history is not None and self._communicator.size > 1:
+                history.value, history.edits = checksum(weight), history.edits + 1
 
 
 class AllGatherLauncher:

@@ -1,7 +1,6 @@
 """One model's `Runtime`, with what happens at the start and the end of a forward or a backward."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -12,7 +11,6 @@ from zerograph import _torch
 from zerograph.comm.sharder import Sharder
 from zerograph.compile_log import CompileLog
 from zerograph.config import Config
-from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import CollectiveRequest, DirtyState, Phase
@@ -22,6 +20,7 @@ from zerograph.offload.activations import ActivationOffloader
 from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
 from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.dirty_tracking import Versions
+from zerograph.runtime.edit_logs import EditLog, ReplicaLog, ShardLog
 from zerograph.runtime.executor import Schedules
 from zerograph.runtime.handles import Handles
 from zerograph.runtime.orders import Orders
@@ -37,7 +36,6 @@ _PURPOSES = {
     "announce_unreduced": "say which gradients wait",
     "drop_zero_filled": "say which gradients are empty",
     "mark_stale": "say which weights have changed",
-    "mark_stale_late": "say which weights have changed",
     "measure": "measure the free memory",
     "exchange": "exchange tokens between experts",
 }
@@ -110,9 +108,17 @@ class Runtime:
         self.coalescing = False
         self.micro_batches = 1  # that share the running forward and backward
         self.backwards = self.unwraps = 0
-        self._no_sync_depth = 0
+        self._no_sync_depth = self._open_forwards = 0
         self.orders = Orders(self.executor, planner.make_room_for, self.compile_log)
+        self.edit_log = EditLog(layout.specs, params, communicator.rank)
+        if group_state.coordinator.channel is not None:
+            if config.stage:
+                self.edit_log = ShardLog(layout.specs, params, communicator.rank)
+            else:
+                tracker = self.gatherer.dirty_tracker
+                self.edit_log = ReplicaLog(layout.specs, params, communicator.rank, tracker)
         group_state.coordinator.models[communicator.model] = self
+        group_state.coordinator.edit_logs[communicator.model] = self.edit_log
 
     @property
     def plan(self) -> Plan:
@@ -130,18 +136,26 @@ class Runtime:
     def is_postponing(self) -> bool:
         return self.reducer.postponing
 
-    def forward(self, doing: str, *, training: bool) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def forward(self, doing: str, *, training: bool) -> Iterator[None]:
         """Wrap an outermost forward, or several that belong together, as in `generate`."""
         self.offloaded_states.fetch(WEIGHTS)
-        if (
+        if self.gatherer.misses_writes and not self._open_forwards:
+            self.gatherer.dirty_tracker.mark_all_dirty()
+        phase = Phase.FORWARD if training else Phase.EVALUATION
+        # Such a forward takes no other rank, so one may evaluate by itself.
+        is_local = (
             self._stays_whole
             and not (training or self.splits_experts)
             and self.gatherer.is_current()
-        ):
-            # This takes no other rank, so one may evaluate by itself.
-            return contextlib.nullcontext()
-        phase = Phase.FORWARD if training else Phase.EVALUATION
-        return self.group_state.activity(phase, doing, self.communicator.timeout)
+        )
+        activity = self.group_state.activity(phase, doing, self.communicator.timeout)
+        self._open_forwards += 1
+        try:
+            with contextlib.nullcontext() if is_local else activity:
+                yield
+        finally:
+            self._open_forwards -= 1
 
     def begin_forward(self, scope: frozenset[int], *, training: bool) -> None:
         """Start an outermost forward, of a module that has these units."""
@@ -149,8 +163,8 @@ class Runtime:
         self.activations.finish_offloads()
         self.gatherer.detach()
         self._adopt_plan()
-        if self.group_state.coordinator.phase == Phase.EVALUATION:
-            self.group_state.coordinator.edits = self.dirty_state().edits
+        self.group_state.coordinator.uses = self.communicator.model
+        self.edit_log.begin_use()
         self._catch_up()
         self.orders.begin(
             "forward", training, self.micro_batches if training else 1, scope, training
@@ -170,6 +184,7 @@ class Runtime:
     def _tidy_up_after_forward(self) -> None:
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
+        self.edit_log.end_use(of_backward=False)
         if self.group_state.coordinator.phase == Phase.EVALUATION and self.gatherer.sharded_units:
             self.gatherer.dirty_tracker.note_evaluation()
         self.trim_pools()
@@ -177,6 +192,7 @@ class Runtime:
 
     def gather_ahead(self, doing: str) -> None:
         """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
+        self.edit_log.note_update()
         if self._stays_whole and self.gatherer.sharded_units and not self.group_state.busy:
             with interrupts.held(), self.forward(doing, training=True):
                 self._catch_up()
@@ -189,6 +205,7 @@ class Runtime:
             # A forward since this one's, as under `disable_adapter`, may have seen others train.
             self._refresh()
             self.backwards += 1
+            self.edit_log.begin_use()
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
             self._adopt_plan()
@@ -204,6 +221,7 @@ class Runtime:
         self.gatherer.detach()
         self.gatherer.prefetcher.drop()
         self.activations.finish_offloads()
+        self.edit_log.end_use(of_backward=True)
         if self.reducer.postponing:
             self.reducer.announce_unreduced()
         else:
@@ -213,6 +231,7 @@ class Runtime:
     def abandon_backward(self) -> None:
         self.orders.abandon()
         self.reducer.abandon()
+        self.edit_log.end_use(of_backward=True)
 
     def drop_zero_filled(self) -> None:
         self.reducer.drop_zero_filled()
@@ -222,6 +241,9 @@ class Runtime:
 
     def record_barrier(self) -> None:
         self.gatherer.dirty_tracker.record_barrier()
+
+    def note_gradients(self) -> None:
+        self.edit_log.note_gradients(self.trainable)
 
     def trim_pools(self) -> None:
         """Free the idle buffers of gathers and reductions, unless a budget pays for them."""
@@ -247,13 +269,6 @@ class Runtime:
             if request.kind == "gather":
                 self.gatherer.shadow(request)
             elif request.kind in ("mark_stale", "mark_stale_late"):
-                if (
-                    request.kind == "mark_stale_late"
-                    and self._ran_alone
-                    and self.gatherer.is_current()
-                ):
-                    name = self.layout.specs[request.params[0]].name
-                    warnings.warn(desync.missed_edit(name), stacklevel=1)
                 self.gatherer.mark_stale(request.params)
             elif request.kind == "read":
                 self._read(request)
@@ -267,14 +282,17 @@ class Runtime:
         """Describe the request for an error message, in words that can follow 'to'."""
         if request.kind in _PURPOSES:
             return _PURPOSES[request.kind]
+        if request.kind == "mark_stale_late":
+            return f"say that '{self.layout.specs[request.params[0]].name}' has changed"
         if request.kind == "read":
             return f"gather '{self.layout.specs[request.unit].name}'"
         verb = "gather" if request.kind == "gather" else "reduce the gradients of"
         return f"{verb} '{self.layout.units[request.unit].name}'"
 
     def dirty_state(self) -> DirtyState:
-        """Report the edits to this rank's shards since the last barrier."""
-        return self.gatherer.dirty_tracker.dirty_state()
+        """Report what this rank knows of writes to local shards."""
+        touched = self.gatherer.dirty_tracker.touched_after_evaluation()
+        return DirtyState(touched, self._ran_alone and self.gatherer.is_current())
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""
@@ -290,8 +308,6 @@ class Runtime:
 
     def reading(self, param: int) -> contextlib.AbstractContextManager[None]:
         """Wrap a use of a whole master outside a forward, which ranks may make differently."""
-        if not self.group_state.busy:
-            self.group_state.coordinator.edits = self.dirty_state().edits
         doing = f"a read of '{self.layout.specs[param].name}'"
         return self.group_state.activity(Phase.EVALUATION, doing, self.communicator.timeout)
 
@@ -342,6 +358,7 @@ class Runtime:
             raise
         else:
             self.flush(_END_OF_BLOCK)
+            self.note_gradients()
         finally:
             self.coalescing = False
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.coordination.requests import DirtyState
 
 
 class Versions(NamedTuple):
@@ -29,7 +28,6 @@ class DirtyTracker:
         # These count as dirty until all ranks know: another rank's shard may have changed.
         self._unconfirmed: set[int] = set()
         self._generations = [0] * len(params)
-        self._count_at_barrier = 0
         self._evaluated = self._touched_since = False
 
     def mark_clean(self, param: int) -> None:
@@ -44,6 +42,12 @@ class DirtyTracker:
         if self._touched(param):
             self._mark_unconfirmed([param])
         return self._generations[param]
+
+    def mark_dirty(self, params: Iterable[int]) -> None:
+        """Treat these masters as edited, whatever their shards show."""
+        for param in params:
+            self._unconfirmed.add(param)
+            self._generations[param] += 1
 
     def mark_all_dirty(self) -> None:
         """Treat every master as edited."""
@@ -68,7 +72,6 @@ class DirtyTracker:
 
     def record_barrier(self) -> None:
         """Record that all ranks are at the same point of the script."""
-        self._count_at_barrier = self._count()
         self._evaluated = self._touched_since = False
 
     def note_evaluation(self) -> None:
@@ -78,14 +81,11 @@ class DirtyTracker:
         )
         self._evaluated = True
 
-    def dirty_state(self) -> DirtyState:
-        """Report the edits to this rank's shards since the last barrier."""
+    def touched_after_evaluation(self) -> bool:
+        """Whether a shard may have been written to after an evaluation, since the last barrier."""
         if self._evaluated and not self._touched_since:
             self._touched_since = any(map(self._touched, range(len(self._params))))
-        return DirtyState(self._count() - self._count_at_barrier, self._touched_since)
-
-    def _count(self) -> int:
-        return sum(map(_torch.version, self._params))
+        return self._touched_since
 
     def _mark_unconfirmed(self, params: Collection[int]) -> None:
         for param in params:

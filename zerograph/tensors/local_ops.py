@@ -14,7 +14,7 @@ from zerograph.comm.sharder import Sharder, require_own_shard
 from zerograph.kernels.dispatch import upload
 from zerograph.sharding.mesh import MeshDim
 from zerograph.state import zero_states
-from zerograph.tensors import ops, shards
+from zerograph.tensors import history, ops, shards
 from zerograph.tensors.ops import Op
 from zerograph.tensors.shards import Shard
 from zerograph.tensors.whole_tensor import mark_whole
@@ -39,8 +39,18 @@ def refuse_leaf(tensor: Tensor) -> None:
         )
 
 
-def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run an op that works element by element."""
+def pointwise(
+    func: Function,
+    op: Op,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    is_sum_of_gradients: bool = False,
+) -> Any:
+    """Run an op that works element by element.
+
+    Autograd's sums of gradients leave no history, since each rank may have other terms.
+    """
     values = [*args, *kwargs.values()]
     operands = [value for value in values if isinstance(value, Tensor)]
     target = args[0] if op.in_place else kwargs.get("out")
@@ -67,6 +77,8 @@ def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
             shards.assign(cast(Shard, target), result)
         elif isinstance(target, Shard):
             shards.note_edit(target)
+        if isinstance(target, Shard) and not is_sum_of_gradients:
+            history.record(target, op.name, args, kwargs)
         return target
     device = None
     if op.name in ops.MAY_MOVE and reference.device != shards.local_of(reference).device:
@@ -78,8 +90,13 @@ def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
     if result is parts[0] and device in (None, reference.device):
         return args[0]
     if not isinstance(result, Tensor):
-        return type(result)([shards.like(reference, part) for part in result])
+        results = [shards.like(reference, part) for part in result]
+        for each in results:
+            history.record(each, op.name, args, kwargs)
+        return type(result)(results)
     wrapped = shards.like(reference, result, device)
+    if not is_sum_of_gradients:
+        history.record(wrapped, op.name, args, kwargs)
     if len(operands) == 1 and operands[0] is args[0]:
         rest = args[1:]
         shards.extend_recipe(reference, wrapped, lambda whole: func(whole, *rest, **kwargs))
@@ -114,6 +131,9 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     result = func(*plain_args, **{key: _plain(value) for key, value in kwargs.items()})
     if targets and op.in_place:
         shards.note_edit(*targets)
+        pairs = zip(references, args[0], strict=True)
+        edited = [t if like is not None and isinstance(t, Shard) else None for like, t in pairs]
+        history.record_each(edited, op.name, args, kwargs)
     if op.name.startswith("_amp_") and targets:
         # Each rank has looked for infinities in its own shards only.
         origin, found = targets[0]._origin, args[1]
@@ -123,7 +143,11 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     if op.in_place:
         return result and args[0]
     pairs = zip(references, result, strict=True)
-    return tuple(part if like is None else shards.like(like, part) for like, part in pairs)
+    results = tuple(part if like is None else shards.like(like, part) for like, part in pairs)
+    history.record_each(
+        [r if isinstance(r, Shard) else None for r in results], op.name, args, kwargs
+    )
+    return results
 
 
 def _take_alike_shards(lists: list[list[Any]], firsts: list[Shard]) -> bool:
@@ -165,9 +189,15 @@ def random(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) 
         shards.widen(tensor)
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     result = func(whole, *args[1:], **kwargs)
-    if not op.in_place:
-        return shards.scatter(tensor, result).requires_grad_(result.requires_grad)
-    shards.write(tensor, result)
+    if op.in_place:
+        shards.write(tensor, result)
+    else:
+        tensor = shards.scatter(tensor, result).requires_grad_(result.requires_grad)
+    # Under different seeds each rank's rows are still fair draws, but replicas would differ.
+    if tensor._origin.has_replicas:
+        history.set_to(tensor, result)
+    else:
+        history.record_fill(tensor, op.name, args[1:], kwargs)
     return tensor
 
 
@@ -221,7 +251,7 @@ def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -
         parts = [shards.local_of(tensor) for tensor in members.values()]
         parts = [part if part.numel() else part.new_zeros(1) for part in parts]
         own = torch.stack(_torch.foreach_norm(parts, order, dtype=dtype))
-        origin.require_all_ranks("takes the norm of", len(own))
+        origin.require_all_ranks("takes the norm of", *members.values())
         if mesh_dim is None:
             sharder = Sharder(sharder.all_ranks, sharder.config)
             mesh_dim = MeshDim(sharder.communicator.size)

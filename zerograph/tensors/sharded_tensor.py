@@ -8,7 +8,6 @@ where that is all it needs, and otherwise on whole copies, whose edits go back t
 
 import copy
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
@@ -19,9 +18,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.coordination.edits import History
 from zerograph.errors import UnsupportedError
 from zerograph.state import ZeroState
-from zerograph.tensors import local_ops, narrowed, ops, shards
+from zerograph.tensors import history, local_ops, narrowed, ops, shards
 from zerograph.tensors.narrowed import NarrowedParameter
 from zerograph.tensors.ops import Kind, Op
 from zerograph.tensors.shards import Link, Origin, Shard
@@ -60,6 +60,9 @@ def _torch_dispatch(
             template = next((t for t in operands if isinstance(t, Shard)), None)
             if template is not None and operands[0].shape == operands[1].shape:
                 args = [shards.average(template, term) for term in operands]
+                total = local_ops.pointwise(func, op, args, kwargs, is_sum_of_gradients=True)
+                if total is not NotImplemented:
+                    return total
         return _run(func, op, args, kwargs)
 
 
@@ -89,7 +92,8 @@ def _set_grad(tensor: "ShardedTensor", gradient: Any) -> None:
         if isinstance(gradient, ShardedView):
             gradient = gradient.full_tensor()
         if type(gradient) in (Tensor, WholeTensor) and gradient.shape == tensor.shape:
-            gradient = shards.scatter(tensor, gradient)
+            whole, gradient = gradient, shards.scatter(tensor, gradient)
+            history.set_to(gradient, whole)
     _torch.call_without_torch_function(_write_grad, (), (tensor, gradient))
 
 
@@ -131,6 +135,9 @@ class ShardedTensor(Shard):
         """Return this rank's shard. A tensor-parallel forward gets its gathered part."""
         is_split = self._origin is not None and self._origin.spec.model_parallel
         weight = shards.weight_in_forward(self) if is_split else None
+        if self._link is not None and not (local := shards.local_of(self)).is_cpu:
+            # A GPU's foreach and fused kernels would write to it without a trace.
+            _torch.count_as_written(local)
         return DTensor.to_local(weight if isinstance(weight, DTensor) else self, **options)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> Any:
@@ -172,30 +179,26 @@ class ShardedTensor(Shard):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = shards.like(self, shards.local_of(self).detach().clone())
+        history.set_to(result, self)
         vars(result).update(copy.deepcopy(public_attributes(self), memo))
         return result.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Save the whole tensor if this rank has it, and otherwise a plain `DTensor`."""
-        saved = shards.held_whole(self, exact=False) if self._origin.is_split else None
-        if saved is not None:
-            saved = saved.cpu()
-        else:
-            saved = _torch.plain_dtensor(self)
-            if self._origin.is_split:
-                warnings.warn(_ONLY_A_SHARD, stacklevel=2)
+        """Save the whole tensor if this rank has it, and otherwise a plain `DTensor`.
+
+        Pickling a shard raises unless the other ranks pickle theirs.
+        """
+        origin = self._origin
+        whole = shards.held_whole(self, exact=False) if origin.is_split else None
+        saved = _torch.plain_dtensor(self) if whole is None else whole.cpu()
         vars(saved).update(public_attributes(self))
+        if (origin.is_split and whole is None) or origin.spec.is_own_expert:
+            vars(saved)["_rendezvous"] = shards.rendezvous_of(self)
         return saved.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 # The staging of torch's asynchronous checkpoints copies the slots that the class itself names.
 ShardedTensor.__slots__ = DTensor.__slots__  # type: ignore[assignment]
-
-_ONLY_A_SHARD = (
-    "This saves only this rank's shards, which only this rank can load. For one file with whole "
-    "tensors, call zerograph.full_state_dict(model) on all ranks and save its result. For a "
-    "checkpoint with the optimizer's state, call zerograph.save."
-)
 
 
 class ShardedView(Tensor):
@@ -260,7 +263,13 @@ def adopt_masters(zero_state: ZeroState) -> None:
             origin = Origin(sharded.spec, zero_state.sharder, *groups, weight)
             cast(Any, master).__class__ = ShardedTensor
             vars(master).update(_origin=origin, _link=Link(master), _shares_version=True)
-        elif master.dtype != sharded.spec.master_dtype:
+            # The history begins with which master this is, and with its edits before a compile.
+            cell = history.cell_of(master)
+            cell.value = hash((zero_state.all_ranks.communicator.model, sharded.index, cell.value))
+            sharded.track(cell)
+            continue
+        vars(master).pop("_history", None)
+        if master.dtype != sharded.spec.master_dtype:
             master.__class__ = NarrowedParameter  # type: ignore[assignment]
     for kind in (ShardedTensor, WholeTensor, *narrowed.CLASSES):
         _torch.set_traceable(kind, False)
@@ -273,10 +282,13 @@ def release(tensor: Tensor | None) -> None:
     if not isinstance(tensor, ShardedTensor):
         return
     local, master = shards.local_of(tensor), shards.master_of(tensor)
+    earlier = History(history.value_of(tensor))
     if master is tensor and tensor._link is not None:
         tensor._link.cut()
     for name in shards.PRIVATE_ATTRIBUTES:
         vars(tensor).pop(name, None)
+    if isinstance(tensor, nn.Parameter):
+        vars(tensor)["_history"] = earlier
     tensor.__class__ = DTensor  # type: ignore[assignment]
     _torch.replace_local(tensor, local if master is tensor or master is None else local.clone())
 
@@ -366,8 +378,10 @@ def _factory(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]
         return NotImplemented
     result = func(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *args[1:], **kwargs)
     if isinstance(tensor, Shard) and result.shape == tensor.shape:
-        return shards.scatter(tensor, result).requires_grad_(result.requires_grad)
-    return mark_whole(result, ())
+        result = shards.scatter(tensor, result).requires_grad_(result.requires_grad)
+        history.record_fill(result, op.name, args[1:], kwargs)
+        return result
+    return mark_whole(result, (), is_alike=False)
 
 
 _HANDLERS = {
@@ -401,6 +415,9 @@ def _on_wholes(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, An
         if (whole := shards.weight_in_forward(source)) is None:
             if is_target := any(tensor is target for target in targets):
                 _prepare_edit(source, is_collective)
+            if is_collective and source._origin.is_split:
+                # A rank with a whole copy would enter the collective while another waits for one.
+                source._origin.require_all_ranks(f"passes to dist.{op.name}", source)
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_target):
                 whole = shards.whole(source, dtype, shared=op.kind is Kind.OTHER)
             copies.append((source, whole, -1 if is_target else _torch.version(whole)))
@@ -413,19 +430,23 @@ def _on_wholes(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, An
         result.wait()
     for source, whole, version in copies:
         if _torch.version(whole) != version:
-            if source._origin.is_split:
-                source._origin.require_all_ranks("edits")
-            if whole.shape == source.shape:
-                shards.write(source, whole)
-            else:
+            if source._origin.is_split and not is_collective:
+                source._origin.require_all_ranks("edits", source)
+            if whole.shape != source.shape:
                 _set_data(source, whole)
+                continue
+            shards.write(source, whole)
+            if op.kind is Kind.RANDOM and not source._origin.has_replicas:
+                history.record(source, op.name, args, kwargs)
+            else:
+                history.set_to(source, whole)
     if isinstance(result, np.ndarray):
         # An edit of this copy would be lost.
         result.flags.writeable = False
     for tensor in operands:
         if result is not None and values.get(id(tensor)) is result:
             return tensor
-    return mark_whole(result, operands) if copies else result
+    return mark_whole(result, operands, is_alike=op.kind is Kind.REDUCTION) if copies else result
 
 
 def _prepare_edit(tensor: Shard, is_collective: bool) -> None:
@@ -451,6 +472,11 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         shards.rebind(tensor, value)
     else:
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+        origin, is_master = tensor._origin, shards.master_of(tensor) is tensor
+        if is_master and whole.shape != tensor.shape and not origin.spec.is_own_expert:
+            # Its new elements are often random, so it gets rank 0's, as a new parameter does.
+            origin.require_all_ranks(f"gives the shape {tuple(whole.shape)} to", of_model=True)
+            whole = origin.sharder.from_first(origin.spec.name, whole)
         shards.rebind(tensor, shards.distribute(tensor, whole.detach()))
 
 
@@ -461,6 +487,8 @@ def _as_dtensors(func: Function, args: Any, kwargs: Any) -> Any:
         weight = shards.weight_in_forward(tensor) if tensor._origin else None
         return weight if isinstance(weight, DTensor) else _torch.plain_dtensor(tensor)
 
+    if args and isinstance(args[0], Shard) and args[0]._origin and ops.classify(func).in_place:
+        history.record(args[0], ops.classify(func).name, args, kwargs)
     args, kwargs = _torch.tree_map_only(Shard, plain, (args, kwargs))
     return func(*args, **kwargs)
 

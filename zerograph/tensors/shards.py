@@ -13,6 +13,7 @@ The gradient of a whole value is this rank's own, as a weight's is. A master's g
 Any other tensor's is averaged at once, and continues as a sharded gradient.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,14 +25,21 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.capture.module_state import eager_view, sees_weights
+from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
+from zerograph.coordination.edits import History
 from zerograph.coordination.group_state import GroupState
+from zerograph.coordination.rank_files import Rendezvous
 from zerograph.errors import UnsupportedError
 from zerograph.offload import files
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ShardedParam, lookup
+from zerograph.tensors import history
 
 _LONGEST_RECIPE = 8
+_rendezvous: weakref.WeakKeyDictionary[Communicator, dict[str, Rendezvous]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +58,16 @@ class Origin:
         spec = self.spec
         return bool(spec.model_parallel) or (spec.travels and spec.sharding.shard_group.size > 1)
 
+    @functools.cached_property
+    def has_peers(self) -> bool:
+        """Whether there are other ranks to compare edits with."""
+        return self.state_of_all_ranks.coordinator.channel is not None
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether other ranks hold some of this rank's elements too."""
+        return self.spec.distinct_shards < self.sharder.all_ranks.size
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
 
@@ -62,14 +80,16 @@ class Origin:
         """Return this rank's part of a whole tensor."""
         return self.spec.shard_of(whole, self.sharder.communicator.rank)
 
-    def require_all_ranks(self, verb: str, tensors: int = 1, *, of_model: bool = False) -> None:
+    def require_all_ranks(self, verb: str, *tensors: Tensor, of_model: bool = False) -> None:
         """Wait until all ranks have come to the same use of this parameter, or raise on all.
 
-        Those are the ranks that hold it, or with `of_model` also those that hold copies of it.
+        Those are the ranks that hold it, or with `of_model` also those that hold copies of it. They
+        must have computed the `tensors` alike.
         """
         name = "an expert's parameter" if self.spec.is_own_expert else f"'{self.spec.name}'"
         doing = f"a call that {verb} {name} or its gradient"
-        facts = {"The shape": str(self.spec.full_shape), "The number of tensors": str(tensors)}
+        facts = {"The shape": str(self.spec.full_shape), "The number of tensors": str(len(tensors))}
+        facts |= history.as_facts(tensors)
         others = [self.state_of_all_ranks] if of_model or self.spec.model_parallel else []
         for group_state in dict.fromkeys([self.group_state, *others]):
             group_state.assert_same_across_ranks(doing, self.sharder.communicator.timeout, facts)
@@ -110,6 +130,7 @@ class Shard(DTensor):
     _origin: Origin = cast(Origin, None)
     _link: Link | None = None
     _recipe: Recipe | None = None
+    _history: History | None = None
     # `detach` shares the master's version counter, and `data` does not.
     _shares_version = False
 
@@ -119,7 +140,9 @@ class Shard(DTensor):
         vars(tensor)["_origin"] = self._origin
 
 
-PRIVATE_ATTRIBUTES = frozenset({"_origin", "_link", "_recipe", "_shares_version"})
+PRIVATE_ATTRIBUTES = frozenset(
+    {"_origin", "_link", "_recipe", "_history", "_shares_version", "_rendezvous"}
+)
 
 
 def master_of(tensor: Shard) -> Shard | None:
@@ -157,6 +180,7 @@ def alias(tensor: Shard, *, shares_version: bool = True) -> Shard:
         result = cast(Shard, _torch.dtensor_like(tensor, local_of(tensor).detach()))
     shares_version &= tensor._shares_version
     vars(result).update(_link=tensor._link, _recipe=tensor._recipe, _shares_version=shares_version)
+    result._history = history.cell_of(tensor)
     return result
 
 
@@ -263,6 +287,27 @@ def whole(tensor: Shard, dtype: torch.dtype | None = None, *, shared: bool = Fal
     return copy
 
 
+def rendezvous_of(tensor: Shard) -> Rendezvous | None:
+    """Return what waits for the ranks with the tensor's other parts, as it is pickled."""
+    origin, sharded = tensor._origin, sharded_param_of(tensor)
+    spec, sharder = origin.spec, origin.sharder
+    communicator = sharder.all_ranks if spec.model_parallel else sharder.communicator
+    if (channel := communicator.coordinator.channel) is None:
+        return None
+    members = tuple(range(communicator.size))
+    if not (spec.model_parallel or spec.is_own_expert):
+        members = tuple(spec.sharding.shard_group.members(communicator.rank))
+    kind = f"{communicator.model}/{len(members)}/{'weights' if sharded else 'others'}"
+    known = _rendezvous.setdefault(communicator, {})
+    if kind not in known:
+        watchdog, timeout = channel.watchdog, communicator.timeout
+        known[kind] = Rendezvous(communicator.group, members, watchdog, timeout, kind)
+        if sharded is not None and not sharded.zero_state.splits_experts:
+            zero_state = weakref.proxy(sharded.zero_state)
+            known[kind].digest = lambda: zero_state.edit_digest
+    return known[kind]
+
+
 def partial_results(tensor: Shard, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """Return the number that `reduce` makes of each rank's shard, if that is not empty."""
     origin, spec = tensor._origin, tensor._origin.spec
@@ -277,7 +322,9 @@ def partial_results(tensor: Shard, reduce: Callable[[Tensor], Tensor]) -> Tensor
             known = torch.stack([reduce(part) for part in known.split(spec.rows, spec.dim)])
     count = -(-spec.shape[spec.dim] // spec.rows)
     template = _wrap(type(tensor), origin.reshaped((count,), 0), own.detach())
-    return cast(Tensor, _Gather.apply(like(template, own), known)).to(tensor.device)
+    partials = like(template, own)
+    partials._history = tensor._history
+    return cast(Tensor, _Gather.apply(partials, known)).to(tensor.device)
 
 
 def distribute(template: Shard, whole: Tensor) -> Shard:
@@ -286,7 +333,9 @@ def distribute(template: Shard, whole: Tensor) -> Shard:
     if whole.shape != template.shape:
         origin = origin.reshaped(tuple(whole.shape), 0)
     part = origin.own_part(whole).to(origin.sharder.communicator.device)
-    return _wrap(type(template), origin, part.clone(memory_format=torch.contiguous_format))
+    result = _wrap(type(template), origin, part.clone(memory_format=torch.contiguous_format))
+    history.set_to(result, whole)
+    return result
 
 
 def rebind(tensor: Shard, value: DTensor) -> None:
@@ -299,6 +348,10 @@ def rebind(tensor: Shard, value: DTensor) -> None:
         tensor._link.cut()
     tensor._link, tensor._recipe = None if sharded is None else Link(tensor), None
     origin, tensor._origin = tensor._origin, getattr(value, "_origin", tensor._origin)
+    tensor._history = History(edits=history.cell_of(tensor).edits)
+    history.set_to(tensor, value)
+    if sharded is not None:
+        sharded.track(tensor._history)
     data = _torch.dtensor_like(value, local.detach(), tensor.device)
     if sharded is None:
         _torch.replace_data(tensor, data)
@@ -360,7 +413,7 @@ def _gather(tensor: Shard, dtype: torch.dtype | None = None) -> Tensor:
         if sharded is not None and not sharded.model_parallel:
             value = sharded.read(dtype)
         else:
-            origin.require_all_ranks("reads")
+            origin.require_all_ranks("reads", tensor)
             value = origin.sharder.whole(tensor, origin.spec, dtype)
         return value.to(tensor.device)
 
@@ -414,7 +467,9 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Shard) -> Tensor:
         ctx.template = template_of(tensor)
-        return like(tensor, local_of(tensor))
+        result = like(tensor, local_of(tensor))
+        result._history = history.cell_of(tensor)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]

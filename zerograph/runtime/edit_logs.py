@@ -1,0 +1,266 @@
+"""Keeps track of one model's edits, for the ranks to compare.
+
+See [Note: edits that differ by rank] in coordination/edits.py.
+"""
+
+import contextlib
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerograph import _torch
+from zerograph.coordination.edits import Evidence, History, Report, sketch
+from zerograph.runtime.dirty_tracking import DirtyTracker
+from zerograph.sharding.layout import ParamSpec
+
+# What recurs in each step of replicas is compared by value the first time, and then this seldom.
+AUDIT_EVERY = 100
+
+_value = operator.attrgetter("value")
+
+
+class EditLog:
+    """The histories of a model's masters. Alone, it serves ranks that share no tensor."""
+
+    def __init__(self, specs: Sequence[ParamSpec], params: Sequence[Tensor], rank: int) -> None:
+        self.histories = [History() for _ in params]
+        self._specs, self._params, self._rank = specs, params, rank
+        self._settled = self.of_masters()
+        # The digest of the gradients, while they are compared too.
+        self._of_gradients: int | None = None
+
+    def digest(self) -> int:
+        """Return a number that is the same on ranks that have made the same edits."""
+        found = self.of_masters()
+        return (0 if found == self._settled else found) + (self._of_gradients or 0)
+
+    def report(self) -> Report:
+        """Describe each master, and each gradient while those are compared."""
+        report = {}
+        for param, spec in enumerate(self._specs):
+            holders = spec.sharding.data_parallel_group
+            first = holders.members(self._rank)[0] if spec.is_own_expert else 0
+            master, gradient = self._params[param], self._gradient(param)
+            report[f"'{spec.name}'", first] = self._evidence(master, self.histories[param])
+            if self._of_gradients is not None and gradient is not None:
+                history = getattr(gradient, "_history", None) or History()
+                report[f"the gradient of '{spec.name}'", first] = self._evidence(gradient, history)
+        return report
+
+    def settle(self) -> None:
+        """Record that the ranks agree."""
+        self._settled = self.of_masters()
+
+    @contextlib.contextmanager
+    def with_gradients(self) -> Iterator[None]:
+        """Compare the gradients too inside the block, which all ranks enter at the same point."""
+        self.look()
+        self._of_gradients = self._digest_gradients()
+        try:
+            yield
+        finally:
+            self._of_gradients = None
+
+    def look(self) -> None:
+        """Find the edits that have not recorded themselves."""
+
+    def begin_use(self) -> None:
+        """Note that a forward or a backward begins."""
+
+    def end_use(self, *, of_backward: bool) -> None:
+        """Note that a forward or a backward has ended."""
+
+    def note_gradients(self, trainable: Iterable[int]) -> None:
+        """Note that all ranks have the same gradients, at the end of a backward."""
+
+    def note_update(self) -> None:
+        """Note that all ranks have changed the masters together, as in an optimizer's step."""
+
+    def of_masters(self) -> int:
+        """Hash the masters' histories."""
+        return hash(tuple(map(_value, self.histories)))
+
+    def _gradient(self, param: int) -> Tensor | None:
+        """Return the gradient, unless it is this rank's own sum that waits for its reduction."""
+        gradient = self._params[param].grad
+        return None if hasattr(type(gradient), "stands_in") else gradient
+
+    def _digest_gradients(self) -> int:
+        return 0
+
+    def _evidence(self, tensor: Tensor, history: History) -> Evidence:
+        return Evidence(history.value, history.edits)
+
+
+class ShardLog(EditLog):
+    """The log of sharded tensors, whose ops write their own histories."""
+
+    def __init__(self, specs: Sequence[ParamSpec], params: Sequence[Tensor], rank: int) -> None:
+        super().__init__(specs, params, rank)
+        self._experts = [param for param, spec in enumerate(specs) if spec.is_own_expert]
+        self._updates = 0
+
+    def settle(self) -> None:
+        """Give the ranks' own experts, whose histories may differ, a common one to go on from."""
+        for param in self._experts:
+            self.histories[param].value = hash((param, self._updates))
+        super().settle()
+
+    def note_update(self) -> None:
+        """Count the step in each master's history, which then differs from an earlier copy's."""
+        self._updates += 1
+        for history in self.histories:
+            history.value = hash((history.value,))
+
+    def note_gradients(self, trainable: Iterable[int]) -> None:
+        """Count the backward in each gradient's history, which shows a one-sided `zero_grad`."""
+        for param in trainable:
+            if (gradient := self._params[param].grad) is not None:
+                if (history := getattr(gradient, "_history", False)) is None:
+                    vars(gradient)["_history"] = History(hash((0, param, self._updates)))
+                elif history:
+                    history.value = hash((history.value, param, self._updates))
+
+    def _digest_gradients(self) -> int:
+        histories = [getattr(master.grad, "_history", None) for master in self._params]
+        values = tuple(history.value for history in histories if history)
+        return hash(values) if values else 0
+
+
+class _Mark(NamedTuple):
+    """A plain gradient as the latest backward has left it, and how many have added to it."""
+
+    gradient: weakref.ref[Tensor]
+    version: int
+    backwards: int
+
+
+class ReplicaLog(EditLog):
+    """The log at stage 0, where a tensor's version and copy-on-write show that it was written to.
+
+    A master's history is then a hash of its sketch. Gradients are written to in most steps, as by
+    clipping, and a sketch takes a pass and a wait for the device. So their digest says only which
+    were written to how often, unless that pattern is new or due for an audit.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[ParamSpec],
+        params: Sequence[Tensor],
+        rank: int,
+        dirty_tracker: DirtyTracker,
+    ) -> None:
+        super().__init__(specs, params, rank)
+        self._dirty_tracker = dirty_tracker
+        self._versions = [-1] * len(params)
+        self._marks: dict[int, _Mark] = {}
+        self._patterns: Counter[int] = Counter()
+        self._pattern: int | None = None
+        self._steps = 0
+        # Kernels take writable pointers to the weights that they read.
+        self._is_in_use = False
+        self._watch_masters()
+
+    def settle(self) -> None:
+        if self._of_gradients and self._pattern is not None:
+            self._patterns[self._pattern] += 1
+            self._pattern = None
+        if self.of_masters() != self._settled:
+            for history in self.histories:
+                history.value = history.edits = 0
+            super().settle()
+
+    def look(self) -> None:
+        self._sketch_masters(self._watch_masters())
+
+    def begin_use(self) -> None:
+        self.look()
+        self._is_in_use = True
+
+    def end_use(self, *, of_backward: bool) -> None:
+        # What changes masters inside a backward is an optimizer in a gradient hook.
+        written = self._watch_masters()
+        self._is_in_use = False
+        if not of_backward:
+            self._sketch_masters(written)
+
+    def note_gradients(self, trainable: Iterable[int]) -> None:
+        earlier, self._marks = self._marks, {}
+        for param in trainable:
+            if type(gradient := self._params[param].grad) is Tensor and not gradient.is_sparse:
+                mark = earlier.get(param)
+                backwards = mark.backwards if mark and mark.gradient() is gradient else 0
+                version = _torch.version(gradient)
+                self._marks[param] = _Mark(weakref.ref(gradient), version, backwards + 1)
+                _torch.watch_for_writes(gradient)
+
+    def note_update(self) -> None:
+        """Trust the step, apart from an audit of all values, which finds whatever left no trace."""
+        self._watch_masters()
+        if self._marks:
+            if self._steps % AUDIT_EVERY == 0:
+                self._sketch_masters(range(len(self._params)))
+            self._steps += 1
+
+    def _watch_masters(self) -> list[int]:
+        """List the masters that were written to since the last call, and watch those again."""
+        versions, unwatched = _torch.writes_of(self._params)
+        for param in unwatched:
+            _torch.watch_for_writes(_torch.local_tensor(self._params[param]))
+        self._dirty_tracker.mark_dirty(unwatched)
+        written = set(() if self._is_in_use else unwatched)
+        if versions != self._versions:
+            written.update(p for p, version in enumerate(versions) if version != self._versions[p])
+        self._versions = versions
+        return sorted(written)
+
+    def _sketch_masters(self, params: Sequence[int]) -> None:
+        params = [param for param in params if self._specs[param].numel]
+        sketches = _sketches([self._params[param] for param in params])
+        for param, found in zip(params, sketches, strict=True):
+            self.histories[param].value = _hash(found)
+            self.histories[param].edits += 1
+
+    def _digest_gradients(self) -> int:
+        gradients = [self._gradient(param) for param in range(len(self._params))]
+        ages, written = [], {}
+        for param, gradient in enumerate(gradients):
+            if gradient is None or gradient.is_sparse:
+                continue
+            mark, version = self._marks.get(param), _torch.version(gradient)
+            if mark is None or mark.gradient() is not gradient:
+                written[param] = -1
+                continue
+            ages.append(mark.backwards)
+            if version != mark.version or _torch.may_be_written(gradient):
+                written[param] = version - mark.version
+        if not (ages or written):
+            return 0
+        pattern = self._pattern = hash(tuple(written.items()))
+        if len(written) >= len(ages):
+            # Clipping is the same pattern whichever parameters have gradients.
+            self._pattern = hash(frozenset(written.values()))
+        is_due = self._patterns[self._pattern] % AUDIT_EVERY == 0
+        sketches = _sketches([gradients[param] for param in written] if is_due else [])
+        return hash((pattern, *ages, *map(_hash, sketches)))
+
+    def _evidence(self, tensor: Tensor, history: History) -> Evidence:
+        return Evidence(_sketches([tensor])[0], history.edits)
+
+
+def _sketches(tensors: Sequence[Tensor | None]) -> list[tuple[float, ...]]:
+    with _torch.outside_autograd():
+        found = [sketch(_torch.local_tensor(tensor)) for tensor in tensors if tensor is not None]
+        if not found:
+            return []
+        return list(map(tuple, torch.stack([each.to(found[0].device) for each in found]).tolist()))
+
+
+def _hash(numbers: tuple[float, ...]) -> int:
+    # Python hashes a NaN by its address.
+    return hash(tuple(number if number == number else 0.0 for number in numbers))
