@@ -190,8 +190,15 @@ def test_lazy_logits_are_differentiable_and_raise_after_a_step(world):
         return outputs[-1].loss + (outputs[-1].logits.float().square().mean() if step == 0 else 0)
 
     outputs = []
-    world.check(llama(), plain_loop(loss, steps=2), memory_limit="20MiB", window=3)
-    with pytest.raises(zerograph.StaleScheduleError, match=r"logits.*'lm_head\.weight'"):
+    model = world.check(llama(), plain_loop(loss, steps=2), memory_limit="20MiB", window=3)
+    stale = pytest.raises(zerograph.StaleScheduleError, match=r"logits.*'lm_head\.weight'")
+    with stale:
+        outputs[-1].logits.argmax()
+    loss(model, 1, world.rank)
+    with pytest.raises(zerograph.UnsupportedError, match="register_hook"):
+        outputs[-1].logits.register_hook(print)
+    model.lm_head.weight.data[-1:].add_(1)
+    with stale:
         outputs[-1].logits.argmax()
 
 

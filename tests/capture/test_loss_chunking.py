@@ -15,6 +15,7 @@ from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, data, plain_loop
 from zerograph.capture import chunked_loss, loss_chunking
+from zerograph.kernels.cross_entropy import Transform
 
 
 @contextlib.contextmanager
@@ -168,3 +169,85 @@ def test_the_backward_holds_no_logits_and_the_head_travels_once(world, backend):
     assert max(saved) < 256 * 4096 / 8
     nodes = [line for line in str(zerograph.explain(model)).splitlines() if "lm_head" in line]
     assert [sum(op in line for line in nodes) for op in ("all_gather", "reduce_scatter")] == [1, 1]
+
+
+def test_the_heads_gradient_in_bf16_is_as_exact_as_the_plain_losss():
+    torch.manual_seed(0)
+    hidden, labels = (torch.randn(16384, 16) + 1).bfloat16(), torch.randint(3, (16384,))
+    head = nn.Linear(16, 32).bfloat16()
+
+    def gradients(dtype, loss_of):
+        weight, bias = (p.detach().to(dtype).requires_grad_() for p in head.parameters())
+        loss_of(weight, bias, F.linear(hidden.to(dtype), weight, bias)).div(12345).backward()
+        return weight.grad.double(), bias.grad.double()
+
+    def plain(weight, bias, logits):
+        return F.cross_entropy(
+            logits.to(torch.promote_types(logits.dtype, torch.float32)), labels, reduction="sum"
+        )
+
+    def chunked(*tensors):
+        return chunked_loss.summed_loss(hidden, *tensors, labels, labels >= 0, Transform())
+
+    exact, usual = gradients(torch.float64, plain), gradients(torch.bfloat16, plain)
+    for truth, theirs, ours in zip(exact, usual, gradients(torch.bfloat16, chunked), strict=True):
+        assert (ours - truth).norm() <= max(1.2 * (theirs - truth).norm(), 2e-3 * truth.norm())
+
+
+class WithItsLogits(Classifier):
+    """Returns the head's result and a function of it, which is what the loss gets."""
+
+    def forward(self, x, labels, inside=None):
+        product = self.logits(x)
+        logits = 3 * torch.tanh(product.float())
+        if inside == "before":
+            product.register_hook(halve_odd_classes)
+        loss = flat(logits, labels)
+        if inside == "after":
+            logits.register_hook(halve_odd_classes)
+        return loss, logits
+
+
+def halve_odd_classes(gradient):
+    return gradient / (1 + torch.arange(gradient.shape[-1]) % 2)
+
+
+@pytest.mark.parametrize("capture", ["model", "blocks"])
+@on_ranks(2)
+def test_hooks_on_the_logits_get_the_losss_gradient(world, capture):
+    def loss(model, step, rank):
+        labels = tokens(step, rank, length=5) % 11
+        inside = {4: "before", 5: "after"}.get(step)
+        loss, logits = model(data(step, rank, shape=(2, 5, 6)), labels, inside)
+        if step in (1, 2):
+            logits.register_hook(halve_odd_classes)
+        if step == 2:
+            loss = loss + logits.square().mean()
+        if step == 3 and rank == world.rank:
+            logits.retain_grad()
+            retained.append((logits, *torch.autograd.grad(loss, logits, retain_graph=True)))
+            logits.grad = None
+        return loss
+
+    retained = []
+    with small_chunks() as shapes:
+        world.check(WithItsLogits(None), plain_loop(loss, steps=6), capture=capture)
+    (theirs, expected), (ours, found) = retained
+    torch.testing.assert_close((found, ours.grad), (expected, theirs.grad * world.size))
+    assert shapes
+
+
+@on_ranks(1)
+def test_a_language_models_logits_take_a_hook_and_a_bypassed_hook_raises(world):
+    def loss(model, step, rank):
+        output = model(input_ids=tokens(step), labels=tokens(step), output_hidden_states=True)
+        output.logits.register_hook(halve_odd_classes)
+        return output.loss
+
+    with small_chunks() as shapes:
+        model = world.check(build("llama"), plain_loop(loss, steps=1), window=3)
+        output = model(input_ids=tokens(0), labels=tokens(0), output_hidden_states=True)
+    output.hidden_states[1].retain_grad()
+    with pytest.raises(zerograph.UnsupportedError, match="capture='blocks'"):
+        output.loss.backward()
+    assert shapes

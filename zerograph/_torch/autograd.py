@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -47,6 +48,17 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def running_custom_function() -> Any:
+    """The node of the custom autograd function whose backward is running on this thread, if any."""
+    node = torch._C._current_autograd_node()
+    return node if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+
+
+def can_hook_saved_tensors() -> bool:
+    """Whether saved-tensor hooks are allowed, which they are not under `torch.func.grad`."""
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())
+
+
 def is_foreign_thread() -> bool:
     """Whether C++ code has started this thread, as autograd does for each device."""
     return isinstance(threading.current_thread(), threading._DummyThread)
@@ -85,6 +97,38 @@ def set_first_gradient_hook(tensor: Tensor, hook: Callable[[Any], Any] | None) -
     if hook is not None:
         hooks[_OWN_HOOK] = torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-untyped-call]
     hooks.update(users)
+
+
+class _NoticingHooks(OrderedDict[int, Any]):
+    notice: Callable[[], None]
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        self.notice()
+        super().__setitem__(key, hook)
+
+
+def before_gradient_hook(tensor: Tensor, callback: Callable[[], None]) -> None:
+    """Call this whenever a tensor that is no leaf is about to get a hook, or now if it has one."""
+    if tensor._backward_hooks is not None:
+        callback()
+        return
+    hooks = _NoticingHooks()
+    hooks.notice, tensor._backward_hooks = callback, hooks
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+
+
+def rng_state(device: torch.device) -> Tensor:
+    """Return the states of the host's random generator and of the device's, as one byte tensor."""
+    host = torch.get_rng_state()
+    return torch.cat([host, torch.cuda.get_rng_state(device)]) if device.type == "cuda" else host
+
+
+def set_rng_state(state: Tensor, device: torch.device) -> None:
+    """Restore what `rng_state` has returned."""
+    size = len(torch.get_rng_state())
+    torch.set_rng_state(state[:size].clone())
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(state[size:].clone(), device)
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:

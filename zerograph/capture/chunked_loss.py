@@ -2,7 +2,8 @@
 
 Each chunk makes its gradients at once, so the op takes the three matrix products of the plain
 forward and backward, and saves the gradients where those would save the logits. The backward only
-scales them, and reads no weight.
+scales them, and reads no weight. The chunks add up the head's gradient in fp32, so it is rounded
+once at any length, as that of one large product is.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from zerograph.kernels.cross_entropy import Transform, cross_entropy
+from zerograph.mm_accumulate import can_add_to
 from zerograph.passes.measure_costs import OP_COSTS
 
 # Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows.
@@ -81,12 +83,22 @@ def _chunked_loss(
             mask = counts.to(gradient.dtype)
             if wanted[0]:
                 torch.mm(gradient, weight, out=of_hidden[part]).mul_(mask[:, None])
+            if not can_add_to(of_weight.dtype, gradient.dtype, gradient.device) and any(wanted[1:]):
+                gradient, mask = gradient.to(of_weight.dtype), mask.to(of_weight.dtype)
             if wanted[1]:
-                of_weight.addmm_(gradient.t(), inputs * mask[:, None], beta=int(start > 0))
+                _add_product(of_weight, gradient.t(), inputs * mask[:, None], beta=int(start > 0))
             if wanted[2]:
-                of_bias += mask @ gradient
+                _add_product(of_bias[None], mask[None], gradient, beta=1)
             del gradient
     return total, of_hidden, of_weight, of_bias
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    """Add a product to an fp32 sum, without rounding it to the factors' dtype first."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
 def _allocate(
@@ -96,7 +108,7 @@ def _allocate(
     return (
         hidden.new_empty((), dtype=wide),
         hidden.new_empty(hidden.shape if wanted[0] else 0),
-        weight.new_empty(weight.shape if wanted[1] else 0),
+        weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide),
         weight.new_empty(weight.shape[0] if wanted[2] else 0, dtype=wide),
     )
 

@@ -33,23 +33,29 @@ class Head(NamedTuple):
     dtypes: tuple[torch.dtype, torch.dtype]  # of the product, and of the result
     steps: tuple[Step, ...]
 
-    def promise(self, hidden: Tensor, inputs: Sequence[Any]) -> Tensor:
-        """Wrap the head's input as the logits."""
+    def promise(self, hidden: Tensor, checksum: Tensor, inputs: Sequence[Any]) -> Tensor:
+        """Wrap the head's input as the logits. The checksum is that of the forward's weights."""
         zero_state, params = resolve_param_ids(param_id_of(inputs[p]) for p in self.handles)
         masters = [zero_state.params[param] for param in params]
-        versions, spec = list(map(_torch.version, masters)), zero_state.layout.specs[params[0]]
-        records = torch.is_grad_enabled()
+        watched, spec = [hidden, *masters], zero_state.layout.specs[params[0]]
+        versions, records = list(map(_torch.version, watched)), torch.is_grad_enabled()
 
-        def compute() -> Tensor:
-            if list(map(_torch.version, masters)) != versions:
+        def require(is_unchanged: bool) -> None:
+            if not is_unchanged:
                 raise StaleScheduleError(
                     f"Under this 'memory_limit' the logits are computed at their first use, and "
-                    f"'{spec.name}' has changed since the forward. Use them before the optimizer's "
-                    "step, or raise the limit."
+                    f"'{spec.name}' or its input is not what the forward had. Use them before the "
+                    "optimizer's step or any other edit, or raise the limit."
                 )
+
+        def compute() -> Tensor:
+            require(list(map(_torch.version, watched)) == versions)
             with torch.set_grad_enabled(records), torch.autocast(hidden.device.type, enabled=False):
-                wholes = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in masters)
-                logits = F.linear(*(tensor.to(self.dtypes[0]) for tensor in (hidden, *wholes)))
+                wholes = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in masters]
+                weights = [whole.to(spec.dtype) for whole in wholes]
+                # No version counter sees an edit through `data`, or one of another rank's rows.
+                require(torch.equal(_checksum(*weights), checksum))
+                logits = F.linear(*(tensor.to(self.dtypes[0]) for tensor in (hidden, *weights)))
                 for step in self.steps:
                     logits = step(logits)
             return logits
@@ -60,10 +66,30 @@ class Head(NamedTuple):
         )
 
 
+def with_promises(heads: Sequence[Head], outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+    """Turn what a graph has returned into its original results, with promises for the logits."""
+    results, checksums = outputs[: -len(heads)], outputs[-len(heads) :]
+    for head, checksum in zip(heads, checksums, strict=True):
+        results[head.result] = head.promise(results[head.result], checksum, inputs)
+    return results
+
+
+def _checksum(*weights: Tensor) -> Tensor:
+    """Add up the bits of each row and column, as integers, whose sums do not depend on order."""
+    sums = []
+    for weight in weights:
+        bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
+        sums += (bits.sum(dim, dtype=torch.int16) for dim in (0, 1))
+    return torch.cat(sums)
+
+
 def return_inputs_of_heads(module: fx.GraphModule) -> list[Head]:
-    """Make a Dynamo graph with a cross entropy return each head's input in place of its logits."""
-    graph, heads = module.graph, []
-    if not any(node.target is F.cross_entropy for node in graph.nodes):
+    """Make a Dynamo graph with a cross entropy return each head's input in place of its logits.
+
+    The checksums of the heads' weights follow its results.
+    """
+    graph, heads, checksums = module.graph, [], []
+    if not loss_chunking.has_chunkable_loss(graph):
         return []
     output, placeholders = graph.output_node(), graph.find_nodes(op="placeholder")
     results: list[Any] = list(_torch.tree_leaves(output.args[0]))
@@ -85,7 +111,9 @@ def return_inputs_of_heads(module: fx.GraphModule) -> list[Head]:
             handles = tuple(placeholders.index(read.args[0]) for read in reads)
             heads.append(Head(position, handles, (product.dtype, value.dtype), tuple(steps)))
             results[position] = hidden
-    output.args = (tuple(results),)
+            with graph.inserting_before(node):
+                checksums.append(graph.call_function(_checksum, tuple(reads)))
+    output.args = ((*results, *checksums),)
     module.recompile()
     return heads
 
@@ -142,6 +170,11 @@ def _use(func: Any, args: Any, kwargs: Any) -> Any:
     name = func.__name__
     if name in _METADATA or (name == "__get__" and func.__self__.__name__ in _ATTRIBUTES):
         return _torch.call_without_torch_function(func, (), args, kwargs)
+    if name in ("register_hook", "retain_grad"):
+        raise UnsupportedError(
+            f"Under this 'memory_limit' the loss is computed without the logits, so their {name} "
+            "would miss its gradient. Call it inside the forward, or raise the limit."
+        )
     if name == "float" and args[0]._logits is None:
         # Accelerate does this to all outputs of a forward under autocast.
         lazy, meta = args[0], torch.empty(args[0].shape, dtype=torch.float32, device="meta")

@@ -22,8 +22,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
 from zerograph.capture.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, summed_loss
+from zerograph.capture.output_hooks import HookWatch, reroutable
 from zerograph.kernels.cross_entropy import Transform
 from zerograph.passes import ir
+from zerograph.runtime.eager import user_hooks_saved_tensors
 
 # Below these, the logits are no large part of a step's memory.
 FEWEST_CLASSES, FEWEST_LOGITS = 256, 1 << 19
@@ -33,6 +35,9 @@ _RESHAPES = "view", "reshape", "flatten"
 
 # The sum of the losses for a head's plain result, targets, counted tokens and transform.
 SummedLoss = Callable[[Tensor, Tensor, Tensor, Transform], Tensor]
+
+
+Step = Callable[[Tensor], Tensor]
 
 
 def _in_order(numbers: Tensor) -> Tensor:
@@ -50,6 +55,8 @@ class _Logits:
         tokens: Makes a tensor of this one's shape, without the classes, that numbers its tokens.
         class_dim: The dimension of the classes, counted from the end.
         is_linear: Whether the head is one call of `linear`.
+        watches: In eager code, one for each tensor from the head's result to this one, with the
+            function that makes this one's values of that one's.
     """
 
     summed_loss: SummedLoss
@@ -60,14 +67,15 @@ class _Logits:
     transform: Transform = Transform()  # noqa: RUF009, it is immutable
     class_dim: int = -1
     is_linear: bool = False
+    watches: tuple[tuple[HookWatch, Step], ...] = ()
 
 
 class LossChunking(TorchFunctionMode):
     """Follows the results of linear layers, and replaces a cross entropy of one."""
 
-    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, *, is_eager: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._applies = applies
+        self._is_eager = is_eager
         self._known: dict[int, tuple[weakref.ref[Tensor], _Logits]] = {}
 
     def follow(self, result: Tensor, width: int, loss: SummedLoss, operands: Any = None) -> None:
@@ -82,7 +90,8 @@ class LossChunking(TorchFunctionMode):
             return
         if isinstance(result, DTensor):
             return
-        self._note(result, _Logits(loss, width, operands, weakref.ref(result)))
+        watches = ((HookWatch(result), _in_order),) if self._is_eager else ()
+        self._note(result, _Logits(loss, width, operands, weakref.ref(result), watches=watches))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -92,9 +101,10 @@ class LossChunking(TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         found = self._find(args[0]) if args else None
-        is_loss = func is F.cross_entropy and self._applies()
-        if is_loss and found and (loss := _chunked(found, *args, **kwargs)) is not None:
-            return loss
+        if func is F.cross_entropy and found and self._applies(found):
+            if (loss := _chunked(found, *args, **kwargs)) is None:
+                return func(*args, **kwargs)
+            return _reroutable(found, loss, args, kwargs) if self._is_eager else loss
         result = func(*args, **kwargs)
         if _writes(name, args, kwargs):
             self._known.clear()
@@ -110,8 +120,29 @@ class LossChunking(TorchFunctionMode):
                 self._follow_sum(found, result, *args)
             elif (derived := _derive(found, name, result, args, kwargs)) is not None:
                 plain = found.plain()
-                self._note(result, replace(derived, plain=lambda: plain))
+                watches = self._watches_of(result, found, func, args[1:], kwargs)
+                self._note(result, replace(derived, plain=lambda: plain, watches=watches))
         return result
+
+    def _applies(self, found: _Logits) -> bool:
+        """Whether a loss may pass these logits by.
+
+        A hook on them needs the loss's gradient, and a checkpoint's recomputation has no mode.
+        """
+        is_hooked = any(watch.is_hooked for watch, _ in found.watches)
+        return not (self._is_eager and (is_hooked or user_hooks_saved_tensors()))
+
+    def _watches_of(
+        self, result: Tensor, source: _Logits, func: Any, others: Any, kwargs: Any
+    ) -> tuple[tuple[HookWatch, Step], ...]:
+        if not self._is_eager:
+            return ()
+
+        def then(step: Step) -> Step:
+            return lambda values: func(step(values), *others, **kwargs)
+
+        earlier = ((watch, then(step)) for watch, step in source.watches)
+        return *earlier, (HookWatch(result), _in_order)
 
     def can_be_lazy(self, tensor: Tensor) -> bool:
         """Whether the tensor is a pointwise function of a linear layer's result."""
@@ -127,12 +158,17 @@ class LossChunking(TorchFunctionMode):
         """Follow a bias that is added after the product."""
         if found.operands is None or found.plain() is not logits or not isinstance(term, Tensor):
             return
+        if not self._applies(found):
+            return
         if result.dtype != logits.dtype or not 0 < term.dim() <= logits.dim():
             return
         if all(_torch.is_known(n == logits.shape[-1]) for n in (term.numel(), term.shape[-1])):
             hidden, weight, bias = found.operands
             total = term.flatten() if bias is None else bias + term.flatten()
             self._follow_product(result, hidden, weight, total)
+            if (head := self._find(result)) is not None and result is not logits:
+                watches = self._watches_of(result, found, torch.add, (term,), {})
+                self._note(result, replace(head, watches=watches))
 
     def _note(self, tensor: Tensor, logits: _Logits) -> None:
         # An entry must not outlive its tensor, since it keeps the head's input and result alive.
@@ -161,6 +197,8 @@ def _writes(name: str, args: Any, kwargs: Any) -> bool:
 def _derive(found: _Logits, name: str, result: Tensor, args: Any, kwargs: Any) -> _Logits | None:
     """Describe the result of an op on logits, if it still is a function of the head's result."""
     source, (scale, cap) = args[0], found.transform
+    if not result.requires_grad:
+        return None
     if name in _CASTS:
         is_exact = result.is_floating_point() and result.dtype.itemsize >= source.dtype.itemsize
         return found if is_exact and result.device == source.device else None
@@ -237,10 +275,35 @@ def _chunked(
     return loss if is_widened else loss.to(logits.dtype)
 
 
+def _reroutable(found: _Logits, loss: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """Let a hook that the logits get later have the plain loss's gradient."""
+    watches, others = found.watches, [_own_copy(argument) for argument in args[1:]]
+
+    def values() -> list[Tensor | None]:
+        known = ((watch.values(), step) for watch, step in reversed(watches))
+        return [next((step(tensor) for tensor, step in known if tensor is not None), None)]
+
+    def plain_loss(logits: Tensor) -> list[Tensor]:
+        return [F.cross_entropy(logits, *others, **kwargs)]
+
+    return reroutable([loss], args[:1], [watch for watch, _ in watches], values, plain_loss)[0]
+
+
+def _own_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def name_default_loss(module: Any) -> None:
     """Spare a transformers model the log message that would break its graph before the loss."""
     if hasattr(type(module), "loss_function") and vars(module).get("loss_type", "") is None:
         module.loss_type = "ForCausalLM"
+
+
+def has_chunkable_loss(graph: fx.Graph) -> bool:
+    """Whether a Dynamo graph has a cross entropy, and no gradient hook for chunks to pass by."""
+    names = {getattr(node.target, "__name__", node.target) for node in graph.nodes}
+    has_hook = any(str(name).lstrip("_").startswith("register_hook") for name in names)
+    return not has_hook and any(node.target is F.cross_entropy for node in graph.nodes)
 
 
 @contextlib.contextmanager
@@ -248,7 +311,7 @@ def chunking_losses_of(module: fx.GraphModule) -> Iterator[None]:
     """Make a Dynamo graph that has a cross entropy run under the mode, while it is traced."""
     with contextlib.ExitStack() as stack:
         graph = module.graph
-        if any(node.target is F.cross_entropy for node in graph.nodes):
+        if has_chunkable_loss(graph):
 
             def begin() -> None:
                 stack.enter_context(LossChunking())
