@@ -302,3 +302,21 @@ def test_a_backward_that_raises_alike_after_steady_steps_keeps_the_earlier_gradi
         loss.backward()
     zerograph.full_state_dict(model)
     torch.testing.assert_close(whole(first.grad), expected)
+
+
+@on_ranks(2)
+def test_an_order_that_comes_after_the_first_step_is_planned_too(world):
+    """That is a vision tower's, if the first batch has no image."""
+    routes = [(2, 3, 4)] + [(0, 1, 2, 3, 4)] * 3 + [(2, 3, 4)] * 3
+    departures = []
+
+    def loss(model, step, rank):
+        output = model(data(step, rank), routes[step])
+        if hasattr(model, "no_sync"):
+            departures.append(runtime_of(model).executor.departure is not None)
+        return output.square().mean()
+
+    model = world.check(Routed(), plain_loop(loss, len(routes), lr=0.01), captured=False, window=3)
+    assert departures == [True, True, True, False, True, True, False]
+    # The forward and the backward were each planned for two orders, and once for each.
+    assert zerograph.explain(model).epoch == 4

@@ -1,13 +1,16 @@
 """Keeps the execution order for each kind of forward and backward, and corrects a wrong guess."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zerograph.compile_log import CompileLog
 from zerograph.runtime.tensor_executor import TensorExecutor
 from zerograph.schedule.nodes import Direction, Piece
 from zerograph.schedule.order import ExecutionOrder, order_of
+
+# A model that picks its modules by the data has no order that would be worth planning.
+_MOST_ORDERS = 4
 
 
 @dataclass
@@ -18,11 +21,15 @@ class _Planned:
         is_guess: Whether it comes from the module tree, and has not yet been compared with a run.
         was_followed: Whether the latest run followed its schedule exactly, with no other
             collectives between.
+        known: The orders that have been planned so far.
+        missed: The order of the latest run, if that left the schedule.
     """
 
     order: ExecutionOrder
     is_guess: bool = True
     was_followed: bool = False
+    known: list[ExecutionOrder] = field(default_factory=list)
+    missed: ExecutionOrder | None = None
 
 
 class Ran(NamedTuple):
@@ -75,24 +82,38 @@ class Orders:
         self.ran[direction] = Ran(planned.order, executor.pieces, micro_batches)
 
     def end(self, *, keep_weights: bool) -> None:
-        """Finish the schedule. After an order's first run, plan again if that run differed."""
+        """Finish the schedule, and plan again if the first run, or two in a row, differed."""
         executor, planned, self._running = self._executor, self._running, None
         executor.end(keep_weights=keep_weights)
         pieces, executor.pieces = executor.pieces, []
         if planned is None:
             return
         planned.was_followed = executor.is_exact and executor.interruptions() == self._interruptions
-        if not planned.is_guess:
+        missed, planned.missed = planned.missed, None
+        if not planned.is_guess and executor.departure is None:
             return
-        planned.is_guess, guess = False, planned.order
-        met = order_of(executor.layout, guess.direction, pieces)
-        if not met.equals(guess):
+        met = order_of(executor.layout, planned.order.direction, pieces)
+        if planned.is_guess or (missed is not None and met.equals(missed)):
+            planned.is_guess = False
+            self._switch(planned, met)
+        else:
+            planned.missed = met
+
+    def _switch(self, planned: _Planned, met: ExecutionOrder) -> None:
+        """Schedule the next runs for this order."""
+        executor, before = self._executor, planned.order
+        known = next((order for order in (before, *planned.known) if order.equals(met)), None)
+        if known is None and len(planned.known) == _MOST_ORDERS:
+            return
+        if known is None:
             self._make_room_for(met)
-            planned.order = met
-            self.ran[met.direction] = self.ran[met.direction]._replace(order=met)
-        if executor.departure is not None and not met.has_units_of(guess):
-            self.epoch += 1
-            self._log.new_order(met.direction, executor.departure.describe(executor.layout))
+            if executor.departure is not None and not met.has_units_of(before):
+                self.epoch += 1
+                self._log.new_order(met.direction, executor.departure.describe(executor.layout))
+        planned.order = known or met
+        if planned.order not in planned.known:
+            planned.known.append(planned.order)
+        self.ran[met.direction] = self.ran[met.direction]._replace(order=planned.order)
 
     def abandon(self) -> None:
         """Give up the running schedule, and learn nothing from this run."""
