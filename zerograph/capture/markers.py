@@ -16,9 +16,18 @@ def _never_runs() -> UnsupportedError:
     )
 
 
+def _metadata(description: str) -> tuple[list[int], dict[str, Any]]:
+    device, dtype, *shape = description.split()
+    return list(map(int, shape)), {"dtype": getattr(torch, dtype), "device": device}
+
+
 @torch.library.custom_op("zerograph::read", mutates_args=())
 def _read(handle: Tensor, description: str) -> Tensor:
-    raise _never_runs()
+    if not torch.compiler.is_compiling():
+        raise _never_runs()
+    # To guard on `hasattr(model, "dtype")`, Dynamo runs that property, which looks at a weight.
+    shape, options = _metadata(description)
+    return torch.zeros((), **options).expand(shape)
 
 
 @torch.library.custom_op("zerograph::reduce", mutates_args=())
@@ -28,8 +37,8 @@ def _reduce(gradient: Tensor, handle: Tensor) -> Tensor:
 
 @_read.register_fake
 def _(handle: Tensor, description: str) -> Tensor:
-    device, dtype, *shape = description.split()
-    return handle.new_empty(list(map(int, shape)), dtype=getattr(torch, dtype), device=device)
+    shape, options = _metadata(description)
+    return handle.new_empty(shape, **options)
 
 
 @_reduce.register_fake
