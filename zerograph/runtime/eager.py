@@ -5,7 +5,8 @@ as one bucket. What autograd would save of a weight is replaced by a note of whe
 """
 
 import contextlib
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +19,19 @@ from zerograph.runtime.all_gather import Weight
 from zerograph.runtime.core import Runtime, refuse_double_backward
 from zerograph.runtime.dirty_tracking import Versions
 
+_READ = "zerograph_weights"
+
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runtime: Runtime, unit: int, params: list[int], *_: Tensor) -> Any:
+    def forward(ctx: Any, runtime: Runtime, weights: Mapping[int, Tensor], *_: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.zerograph_runtime, ctx.unit, ctx.params = runtime, unit, params
+        ctx.zerograph_runtime, ctx.params = runtime, list(weights)
         ctx.versions = runtime.versions(())
-        return tuple(map(runtime.gatherer.weight, params))
+        outputs = tuple(weight.detach() for weight in weights.values())
+        if _torch.can_hook_saved_tensors():
+            ctx.save_for_backward(*outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
@@ -35,8 +41,33 @@ class _Attach(torch.autograd.Function):
         runtime.enter_backward()
         present = {p: g for p, g in zip(ctx.params, gradients, strict=True) if g is not None}
         if present:
-            runtime.executor.add_gradients(ctx.unit, present)
-        return (None,) * (3 + len(gradients))
+            runtime.executor.add_gradients(runtime.layout.specs[ctx.params[0]].unit, present)
+        return (None,) * (2 + len(gradients))
+
+
+class _Relink(torch.autograd.Function):
+    """Gives the values of a later all-gather the place that an earlier weight has in autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, earlier: Tensor, weight: Tensor) -> Tensor:
+        return weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return gradient, None
+
+
+def attach(runtime: Runtime, weights: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """Tie weights of one unit into autograd, as one node.
+
+    That node saves its outputs without their values, so that `_input_of` can find them again.
+    """
+    hooks: Any = contextlib.nullcontext()
+    if _torch.can_hook_saved_tensors():
+        hooks = torch.autograd.graph.saved_tensors_hooks(_pack_metadata, _unpack_metadata)
+    with hooks:
+        attached = _Attach.apply(runtime, weights, *map(runtime.handles.of, weights))
+    return dict(zip(weights, attached, strict=True))
 
 
 def read_weight(runtime: Runtime, param: int) -> Tensor:
@@ -47,11 +78,31 @@ def read_weight(runtime: Runtime, param: int) -> Tensor:
         return held.weights[param].as_subclass(Weight)
     if held.attached is None:
         params = [p for p in runtime.layout.units[unit].params if p in runtime.trainable]
-        weights = _Attach.apply(runtime, unit, params, *map(runtime.handles.of, params))
-        for weight in weights:
+        held.attached = attach(runtime, {param: held.weights[param] for param in params})
+        for weight in held.attached.values():
             weight.__class__ = Weight
-        held.attached = dict(zip(params, weights, strict=True))
-    return held.attached[param]
+    if (function := _torch.running_custom_function()) is None:
+        return held.attached[param]
+    # A tiled MLP or a hand-written checkpoint runs its module again in its backward, and asks
+    # `autograd.grad` for the weights that it was given, or has just read.
+    read = function.metadata.setdefault(_READ, weakref.WeakValueDictionary())
+    if (weight := read.get((runtime, param))) is None:
+        weight = held.attached[param]
+        if (earlier := _input_of(function, runtime, param)) is not None:
+            weight = _Relink.apply(earlier, held.weights[param])
+            weight.__class__ = Weight
+        read[runtime, param] = weight
+    return weight  # type: ignore[no-any-return]
+
+
+def _input_of(function: Any, runtime: Runtime, param: int) -> Tensor | None:
+    """Return a tensor without values in the place of the weight that the function took, if any."""
+    for node, position in function.next_functions:
+        if getattr(node, "zerograph_runtime", None) is runtime and node.params[position] == param:
+            # A backward inside the function's own may have run the node, which frees these.
+            with contextlib.suppress(RuntimeError, IndexError):
+                return node.saved_tensors[position]  # type: ignore[no-any-return]
+    return None
 
 
 class _AttachCopy(torch.autograd.Function):
@@ -180,6 +231,15 @@ def _find(runtime: Runtime, note: _WeightNote) -> Tensor:
     found = torch.empty(0, dtype=note.dtype, device=source.device)
     found.set_(source.untyped_storage(), offset, size, stride)
     return found if note.spec is None else _torch.dtensor_of(note.spec, found)
+
+
+def _pack_metadata(tensor: Tensor) -> Any:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _unpack_metadata(metadata: Any) -> Tensor:
+    shape, dtype, device = metadata
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
 def _pack_plain(tensor: Tensor) -> Any:
