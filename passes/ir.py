@@ -21,6 +21,15 @@ from zerograph.sharding.layout import Layout
 aten = torch.ops.aten
 # The fields of a `Compute` that hold parameters.
 PARAMETER_FIELDS = "weights", "gradients", "absorbs"
+# The key in `meta` under which an op of ours has the operator that it runs, with fake arguments.
+WRAPPED_CALL = "zerograph_wrapped_call"
+
+# The hub's builds of flash-attn have these words in their namespaces only.
+_ATTENTION = "scaled_dot_product", "flash_attention", "flash_attn", "flex_attention"
+_PRODUCTS = (
+    *("mm", "addmm", "bmm", "baddbmm", "convolution", "quantized_linear"),
+    *("_grouped_mm", "grouped_mm_fallback"),
+)
 
 
 def read(param: int) -> NoReturn:
@@ -90,8 +99,34 @@ def storages(value: Any) -> set[int]:
 
 def op_name(node: Any) -> str:
     """The name of the operator that the node calls, such as `mm`. It is empty for other nodes."""
-    packet = getattr(getattr(node, "target", None), "overloadpacket", None)
-    return str(getattr(packet, "__name__", ""))
+    target = getattr(node, "target", None)
+    is_operator = hasattr(target, "namespace")
+    return str(getattr(target, "overloadpacket", target).__name__) if is_operator else ""  # type: ignore[union-attr]
+
+
+def operator_call(node: fx.Node) -> tuple[Any, dict[str, Any]]:
+    """The operator that the node runs inside any wrapper, or `None`, and its arguments by name."""
+    call: tuple[Any, dict[str, Any]] = node.meta.get(WRAPPED_CALL) or _torch.operator_call(node)
+    return call
+
+
+def values_of(arguments: Any) -> Any:
+    """The arguments of a call, with fake values in place of nodes."""
+    return fx.map_arg(arguments, lambda node: node.meta.get("val"))
+
+
+def is_attention(node: fx.Node) -> bool:
+    """Whether the node runs a fused attention kernel, of torch's or of a library's."""
+    op, _ = operator_call(node)
+    return op is not None and any(part in op.name() for part in _ATTENTION)
+
+
+def is_product(node: fx.Node) -> bool:
+    """Whether the node runs a matrix product or a convolution."""
+    op, _ = operator_call(node)
+    return (
+        getattr(op, "overloadpacket", None) is not None and op.overloadpacket.__name__ in _PRODUCTS
+    )
 
 
 def is_collective(node: Any) -> bool:

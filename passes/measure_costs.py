@@ -165,25 +165,35 @@ class _Meter:
         """Those of matrix products, convolutions and attention. The rest is not counted."""
         if node.target in OP_COSTS:
             return OP_COSTS[node.target](node, self.shape)[0]
-        # A random op that a checkpoint repeats is an argument of one that saves its seed.
-        call = [node.target, *node.args[:2]]
-        start = next((i for i, part in enumerate(call) if hasattr(part, "overloadpacket")), 0)
-        packet: Any = getattr(call[start], "overloadpacket", None)
-        name = getattr(packet, "__name__", "")
-        is_product = node.target is PRODUCT or name == "_grouped_mm"
-        if not ("scaled_dot_product" in name or is_product or packet in flop_registry):
+        op, arguments = ir.operator_call(node)
+        values = ir.values_of(arguments)
+        tensors = [value for value in values.values() if isinstance(value, Tensor)]
+        if ir.is_attention(node):
+            return self.attention_flops(op.name(), tensors)
+        if node.target is PRODUCT or (op is not None and "grouped_mm" in op.name()):
+            return self.product_flops(op.name(), tensors)
+        if (packet := getattr(op, "overloadpacket", None)) not in flop_registry:
             return 0
-        args, kwargs = fx.map_arg((node.args[start:], node.kwargs), lambda n: n.meta.get("val"))
-        args, kwargs, out = _torch.tree_map_only(
-            Tensor, self.shape, (tuple(args), dict(kwargs), node.meta.get("val"))
-        )
-        if "scaled_dot_product" in name:
-            backward = "backward" in name
-            query, key = args[backward:][:2]
-            return (10 if backward else 4) * math.prod(query) * key[-2]
-        if is_product:
-            return 2 * math.prod(args[0]) * args[1][-1]
-        return flop_registry[packet](*args, **kwargs, out_val=out)
+        # The registry's formulas for products take neither `out_dtype` nor factors by position.
+        given = tensors if op.name().partition(".")[0].endswith("mm") else list(values.values())
+        args, out = _torch.tree_map_only(Tensor, self.shape, (given, node.meta.get("val")))
+        return flop_registry[packet](*args, out_val=out)
+
+    def product_flops(self, name: str, tensors: list[Tensor]) -> Formula:
+        """Those of a product, or of the two that the backward of a grouped one has."""
+        left, right = map(self.shape, tensors[:2])
+        return (4 if "backward" in name else 2) * math.prod(left) * right[-1]
+
+    def attention_flops(self, name: str, tensors: list[Tensor]) -> Formula:
+        """Those of a fused kernel. Ragged rows count as if all had the mean length."""
+        is_backward = "backward" in name or "bwd" in name
+        # A backward takes the output's gradient first, except that of `flex_attention`.
+        query, key = map(self.shape, tensors[is_backward and "flex" not in name :][:2])
+        keys = key[-2] if "scaled_dot_product" in name or "flex" in name else key[-3]
+        if len(key) == 3 and "flash" in name:
+            bounds = (self.shape(t)[0] for t in tensors if t.dtype == torch.int32 and t.dim() == 1)
+            keys //= next(bounds, 2) - 1
+        return (10 if is_backward else 4) * math.prod(query) * keys
 
     def sent(self, node: fx.Node) -> Formula:
         """The bytes that a collective sends in a ring, or to ranks that all get equal shares."""

@@ -19,9 +19,8 @@ from torch.distributed.tensor import DTensor
 import zerograph
 from tests.ranks import collect_seldom
 from tests.stacks import jobs
+from tests.standins import trl_head
 
-local_rank, FOLDER, *CASES = sys.argv[1:]
-FOLDER = Path(FOLDER)
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
@@ -106,7 +105,10 @@ def check_a_new_head_and_evaluating_first():
 
 
 if __name__ == "__main__":
+    local_rank, FOLDER, *CASES = sys.argv[1:]
+    FOLDER = Path(FOLDER)
     collect_seldom()
+    trl_head.use()
     assert local_rank == f"--local_rank={os.environ['LOCAL_RANK']}"
     deepspeed.init_distributed()
     jobs.write_models(FOLDER)

@@ -1,5 +1,7 @@
 """Small jobs for the Trainer and for TRL, which load their model from a folder as users' do."""
 
+import tempfile
+
 import datasets
 import peft
 import tokenizers
@@ -38,19 +40,21 @@ def tokenizer():
 
 
 def write_models(folder):
-    """Save a language model, a reward model and an encoder, once for all ranks."""
+    """Save two language models, a reward model and an encoder, once for all ranks."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         torch.manual_seed(0)
         config = transformers.LlamaConfig(**DECODER, num_labels=1, pad_token_id=0)
         reward = transformers.LlamaForSequenceClassification(config)
-        for name, model in (("base", build("llama")), ("reward", reward), ("bert", build("bert"))):
+        models = {"base": build("llama"), "reward": reward, "bert": build("bert")}
+        deep = transformers.LlamaConfig(**DECODER | {"num_hidden_layers": 4})
+        for name, model in (models | {"deep": transformers.LlamaForCausalLM(deep)}).items():
             model.save_pretrained(folder / name)
             tokenizer().save_pretrained(folder / name)
     if dist.is_initialized():
         dist.barrier()
 
 
-def make(job, folder, output, mixins=(), options=(), **settings):
+def make(job, folder, output, mixins=(), options=(), model="base", **settings):
     """Build the trainer of a job such as "dpo", "dpo-lora" or "grpo-sync"."""
     kind, _, variant = job.partition("-")
     settings, options = ARGUMENTS | settings, dict(options)
@@ -58,6 +62,8 @@ def make(job, folder, output, mixins=(), options=(), **settings):
         settings |= {"sync_ref_model": True, "ref_model_sync_steps": 1}
     if variant in ("adafactor", "adamw_bnb_8bit"):
         settings |= {"optim": variant, "learning_rate": 0.01}
+    if variant == "precompute":
+        settings["precompute_ref_log_probs"] = True
     if variant == "qlora":
         options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True)
     if variant.endswith("lora"):
@@ -76,15 +82,22 @@ def make(job, folder, output, mixins=(), options=(), **settings):
         "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
     }[kind]
     # At stage 3 the arguments come first, so that the model loads into shards.
-    args, model = arguments(str(folder / output), **settings), str(folder / "base")
+    args, model = arguments(str(folder / output), **settings), str(folder / model)
     torch.manual_seed(0)
     if kind == "trainer":
         model = transformers.AutoModelForCausalLM.from_pretrained(model)
         options["data_collator"] = transformers.DataCollatorForLanguageModeling(tokenizer(), False)
+    dataset = datasets.Dataset.from_dict(data)
+    if variant == "precompute":
+        # TRL shares the reference's results between the ranks through the data set's files.
+        if dist.get_rank() == 0:
+            dataset.save_to_disk(path := tempfile.mkdtemp(dir=folder))
+        dist.broadcast_object_list(paths := [path if dist.get_rank() == 0 else None])
+        dataset = datasets.load_from_disk(paths[0])
     return type(trainer.__name__, (*mixins, trainer), {})(
         model=model,
         args=args,
-        train_dataset=datasets.Dataset.from_dict(data),
+        train_dataset=dataset,
         processing_class=tokenizer(),
         **options,
     )

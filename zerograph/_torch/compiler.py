@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from zerograph._torch.autograd import saved_tensor_hooks
@@ -31,6 +31,11 @@ def skip_frame_and_callees(code: types.CodeType) -> None:
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def prefer_dynamic(tensor: Tensor, dim: int) -> None:
+    """Make Dynamo take this size as a symbol from its first trace on, where it can."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def is_traceable(kind: type) -> bool:
@@ -248,6 +253,26 @@ def tangent_positions(backward: fx.Graph, node: Any) -> dict[str, int]:
     return positions
 
 
+def operator_call(node: fx.Node) -> tuple[Any, dict[str, Any]]:
+    """The operator that a node calls, and its arguments by name. Other nodes give `None`.
+
+    That looks through the higher-order ops that restore a random state, or hide a mutation.
+    """
+    op, args, kwargs = node.target, node.args, node.kwargs
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        start = next(
+            (i for i, a in enumerate(args[:2]) if isinstance(a, torch._ops.OpOverload)), None
+        )
+        if start is None:
+            return op, {f"arg{position}": value for position, value in enumerate(args)}
+        op, args = args[start], args[start + 1 :]
+    if not isinstance(op, torch._ops.OpOverload):
+        return None, {}
+    names = [argument.name for argument in op._schema.arguments]
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return op, {name: given[name] for name in names if name in given}
+
+
 def allow_retain_graph(node: Any) -> None:
     """Record that the node's graph donates no buffer. torch takes a missing list for a full one."""
     node._forward_cls.metadata.bw_donated_idxs = []
@@ -303,6 +328,11 @@ def fake_mode() -> Any:
 
     shapes = ShapeEnv(allow_dynamic_output_shape_ops=False)
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=shapes)
+
+
+def outside_tracing() -> contextlib.AbstractContextManager[object]:
+    """Run the block on real tensors, whichever dispatch modes are in force."""
+    return _disable_current_modes()  # type: ignore[no-any-return, no-untyped-call]
 
 
 @contextlib.contextmanager

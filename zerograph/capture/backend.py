@@ -13,10 +13,12 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture import lowering
+from zerograph.capture.flash_attention import RowFinder
 from zerograph.capture.input_casts import InputCasts
-from zerograph.capture.lazy_logits import return_inputs_of_heads
+from zerograph.capture.lazy_logits import return_inputs_of_heads, with_promises
 from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
 from zerograph.capture.markers import READ
+from zerograph.capture.output_hooks import InnerOutputs
 from zerograph.capture.partition import optimize, partition
 from zerograph.capture.recomputation import tag_forward
 from zerograph.config import Backend
@@ -24,7 +26,7 @@ from zerograph.passes import ir
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.core import refuse_double_backward
-from zerograph.runtime.eager import around_graph
+from zerograph.runtime.eager import around_graph, attach
 from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.schedule.plan import Level
@@ -93,8 +95,10 @@ class _CapturedGraph:
         lazy_logits: bool,
     ) -> None:
         self._heads = return_inputs_of_heads(module) if lazy_logits else []
+        self._inner_outputs = InnerOutputs(module, [head.result for head in self._heads])
         param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
         _refuse_edits(module, param_ids)
+        self._returned_weights = _returned_weights(module.graph)
         self._backend, self._level = backend, level
         self._backward: _CompiledGraph | None = None
         # Positions among the inputs: all handles, and those whose weights backward reads.
@@ -148,15 +152,18 @@ class _CapturedGraph:
             _torch.without_modes(InputCasts),
             around_graph(inputs[position] for position in self._others),
         ):
-            outputs = self._run(*inputs)
+            outputs = list(self._run(*inputs))
         if self._backward is not None:
             node = _torch.find_graph_node([*inputs, *outputs], since)
             if node is not None:
+                if self._inner_outputs.feeds:
+                    self._inner_outputs.watch(outputs, inputs, node)
                 self._prepare_backward(self._backward, node, inputs)
-        for head in self._heads:
-            outputs = list(outputs)
-            outputs[head.result] = head.promise(outputs[head.result], inputs)
-        return outputs
+        for result, handle in self._returned_weights.items():
+            # A custom function may take it, and want its gradient from a backward of its own.
+            zero_state, (param,) = resolve_param_ids([param_id_of(inputs[handle])])
+            outputs[result] = attach(zero_state.runtime, {param: outputs[result].detach()})[param]
+        return with_promises(self._heads, outputs, inputs) if self._heads else outputs
 
     def _prepare_backward(self, backward: _CompiledGraph, node: Any, inputs: Sequence[Any]) -> None:
         if self._tangents is None:
@@ -186,6 +193,16 @@ class _CapturedGraph:
                 node_ref().set_materialize_grads(backward.reads_any(backward.dead))  # type: ignore[union-attr]
 
         node.register_prehook(before_backward)
+
+
+def _returned_weights(graph: fx.Graph) -> dict[int, int]:
+    """Find the results that are trainable weights, each with the position of its handle."""
+    placeholders = graph.find_nodes(op="placeholder")
+    return {
+        position: placeholders.index(result.args[0])
+        for position, result in enumerate(_torch.tree_leaves(graph.output_node().args[0]))
+        if getattr(result, "target", None) is READ and result.meta["example_value"].requires_grad
+    }
 
 
 def _refuse_edits(module: fx.GraphModule, param_ids: dict[int, int]) -> None:
@@ -239,6 +256,7 @@ class Frames:
         is_off: Whether the latest forward, and so its recomputation, runs eagerly.
         loss_chunking: The mode around a root's forward that is not captured itself.
         input_casts: The mode around every forward and recomputation, once an input has needed it.
+        row_finder: Prepares the blocks' masks for flash attention.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
@@ -246,6 +264,7 @@ class Frames:
         self.is_off = False
         self.loss_chunking: LossChunking | None = None
         self.input_casts: InputCasts | None = None
+        self.row_finder = RowFinder()
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 

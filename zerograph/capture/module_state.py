@@ -187,6 +187,7 @@ class ModuleState:
             self._frames.is_off = (
                 self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
             )
+            self._frames.row_finder.forget()
             if self._frames.input_casts is None:
                 dtype = zero_state.config.compute_dtype
                 self._frames.input_casts = casts_for((args, kwargs), dtype)
@@ -240,9 +241,8 @@ class ModuleState:
                 output = base.forward(module, *args, **kwargs)
                 self._let_others_catch_up(module)
                 return output
-            # The root's head is a graph of its own, and its loss is eager code. A checkpoint's
-            # recomputation would run without the mode.
-            frames.loss_chunking = LossChunking(lambda: not user_hooks_saved_tensors())
+            # The root's head is a graph of its own, and its loss is eager code.
+            frames.loss_chunking = LossChunking(is_eager=True)
             try:
                 with frames.loss_chunking:
                     return base.forward(module, *args, **kwargs)
@@ -277,6 +277,7 @@ class ModuleState:
                 _torch.oldest_graph_first(),
                 kv_cache.bound_to_block(module, (*args, *kwargs.values())),
             ):
+                args, kwargs = self._frames.row_finder.prepare(module, kind, args, kwargs)
                 output = self._frames.compiled(call, kind, level)(kind, module, args, kwargs)
         finally:
             activations.enabled, log.running = offloads, outer

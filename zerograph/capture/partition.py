@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from zerograph import _torch
 from zerograph.capture.loss_chunking import drop_unused_logits
 from zerograph.capture.markers import READ, REDUCE
+from zerograph.capture.random_ops import make_repeatable
 from zerograph.config import Backend
 from zerograph.errors import ScheduleError
 from zerograph.passes import ir
@@ -54,6 +55,7 @@ def partition(
     drop_unused_logits(joint.graph, num_fwd_outputs)
     joint = optimize(joint, backend)
     _sum_before_reducing(joint.graph)
+    make_repeatable(joint.graph)
     weights = ir.weight_nodes(joint.graph, READ)
     for node in weights:
         node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE

@@ -4,6 +4,7 @@ The recomputation is part of the backward graph, whose unit is gathered anyway. 
 no collective, and each rank chooses its own.
 """
 
+import operator
 from collections import Counter
 
 from torch import fx, nn
@@ -13,19 +14,15 @@ from zerograph.capture.regions import Role, is_block
 from zerograph.passes import ir
 from zerograph.schedule.plan import Level
 
-_ATTENTION = "scaled_dot_product", "flash_attention", "flex_attention"
-_PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "quantized_linear"
-
 
 def tag(node: fx.Node, level: Level) -> None:
     """Tell the partitioner whether to save a forward node, unless a checkpoint has done so."""
     if level is Level.EVERYTHING or node.op != "call_function" or "recompute" in node.meta:
         return
     # The items of a tuple share its fate.
-    source = node.args[0] if getattr(node.target, "__name__", "") == "getitem" else node
-    name = ir.op_name(source)
-    is_saved = level <= Level.ATTENTION and any(part in name for part in _ATTENTION)
-    is_saved |= level <= Level.PRODUCTS and name in _PRODUCTS
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    is_saved = level <= Level.ATTENTION and ir.is_attention(source)
+    is_saved |= level <= Level.PRODUCTS and ir.is_product(source)
     # Other ranks choose their own levels, and would not take part in a collective's repetition.
     is_saved |= ir.is_collective(source)
     policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,0 +1,65 @@
+"""TRL's SFT as a GPU job runs it, beside DDP: `sft_on_cuda.py FOLDER`, under `zerograph run`.
+
+That is in bf16, with padded batches, flash attention, gradient checkpointing and TRL's GPU branch.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from tests.gpu.spawned import become_cuda_rank
+
+
+def train(folder, **settings):
+    from tests.stacks import hugging_face, jobs
+    from tests.standins import flash_attention
+
+    settings |= {"bf16": True, "save_strategy": "no", "max_steps": 3, "learning_rate": 0.05}
+    trainer = jobs.make("sft", folder, "sft", model="deep", **settings)
+    assert trainer.args.gradient_checkpointing and trainer.args.device.type == "cuda"
+    flash_attention.use(trainer.model)
+    flash_attention.calls.clear()
+    trainer.train()
+    hugging_face.forget_deepspeed()
+    return trainer, jobs.figures(trainer), flash_attention.calls["forward"]
+
+
+def main(folder):
+    import deepspeed
+    import torch
+
+    import zerograph
+    from tests import hostcuda
+    from tests.hf.test_flash_attention import breaks_in_attention, graphs_of_blocks
+    from tests.ranks import collect_seldom
+    from tests.stacks import jobs
+    from tests.standins import trl_head
+
+    collect_seldom()
+    if hostcuda.library is not None:
+        trl_head.use()
+    deepspeed.init_distributed()
+    jobs.write_models(folder)
+    _, expected, plain_calls = train(folder)
+    config = json.loads((folder / "ds.json").read_text())
+    del config["zerograph"]["memory_limit"]
+    trainer, found, calls = train(folder, deepspeed=config)
+
+    # DDP keeps fp32 weights under autocast, so the two round differently.
+    torch.testing.assert_close(found["loss"], expected["loss"], rtol=2e-3, atol=0)
+    torch.testing.assert_close(found["grad_norm"], expected["grad_norm"], rtol=2e-2, atol=0)
+    assert calls == plain_calls > 0
+    summary = zerograph.explain(trainer.deepspeed).summary()
+    print(summary, found, expected, graphs_of_blocks(trainer.model))
+    assert "Stage 3 on 2 ranks, bf16, inductor" in summary and "over NCCL" in summary
+    assert not breaks_in_attention()
+    if hostcuda.library is not None:
+        hostcuda.device.assert_no_race()
+    print("passed", flush=True)
+
+
+if __name__ == "__main__":
+    # The host-memory device has to be there before torch is imported.
+    become_cuda_rank(os.environ["RANK"])
+    main(Path(sys.argv[-1]))

@@ -1,0 +1,206 @@
+"""Keeps a block of transformers one graph under flash attention.
+
+In every layer, transformers reads the mask or the positions on the host, to find the rows' bounds.
+That breaks the graph. Here the bounds are found once in a forward, before the first block, and ride
+on the block's argument. Dynamo then traces `_attention` in place of transformers' function, and
+gives that the bounds as a padding-free batch would. Code that is not captured stays as it is.
+"""
+
+import functools
+import inspect
+import sys
+import types
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zerograph import _torch
+
+_LIBRARY = "transformers.modeling_flash_attention_utils"
+_ROWS = "_zerograph_rows"
+_GIVEN_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
+
+class _Rows(NamedTuple):
+    """Where the sequences of a batch lie, as flash attention's kernel for ragged rows wants it.
+
+    Attributes:
+        bounds: The cumulative lengths. They are `None` for a row that holds one sequence.
+        longest: An empty tensor of the longest sequence's length, since a size can be dynamic.
+        tokens: The flat positions that a mask keeps.
+    """
+
+    bounds: Tensor | None = None
+    longest: Tensor | None = None
+    tokens: Tensor | None = None
+
+
+def uses_flash_attention(module: nn.Module) -> bool:
+    """Whether the module, or one inside it, has a config of transformers that asks for it."""
+    return any(map(_asks_for_flash_attention, _configs_in(module)))
+
+
+def _configs_in(module: nn.Module) -> list[Any]:
+    configs = (vars(member).get("config") for member in module.modules())
+    return list({id(config): config for config in configs if config is not None}.values())
+
+
+def _asks_for_flash_attention(config: Any) -> bool:
+    return "flash" in str(getattr(config, "_attn_implementation", ""))
+
+
+class RowFinder:
+    """Finds the rows of one model's masks and positions, once in each forward."""
+
+    def __init__(self) -> None:
+        self._known = WeakIdKeyDictionary()
+        self._configs = WeakIdKeyDictionary()
+
+    def forget(self) -> None:
+        """Start a forward, for which a script may have refilled its tensors."""
+        self._known.clear()
+
+    def prepare(self, block: nn.Module, kind: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return the arguments of a block of this class, with the rows on those that give them."""
+        if _LIBRARY not in sys.modules or not self._uses_flash_attention(block):
+            return args, kwargs
+        _substitute_in_graphs()
+        names = _positional_names(kind.forward)
+        # Only a batch of one row can be packed.
+        hidden = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
+        with_rows = functools.partial(
+            self._with_rows, hidden is not None and hidden.shape[:1] == (1,)
+        )
+        named = [*map(with_rows, names, args)]
+        return (*named, *args[len(named) :]), {n: with_rows(n, v) for n, v in kwargs.items()}
+
+    def _uses_flash_attention(self, block: nn.Module) -> bool:
+        if block not in self._configs:
+            self._configs[block] = _configs_in(block)
+        return any(map(_asks_for_flash_attention, self._configs[block]))
+
+    def _with_rows(self, is_one_row: bool, name: str, value: Any) -> Any:
+        if type(value) is not Tensor or value.is_floating_point():
+            return value
+        if "mask" in name and value.dim() == 2:
+            find = _rows_of_mask
+        elif name == "position_ids" and value.dim() == 2 and is_one_row:
+            find = _rows_of_positions
+        elif name.startswith(("max_length_", "max_seqlen")) and value.numel() == 1:
+            find = _rows_of_longest
+        else:
+            return value
+        version = value.is_inference() or _torch.version(value)
+        if self._known.get(value, (None,))[0] != version:
+            with _torch.outside_selective_checkpoint():
+                alias, rows = value.detach(), find(value)
+            for tensor in (rows.longest, rows.tokens, rows.bounds if rows.tokens is None else None):
+                if tensor is not None:
+                    _torch.prefer_dynamic(tensor, 0)
+            setattr(alias, _ROWS, rows)
+            self._known[value] = version, alias
+        return self._known[value][1]
+
+
+@functools.cache
+def _positional_names(forward: Any) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
+
+
+def _rows_of_mask(mask: Tensor) -> _Rows:
+    lengths = mask.sum(dim=-1, dtype=torch.int32)
+    longest, total = torch.stack([lengths.max(), lengths.sum(dtype=torch.int32)]).tolist()
+    # With the count at hand, this does not wait for the GPU a second time.
+    tokens = mask.flatten().logical_not().argsort(stable=True)[:total].clone()
+    bounds = F.pad(lengths.cumsum(dim=0, dtype=torch.int32), (1, 0))
+    return _Rows(bounds, torch.empty(longest, 0), tokens)
+
+
+def _rows_of_positions(positions: Tensor) -> _Rows:
+    library, on_host = sys.modules[_LIBRARY], positions.cpu()
+    if not library._is_packed_sequence(on_host, 1):
+        return _Rows()
+    (bounds, _), (longest, _) = library.prepare_fa_kwargs_from_position_ids(on_host)
+    return _Rows(bounds.to(positions.device, non_blocking=True), torch.empty(int(longest), 0))
+
+
+def _rows_of_longest(longest: Tensor) -> _Rows:
+    return _Rows(longest=torch.empty(int(longest), 0))
+
+
+@functools.cache
+def _substitute_in_graphs() -> None:
+    """Make Dynamo trace `_attention` wherever it meets transformers' function."""
+    theirs = sys.modules[_LIBRARY]._flash_attention_forward
+    # A copy is another function to Dynamo, and so is not substituted again.
+    plain = types.FunctionType(
+        theirs.__code__, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__
+    )
+
+    @torch.compiler.substitute_in_graph(theirs, skip_signature_check=True)
+    def substitute(*args: Any, layer_idx: Any = None, **options: Any) -> Any:
+        # No kernel takes the layer's index, and Dynamo would guard on it in every block.
+        if len(args) == 5:
+            args, options["query_length"] = args[:4], args[4]
+        return _attention(plain, *args, **options) if len(args) == 4 else plain(*args, **options)
+
+
+def _attention(
+    plain: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Any:
+    """Call transformers' function with the rows' bounds, where they have been found."""
+    # transformers logs this cast, which would break the graph.
+    if (dtype := options.pop("target_dtype", None)) is not None and query.dtype == torch.float32:
+        query, key, value = (states.to(dtype) for states in (query, key, value))
+    for name in ("max_length_q", "max_length_k"):
+        if hasattr(options.get(name), _ROWS):
+            options[name] = len(getattr(options[name], _ROWS).longest)
+    if options.get("block_table") is not None:
+        return plain(query, key, value, mask, **options)
+    if hasattr(mask, _ROWS) and key.shape[1] == mask.shape[1]:  # type: ignore[union-attr]
+        is_self_attention = query.shape[1] == key.shape[1]
+        if is_self_attention or query.shape[1] == 1 or not options["is_causal"]:
+            rows = getattr(mask, _ROWS)
+            return _unpadded(plain, query, key, value, rows, is_self_attention, options)
+    positions = options.get("position_ids")
+    has_bounds = all(options.get(name) is not None for name in _GIVEN_BOUNDS)
+    if mask is None and not has_bounds and hasattr(positions, _ROWS) and len(query) == 1:
+        rows, options["position_ids"] = getattr(positions, _ROWS), None
+        if rows.bounds is not None:
+            options.update(_as_options(rows, rows))
+    return plain(query, key, value, mask, **options)
+
+
+def _unpadded(
+    plain: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rows: _Rows,
+    is_self_attention: bool,
+    options: dict[str, Any],
+) -> Tensor:
+    """Attend to the keys that a mask keeps. The result is zero at a query that it leaves out."""
+    batch, length = query.shape[:2]
+    key, value = (states.flatten(0, 1)[rows.tokens] for states in (key, value))
+    query, of_queries = query.flatten(0, 1), rows
+    if is_self_attention:
+        query = query[rows.tokens]
+    else:
+        bounds = torch.arange(batch + 1, dtype=torch.int32, device=query.device) * length
+        of_queries = _Rows(bounds, torch.empty(length, 0))
+    options = {**options, **_as_options(of_queries, rows)}
+    result: Tensor = plain(query[None], key[None], value[None], None, **options)[0]
+    if is_self_attention:
+        padded = result.new_zeros(batch * length, *result.shape[1:])
+        result = padded.index_put((rows.tokens,), result)  # type: ignore[arg-type]
+    return result.unflatten(0, (batch, length))
+
+
+def _as_options(queries: Any, keys: Any) -> dict[str, Any]:
+    values = queries.bounds, keys.bounds, queries.longest.shape[0], keys.longest.shape[0]
+    return dict(zip(_GIVEN_BOUNDS, values, strict=True))
