@@ -438,14 +438,3 @@ def autocast_of(zero_state: ZeroState) -> contextlib.AbstractContextManager[Any]
     if (name := zero_state.config.torch_autocast) is None:
         return contextlib.nullcontext()
     return torch.autocast(zero_state.device.type, DTYPES[name])
-
-
-def cast_inputs(inputs: Any, dtype: torch.dtype) -> Any:
-    """The inputs, with their floating tensors in the compute dtype."""
-
-    def differs(tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and tensor.dtype != dtype
-
-    if not _torch.tree_any_only(Tensor, differs, inputs):
-        return inputs
-    return _torch.tree_map_only(Tensor, lambda t: t.to(dtype) if differs(t) else t, inputs)
