@@ -511,7 +511,7 @@ class ZeroState:
         log, timeout = self.runtime.edit_log, self.config.timeout
         # In a backward, each rank's gradient hooks may edit parameters at another time.
         compares = uses_values and not _torch.in_backward()
-        with log.with_gradients() if compares else contextlib.nullcontext():
+        with log.with_gradients(doing) if compares else contextlib.nullcontext():
             # A rank that waits for its own group can still shadow that group's collectives.
             model = self.communicator.model if compares else None
             self.group_state.assert_same_across_ranks(doing, timeout, facts, model)

@@ -142,7 +142,7 @@ def test_loading_on_one_rank_and_broadcasting_is_right_or_raises_at_once(world, 
         if world.rank == 0:
             model.load_state_dict(plain.state_dict())
         if stage:
-            with pytest.raises(RankMismatchError, match=r"dist\.broadcast.*modifier_rank=0"):
+            with pytest.raises(RankMismatchError, match=r"runs broadcast on.*modifier_rank=0"):
                 broadcast(model.parameters())
             model.load_state_dict(plain.state_dict())
             # Every rank holds this one whole.

@@ -7,7 +7,7 @@ import contextlib
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -57,25 +57,22 @@ class EditLog:
         self._settled = self.of_masters()
 
     @contextlib.contextmanager
-    def with_gradients(self) -> Iterator[None]:
+    def with_gradients(self, doing: str) -> Iterator[None]:
         """Compare the gradients too inside the block, which all ranks enter at the same point."""
-        self.look()
+        self._look(doing)
         self._of_gradients = self._digest_gradients()
         try:
             yield
         finally:
             self._of_gradients = None
 
-    def look(self) -> None:
-        """Find the edits that have not recorded themselves."""
-
-    def begin_use(self) -> None:
-        """Note that a forward or a backward begins."""
+    def begin_use(self, doing: str | None) -> None:
+        """Note that a forward or a backward begins. With `doing`, the ranks are to compare."""
 
     def end_use(self, *, of_backward: bool) -> None:
         """Note that a forward or a backward has ended."""
 
-    def note_gradients(self, trainable: Iterable[int]) -> None:
+    def note_gradients(self) -> None:
         """Note that all ranks have the same gradients, at the end of a backward."""
 
     def note_update(self) -> None:
@@ -84,6 +81,9 @@ class EditLog:
     def of_masters(self) -> int:
         """Hash the masters' histories."""
         return hash(tuple(map(_value, self.histories)))
+
+    def _look(self, doing: str | None) -> None:
+        """Find the edits that have not recorded themselves."""
 
     def _gradient(self, param: int) -> Tensor | None:
         """Return the gradient, unless it is this rank's own sum that waits for its reduction."""
@@ -117,10 +117,10 @@ class ShardLog(EditLog):
         for history in self.histories:
             history.value = hash((history.value,))
 
-    def note_gradients(self, trainable: Iterable[int]) -> None:
+    def note_gradients(self) -> None:
         """Count the backward in each gradient's history, which shows a one-sided `zero_grad`."""
-        for param in trainable:
-            if (gradient := self._params[param].grad) is not None:
+        for param, master in enumerate(self._params):
+            if (gradient := master.grad) is not None:
                 if (history := getattr(gradient, "_history", False)) is None:
                     vars(gradient)["_history"] = History(hash((0, param, self._updates)))
                 elif history:
@@ -145,7 +145,8 @@ class ReplicaLog(EditLog):
 
     A master's history is then a hash of its sketch. Gradients are written to in most steps, as by
     clipping, and a sketch takes a pass and a wait for the device. So their digest says only which
-    were written to how often, unless that pattern is new or due for an audit.
+    were written to how often, unless that pattern is new or due for an audit. An *audit* sketches
+    tensors whatever they show, and so finds the writes that leave no trace too.
     """
 
     def __init__(
@@ -162,6 +163,9 @@ class ReplicaLog(EditLog):
         self._patterns: Counter[int] = Counter()
         self._pattern: int | None = None
         self._steps = 0
+        # The calls that have compared the masters in this step, and in the one before.
+        self._calls: set[str] = set()
+        self._earlier_calls: set[str] = set()
         # Kernels take writable pointers to the weights that they read.
         self._is_in_use = False
         self._watch_masters()
@@ -175,11 +179,8 @@ class ReplicaLog(EditLog):
                 history.value = history.edits = 0
             super().settle()
 
-    def look(self) -> None:
-        self._sketch_masters(self._watch_masters())
-
-    def begin_use(self) -> None:
-        self.look()
+    def begin_use(self, doing: str | None) -> None:
+        self._look(doing)
         self._is_in_use = True
 
     def end_use(self, *, of_backward: bool) -> None:
@@ -189,10 +190,10 @@ class ReplicaLog(EditLog):
         if not of_backward:
             self._sketch_masters(written)
 
-    def note_gradients(self, trainable: Iterable[int]) -> None:
+    def note_gradients(self) -> None:
         earlier, self._marks = self._marks, {}
-        for param in trainable:
-            if type(gradient := self._params[param].grad) is Tensor and not gradient.is_sparse:
+        for param, master in enumerate(self._params):
+            if type(gradient := master.grad) is Tensor and not gradient.is_sparse:
                 mark = earlier.get(param)
                 backwards = mark.backwards if mark and mark.gradient() is gradient else 0
                 version = _torch.version(gradient)
@@ -200,12 +201,22 @@ class ReplicaLog(EditLog):
                 _torch.watch_for_writes(gradient)
 
     def note_update(self) -> None:
-        """Trust the step, apart from an audit of all values, which finds whatever left no trace."""
+        """Trust the step, unless it is due for an audit."""
         self._watch_masters()
         if self._marks:
             if self._steps % AUDIT_EVERY == 0:
                 self._sketch_masters(range(len(self._params)))
             self._steps += 1
+            self._earlier_calls, self._calls = self._calls, set()
+
+    def _look(self, doing: str | None) -> None:
+        """A call that is no part of each step, such as a save or the first forward, is audited."""
+        written: Sequence[int] = self._watch_masters()
+        if doing is not None and doing not in self._calls:
+            self._calls.add(doing)
+            if doing not in self._earlier_calls:
+                written = range(len(self._params))
+        self._sketch_masters(written)
 
     def _watch_masters(self) -> list[int]:
         """List the masters that were written to since the last call, and watch those again."""

@@ -15,13 +15,14 @@ from zerograph import _torch
 from zerograph.coordination import desync
 from zerograph.coordination.edits import History, checksum
 
-# Their result has the values of one operand, which is the last tensor of a copy, else the first.
+# The result of a copy has its second operand's values, and that of a move its first operand's.
 _COPY = "copy_", "_foreach_copy_"
 _MOVE = "clone", "contiguous", "cpu", "cuda", "pin_memory"
-# Their result does not depend on what their first operand held.
+# The result of a fill does not depend on what its first operand held.
 _FILL = "zero_", "fill_", "constant_", "_foreach_zero_"
-# Their other arguments name devices, which differ by rank.
+# A conversion's other arguments may name a device, which differs by rank.
 _CONVERT = "to", "_to_copy", "type_as"
+# Up to this many elements are hashed as numbers, which is cheaper than a checksum.
 _FEW = 16
 
 _is_paused = False
@@ -90,7 +91,7 @@ def record(result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     elif name in _CONVERT:
         _write(result, value_of([args[0], result.dtype]))
     else:
-        record_fill(result, name, args[name in _FILL :], kwargs)
+        record_fill(result, name, args[1:] if name in _FILL else args, kwargs)
 
 
 def record_fill(result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -111,7 +112,8 @@ def record_each(
         args = [value for value in args if isinstance(value, list | tuple)]
         args = [values for values in args if values and isinstance(values[0], DTensor)]
         kwargs = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor)}
-    lists = [value for value in args[name in _FILL :] if isinstance(value, list | tuple)]
+    args = args[1:] if name in _FILL else args
+    lists = [value for value in args if isinstance(value, list | tuple)]
     others = [value for value in args if not isinstance(value, list | tuple)]
     shared = value_of([name, *others, *kwargs.values()])
     for index, result in enumerate(results):

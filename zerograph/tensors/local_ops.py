@@ -39,18 +39,8 @@ def refuse_leaf(tensor: Tensor) -> None:
         )
 
 
-def pointwise(
-    func: Function,
-    op: Op,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    *,
-    is_sum_of_gradients: bool = False,
-) -> Any:
-    """Run an op that works element by element.
-
-    Autograd's sums of gradients leave no history, since each rank may have other terms.
-    """
+def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an op that works element by element."""
     values = [*args, *kwargs.values()]
     operands = [value for value in values if isinstance(value, Tensor)]
     target = args[0] if op.in_place else kwargs.get("out")
@@ -72,12 +62,14 @@ def pointwise(
         if is_recorded and op.in_place:
             parts[0] = parts[0].clone()
         result = func(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :], strict=True)))
+    # Sums of gradients leave no history, since each rank's autograd may have other terms.
+    is_sum_of_gradients = op.name in ("add", "add_") and _torch.in_backward()
     if target is not None:
         if is_recorded:
             shards.assign(cast(Shard, target), result)
         elif isinstance(target, Shard):
             shards.note_edit(target)
-        if isinstance(target, Shard) and not is_sum_of_gradients:
+        if isinstance(target, Shard) and (target._link is not None or not is_sum_of_gradients):
             history.record(target, op.name, args, kwargs)
         return target
     device = None

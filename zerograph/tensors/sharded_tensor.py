@@ -16,11 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
 from zerograph.coordination.edits import History
 from zerograph.errors import UnsupportedError
-from zerograph.state import ZeroState
+from zerograph.state import ZeroState, lookup
 from zerograph.tensors import history, local_ops, narrowed, ops, shards
 from zerograph.tensors.narrowed import NarrowedParameter
 from zerograph.tensors.ops import Kind, Op
@@ -28,6 +29,9 @@ from zerograph.tensors.shards import Link, Origin, Shard
 from zerograph.tensors.whole_tensor import WholeTensor, mark_whole, start_backward
 
 Function = Callable[..., Any]
+
+# For a plain parameter that has got a copy where torch would share memory, the master's link.
+copied_from = WeakIdKeyDictionary()
 
 
 def _torch_function(
@@ -60,9 +64,6 @@ def _torch_dispatch(
             template = next((t for t in operands if isinstance(t, Shard)), None)
             if template is not None and operands[0].shape == operands[1].shape:
                 args = [shards.average(template, term) for term in operands]
-                total = local_ops.pointwise(func, op, args, kwargs, is_sum_of_gradients=True)
-                if total is not NotImplemented:
-                    return total
         return _run(func, op, args, kwargs)
 
 
@@ -401,7 +402,8 @@ def _on_wholes(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, An
     if any(isinstance(t, DTensor) and not isinstance(t, Shard) for t in operands):
         return _as_dtensors(func, args, kwargs)
     # Collectives write without a trace.
-    is_collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+    module = getattr(func, "__module__", None) or ""
+    is_collective = module == "torch.distributed.distributed_c10d"
     writes = op.in_place or is_collective
     targets = _operands((args[:1] if writes else (), kwargs.get("out")), {})
     dtype = None
@@ -415,9 +417,9 @@ def _on_wholes(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, An
         if (whole := shards.weight_in_forward(source)) is None:
             if is_target := any(tensor is target for target in targets):
                 _prepare_edit(source, is_collective)
-            if is_collective and source._origin.is_split:
+            if "c10d" in module and source._origin.is_split:
                 # A rank with a whole copy would enter the collective while another waits for one.
-                source._origin.require_all_ranks(f"passes to dist.{op.name}", source)
+                source._origin.require_all_ranks(f"runs {op.name} on", source)
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_target):
                 whole = shards.whole(source, dtype, shared=op.kind is Kind.OTHER)
             copies.append((source, whole, -1 if is_target else _torch.version(whole)))
@@ -466,11 +468,21 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
             "Only a tensor can become the data of a whole parameter or gradient. To change a "
             "part of one, assign to its slice."
         )
+    link = _source_of(value)[0]._link if _is_ours(value) else None
     if not isinstance(tensor, Shard):
         tensor.data = cast(Any, value).full_tensor().detach()
+        if link is not None:
+            copied_from[tensor] = link
     elif isinstance(value, DTensor) and local_ops.is_aligned(value, tensor):
         shards.rebind(tensor, value)
     else:
+        own, other = lookup(tensor), link and lookup(link.master())
+        if own and other and own is not other and own.zero_state is other.zero_state:
+            raise UnsupportedError(
+                f"'{own.spec.name}' and '{other.spec.name}' would share their memory, which "
+                "sharded parameters cannot. Assign a clone, or take the transpose or slice in the "
+                "forward."
+            )
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value
         origin, is_master = tensor._origin, shards.master_of(tensor) is tensor
         if is_master and whole.shape != tensor.shape and not origin.spec.is_own_expert:
