@@ -16,7 +16,7 @@ from tests.ranks import on_ranks
 from tests.sharding.test_hierarchical import HPZ, HYBRID
 from tests.world import Late, capture, micro_loop, plain_loop, runtime_of
 from zerograph import _torch, process_groups
-from zerograph.comm import subgroups
+from zerograph.comm import launch_order, subgroups
 from zerograph.comm.transports import Coalesced, FlatBuffer, Pairwise
 from zerograph.coordination import control_channel, tree
 from zerograph.coordination.control_channel import ControlChannel
@@ -24,7 +24,7 @@ from zerograph.sharding.mesh import MeshDim
 
 
 def ordered(answer=True):
-    return mock.patch.object(subgroups, "keeps_order", return_value=answer)
+    return mock.patch.object(launch_order, "keeps_order", return_value=answer)
 
 
 def general(model, world):
@@ -99,13 +99,13 @@ def test_the_order_is_counted_on_only_where_nccl_has_heard_of_it(
     started, given, backend, version, expected
 ):
     with (
-        mock.patch.dict(os.environ, {subgroups.VARIABLE: given} if given else {}, clear=True),
+        mock.patch.dict(os.environ, {launch_order.VARIABLE: given} if given else {}, clear=True),
         mock.patch.multiple(dist, is_nccl_available=lambda: True, is_initialized=lambda: started),
-        mock.patch.object(subgroups, "backend_of", return_value=backend),
+        mock.patch.object(launch_order, "backend_of", return_value=backend),
         mock.patch("torch.cuda.nccl.version", return_value=version),
     ):
-        subgroups.ask_for_order()
-        assert subgroups.keeps_order(None, torch.device("cuda", 0)) == expected
+        launch_order.ask_for_order()
+        assert launch_order.keeps_order(None, torch.device("cuda", 0)) == expected
 
 
 @on_ranks(4)
@@ -264,6 +264,27 @@ def test_the_choice_of_a_ranks_gpu(bound, chosen, variables, expected):
         assert process_groups.pick_device(group, torch.device("cpu")) == torch.device(
             "cuda", expected
         )
+
+
+@pytest.mark.parametrize("name", ["nccl", "nccl2", "nccl-lazy", "nccl-legacy"])
+def test_each_of_torchs_nccl_backends_is_nccl(name):
+    with mock.patch.object(dist, "get_backend_config", return_value=f"cpu:gloo,cuda:{name}"):
+        found = [process_groups.backend_of(None, kind) for kind in ("cuda", "cpu", "xpu")]
+    assert found == ["nccl", "gloo", None]
+
+
+@pytest.mark.parametrize("binds", [False, True])
+def test_an_nccl_that_takes_a_gpu_at_its_start_is_given_the_models(binds):
+    device, start = torch.device("cuda", 3), mock.Mock()
+    with (
+        mock.patch.dict(os.environ, clear=True),
+        mock.patch.multiple(dist, is_initialized=lambda: False, init_process_group=start),
+        mock.patch.object(_torch, "nccl_binds_at_start", return_value=binds),
+        mock.patch("torch.cuda.set_device"),
+        mock.patch("weakref.finalize"),
+    ):
+        process_groups.join_group(mock.Mock(), device, 5)
+    assert start.call_args.kwargs["device_id"] == (device if binds else None)
 
 
 @on_ranks(2)

@@ -29,7 +29,7 @@ from tests.world import (
     runtime_of,
     whole,
 )
-from zerograph.comm import subgroups
+from zerograph.comm import launch_order
 from zerograph.sharding.mesh import MeshDim
 
 LOOSE = {"tolerance": 1e-4}
@@ -135,7 +135,7 @@ def test_ranks_that_run_different_blocks(world, stage):
 
 @on_ranks(2)
 def test_reductions_have_a_communicator_of_their_own(world):
-    assert subgroups.keeps_order(world.group, world.device)
+    assert launch_order.keeps_order(world.group, world.device)
     communicator = runtime_of(world.compile(Stack())).communicator
     assert communicator.reducing_over(MeshDim(2)).group is not communicator.over(MeshDim(2)).group
 

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zerograph import _torch
 from zerograph.buffer_pool import BufferPool
-from zerograph.comm import subgroups
+from zerograph.comm import launch_order
 from zerograph.comm.reduction_stages import ReductionStage, Scatter
 from zerograph.comm.subgroups import Lease, lease_group
 from zerograph.comm.transports import FlatBuffer, Transport, choose_transport
@@ -80,6 +80,8 @@ class Communicator:
         self.waits_on_host = on_host = backend_of(group, device.type) == "gloo"
         self._patience = timedelta(seconds=timeout) if on_host else None
         self._has_own_groups = on_host and device.type == "cpu" and self.size > 1
+        self._order = launch_order.launch_order_of(device)
+        self._order.add(group)
         self._in_flight: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
         weakref.finalize(self, _finish_in_flight, self._in_flight, at_death)
@@ -100,9 +102,10 @@ class Communicator:
         for mesh_dim in sorted(wanted - self._leased.keys()):
             lease = lease_group(self.group, mesh_dim, self.coordinator, self.timeout)
             self._leased[mesh_dim] = lease, type(self.transport)(lease.group)
+            self._order.add(lease.group)
         twice = sorted(set(contended) - self._for_reductions.keys())
         if twice and all(
-            self.coordinator.all_gather_object(subgroups.keeps_order(self.group, self.device))
+            self.coordinator.all_gather_object(launch_order.keeps_order(self.group, self.device))
         ):
             for mesh_dim in twice:
                 lease = lease_group(
@@ -156,7 +159,7 @@ class Communicator:
         transport = self.over(mesh_dim)
         with self._on(self._gather_stream), self.coordinator.waiting(transfer.what):
             _torch.copy_many(own)
-            transfer.works += transport.all_gather(flats)
+            transfer.works += self._order.launch(lambda: transport.all_gather(flats))
         self._in_flight.add(transfer)
         self.traffic.all_gathers += 1
         sent = sum(flat.length(transport.rank) * flat.data.itemsize for flat in flats)
@@ -177,9 +180,9 @@ class Communicator:
         with self._on(self._reduce_stream), self._waiting(transfer):
             for stage in stages:
                 self._complete(transfer)
-                transfer.works, transfer.then = stage.start(), [stage.finish]
+                transfer.works, transfer.then = self._order.launch(stage.start), [stage.finish]
             for stage in beside:
-                transfer.works += stage.start()
+                transfer.works += self._order.launch(stage.start)
         self._in_flight.add(transfer)
         self.traffic.reductions += 1
         self.traffic.sent_bytes += sum(stage.sent_bytes for stage in (*stages, *beside))
@@ -202,8 +205,8 @@ class Communicator:
     ) -> Tensor:
         """Run an all-to-all with these numbers of rows, and return the rows that arrive."""
         into, group = out.new_empty(sum(received), *out.shape[1:]), self.over(mesh_dim).group
-        work = dist.all_to_all_single(into, out.contiguous(), received, sent, group, async_op=True)
-        self.wait(Transfer(f"exchanging {what}", [work], [out]))
+        out = out.contiguous()
+        self._run(f"exchanging {what}", dist.all_to_all_single, into, out, received, sent, group)
         rows_away = len(out) - sent[mesh_dim.position(self.rank)]
         self.traffic.sent_bytes += rows_away * out[:1].nbytes
         return into
@@ -211,8 +214,7 @@ class Communicator:
     def add_up(self, what: str, tensor: Tensor, mesh_dim: MeshDim | None = None) -> None:
         """All-reduce a small tensor in place, along a mesh dimension or over all ranks."""
         if (transport := self.over(mesh_dim or MeshDim(self.size))).size > 1:
-            work = dist.all_reduce(tensor, group=transport.group, async_op=True)
-            self.wait(Transfer(f"adding up {what}", [work]))
+            self._run(f"adding up {what}", dist.all_reduce, tensor, group=transport.group)
 
     def broadcast(
         self, what: str, tensor: Tensor, source: int = 0, mesh_dim: MeshDim | None = None
@@ -221,8 +223,12 @@ class Communicator:
         if tensor.numel():
             data = tensor.view(-1).view(torch.uint8)
             group = self.group if mesh_dim is None else self.over(mesh_dim).group
-            work = dist.broadcast(data, group=group, group_src=source, async_op=True)
-            self.wait(Transfer(f"broadcasting {what}", [work]))
+            self._run(f"broadcasting {what}", dist.broadcast, data, group=group, group_src=source)
+
+    def _run(self, what: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Launch one of torch's collectives from the current stream, and wait for it."""
+        works = self._order.launch(lambda: [collective(*args, **kwargs, async_op=True)])
+        self.wait(Transfer(what, works))
 
     def _warm_up(self, transport: Transport) -> None:
         """NCCL connects and allocates at its first use, which would be at a backward's peak."""

@@ -1,19 +1,16 @@
 """Creates the process groups inside a model's group, and decides which get a second communicator.
 
-On one NCCL communicator an all-gather waits for the reduction before it. Two communicators can
-deadlock, unless all GPUs launch their kernels in one order. Negotiation gives the hosts that order,
-and NCCL passes it on to the GPU if it is asked to.
+On one NCCL communicator an all-gather waits for the reduction before it. A second one lets the two
+overlap, where NCCL keeps their order. See launch_order.py.
 """
 
 import contextlib
-import os
 import uuid
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal, cast
 
-import torch
 import torch.distributed as dist
 
 from zerograph import _torch, process_groups
@@ -117,23 +114,6 @@ def _destroy(group: dist.ProcessGroup) -> None:
             dist.destroy_process_group(group)
 
 
-VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
-_FIRST_NCCL = 2, 26
-
-
-def ask_for_order() -> None:
-    """Ask NCCL to keep the launch order, unless it may have read its variables already."""
-    if dist.is_nccl_available() and not dist.is_initialized():
-        os.environ.setdefault(VARIABLE, "1")
-
-
-def keeps_order(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether this is NCCL, and it launches the kernels of all communicators in their order."""
-    if backend_of(group, device.type) != "nccl" or os.environ.get(VARIABLE) != "1":
-        return False
-    return bool(torch.cuda.nccl.version() >= _FIRST_NCCL)  # type: ignore[attr-defined]
-
-
 def contended(layout: Layout) -> set[MeshDim]:
     """Return the mesh dimensions that carry both all-gathers and reductions."""
     gathers: set[MeshDim] = set()
@@ -143,7 +123,3 @@ def contended(layout: Layout) -> set[MeshDim]:
         reductions |= {sharding.data_parallel_group, sharding.replicate_group}
         reductions.update(sharding.hops if sharding.quantized_gradients else [sharding.shard_group])
     return {mesh_dim for mesh_dim in gathers & reductions if mesh_dim.size > 1}
-
-
-# Scripts, and accelerate, start their process group long before `compile`.
-ask_for_order()
