@@ -109,6 +109,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     )
     add("folder", type=Path, metavar="FOLDER")
     add("--dtype", choices=DTYPES, help="of the floating parameters (default: the masters')")
+    add("--key", help="the entry to export from an FSDP2 checkpoint that has several models")
 
     summary = "run a command in which `import deepspeed` and the deepspeed launcher are zerograph's"
     command = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
@@ -134,9 +135,9 @@ def _check(arguments: argparse.Namespace) -> str:
 
 def _export(arguments: argparse.Namespace) -> str:
     path, folder = arguments.checkpoint, arguments.folder
-    return (
-        f"Wrote {export_checkpoint(path, folder, DTYPES.get(arguments.dtype))} tensors to {folder}"
-    )
+    keys = [arguments.key] if arguments.key else []
+    count = export_checkpoint(path, folder, DTYPES.get(arguments.dtype), keys)
+    return f"Wrote {count} tensors to {folder}"
 
 
 def main(words: Sequence[str] | None = None) -> None:

@@ -47,7 +47,7 @@ def groups_of(model):
 
 @dataclasses.dataclass
 class Case:
-    """How DeepSpeed has run. `optimizer` is torch's AdamW or SGD, or DeepSpeed's "own" Adam."""
+    """How DeepSpeed has run. `optimizer` is torch's AdamW or SGD, its "own" Adam, or Muon."""
 
     ranks: int
     stage: int
@@ -82,6 +82,12 @@ class Case:
             optimizer = torch.optim.SGD(groups_of(model), momentum=0.9, **settings)
             arguments["optimizer"] = optimizer
             arguments["lr_scheduler"] = lambda o: torch.optim.lr_scheduler.MultiStepLR(o, [2, 4])
+        elif self.optimizer == "Muon":
+            settings |= {"eps": 0.01, "torch_adam": True, "ns_method": "standard"}
+            # DeepSpeed would clip Muon's update, and not the gradients.
+            config |= {"optimizer": {"type": "Muon", "params": settings}, "gradient_clipping": 0}
+            # In this order, the matrices are not sorted by their shapes.
+            arguments["model_parameters"] = list(model.parameters())[::-1]
         else:
             # With a large eps, Adam shows a wrongly scaled moment, and does not magnify rounding.
             settings |= {"eps": 0.01, "torch_adam": self.optimizer == "AdamW"}
@@ -113,4 +119,7 @@ CASES = {
     "stage2-fp16-offload": Case(2, 2, "fp16", "own", OFFLOAD),
     "stage3-sub-groups": Case(3, 3, optimizer="own", zero={"sub_group_size": 5}),
     "stage3-bf16-without-frozen": Case(2, 3, "bf16", exclude_frozen=True),
+    "stage0-muon": Case(2, 0, optimizer="Muon"),
+    "stage2-fp16-muon": Case(3, 2, "fp16", "Muon"),
+    "stage3-muon": Case(2, 3, optimizer="Muon", zero={"reduce_scatter": False}),
 }

@@ -64,6 +64,11 @@ def drop_a_chunk(chunks):
     del chunks[next(key for key in chunks if key.endswith("up.weight"))]
 
 
+def inflate(chunks):
+    chunk = next(c for key, (c,) in chunks.items() if key.startswith("rank-1.") and c["shape"])
+    chunk["shape"] = chunk["sizes"] = [10**12]
+
+
 def change(field, by):
     def edit(chunks):
         (chunk,) = chunks[[key for key in chunks if key.endswith("down.weight")][-1]]
@@ -93,6 +98,9 @@ def test_an_index_that_is_wrong_under_right_checksums_changes_nothing(world, tmp
     for edit, world_size, match in (
         (len, 1, "its world size does not match"),
         (len, 3, "its world size does not match"),
+        (len, 10**12, "its world size does not match"),
+        (len, "2", "manifest.json is damaged: it has an unknown structure"),
+        (inflate, 2, "has more of .* than its files"),
         (drop_a_chunk, 2, "do not cover .*up.weight"),
         (change("offsets", 1), 2, "do not cover"),
         (change("sizes", -1), 2, "do not cover"),
@@ -196,6 +204,26 @@ def limited(room, limits):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     return writing, "write_part", write
+
+
+def doubled(depth):
+    """A few bytes of pickle, which stand for 2**depth values."""
+    return functools.reduce(lambda inner, _: [inner, inner], range(depth), [])
+
+
+@on_ranks(1)
+def test_data_without_bounds_is_refused_at_once(world, tmp_path):
+    model = world.compile(Block())
+    nested = functools.reduce(lambda inner, _: [inner], range(250), [])
+    for value, match in ((doubled(40), "The limit is 4,194,304"), (nested, "nested over 200 deep")):
+        with pytest.raises(CheckpointError, match=match):
+            zerograph.save(tmp_path / "ours", model, extra=value)
+        content = {"module": Block().state_dict(), "global_steps": 1, "skipped_steps": 0}
+        torch.save(content | {"own": value}, tmp_path / "mp_rank_00_model_states.pt")
+        with pytest.raises(CheckpointError, match=f"model_states.pt .*{match}"):
+            zerograph.load(tmp_path, model)
+    zerograph.save(tmp_path / "ours", model, extra=doubled(8))
+    assert zerograph.load(tmp_path / "ours", model) == doubled(8)
 
 
 @on_ranks(2)

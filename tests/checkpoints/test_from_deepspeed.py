@@ -1,11 +1,13 @@
 """A job that DeepSpeed has saved goes on here. `make_deepspeed_samples.py` writes the samples."""
 
+import argparse
 import collections
 import dataclasses
 import enum
 import itertools
 import json
 import shutil
+import types
 import zipfile
 
 import numpy as np
@@ -15,9 +17,9 @@ from safetensors.torch import load_file
 
 import zerograph
 from tests.checkpoints.moved_job import CASES, MICRO_STEPS, SAMPLES, STEPS, Net, batch, groups_of
-from tests.checkpoints.test_damage import Planted, on_first
+from tests.checkpoints.test_damage import Planted, doubled, on_first
 from tests.ranks import on_ranks
-from tests.world import capture
+from tests.world import capture, whole
 from zerograph import CheckpointError, deepspeed
 from zerograph.checkpoint import reading, unpickling
 from zerograph.checkpoint.export import export_checkpoint
@@ -59,6 +61,8 @@ def test_the_engine_goes_on_as_deepspeed_did(world, name):
     assert engine.global_samples == STEPS * MICRO_STEPS * 4 * case.ranks
     # In 16 bits, DeepSpeed also accumulates the gradients in them.
     rounding = {"fp32": 1e-6, "fp16": 3e-4, "bf16": 2e-3}[case.precision]
+    # The two Muons round differently in their iterations, which run in 16 bits.
+    rounding += 1e-2 * (case.optimizer == "Muon")
     for when, steps, tolerance in (("saved", STEPS, 0), ("later", 2 * STEPS, rounding)):
         if when == "later":
             with capture(False):
@@ -78,6 +82,25 @@ def test_the_engine_goes_on_as_deepspeed_did(world, name):
     with capture(False):
         case.train(engine, steps=1)
     assert engine.optimizer.loss_scale == expected["next_loss_scale"]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if CASES[name].optimizer == "Muon"])
+@on_ranks(2)
+def test_muons_momentum_is_that_of_a_job_that_ran_here(world, name):
+    """Muon normalizes its update, so the weights would hardly show a wrongly scaled momentum."""
+
+    def momenta(engine):
+        states = ((n, engine.optimizer.state.get(p, {})) for n, p in engine.named_parameters())
+        return {n: whole(s["momentum_buffer"]) for n, s in states if "momentum_buffer" in s}
+
+    loaded, trained = start(world, name), start(world, name, seed=0)
+    loaded.load_checkpoint(SAMPLES / name)
+    with capture(False):
+        CASES[name].train(trained)
+    found, expected = momenta(loaded), momenta(trained)
+    assert len(found) == len(expected) == 2
+    for key, momentum in expected.items():
+        assert (error := (found[key] - momentum).norm() / momentum.norm()) < 0.02, (key, error)
 
 
 @on_ranks(2)
@@ -212,6 +235,7 @@ def test_a_clients_objects_come_back_as_data_and_run_no_code(tmp_path, zipped):
     data = {
         "plain": [{1}, b"\xff", (2.5, None), torch.Size([2]), torch.bfloat16, tmp_path],
         "counted": collections.Counter(a=2),
+        "settings": types.SimpleNamespace(rate=0.5),
         "number": np.float32(3),
     }
     arrays = {"array": np.arange(6).reshape(2, 3).T, "tensor": torch.arange(12).view(3, 4).t()[1:]}
@@ -281,10 +305,15 @@ class Progress:
 def test_the_engine_saves_a_clients_classes_as_data_that_lightning_can_convert(world, tmp_path):
     engine = start(world, "stage3-sub-groups")
     pair = collections.namedtuple("Pair", "a b")(1, 2)
-    own = Attributes(stage=Stage.FIT, loops=collections.deque([Progress(pair)]), other=object())
-    with pytest.warns(match=r"'client_state'\['own'\]\['other'\] is a object"):
-        engine.save_checkpoint(tmp_path, "checkpoint", {"own": own})
-    plain = {"stage": "fit", "loops": [{"done": (1, 2)}], "other": None}
+    settings = types.SimpleNamespace(rate=0.5, inner=argparse.Namespace(size=2))
+    own = Attributes(stage=Stage.FIT, loops=collections.deque([Progress(pair)]))
+    engine.save_checkpoint(tmp_path, "checkpoint", {"own": own, "settings": settings})
+    for other, match in ((object(), r"\['other'\] is a object"), (doubled(40), "The limit is")):
+        with pytest.raises(CheckpointError, match=f"On rank 1: .*{match}"):
+            engine.save_checkpoint(tmp_path, "checkpoint", {"other": other if world.rank else 0})
+    assert engine.load_checkpoint(tmp_path)[1]["settings"] == settings
+    engine.save_checkpoint(tmp_path, "checkpoint", {"own": own})
+    plain = {"stage": "fit", "loops": [{"done": (1, 2)}]}
     assert engine.load_checkpoint(tmp_path)[1]["own"] == plain
 
     weights = zerograph.full_state_dict(engine)

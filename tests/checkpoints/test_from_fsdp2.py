@@ -27,6 +27,7 @@ from tests.checkpoints.test_damage import Planted, on_first
 from tests.checkpoints.test_from_deepspeed import assert_refused, flip_a_bit_of_a_tensor
 from tests.ranks import on_ranks, slow
 from tests.world import World, capture
+from zerograph import CheckpointError, cli
 from zerograph.checkpoint.export import export_checkpoint
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 
@@ -162,6 +163,52 @@ def test_a_job_goes_on_from_each_layout(world, tmp_path, layout, before, after, 
         reference = Job(Net(), stepwise=stepwise).train(2 * STEPS).model
         weights = zerograph.full_state_dict(job.train().model)
         torch.testing.assert_close(weights, reference.state_dict())
+
+
+@on_ranks(2)
+def test_among_entries_that_fit_equally_the_caller_chooses(world, tmp_path):
+    save, job = saver(world.group), Job(world.compile(Net(2)))
+    net, ema = Job(Net(0), lr=0.1).train(1), Job(Net(1), lr=0.2).train(2)
+
+    def assert_loaded(source):
+        weights = zerograph.full_state_dict(job.model)
+        torch.testing.assert_close(weights, source.model.state_dict(), atol=0, rtol=0)
+
+    # An average often has the trained weights alone, and a complete one is no likelier.
+    names = "model", "optimizer", "scheduler"
+    ours, theirs = (dict(zip(names, each.states(), strict=True)) for each in (net, ema))
+    trained = {name: value for name, value in ours["model"].items() if name != "calls"}
+    for folder, state, match in (
+        ("two", {"ema": theirs["model"], "net": ours["model"]}, "'ema', 'net'"),
+        ("partial", {"ema": theirs["model"], "net": trained}, "'ema', 'net'"),
+        ("nested", {"ema": {"module": theirs["model"]}, "net": trained}, "'ema.module', 'net'"),
+    ):
+        save(state, tmp_path / folder)
+        assert_refused(tmp_path / folder, f"several models .*: {match}. Name one", job.model)
+    with pytest.raises(CheckpointError, match=r"under 'nett'\. Choose among 'ema', 'net'"):
+        zerograph.load(tmp_path / "two", job.model, keys="nett")
+    for key, source in (("ema", ema), ("net", net)):
+        zerograph.load(tmp_path / "two", job.model, keys=key)
+        assert_loaded(source)
+
+    save({"actor": ours, "critic": theirs}, folder := tmp_path / "jobs")
+    keys = ["critic.model"]
+    for kind in ("optimizer", "scheduler"):
+        with pytest.raises(CheckpointError, match=f"'actor.{kind}', 'critic.{kind}'"):
+            zerograph.load(folder, *job.parts, keys=keys)
+        keys.append(f"critic.{kind}")
+    for chosen, source in ((keys, ema), ("actor", net)):
+        zerograph.load(folder, *job.parts, keys=chosen)
+        assert_loaded(source)
+        assert job.scheduler.last_epoch == source.scheduler.last_epoch
+        assert job.optimizer.param_groups[0]["eps"] == source.optimizer.param_groups[0]["eps"]
+
+    if world.rank == 0:
+        with pytest.raises(CheckpointError, match="'ema', 'net'"):
+            export_checkpoint(tmp_path / "two", tmp_path / "export")
+        cli.main(["export", str(tmp_path / "two"), str(tmp_path / "export"), "--key", "net"])
+        exported = load_file(tmp_path / "export" / "model.safetensors")
+        torch.testing.assert_close(exported, net.model.state_dict())
 
 
 @on_ranks(4)

@@ -147,6 +147,9 @@ def test_the_engines_methods(world, tmp_path):
     with pytest.warns(match="no checkpoint is loaded"):
         assert second.load_checkpoint(tmp_path) == (None, None)
     train(first)
+    first.save_checkpoint(tmp_path, "best", save_latest=False)
+    with pytest.raises(zerograph.CheckpointError, match=r"which of the tags \['best'\]"):
+        second.load_checkpoint(tmp_path)
     first.save_checkpoint(tmp_path, client_state={"epoch": 7})
     path, client = second.load_checkpoint(tmp_path)
     assert (path, client["epoch"], client["global_steps"]) == (f"{tmp_path}/global_step2", 7, 2)

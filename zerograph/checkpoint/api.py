@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import shutil
 import uuid
@@ -22,11 +23,18 @@ from zerograph.checkpoint import (
     writing,
 )
 from zerograph.checkpoint.background import BackgroundSave
-from zerograph.checkpoint.collective import begin, failing_on_all_ranks, finish_at_next_call
+from zerograph.checkpoint.collective import (
+    background_coordinator,
+    begin,
+    failing_on_all_ranks,
+    finish_at_next_call,
+)
 from zerograph.checkpoint.description import describe
+from zerograph.checkpoint.limits import require_bounded
 from zerograph.checkpoint.stored import Save, misfit
+from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.coordination.interrupts import interrupts
-from zerograph.errors import CheckpointError, ConfigError, bad_value
+from zerograph.errors import CheckpointError, ConfigError, ZerographError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.state import ZeroState
 
@@ -57,7 +65,8 @@ def save(
         scheduler: Anything with `state_dict` and `load_state_dict`, or a list of such.
         extra: This rank's numbers, strings, containers, tensors and arrays, for `load` to return.
         keep: How many saves stay in the path, this one included.
-        background: Copy the shards to the host, and return while a thread writes them.
+        background: Copy the shards to the host, and return while a thread writes them. A failure
+            that neither `wait` nor a later call raises makes the process exit with status 1.
         frozen: Whether parameters that do not train are saved too.
     """
     if type(keep) is not int or keep < 1:
@@ -81,21 +90,28 @@ def save(
     with failing_on_all_ranks(zero_state, _AS_BEFORE):
         if communicator.rank == 0:
             folders.begin(path, token)
-    if background:
-        running = BackgroundSave(folder, part, keep, communicator.group, zero_state.config.timeout)
-        finish_at_next_call(zero_state, running)
-        return running
+    if not background:
+        _write(folder, part, keep, coordinator)
+        return None
+    write = functools.partial(_write, folder, part, keep, background_coordinator(zero_state))
+    finish_at_next_call(zero_state, running := BackgroundSave(path, write))
+    return running
+
+
+def _write(folder: Path, part: writing.Part, keep: int, coordinator: Coordinator) -> None:
+    """Write all ranks' parts, and make the folder the newest save. It is collective."""
     try:
-        with failing_on_all_ranks(zero_state, _AS_BEFORE):
+        with raise_on_all_ranks(coordinator, _AS_BEFORE, CheckpointError):
             own = writing.write_part(folder, part)
         seals = coordinator.all_gather_object({name: tuple(seal) for name, seal in own.items()})
-        with failing_on_all_ranks(zero_state, _AS_BEFORE):
-            if communicator.rank == 0:
+        with raise_on_all_ranks(coordinator, _AS_BEFORE, CheckpointError):
+            if part.rank == 0:
                 writing.finish(folder, seals, keep)
-    except CheckpointError:
-        shutil.rmtree(folder, ignore_errors=True)
+    except ZerographError:
+        # Only the first rank knows that it is not renaming the folder at this moment.
+        if part.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
-    return None
 
 
 def load(
@@ -106,6 +122,7 @@ def load(
     *,
     strict: bool = True,
     random_state: bool = True,
+    keys: str | Sequence[str] = (),
 ) -> Any:
     """Load a checkpoint from any world size and stage, and return its `extra`. It is collective.
 
@@ -119,6 +136,8 @@ def load(
         scheduler: Of the same class.
         strict: Whether the model and the checkpoint must have the same names.
         random_state: Whether torch's, NumPy's and Python's generators are restored.
+        keys: Which entries to load from an FSDP2 checkpoint that has several models, optimizers or
+            schedulers, such as `"ema"` or `["net", "optimizers.0"]`.
     """
     zero_state = zero_state_of(model)
     model = unwrapped(model)
@@ -131,6 +150,7 @@ def load(
     folder = Path(coordinator.all_gather_object(found)[0])
     with failing_on_all_ranks(zero_state, unchanged):
         stored = reading.open_save(folder, communicator.rank)
+        stored.choose([keys] if isinstance(keys, str) else keys)
         stored.verify(communicator.rank, communicator.size)
     with failing_on_all_ranks(zero_state, unchanged), torch.inference_mode(False), torch.no_grad():
         zero_state.reload_states()
@@ -196,6 +216,7 @@ def _add_training(
     for table, each in optimizer_state.by_table(optimizer).items():
         zero_state.fold_states()
         optimizer_state.collect(part, table, each, model)
+    require_bounded(extra, "'extra'")
     part.state["extra"] = codec.encode(extra, "'extra'", keep)
     part.state["random"] = codec.encode(randomness.capture(communicator.device), "random", keep)
     if scheduler is not None:

@@ -5,10 +5,10 @@ import base64
 import dataclasses
 import enum
 import math
-import warnings
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _SEQUENCES: dict[str, Any] = {
     "size": torch.Size,
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_LEAVES = bool, bytes, PurePath, Tensor, torch.Size, torch.device, torch.dtype
+_LEAVES = bool, bytes, torch.Size
 _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
 
@@ -51,6 +51,8 @@ def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
         }
     if type(value) is argparse.Namespace:
         return {"namespace": encode(vars(value), place, keep)}
+    if type(value) is SimpleNamespace:
+        return {"namespace": encode(OrderedDict(vars(value)), place, keep)}
     if isinstance(value, torch.device):
         return {"device": str(value)}
     if isinstance(value, bytes):
@@ -65,37 +67,35 @@ def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
     )
 
 
-def simplified(value: Any, place: str) -> Any:
+def simplified(value: Any) -> Any:
     """Turn a client's own containers, enums and dataclasses into what `encode` takes.
 
-    Any other object becomes `None` with a warning, since it is no reason to lose a checkpoint.
+    Any other object stays as it is, for `encode` to refuse.
     """
     if isinstance(value, enum.Enum):
-        return simplified(value.value, place)
-    if value is None or isinstance(value, _LEAVES):
+        return simplified(value.value)
+    if isinstance(value, _LEAVES):
         return value
     if isinstance(value, np.ndarray | np.generic):
-        return value if value.dtype.kind in "biufc" else simplified(value.tolist(), place)
+        return value if value.dtype.kind in "biufc" else simplified(value.tolist())
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
-    if isinstance(value, argparse.Namespace):
-        return argparse.Namespace(**simplified(vars(value), place))
+    for namespace in (argparse.Namespace, SimpleNamespace):
+        if isinstance(value, namespace):
+            return namespace(**simplified(vars(value)))
     if isinstance(value, Mapping):
-        items = {simplified(k, place): simplified(v, f"{place}[{k!r}]") for k, v in value.items()}
+        items = {simplified(key): simplified(item) for key, item in value.items()}
         return _MAPPINGS[_NAMES.get(type(value), "dict")](items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value))
-        return simplified({name: getattr(value, name, None) for name in names}, place)
+        fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        # `__post_init__` may have added attributes that are no fields.
+        return simplified(fields | getattr(value, "__dict__", {}))
     if isinstance(value, Sequence | Set):
         kind = next((kind for kind in (tuple, set, frozenset) if isinstance(value, kind)), list)
-        return kind(simplified(item, f"{place}[{i}]") for i, item in enumerate(value))
-    warnings.warn(
-        f"{place} is a {type(value).__name__}. Loading one could run code, so None is saved.",
-        stacklevel=2,
-    )
-    return None
+        return kind(map(simplified, value))
+    return value
 
 
 def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
@@ -114,7 +114,8 @@ def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
         flat = np.frombuffer(decode(data, fetch), dtype)
         return flat[0] if shape is None else flat.reshape(shape).copy()
     if name == "namespace":
-        return argparse.Namespace(**decode(content, fetch))
+        kind = SimpleNamespace if "ordered" in content else argparse.Namespace
+        return kind(**decode(content, fetch))
     readers = {
         "tensor": fetch,
         "dtype": dtype_named,

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from zerograph.checkpoint.background import BackgroundSave
-from zerograph.coordination.coordinator import raise_on_all_ranks
+from zerograph.coordination.control_channel import ControlChannel
+from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.coordination.group_state import GroupState
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.state import ZeroState
 
 _latest: weakref.WeakKeyDictionary[GroupState, BackgroundSave] = weakref.WeakKeyDictionary()
+_beside: weakref.WeakKeyDictionary[GroupState, Coordinator] = weakref.WeakKeyDictionary()
 
 
 def begin(zero_state: ZeroState, doing: str, path: Path, *arguments: Any) -> None:
@@ -28,6 +30,27 @@ def begin(zero_state: ZeroState, doing: str, path: Path, *arguments: Any) -> Non
     if (running := _latest.pop(group_state, None)) is not None:
         with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
             running.flush()
+
+
+def background_coordinator(zero_state: ZeroState) -> Coordinator:
+    """Return the coordinator of the threads that save in the background. It is collective.
+
+    Its control channel is a second one, so the threads' messages never cross training's, and a
+    save goes on after training has failed.
+    """
+    ranks, timeout = zero_state.all_ranks, zero_state.config.timeout
+    if ranks.coordinator.channel is None:
+        return Coordinator(ranks.coordinator.ranks, None)
+    known = _beside.get(zero_state.group_state)
+    is_usable = (
+        known is not None and not known.has_failed and known.ranks == ranks.coordinator.ranks
+    )
+    if not all(ranks.coordinator.all_gather_object(is_usable)) or known is None:
+        channel = ControlChannel(ranks.communicator.group, timeout, follows_script=False)
+        known = _beside[zero_state.group_state] = Coordinator(ranks.coordinator.ranks, channel)
+    assert known.channel is not None
+    known.doing, known.channel.watchdog.timeout = "the save", timeout
+    return known
 
 
 def finish_at_next_call(zero_state: ZeroState, running: BackgroundSave) -> None:

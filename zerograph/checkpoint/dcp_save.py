@@ -3,13 +3,14 @@
 `.metadata` lists each entry's path in the saved dict, each tensor's chunks, and where in the
 `.distcp` files `torch.save` has written each chunk or other value. The layout of that dict is up to
 the script, so the model, the optimizer and the scheduler are recognized by their content.
+Where several entries fit equally well, the caller chooses by their keys.
 """
 
 import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, unwrapped_name
-from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.manifest import damaged, parsing
 from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor
 from zerograph.errors import CheckpointError
@@ -30,8 +31,11 @@ _MODEL_FOLDER, _OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 _MODEL_FILE, _OPTIMIZER_FILE = "pytorch_model_fsdp.bin", "optimizer.bin"
 _MODEL_KEYS = "model", "state_dict", "module", "model_state_dict", "model_state"
 _NOTHING = object()
+# A list's empty dicts leave no entry, so an index alone could ask for any length.
+_MOST_MISSING = 2**16
 
 Tree = dict[Any, Any]
+KeyPath = tuple[str, ...]  # the keys and indices that lead to an entry
 
 
 class _Place(NamedTuple):
@@ -91,14 +95,27 @@ class DcpSave(ForeignSave):
         self._values: list[_Place] = []
         self._whole_files: list[Path] = []
         self._model_node: Tree | None = None
-        with self.parsing():
+        self._keys: Sequence[str] = ()
+        with parsing(folder):
             self._tree = self._read_tree()
-            self._optimizers = [node for _, node in _nodes(self._tree) if _is_optimizer(node)]
-            key, node = max(_nodes(self._tree), key=lambda pair: _scheduler_likeness(*pair))
-            self.scheduler = node if _scheduler_likeness(key, node) else None
+            nodes = dict(_nodes(self._tree))
+            self._optimizers = {path: node for path, node in nodes.items() if _is_optimizer(node)}
+            self._schedulers = _schedulers_in(nodes)
+            others = self._optimizers.keys() | self._schedulers.keys() - {()}
+            self._models = {p: n for p, n in nodes.items() if p not in others and _tensors_in(n)}
             if (scaler := self._read_file("scaler.pt")) and "scale" in scaler:
                 scale = {"value": scaler["scale"], "clean_steps": scaler["_growth_tracker"]}
                 self.wrapper_state["loss_scale"] = scale | {"hysteresis": 1}
+
+    def choose(self, keys: Sequence[str]) -> None:
+        paths = [*self._models, *self._optimizers, *self._schedulers]
+        for key in keys:
+            if not any(_is_under(path, key) for path in paths):
+                raise CheckpointError(
+                    f"{self.folder} has no model, optimizer or scheduler under '{key}'. "
+                    f"Choose among {_listed(paths)}."
+                )
+        self._keys = keys
 
     def verify(self, position: int = 0, among: int = 1) -> None:
         for tensor in self._chunked[position::among]:
@@ -113,21 +130,19 @@ class DcpSave(ForeignSave):
             unpickling.verify_torch(path)
 
     def contents(self) -> set[str]:
-        held = {"optimizer": self._optimizers, "scheduler": self.scheduler}
+        held = {"optimizer": self._optimizers, "scheduler": self._schedulers}
         return {name for name, found in held.items() if found}
 
     def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
-        names = set() if model is None else set(map(unwrapped_name, model.state_dict()))
-
-        def likeness(candidate: tuple[Any, Tree]) -> tuple[int, bool, int]:
-            key, node = candidate
-            tensors = [str(name) for name, item in node.items() if isinstance(item, LazyTensor)]
-            matches = len(names.intersection(map(unwrapped_name, tensors)))
-            return matches, bool(tensors) and key in _MODEL_KEYS, len(tensors)
-
-        key, node = max(_nodes(self._tree), key=likeness)
-        if not likeness((key, node))[-1]:
+        state = {} if model is None else model.state_dict(keep_vars=True)
+        names = set(map(unwrapped_name, state))
+        if not self._models:
             raise CheckpointError(f"{self.folder} has no model. Give the folder that has it.")
+        models = self._chosen(self._models)
+        # A copy, such as an average, may lack the buffers and the frozen weights.
+        trained = {n: v for n, v in state.items() if getattr(v, "requires_grad", False)} or state
+        paths = _best({path: _model_likeness(node, trained) for path, node in models.items()})
+        node = models[self._only("models", _conventional(paths))]
 
         def is_weight(name: str) -> bool:
             if node is not self._tree or unwrapped_name(name) in names:
@@ -146,20 +161,44 @@ class DcpSave(ForeignSave):
         if sharded:
             warnings.warn(
                 f"{self.folder} has sharded tensors beside the model and the optimizer, such as "
-                f"'{sharded[0]}'. They are left out of what load returns.",
+                f"'{sharded[0]}'. They are left out of what load returns. To load them into "
+                "another compiled model, name their entry in 'keys'.",
                 stacklevel=3,
             )
         return super().extra(rank)
 
     def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
-        candidates = [_unflattened(node) for node in self._optimizers]
+        if not self._optimizers:
+            return None
+        found = {path: _unflattened(node) for path, node in self._chosen(self._optimizers).items()}
         names = {unwrapped_name(member.name) for member in members}
 
-        def likeness(saved: Tree) -> int:
-            keys = (key for group in saved["param_groups"] for key in group["params"])
-            return len(names.intersection(unwrapped_name(str(key)) for key in keys))
+        def likeness(saved: Tree) -> tuple[int, bool]:
+            keys = [key for group in saved["param_groups"] for key in group["params"]]
+            matches = len(names.intersection(unwrapped_name(str(key)) for key in keys))
+            return matches, len(keys) == len(names)
 
-        return self.groups_in(max(candidates, key=likeness), members) if candidates else None
+        paths = _best({path: likeness(saved) for path, saved in found.items()})
+        return self.groups_in(found[self._only("optimizers", paths)], members)
+
+    def scheduler_state(self, scheduler: Any) -> Any:
+        if found := self._chosen(self._schedulers):
+            paths = _best({path: _scheduler_likeness(path, node) for path, node in found.items()})
+            self.scheduler = found[self._only("schedulers", paths)]
+        return super().scheduler_state(scheduler)
+
+    def _chosen(self, entries: dict[KeyPath, Tree]) -> dict[KeyPath, Tree]:
+        """Narrow entries of one kind to those under the caller's keys, if any are."""
+        named = (path for path in entries if any(_is_under(path, key) for key in self._keys))
+        return {path: entries[path] for path in named} or entries
+
+    def _only(self, kind: str, paths: Sequence[KeyPath]) -> KeyPath:
+        if len(paths) > 1:
+            raise CheckpointError(
+                f"{self.folder} has several {kind} that could be meant: {_listed(paths)}. Name one "
+                "in 'keys' of zerograph.load, or in --key of zerograph export."
+            )
+        return paths[0]
 
     def _rest_of(self, node: Any, sharded: list[str]) -> Any:
         """Return a value without the model, the optimizers and other sharded tensors."""
@@ -255,32 +294,83 @@ def _with_lists(node: Any) -> Any:
     if type(node) is not dict:
         return node
     if node and all(type(key) is int for key in node):
+        if max(node) > len(node) + _MOST_MISSING:
+            raise ValueError(f"a list lacks over {_MOST_MISSING} of its items")
         # An item that is missing was an empty dict.
         return [_with_lists(node.get(index, {})) for index in range(max(node) + 1)]
     return {key: _with_lists(item) for key, item in node.items()}
 
 
-def _nodes(node: Any, key: Any = None) -> Iterator[tuple[Any, Tree]]:
-    """Yield each dict with its key, outermost first, but none from inside an optimizer."""
+def _nodes(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tree]]:
+    """Yield each dict with its path, outermost first, but none from inside an optimizer."""
     if isinstance(node, list):
-        for item in node:
-            yield from _nodes(item, key)
+        for index, item in enumerate(node):
+            yield from _nodes(item, (*path, str(index)))
     elif isinstance(node, dict):
-        yield key, node
+        yield path, node
         if not _is_optimizer(node):
-            for inner_key, item in node.items():
-                yield from _nodes(item, inner_key)
+            for key, item in node.items():
+                yield from _nodes(item, (*path, str(key)))
+
+
+def _is_under(path: KeyPath, key: str) -> bool:
+    return f"{'.'.join(path)}.".startswith(f"{key}.")
+
+
+def _listed(paths: Sequence[KeyPath]) -> str:
+    return ", ".join(f"'{'.'.join(path)}'" if path else "its top level" for path in paths)
+
+
+def _best(likeness: Mapping[KeyPath, Any]) -> list[KeyPath]:
+    highest = max(likeness.values())
+    return [path for path in likeness if likeness[path] == highest]
+
+
+def _tensors_in(node: Tree) -> dict[str, LazyTensor]:
+    return {unwrapped_name(str(k)): v for k, v in node.items() if isinstance(v, LazyTensor)}
+
+
+def _model_likeness(node: Tree, state: Mapping[str, Any]) -> tuple[int, int, bool]:
+    """Rate a dict by the names that it shares with a model, and then by their shapes.
+
+    Where no name tells, as in an export, any dict with a matrix may be the model.
+    """
+    saved = _tensors_in(node)
+    pairs = [
+        (saved[n], value) for name, value in state.items() if (n := unwrapped_name(name)) in saved
+    ]
+    fitting = sum(theirs.shape == getattr(ours, "shape", None) for theirs, ours in pairs)
+    return len(pairs), fitting, bool(pairs) or any(len(t.shape) > 1 for t in saved.values())
+
+
+def _conventional(paths: list[KeyPath]) -> list[KeyPath]:
+    """Prefer the top level, or an entry such as "model", to those that lie beside it or deeper."""
+    named = [path for path in paths if not path or path[-1] in _MODEL_KEYS]
+    outermost = [p for p in named if all(other[: len(p[:-1])] == p[:-1] for other in paths)]
+    return outermost if len(outermost) == 1 else paths
 
 
 def _is_optimizer(node: Tree) -> bool:
     return any(str(key).partition(".")[0] == "param_groups" for key in node)
 
 
-def _scheduler_likeness(key: Any, node: Tree) -> int:
+def _scheduler_likeness(path: KeyPath, node: Tree) -> int:
     """Rate a dict: torch's schedulers are known by their state, and others only by their key."""
-    is_named = "sched" in str(key) and not all(isinstance(item, dict) for item in node.values())
+    key = next((key for key in reversed(path) if not key.isdecimal()), "")
+    is_named = "sched" in key and not all(isinstance(item, dict) for item in node.values())
     is_torchs = "last_epoch" in node and not node.keys().isdisjoint({"base_lrs", "_last_lr"})
-    return 2 if is_torchs else is_named
+    # A ChainedScheduler has no epoch of its own.
+    return 2 if is_torchs or node.keys() >= {"_schedulers", "_last_lr"} else is_named
+
+
+def _schedulers_in(nodes: Mapping[KeyPath, Tree]) -> dict[KeyPath, Tree]:
+    """Find the schedulers, without those that are a part of one of torch's."""
+    ratings = {path: _scheduler_likeness(path, node) for path, node in nodes.items()}
+    return {
+        path: nodes[path]
+        for path, rating in ratings.items()
+        if rating and all(ratings.get(path[:n]) != 2 for n in range(len(path)))
+    }
 
 
 def _unflattened(optimizer: Tree) -> Tree:

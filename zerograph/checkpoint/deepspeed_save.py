@@ -10,9 +10,13 @@ rank's partitions: vectors of fp32 masters, and the state of the optimizer that 
 - Stage 3 pads each parameter and cuts it among the ranks. A rank lays its cuts end to end, with one
   vector for each sub-group. Frozen parameters are cut alike, and lie in the model files.
 - Stage 0 has the optimizer in the model file, and no names for its parameters.
+- Muon's momentum is cut like the masters, except at stages 1 and 2 without offload. There a rank
+  has all of each matrix that reaches into its partition. Stage 0 sorts Muon's matrices by shape.
 """
 
+import bisect
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +28,7 @@ from torch import Tensor
 
 from zerograph.checkpoint import unpickling
 from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, look_equal, unwrapped_name
-from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.manifest import damaged, parsing
 from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import misfit
 from zerograph.checkpoint.unpickling import FileTensor, LazyTensor, Record
@@ -36,6 +40,7 @@ COUNTERS = "global_steps", "global_samples", "skipped_steps"
 
 _MODEL_FILE = "mp_rank_00_model_states.pt"
 _STAGE_3_MASTERS, _MASTERS = "fp32_flat_groups", "single_partition_of_fp32_groups"
+_MOMENTUM = "momentum_buffer"
 # The rest of a model file is the client's state.
 _ENGINE_KEYS = {
     *("module", "buffer_names", "optimizer", "param_shapes", "shared_params", "lr_scheduler"),
@@ -89,6 +94,20 @@ class _Joined(LazyTensor):
             position += used
 
 
+@dataclasses.dataclass
+class _Unscaled(LazyTensor):
+    """A tensor that was saved with the loss scale in it."""
+
+    source: LazyTensor
+    scale: float
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.source.shape, torch.float32
+
+    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
+        return self.source.read(dim, extent).float() / self.scale
+
+
 class DeepSpeedSave(ForeignSave):
     """The folder of one tag. See [Note: DeepSpeed's layout]."""
 
@@ -106,7 +125,7 @@ class DeepSpeedSave(ForeignSave):
         if self._is_stage_3 and _MODEL_FILE in self._names:
             raise damaged(folder, "it has the model files of two saves, of different stages")
         self._files: list[Path] = []
-        with self.parsing():
+        with parsing(folder):
             self._first = first = self._load(self._model_file(0))
             self._require_data_parallel()
             self._partitions = self._load_partitions() if first.get("param_shapes") else []
@@ -137,6 +156,7 @@ class DeepSpeedSave(ForeignSave):
             return self._partitioned_groups()
         if not (saved := self._first.get("optimizer")):
             return None
+        members = _in_muons_order(saved.get("optimizer_state_dict", saved)["param_groups"], members)
         if "optimizer_state_dict" not in saved:
             return self.groups_in(saved, members)
         return self._mixed_precision_groups(saved, members)
@@ -267,7 +287,8 @@ class DeepSpeedSave(ForeignSave):
             groups.append(SavedGroup(settings, {}))
             for vector in settings["params"]:
                 states = [optimizer["state"].get(vector, {}) for optimizer in optimizers]
-                groups[-1].states |= self._split_state(index, states)
+                split = self._split_momentum if settings.get("use_muon") else self._split_state
+                groups[-1].states |= split(index, states)
                 index += 1
         return groups
 
@@ -299,6 +320,43 @@ class DeepSpeedSave(ForeignSave):
             for name, state in result.items():
                 state[key] = own[name]
         return result
+
+    def _split_momentum(self, index: int, states: Sequence[Any]) -> dict[str, dict[str, Any]]:
+        """Turn all ranks' momentum of one of Muon's vectors into that of each of its matrices."""
+        vectors = [state.get(_MOMENTUM) for state in states]
+        if not any(vectors):
+            return {name: {} for name in self._first["param_shapes"][index]}
+        whole = None if self._is_stage_3 else self._whole_matrices(index, vectors)
+        momenta = whole or self._split(index, vectors)
+        # Except where it offloads the optimizer, DeepSpeed adds fp16's scaled gradients to it.
+        scaler = self._partitions[0].get("loss_scaler")
+        if scaler and (whole or self._is_stage_3) and not self._offloads_optimizer():
+            momenta = {n: _Unscaled(each, scaler.state["cur_scale"]) for n, each in momenta.items()}
+        return {name: {_MOMENTUM: momentum} for name, momentum in momenta.items()}
+
+    def _whole_matrices(self, index: int, vectors: Sequence[Any]) -> dict[str, LazyTensor] | None:
+        """Find each matrix in the first vector that has all of it, if they have that layout."""
+        shapes = self._first["param_shapes"][index]
+        paddings = self._partitions[0].get("param_alignment_paddings")
+        ends = list(itertools.accumulate(p[_MASTERS][index].numel() for p in self._partitions))
+        places, used, start = {}, [0] * len(ends), 0
+        for position, (name, shape) in enumerate(shapes.items()):
+            size = math.prod(shape)
+            first, last = (bisect.bisect_right(ends, at) for at in (start, start + size - 1))
+            places[name] = first, used[first]
+            for rank in range(first, last + 1):
+                used[rank] += size
+            start += size + (paddings[index][position] if paddings else 0)
+        if used != [vector.numel() if vector else 0 for vector in vectors]:
+            return None
+        return {
+            n: self._join(n, shapes[n], [vectors[rank]], at) for n, (rank, at) in places.items()
+        }
+
+    def _offloads_optimizer(self) -> bool:
+        zero = self._first["ds_config"].get("zero_optimization", {})
+        device = (zero.get("offload_optimizer") or {}).get("device", "none")
+        return bool(zero.get("cpu_offload")) or device != "none"
 
     def _mixed_precision_groups(
         self, saved: Any, members: Sequence[NamedParam]
@@ -354,6 +412,16 @@ class DeepSpeedSave(ForeignSave):
                 "clean_steps": (clean - 1) % scaler["scale_window"] if clean else -1,
                 "hysteresis": scaler.get("cur_hysteresis", 1),
             }
+
+
+def _in_muons_order(groups: Sequence[Any], members: Sequence[NamedParam]) -> list[NamedParam]:
+    """Sort the members of Muon's groups as DeepSpeed does, the largest shape first."""
+    ordered = []
+    saved = (group for group in groups if group["params"])
+    for _, own in itertools.groupby(members, lambda member: member.group):
+        is_muon = next(saved, {}).get("use_muon")
+        ordered += sorted(own, key=lambda m: m.parameter.shape if is_muon else (), reverse=True)
+    return ordered
 
 
 def _cut(vectors: Sequence[FileTensor], start: int, length: int) -> list[FileTensor]:

@@ -1,7 +1,7 @@
 """`zerograph.export`, from a model or from a checkpoint."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +67,15 @@ def export(
             files.discard()
 
 
-def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None) -> int:
+def export_checkpoint(
+    path: Path, folder: Path, dtype: torch.dtype | None = None, keys: Sequence[str] = ()
+) -> int:
     """Export from a checkpoint, in one process, and return the number of tensors."""
-    save = reading.open_alone(path)
+    save = reading.open_alone(path, keys)
     if "error" in (fields := save.parts[0]["export"]):
         raise CheckpointError(f"The model of {save.folder} cannot be exported: {fields['error']}")
     description, entries = Description(**fields), save.united("model")
-    pieces, keys, kinds = description.pieces(entries), {}, {}
+    pieces, stored, kinds = description.pieces(entries), {}, {}
     for name in pieces:
         entry = entries[name]
         if entry == {"parameter": None}:
@@ -82,11 +84,14 @@ def export_checkpoint(path: Path, folder: Path, dtype: torch.dtype | None = None
                 "call zerograph.export."
             )
         if key := key_of(entry):
-            keys[name], kinds[name] = key, _cast(save.kind_of(key), "parameter" in entry and dtype)
-    written = _kinds_of({name: pieces[name] for name in keys}, kinds)
+            stored[name], kinds[name] = (
+                key,
+                _cast(save.kind_of(key), "parameter" in entry and dtype),
+            )
+    written = _kinds_of({name: pieces[name] for name in stored}, kinds)
     files = TensorFiles(folder, description, written)
     try:
-        for name, key in keys.items():
+        for name, key in stored.items():
             _write(files, pieces[name], save.tensor(key))
         files.finish()
     finally:

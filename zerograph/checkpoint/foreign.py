@@ -5,12 +5,11 @@ dropped empty groups or numbered its parameters. `ForeignSave.fit` fills that in
 loads, and lays the result out as our own index, so that the same code checks and loads both.
 """
 
-import contextlib
 import dataclasses
 import re
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import codec, unpickling
 from zerograph.checkpoint.description import Description
-from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.manifest import parsing
 from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.unpickling import LazyTensor
@@ -89,7 +88,7 @@ class ForeignSave(Save):
         if model is not None and optimizer is not None:
             inner = layers_of(optimizer)[0]
             members = list(named_params_of(inner, model))
-            with self.parsing():
+            with parsing(self.folder):
                 groups = self.saved_groups(members)
             if groups is not None:
                 part |= self._fit_optimizer(groups, inner, members, state)
@@ -126,15 +125,6 @@ class ForeignSave(Save):
         if others := [k for k in saved if k not in (*own, "verbose") and not k.startswith("_")]:
             raise misfit(self, f"has a scheduler with '{others[0]}', which this {kind} lacks")
         return self._overlaid(own, saved)
-
-    @contextlib.contextmanager
-    def parsing(self) -> Iterator[None]:
-        """A block in which data of an unexpected structure raises a `CheckpointError`."""
-        try:
-            yield
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            how = f"its files have an unknown structure ({type(error).__name__}: {error})"
-            raise damaged(self.folder, how) from error
 
     def unsupported(self, what: str, remedy: str) -> CheckpointError:
         return CheckpointError(f"{self.folder} {what}, which zerograph cannot read. {remedy}")
@@ -287,6 +277,9 @@ class ForeignSave(Save):
         """Keep the settings that the optimizer knows. Those that the save lacks do not change."""
         own, kind = optimizer.param_groups[group], type(optimizer).__name__
         differences = (saved.keys() ^ own.keys()) & _TELLING_SETTINGS
+        if saved.get("use_muon") and own.get("use_muon"):
+            # torch's Muon has the `eps` of its iteration as a setting, and DeepSpeed's has not.
+            differences.discard("eps")
         # DeepSpeed's elastic checkpoints have no settings to tell by.
         if differences and saved.keys() - {"lr", "step"}:
             key = min(differences)
@@ -310,7 +303,7 @@ class ForeignSave(Save):
                 if value.numel() > 1 or step_hooks.is_elementwise(key, stand_in, member.parameter):
                     state[key] = {"rows": self._keep(value, place)}
                     continue
-            elif key == "step" and hasattr(torch.optim, family):
+            elif key == "step" and (hasattr(torch.optim, family) or family == "MuonWithAdam"):
                 # DeepSpeed's optimizers count in an integer, and torch's in a tensor.
                 value = torch.tensor(float(value), device="cpu")
             state[key] = self._encode(value, f"'{place}'")

@@ -1,9 +1,10 @@
 """The manifest, which lists a save's files with their checksums and has a checksum itself."""
 
+import contextlib
 import json
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,15 +56,20 @@ class Manifest(NamedTuple):
             frame = _FRAME.fullmatch(path.read_bytes())
         if frame is None or int(frame[1], 16) != zlib.crc32(frame[2]):
             raise damaged(path, "its checksum is wrong")
-        content = json.loads(frame[2])
-        if content["version"] > VERSION:
-            raise CheckpointError(
-                f"{path} has format version {content['version']}, and this zerograph reads up to "
-                f"{VERSION}. Upgrade it."
-            )
-        if any(name != Path(name).name for name in content["files"]):
-            raise damaged(path, "it lists a file outside its folder")
-        return cls(content["world_size"], {n: Seal(*seal) for n, seal in content["files"].items()})
+        with parsing(path):
+            content = json.loads(frame[2])
+            if content["version"] > VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {content['version']}, and this zerograph reads up "
+                    f"to {VERSION}. Upgrade it."
+                )
+            if any(name != Path(name).name for name in content["files"]):
+                raise damaged(path, "it lists a file outside its folder")
+            files = {name: Seal(*seal) for name, seal in content["files"].items()}
+            # Each rank has written an index, so the files bound whatever counts the ranks.
+            if not 0 < content["world_size"] <= len(files):
+                raise damaged(path, "its world size does not match its files")
+            return cls(content["world_size"], files)
 
     def check(self, path: Path, found: Seal) -> None:
         """Raise unless the file is as it was written."""
@@ -76,3 +82,13 @@ class Manifest(NamedTuple):
 
 def damaged(path: Path, how: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {how}. Restore it, or load an earlier save.")
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """A block in which data of an unexpected structure raises a `CheckpointError`."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        how = f"it has an unknown structure ({type(error).__name__}: {error})"
+        raise damaged(path, how) from error

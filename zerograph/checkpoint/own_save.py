@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged
+from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged, parsing
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import index_name
 from zerograph.sharding.boxes import Box, Extent, assemble, box_of
@@ -24,15 +24,17 @@ class OwnSave(Save):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._manifest = manifest = Manifest.read(folder)
+        self._manifest = Manifest.read(folder)
         self._chunks: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.parts = []
+        with parsing(folder):
+            self._read_indexes()
+            self._require_complete()
+
+    def _read_indexes(self) -> None:
+        folder, manifest = self.folder, self._manifest
         indexes = [index_name(rank) for rank in range(manifest.world_size)]
-        if (
-            not indexes
-            or index_name(len(indexes)) in manifest.files
-            or set(indexes) - {*manifest.files}
-        ):
+        if index_name(len(indexes)) in manifest.files or set(indexes) - {*manifest.files}:
             raise damaged(folder / MANIFEST, "its world size does not match its files")
         for path in (folder / name for name in indexes):
             with folders.naming("read", path):
@@ -44,7 +46,6 @@ class OwnSave(Save):
                 if any(chunk["file"] not in manifest.files for chunk in chunks):
                     raise damaged(path, "it names a file that the manifest lacks")
                 self._chunks[key] += chunks
-        self._require_complete()
 
     def _require_complete(self) -> None:
         """Raise unless the chunks cover each tensor, and fill each file without overlap."""
@@ -56,6 +57,8 @@ class OwnSave(Save):
             if not _cover(chunks[0]["shape"], chunks):
                 raise damaged(self.folder, f"its chunks do not cover '{key}'")
             for chunk in chunks:
+                if math.prod(chunk["sizes"]) > chunk["length"]:
+                    raise damaged(self.folder, f"its index has more of '{key}' than its files")
                 places[chunk["file"]].append((chunk["offset"], chunk["length"]))
         for name, ranges in places.items():
             if not _fill(self._manifest.files[name].nbytes, ranges):

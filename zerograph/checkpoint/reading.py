@@ -1,6 +1,7 @@
 """Finds the save that a path stands for, and opens it with the reader for its format."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from zerograph.checkpoint import folders
@@ -42,9 +43,10 @@ def open_save(folder: Path, rank: int = 0) -> Save:
     return DeepSpeedSave(folder, rank) if DeepSpeedSave.is_in(folder) else DcpSave(folder)
 
 
-def open_alone(path: Path) -> Save:
+def open_alone(path: Path, keys: Sequence[str] = ()) -> Save:
     """Open and check a checkpoint in one process, with the names that it was saved under."""
     save = open_save(locate(path))
+    save.choose(keys)
     save.verify()
     save.fit()
     return save

@@ -1,6 +1,7 @@
 """What `load` and `export` need of a save, whichever library wrote it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,11 @@ class Save(ABC):
 
     folder: Path
     parts: list[dict[str, Any]]
+
+    def choose(self, keys: Sequence[str]) -> None:
+        """Name the entries to load, for a format that can have several models."""
+        if keys:
+            raise CheckpointError(f"{self.folder} has one model. Load it without 'keys'.")
 
     @abstractmethod
     def verify(self, position: int = 0, among: int = 1) -> None:

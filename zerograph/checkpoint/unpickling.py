@@ -20,6 +20,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +28,7 @@ import torch
 from torch import Tensor
 
 from zerograph.checkpoint import folders
+from zerograph.checkpoint.limits import require_bounded
 from zerograph.checkpoint.manifest import damaged
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Extent, box_of
@@ -161,14 +163,14 @@ class Record:
 def load_pickle(path: Path) -> Any:
     """Read a plain pickle."""
     with _reading(path, 0, None) as file:
-        return _Interpreter().value_of(_Unpickler(io.BytesIO(file.read()), path).load())
+        return _interpreted(_Unpickler(io.BytesIO(file.read()), path).load(), path)
 
 
 def load_torch(path: Path, start: int = 0, length: int | None = None) -> Any:
     """Read what `torch.save` has written to a file or a range of it, with each tensor lazy."""
     with _reading(path, start, length) as file:
         raw = _load_archive(file) if file.is_archive() else _load_legacy(file)
-        return _Interpreter().value_of(raw)
+        return _interpreted(raw, path)
 
 
 def verify_torch(path: Path, start: int = 0, length: int | None = None) -> None:
@@ -190,8 +192,8 @@ def as_data(value: Any, replaced: set[str]) -> Any:
     if isinstance(value, Record):
         replaced.add(value.origin)
         return as_data(_data_in(value), replaced)
-    if isinstance(value, argparse.Namespace):
-        return argparse.Namespace(**as_data(vars(value), replaced))
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return type(value)(**as_data(vars(value), replaced))
     if isinstance(value, dict):
         pairs = ((_as_key(key, replaced), as_data(item, replaced)) for key, item in value.items())
         return type(value)(dict(pairs))
@@ -335,6 +337,11 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
 
 
+def _interpreted(raw: Any, path: Path) -> Any:
+    require_bounded(raw, str(path), Record)
+    return _Interpreter().value_of(raw)
+
+
 class _Interpreter:
     """Turns the records on the allowlist into values."""
 
@@ -407,6 +414,7 @@ _ALLOWED: dict[str, Callable[[Record], Any]] = {
     "collections.defaultdict": lambda record: dict(record.entries),
     "collections.Counter": lambda record: Counter(*record.arguments),
     "argparse.Namespace": lambda record: argparse.Namespace(**(record.state or {})),
+    "types.SimpleNamespace": lambda record: SimpleNamespace(**(record.state or {})),
     "pathlib.PosixPath": lambda record: Path(*record.arguments),
     "numpy.core.multiarray.scalar": _numpy,
     "numpy.core.multiarray._reconstruct": _numpy,

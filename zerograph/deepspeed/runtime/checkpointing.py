@@ -12,8 +12,9 @@ import zerograph
 from zerograph.checkpoint import codec, export, folders
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.deepspeed_save import COUNTERS, LATEST
+from zerograph.checkpoint.limits import require_bounded
 from zerograph.checkpoint.reading import contents, holds_checkpoint
-from zerograph.errors import UnsupportedError
+from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.lookup import zero_state_of
 from zerograph.offload import files
 
@@ -36,9 +37,11 @@ def save_checkpoint(
     """Save to `save_dir/tag`, and then name that in `save_dir/latest`. It is collective."""
     tag = f"global_step{self.global_steps}" if tag is None else str(tag)
     counters = {name: getattr(self, name) for name in _COUNTERS}
-    client_state = codec.simplified(client_state or {}, "'client_state'")
-    extra = {"engine": counters, "client_state": dict(client_state)}
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
+    begin(zero_state_of(self), "save_checkpoint", path)
+    with failing_on_all_ranks(zero_state_of(self), "Nothing was saved."):
+        require_bounded(client_state, "'client_state'")
+        extra = {"engine": counters, "client_state": dict(codec.simplified(client_state or {}))}
     zerograph.save(path, self.module, self.optimizer, self.lr_scheduler, extra, frozen=frozen)
     with failing_on_all_ranks(zero_state_of(self), f"The checkpoint itself is whole, at {path}."):
         if save_latest and zero_state_of(self).all_ranks.rank == 0:
@@ -70,6 +73,16 @@ def load_checkpoint(
             tag = latest.read_text().strip()
         path = Path(load_dir, "" if tag is None else str(tag))
         held = contents(path) if tag is not None or holds_checkpoint(path) else None
+        if held is None and (tags := [t.name for t in path.glob("*") if holds_checkpoint(t)]):
+            # A job that began again from its first step would overwrite them.
+            raise CheckpointError(
+                f"There is no {latest} to say which of the tags {sorted(tags)} to load. Pass 'tag'."
+            )
+    views = zero_state.all_ranks.coordinator.all_gather_object(held is not None)
+    if len(set(views)) > 1:
+        raise CheckpointError(
+            f"Only some ranks see a checkpoint in {load_dir}. Give a folder that all ranks share."
+        )
     if held is None:
         warnings.warn(f"There is no {latest}, so no checkpoint is loaded.", stacklevel=2)
         return None, None
