@@ -43,7 +43,7 @@ def coalesce_grad_reduction(model: nn.Module) -> contextlib.AbstractContextManag
 def barrier(model: nn.Module) -> None:
     """Wait for all ranks, and meanwhile join the collectives of those that still run forwards."""
     zero_state = zero_state_of(model, provisional=True)
-    zero_state.assert_same_across_ranks("zerograph.barrier")
+    zero_state.assert_same_across_ranks("zerograph.barrier", uses_values=False)
 
 
 def join(

@@ -123,6 +123,57 @@ def test_compile_keeps_edits_references_and_an_optimizers_state(world, settings)
     assert_same_weights(model, reference)
 
 
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@on_ranks(2)
+def test_scripts_may_compare_patch_and_extend_its_classes(world):
+    def make():
+        kind = type("Own", (Block,), {})
+        return nn.Sequential(kind(), Block(), Block())
+
+    model, reference = built(world, make)
+    for each in (model, reference):
+        each.apply(lambda m: nn.init.ones_(m.bias) if type(m) in {nn.Linear} else None)
+        type(each[0]).forward = lambda self, x: self.down(self.up(x))
+        each[1].__class__ = type("Doubled", (Doubling, type(each[1])), {})
+    torch.testing.assert_close(model(data(0)), reference(data(0)))
+    world.compile(model)
+    with capture(False):
+        torch.testing.assert_close(model(data(0)), reference(data(0)))
+
+
+@on_ranks(2)
+def test_an_edit_on_one_rank_raises_at_the_next_use(world):
+    def gather(model):
+        zerograph.GatheredParameters(model.parameters()).__enter__()
+
+    for use in (world.compile, gather, lambda model: model(data(0))):
+        model, _ = built(world, Stack)
+        if world.rank == 0:
+            model.blocks[1].up.weight.data.mul_(0.5)
+        with pytest.raises(zerograph.RankMismatchError, match="edit"):
+            use(model)
+    model, _ = built(world, Stack)
+    deepspeed.utils.safe_set_full_fp32_param(
+        model.blocks[1].up.weight, data(world.rank, shape=(7, 6))
+    )
+    with pytest.raises(zerograph.RankMismatchError, match="edit"):
+        world.compile(model)
+
+
+@on_ranks(2)
+def test_the_configs_clipping_applies(world):
+    model, reference = built(world, Stack, gradient_clipping=0.1)
+    for each, over_ranks in ((reference, world.mean), (model, world.own)):
+        over_ranks(lambda rank, each=each: each(data(rank)).square().mean()).backward()
+        assert each is model or nn.utils.clip_grad_norm_(each.parameters(), 0.1) > 0.1
+        torch.optim.SGD(each.parameters(), lr=1).step()
+    assert_same_weights(model, reference)
+
+
 @on_ranks(2)
 def test_it_takes_any_dtype(world):
     model, reference = built(world, Stack, precision="bf16")

@@ -54,7 +54,7 @@ def test_an_edit_reaches_masters_and_weights(world, settings):
                 model.blocks[2].up.weight.data.fill_(9)
         edit(reference.blocks[2])
         with torch.no_grad():
-            output = model(data(0))
+            output = model(data(0).bfloat16())
     weights = zerograph.full_state_dict(model)
     torch.testing.assert_close(weights, reference.state_dict(), atol=0, rtol=0)
     assert torch.equal(output, reference.bfloat16()(data(0).bfloat16()))

@@ -152,7 +152,8 @@ def test_an_edit_is_kept_if_all_ranks_make_it_and_else_raises(world, stage):
     reference = Stack()
     model = world.compile(copy.deepcopy(reference), stage=stage, precision="bf16")
     with zerograph.unwrap_model_for_generation(model), torch.no_grad():
-        assert model(data(0)).dtype == torch.bfloat16
+        assert model.blocks[0].up(data(0).bfloat16()).dtype == torch.bfloat16
+        torch.testing.assert_close(model(data(0)), reference(data(0)), atol=0.05, rtol=0.05)
         for each in (model, reference):
             each.blocks[1].up.weight[5] = 2
     with (
@@ -164,7 +165,7 @@ def test_an_edit_is_kept_if_all_ranks_make_it_and_else_raises(world, stage):
     weights = zerograph.full_state_dict(model)
     torch.testing.assert_close(weights, reference.state_dict(), atol=0, rtol=0)
     with capture(False), torch.no_grad():
-        assert torch.equal(model(data(0)), reference.bfloat16()(data(0).bfloat16()))
+        assert torch.equal(model(data(0).bfloat16()), reference.bfloat16()(data(0).bfloat16()))
 
 
 @pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), (1, False), slow(0, True)])

@@ -86,7 +86,8 @@ def install(
         )
         base = _torch.module_class_under_parametrizations(module)
         attributes = tuple((attribute_for(module, name), name) for name in own)
-        _torch.set_class_under_parametrizations(module, _subclass(base, attributes))
+        subclass = (_provisional_subclass if provisional else _subclass)(base, attributes)
+        _torch.set_class_under_parametrizations(module, subclass)
         parameter_guard.modules.add(module)
 
 
@@ -115,7 +116,20 @@ def uninstalled(model: nn.Module) -> Iterator[None]:
 
 def _use_own_class(module: nn.Module) -> None:
     subclass = _torch.module_class_under_parametrizations(module)
-    _torch.set_class_under_parametrizations(module, subclass.__bases__[1])
+    _torch.set_class_under_parametrizations(module, _without_mixin(subclass))
+
+
+def _without_mixin(kind: type) -> type:
+    """Return the class as it would be without `_Sharded` among its ancestors.
+
+    A script may have given a module a subclass of ours. That one is changed in place, since the
+    `super()` calls in its methods name it.
+    """
+    if "_zerograph_base" in vars(kind):
+        return vars(kind)["_zerograph_base"]  # type: ignore[no-any-return]
+    if issubclass(kind, _Sharded):
+        kind.__bases__ = tuple(map(_without_mixin, kind.__bases__))
+    return kind
 
 
 def module_state_of(module: object, *, provisional: bool = False) -> ModuleState | None:
@@ -344,6 +358,7 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
         "__init__": initialize,
         "forward": forward,
         "_zerograph_forward": forward,
+        "_zerograph_base": base,
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
@@ -352,6 +367,31 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
     subclass = type(base)(base.__name__, (mixin, base), members)
     restore_checkpointing(subclass)
     return subclass
+
+
+class _EqualToBase(type):
+    """Scripts prepare a model with tests such as `type(module) == nn.Linear`, which must hold."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_equal_to", cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_equal_to", cls))
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        """Keep a patch of the class for the time after `compile`."""
+        if "_equal_to" in vars(cls) and not name.startswith(("__abstract", "_abc_")):
+            setattr(cls.__bases__[0], name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+@functools.cache
+def _provisional_subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    metaclass = type(_EqualToBase.__name__, (_EqualToBase, type(base)), {})
+    bases = (_subclass(base, attributes),)
+    return metaclass(base.__name__, bases, {**members, "_zerograph_base": base, "_equal_to": base})
 
 
 def _named_weights(

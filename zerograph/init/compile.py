@@ -16,7 +16,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Collection, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -142,7 +142,7 @@ def _compile(
         sharded_tensor.adopt_masters(zero_state)
         if unset:
             zero_state.guards.append(meta.guard(model, unset))
-        settings = {"config": config, "group": group}
+        settings: dict[str, Any] = {"config": config, "group": group}
         guard = ParameterSetGuard(
             model,
             functools.partial(_provisionally_again, **settings) if provisional else _compile_again,
@@ -193,6 +193,7 @@ def _provisional_config(config: Config) -> Config:
         backend="eager",
         capture="model",
         timeout=config.timeout,
+        gradient_clipping=config.gradient_clipping,
         persistence_threshold=config.persistence_threshold,
         offload_param="cpu" if config.offload_optimizer or config.offload_param else None,
     )
@@ -296,7 +297,8 @@ def _copy_views(model: nn.Module) -> None:
     """Give values of their own to parameters such as `nn.Parameter(p[:8])`, of a sharded `p`."""
     for view in model.parameters():
         if isinstance(view, sharded_tensor.ShardedView):
-            whole = view.detach().full_tensor().as_subclass(Tensor).clone()
+            with torch.no_grad():
+                whole = view.full_tensor().detach().as_subclass(Tensor).clone()
             del view.source, view.replay
             retire(view, nn.Parameter(whole, view.requires_grad))
     replace_retired(model.modules())

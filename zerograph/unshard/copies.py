@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
-import torch
 from torch import Tensor, nn
 
+from zerograph.coordination.edits import checksum
 from zerograph.errors import UnsupportedError
 from zerograph.tensors.sharded_tensor import public_attributes
 
@@ -31,16 +31,4 @@ def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
 
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:
     """Return a hash of the tensor's bits, by which to detect an edit."""
-    if not tensor.numel():
-        return tuple(tensor.shape), str(tensor.dtype)
-    width = min(4, tensor.element_size())
-    bits = tensor.detach().reshape(-1).view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[width])
-    # Weighted sums by row and by column see a change of order too.
-    weights = torch.arange(1, 2 * 4096, 2, device=bits.device) * 2654435761
-    total = torch.zeros((), dtype=torch.int64, device=bits.device)
-    for run in bits.split(len(weights) ** 2 // 16):
-        whole_rows = len(run) // len(weights) * len(weights)
-        rows, rest = run[:whole_rows].view(-1, len(weights)), run[whole_rows:]
-        for sums in (rows.sum(dim=0), rows.sum(dim=1), rest):
-            total = total * 1000003 + (sums * weights[: len(sums)]).sum()
-    return tuple(tensor.shape), str(tensor.dtype), int(total)
+    return tuple(tensor.shape), str(tensor.dtype), checksum(tensor)

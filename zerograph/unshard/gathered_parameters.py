@@ -22,6 +22,7 @@ from zerograph.lookup import current
 from zerograph.process_groups import pick_device
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ZeroState, lookup, zero_states
+from zerograph.tensors import history
 from zerograph.unshard.copies import fingerprint, lend
 
 _BLOCK = "GatheredParameters"
@@ -155,6 +156,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 f"Parameter {i}": f"'{e[1].name}' {e[1].full_shape}" for i, e in enumerate(entries)
             }
             facts["'modifier_rank'"] = str(self._modifier)
+            facts |= history.as_facts(entry[0] for entry in entries)
             group_state.assert_same_across_ranks(_BLOCK, entries[0][2].communicator.timeout, facts)
         try:
             for group_state, entries in wanted.items():

@@ -15,6 +15,8 @@ from zerograph import _torch
 from zerograph.errors import UnsupportedError
 from zerograph.lookup import require_sharded
 from zerograph.optim.step_hooks import is_elementwise
+from zerograph.tensors import history
+from zerograph.tensors.sharded_tensor import ShardedTensor
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """It reaches the master, and the weight that the next forward computes with."""
     fragment = _Fragment(param)
-    fragment.write(fragment.master, fragment.rows_of(value))
+    fragment.write(fragment.master, fragment.rows_of(value), value)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -58,7 +60,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     if (unreduced := fragment.unreduced()) is not None:
         unreduced.copy_(value.detach())
     else:
-        fragment.write(fragment.new_gradient(), rows)
+        fragment.write(fragment.new_gradient(), rows, value)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -167,7 +169,10 @@ class _Fragment:
         self._require_shape(value.flatten(), (own.numel(),))
         return value.reshape(own.shape)
 
-    def write(self, tensor: Tensor, rows: Tensor) -> None:
+    def write(self, tensor: Tensor, rows: Tensor, whole: Tensor | None = None) -> None:
+        """Overwrite this rank's rows. The ranks will compare the `whole` value that they are of."""
+        if whole is not None and isinstance(tensor, ShardedTensor):
+            history.set_to(tensor, whole)
         with torch.no_grad():
             _torch.local_tensor(tensor).copy_(rows)
         torch.autograd.graph.increment_version(tensor)
