@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -109,6 +110,21 @@ def test_the_last_saves_are_kept_and_each_can_be_loaded(world, tmp_path):
     assert zerograph.load(tmp_path, model) == 4
     assert sorted(os.listdir(tmp_path)) == ["save-000003", "save-000004"]
     assert zerograph.load(tmp_path / "save-000003", model) == 3
+
+
+@on_ranks(2)
+def test_a_model_is_saved_and_exported_between_init_and_compile(world, tmp_path):
+    with torch.random.fork_rng():
+        expected = Stack().state_dict()
+    with zerograph.Init(zerograph.Config(backend="eager"), process_group=world.group):
+        model = Stack()
+    zerograph.save(tmp_path / "job", model)
+    zerograph.export(model, tmp_path / "model")
+    torch.testing.assert_close(load_file(tmp_path / "model" / "model.safetensors"), expected)
+    other = world.compile(Stack())
+    torch.nn.init.zeros_(other.blocks[0].up.weight)
+    zerograph.load(tmp_path / "job", other)
+    torch.testing.assert_close(zerograph.full_state_dict(other), expected)
 
 
 @on_ranks(4)

@@ -8,9 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import (
@@ -325,3 +327,44 @@ def test_a_group_that_includes_the_tensor_parallel_ranks_is_refused(world):
             world.compile(model)
     with pytest.raises(UnsupportedError, match="stage 0 shards nothing"):
         data_parallel(mesh).compile(model, stage=0)
+
+
+class Failing(Net):
+    """It raises between two of the plan's collectives, in its forward or in its backward."""
+
+    def forward(self, tokens, fails=None):
+        hidden = self.blocks[0](self.embed(tokens))
+        if fails == "forward":
+            raise KeyError("label")
+        if fails == "backward":
+            hidden.register_hook(lambda _: {}["label"])
+        return self.head(self.blocks[1:](hidden)).sum() * self.scale
+
+
+@pytest.mark.parametrize("fails", ["forward", slow("backward")])
+@on_ranks(4)
+def test_ranks_may_raise_together_and_one_that_raises_alone_is_named(world, fails):
+    # The plan's group does not survive this, so no other test may share it. DTensor's caches tell
+    # meshes apart by their names, and not by their groups.
+    groups = [mesh_of(1, 4)["dp"].get_group(), dist.new_group(range(4))]
+    mesh = DeviceMesh.from_group(groups, "cpu", [[0, 1, 2, 3]], mesh_dim_names=("dp", fails))
+    model = data_parallel(mesh).compile(parallelize(Failing(), mesh[fails]), timeout=3)
+    tokens = torch.arange(8).view(2, 4)
+    with capture(False):
+        with pytest.raises(KeyError):
+            model(tokens, fails).backward()
+        torch.testing.assert_close(model(tokens), Failing()(tokens))
+        match = f"out of step: rank 1 raised .* in a {fails}"
+        if world.rank == 1:
+            with pytest.raises(KeyError):
+                model(tokens, fails).backward()
+        elif fails == "forward":
+            with pytest.raises(zerograph.RankMismatchError, match="rank 1 raised KeyError"):
+                model(tokens)
+        else:
+            # autograd hands gloo's own error to the script.
+            with pytest.raises(RuntimeError):
+                model(tokens).backward()
+        # The next batch must not answer the collective that the others are waiting in.
+        with pytest.raises(zerograph.RankMismatchError, match=match):
+            model(tokens)

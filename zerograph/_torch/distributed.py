@@ -68,8 +68,11 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 
 def collectives_issued(group: Any) -> int:
-    """How many collectives this rank has issued in the group."""
-    return int(group._get_sequence_number_for_group())
+    """How many collectives this rank has issued in the group, or 0 if its backend cannot say."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
 
 
 def nccl_binds_at_start() -> bool:

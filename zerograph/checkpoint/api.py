@@ -71,7 +71,7 @@ def save(
     """
     if type(keep) is not int or keep < 1:
         raise ConfigError(bad_value("keep", keep, "an integer, 1 or more"))
-    zero_state = zero_state_of(model)
+    zero_state = zero_state_of(model, provisional=True)
     model = unwrapped(model)
     path = Path(path).expanduser().absolute()
     communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
@@ -143,7 +143,16 @@ def load(
     model = unwrapped(model)
     path = Path(path).expanduser().absolute()
     communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
-    begin(zero_state, "zerograph.load", path, optimizer, scheduler, strict)
+    begin(
+        zero_state,
+        "zerograph.load",
+        path,
+        optimizer,
+        scheduler,
+        strict,
+        repr(keys),
+        uses_values=False,
+    )
     unchanged = "Nothing was loaded."
     with failing_on_all_ranks(zero_state, unchanged):
         found = str(reading.locate(path)) if communicator.rank == 0 else None

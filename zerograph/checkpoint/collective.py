@@ -16,17 +16,25 @@ _latest: weakref.WeakKeyDictionary[GroupState, BackgroundSave] = weakref.WeakKey
 _beside: weakref.WeakKeyDictionary[GroupState, Coordinator] = weakref.WeakKeyDictionary()
 
 
-def begin(zero_state: ZeroState, doing: str, path: Path, *arguments: Any) -> None:
-    """Wait for all ranks, and for a save that is still running in the background."""
+def begin(
+    zero_state: ZeroState, doing: str, path: Path, *arguments: Any, uses_values: bool = True
+) -> None:
+    """Wait for all ranks, and for a save that is still running in the background.
+
+    Without `uses_values`, the ranks may have edited the model differently, which a load mends.
+    """
     group_state = zero_state.group_state
     if zero_state.unsharded or group_state.busy:
         raise UnsupportedError(
             f"{doing} cannot run inside a forward, a backward, GatheredParameters or "
             "unwrap_model_for_generation. Call it outside."
         )
-    plain = [each if isinstance(each, int | None) else type(each).__name__ for each in arguments]
+    plain = [
+        each if isinstance(each, int | str | None) else type(each).__name__ for each in arguments
+    ]
     facts = {"The model": f"number {zero_state.communicator.model}", "The path": str(path)}
-    zero_state.assert_same_across_ranks(doing, facts | {"The other arguments": str(plain)})
+    facts["The other arguments"] = str(plain)
+    zero_state.assert_same_across_ranks(doing, facts, uses_values=uses_values)
     if (running := _latest.pop(group_state, None)) is not None:
         with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
             running.flush()

@@ -33,7 +33,8 @@ def export(
         folder: Where to.
         dtype: For the floating parameters. By default the masters'.
     """
-    zero_state, model, folder = zero_state_of(model), unwrapped(model), Path(folder).expanduser()
+    zero_state = zero_state_of(model, provisional=True)
+    model, folder = unwrapped(model), Path(folder).expanduser()
     zero_state.require_consistent()
     begin(zero_state, "zerograph.export", folder)
     coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0

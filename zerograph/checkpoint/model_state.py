@@ -143,6 +143,8 @@ class Weights:
                 parameter, read_shard(self._save, key, self._specs[id(parameter)], self._rank)
             )
             torch.autograd.graph.increment_version(parameter)
+            if (sharded := lookup(parameter)) is not None:
+                sharded.forget_edits()
         if self._others:
             self._model.load_state_dict(self._others, strict=False)
 

@@ -142,6 +142,7 @@ class Communicator:
         outer = self.mesh(mesh_dim)
         names = "dp_shard", *(other.mesh_dim_names or (f"dim{n}" for n in range(other.ndim)))
         groups = [outer.get_group(), *other.get_all_groups()]
+        self.coordinator.peers.add(self, groups[1:])
         mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
         vars(mesh)[_OWN_MESH] = True
         weakref.finalize(mesh, lambda _: None, outer).atexit = False

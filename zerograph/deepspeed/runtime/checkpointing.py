@@ -67,7 +67,7 @@ def load_checkpoint(
     if custom_load_fn is not None:
         raise UnsupportedError("'custom_load_fn' would get shards. Use load_module_strict=False.")
     zero_state, latest = zero_state_of(self), Path(load_dir, LATEST)
-    begin(zero_state, "load_checkpoint", Path(load_dir))
+    begin(zero_state, "load_checkpoint", Path(load_dir), uses_values=False)
     with failing_on_all_ranks(zero_state, "Nothing was loaded."):
         if tag is None and latest.exists():
             tag = latest.read_text().strip()
