@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import zerograph
-from tests.models import Stack
+from tests.models import Block, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import (
     DISPATCHES_TO_SUBCLASSES,
@@ -202,31 +203,71 @@ def test_edits_of_gradients_that_differ_raise_before_the_step(world, stage):
         assert_trains_alike(world, model, plain)
 
 
-@STAGES
-@on_ranks(2)
-def test_reads_on_one_rank_and_steady_edits_cost_no_exchange(world, stage):
-    model, _ = pair(world, stage=stage)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    channel = runtime_of(model).group_state.coordinator.channel
-    mask = own(model.blocks[1].up.weight, 0) > 0
+def assert_no_extra_exchange(model, step):
+    """A steady step negotiates as often as it would if the ranks compared no edits."""
+    coordinator = runtime_of(model).group_state.coordinator
 
-    def exchanges(edit):
-        before = channel.watchdog.exchanges
-        loss_of(model, world.rank).backward()
-        edit and model.blocks[1].up.weight.grad.mul_(mask)
-        optimizer.step()
-        optimizer.zero_grad()
-        edit and model.scale.data.clamp_(0, 0.5)
-        return channel.watchdog.exchanges - before
+    def exchanges():
+        before = coordinator.channel.watchdog.exchanges
+        step()
+        return coordinator.channel.watchdog.exchanges - before
 
     with capture(False):
-        if world.rank == 0:
-            for parameter in model.parameters():
-                getattr(parameter, "to_local", parameter.detach)().detach().cpu().numpy()
-        plain, edited = ([exchanges(edit) for _ in range(3)][-1] for edit in (False, True))
-    # A forward and a backward have two each, a step has two, and stages 1 and 2 gather after it.
-    assert plain <= (6 if stage in (0, 3) else 11)
-    assert edited <= plain + (3 if stage in (1, 2) else 0)
+        found = [exchanges() for _ in range(3)][-1]
+        with mock.patch.object(coordinator, "edit_logs", {}):
+            assert found == exchanges()
+
+
+@STAGES
+@on_ranks(2)
+def test_reads_on_one_rank_are_no_edits_and_steady_edits_cost_no_exchange(world, stage):
+    model, _ = pair(world, stage=stage)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    mask = own(model.blocks[1].up.weight, 0) > 0
+
+    def step():
+        loss_of(model, world.rank).backward()
+        model.blocks[1].up.weight.grad.mul_(mask)
+        clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+        model.scale.data.clamp_(0, 0.5)
+
+    for parameter in model.parameters() if world.rank == 0 else ():
+        getattr(parameter, "to_local", parameter.detach)().detach().numpy()
+    assert_no_extra_exchange(model, step)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(4)
+def test_only_the_ranks_that_hold_an_expert_must_edit_it_alike(world, stage):
+    model = world.compile(zerograph.MoE(6, Block(), 2, ep_size=2), stage=stage)
+    name, weight = next((n, p) for n, p in model.named_parameters() if "experts" in n)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        model(data(world.rank, shape=(20, 6)))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if "experts.1" in name:
+        weight.data.mul_(0.5)
+    assert_no_extra_exchange(model, step)
+    if world.rank == 0:
+        weight.data.mul_(0.5)
+    with (
+        capture(False),
+        pytest.raises(RankMismatchError, match=r"experts.* alike: rank 0 .*rank 2"),
+    ):
+        step()
+
+
+@on_ranks(4)
+def test_replicas_of_a_shard_must_draw_alike(world):
+    model, _ = pair(world, shard_size=2)
+    model.blocks[1].up.weight.data.normal_(generator=torch.Generator().manual_seed(world.rank // 2))
+    with capture(False), pytest.raises(RankMismatchError, match=NAME):
+        loss_of(model, 0)
 
 
 @on_ranks(2)
@@ -238,8 +279,10 @@ def test_random_fills_under_different_seeds_raise_only_for_replicas(world):
         model.blocks[1].up.weight.data[:2].normal_()
         up, down = model.blocks[0].up, model.blocks[0].down
         for parameter, shape in ((up.weight, (9, 6)), (up.bias, (9,)), (down.weight, (6, 9))):
-            parameter.data = torch.randn(shape)
-        torch.manual_seed(0)
+            parameter.data = drawn = torch.randn(shape)
+        draws = world.size * [None]
+        dist.all_gather_object(draws, drawn, group=world.group)
+        assert torch.equal(whole(down.weight), draws[0])
         loss_of(model, 0).backward()
         model.scale.data.normal_(generator=torch.Generator().manual_seed(world.rank))
         with pytest.raises(RankMismatchError, match="'scale'"):

@@ -7,8 +7,9 @@ import torch
 
 import zerograph
 from tests.coordination import test_edits
+from tests.gpu.watching import host_waits
 from tests.models import Stack
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, slow
 from tests.tensors import test_autograd, test_ops
 from tests.world import capture, data, loss_of, plain_loop
 
@@ -82,7 +83,37 @@ def test_a_forward_sees_what_kernels_for_lists_have_written(world, settings):
                         assert torch.equal(found, expected), (kernel, position)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@on_ranks(2)
+def test_comparing_edits_makes_no_steady_step_wait_for_the_device(world, stage):
+    model, _ = test_edits.pair(world, stage=stage, precision="bf16")
+    optimizer, batch = torch.optim.AdamW(model.parameters(), fused=True), data(0).bfloat16()
+
+    def step():
+        model(batch).float().square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with capture(False):
+        step()
+        assert [host_waits(step) for _ in range(2)] == [0, 0]
+
+
+@on_ranks(2)
+def test_a_write_without_a_trace_on_one_rank_reaches_no_first_forward_and_no_save(world):
+    model, plain = test_edits.pair(world, stage=0)
+    for use in (lambda: loss_of(model, 0), lambda: zerograph.full_state_dict(model)):
+        if world.rank == 0:
+            fused_sgd([model.blocks[1].up.weight.data])
+        with capture(False):
+            with pytest.raises(zerograph.RankMismatchError, match=test_edits.NAME):
+                use()
+            model.load_state_dict(plain.state_dict())
+            plain_loop(steps=2)(model, world.own)
+
+
+@pytest.mark.parametrize("stage", [slow(0), 3])
 @on_ranks(2)
 def test_edits_that_differ_by_rank_raise(world, stage):
     test_edits.test_edits_of_a_parameter_that_differ_raise_until_it_is_overwritten.body(
