@@ -29,6 +29,7 @@ from zerograph.process_groups import backend_of
 
 # Nobody sends with this tag.
 _UNUSED_TAG = 720720
+_NEVER_FILLED = torch.empty(1, device="cpu")
 # How long a rank whose transfer has failed lets the neighbours of a dead rank name that.
 _NAMING_SECONDS = 12
 
@@ -123,7 +124,7 @@ def departed_among(gloo: Any, peers: Sequence[int]) -> list[int]:
     departed = []
     for peer in peers:
         try:
-            gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG)
         except RuntimeError:
             departed.append(peer)
     return sorted(departed)
@@ -143,7 +144,7 @@ def hang_up(gloo: Any, peers: Sequence[int]) -> None:
     """
     for peer in peers:
         with contextlib.suppress(RuntimeError):
-            never = gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+            never = gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG)
             never.wait(timedelta(milliseconds=1))
 
 
