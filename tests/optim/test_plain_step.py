@@ -237,6 +237,13 @@ def test_ranks_that_would_step_differently_raise(world):
                 with pytest.raises(RankMismatchError, match=match):
                     stepped.step()
 
+    optimizer = torch.optim.Adam(parameters)
+    optimizer.step()
+    if rank == 0:
+        optimizer.state[parameters[0]]["exp_avg"].zero_()
+    with weights_stay(model), pytest.raises(RankMismatchError, match="edit"):
+        optimizer.step()
+
     # The groups' order, their names and the addresses of their values change no result.
     groups = [group | {"name": rank, "schedule": lambda step: 1} for group in split(2)]
     optimizer = SGD(groups[:: -1 if rank else 1])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerograph.state import ZeroState
+from zerograph.tensors import history
 
 # The keys of a parameter group that are no hyperparameters.
 _LABELS = frozenset(("params", "param_names", "name"))
@@ -48,7 +49,10 @@ def facts_of(optimizer: Optimizer, zero_state: ZeroState, *, reads_device: bool)
             own, references[number] = settings[number], f"stepped as {name} is"
             facts[name] = f"stepped with lr {own['lr']}" if "lr" in own else "stepped"
             facts.update((f"The {key} of {name}", text) for key, text in own.items())
-    return facts
+    states = filter(None, map(optimizer.state.get, zero_state.params))
+    return facts | history.as_facts(
+        state[key] for state in states for key in sorted(state, key=str)
+    )
 
 
 def _text(value: Any, reads_device: bool) -> str:

@@ -26,6 +26,7 @@ from zerograph.optim.sharded_update import ShardedUpdate, members_of, twin_of
 from zerograph.optim.step_facts import facts_of
 from zerograph.sharding.footprint import ADAMW
 from zerograph.state import ZeroState, lookup, zero_states
+from zerograph.tensors import history
 from zerograph.tensors.local_ops import is_aligned
 from zerograph.tensors.sharded_tensor import ShardedTensor, trace_as_dtensors
 
@@ -198,8 +199,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         update = None
     redirected: Any = None
     if closure is None:
-        _clip(optimizer, models)
-    elif update is not None or any(zero_state.config.gradient_clipping for zero_state in models):
+        _begin_update(optimizer, models)
+    elif models:
         closure = functools.partial(_run_closure, optimizer, models, closure)
         if "closure" in kwargs:
             redirected = args, {**kwargs, "closure": closure}
@@ -232,10 +233,12 @@ def _require_steppable(update: ShardedUpdate) -> None:
             )
 
 
-def _clip(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
+def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
+    """Clip the gradients, which the script has done with."""
     for zero_state in models:
         if limit := zero_state.config.gradient_clipping:
             plain_step.clip_once(optimizer, zero_state, limit)
+    history.begin_step(optimizer)
 
 
 def _run_closure(
@@ -244,8 +247,10 @@ def _run_closure(
     """Run the script's closure, and then complete and clip the gradients that it has made."""
     loss = closure()
     for zero_state in models:
-        agree(optimizer, zero_state)
-    _clip(optimizer, models)
+        # The collectives that follow need the ranks to have gradients for the same parameters.
+        if zero_state.config.gradient_clipping or update_of(optimizer) is not None:
+            agree(optimizer, zero_state)
+    _begin_update(optimizer, models)
     return loss
 
 
@@ -260,6 +265,7 @@ def _run_update(update: ShardedUpdate, closure: Callable[[], Any] | None) -> Any
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    history.end_step()
     trace_as_dtensors(False)
     interrupts.hold(False)
     if optimizer in exempt:
