@@ -19,6 +19,7 @@ from tests.hf.test_transformers import build, tokens
 from tests.launching import ROOT
 from tests.stacks import jobs
 from tests.stacks.jobs import tokenizer
+from zerograph.init import compile as compile_module
 
 FOLDER = Path(sys.argv[1])
 # Seven micro-batches on each rank, so an epoch ends in a window of one. Lengths differ.
@@ -44,6 +45,9 @@ ARGUMENTS = {
     "greater_is_better": True,
     "warmup_steps": 1,
 }
+ONE_EPOCH = {"eval_strategy": "no", "save_strategy": "no", "load_best_model_at_end": False}
+ONE_EPOCH |= {"num_train_epochs": 1}
+GAIN = [1.0]
 AUTO = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 20},
     **dict.fromkeys(
@@ -109,19 +113,75 @@ def check_the_trainer():
 
 @torch._dynamo.config.patch(disable=False)
 def check_a_memory_limit():
-    settings = {"eval_strategy": "no", "save_strategy": "no", "load_best_model_at_end": False}
-    settings |= {"num_train_epochs": 1}
     # The budget has no room to keep a unit, so micro-batches are faster together.
     own = {"backend": "eager", "memory_limit": "auto", "memory_budget": "36KiB"}
     config = {**AUTO, "zerograph": own}
-    stock = make(transformers.Trainer, "free", settings=settings)
-    ours = make(zerograph.hf.Trainer, "limited", settings=settings, zerograph_config=config)
+    stock = make(transformers.Trainer, "free", settings=ONE_EPOCH)
+    ours = make(zerograph.hf.Trainer, "limited", settings=ONE_EPOCH, zerograph_config=config)
     ours.train_dataset = stock.train_dataset = DATA.select(range(24))
     torch.testing.assert_close(ours.train().training_loss, stock.train().training_loss)
     weights = zerograph.full_state_dict(ours.model)
     torch.testing.assert_close(weights, stock.model.state_dict(), atol=1e-4, rtol=1e-4)
     explanation = zerograph.explain(ours.model)
     assert explanation.memory_plan.peak and explanation.graphs and explanation.job.group_size == 3
+
+
+def check_state_between_micro_batches():
+    def with_a_global(base):
+        class Trainer(base):
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                GAIN[0] = 1 + inputs["input_ids"].sum().item() % 5
+                return super().compute_loss(model, inputs, *args, **kwargs)
+
+        return Trainer
+
+    def read_the_global(model):
+        mlp = model.model.layers[1].mlp
+        mlp.act_fn.forward = lambda x: GAIN[0] * torch.nn.functional.silu(x)
+
+    def carry_the_loss(model):
+        plain, model.latest = model.loss_function, 0.0
+
+        def loss_function(**inputs):
+            loss = plain(**inputs) * (1 + model.latest / 4)
+            model.latest = loss.item()
+            return loss
+
+        model.loss_function = loss_function
+
+    def compare(wrap, change, **own):
+        stock = make(wrap(transformers.Trainer), "free", settings=ONE_EPOCH)
+        config = {**AUTO, "zerograph": {"backend": "eager", **own}}
+        ours = make(wrap(zerograph.hf.Trainer), "free", settings=ONE_EPOCH, zerograph_config=config)
+        for trainer in (stock, ours):
+            change(trainer.model)
+        torch.testing.assert_close(ours.train().training_loss, stock.train().training_loss)
+        weights = zerograph.full_state_dict(ours.model)
+        torch.testing.assert_close(weights, stock.model.state_dict(), atol=1e-4, rtol=1e-4)
+
+    # Without the limit's planning, which takes long, a group would hold all micro-batches.
+    with mock.patch.object(compile_module, "MemoryLimit", lambda _: None):
+        compare(with_a_global, read_the_global, memory_limit="auto")
+    # As if a library's model did this: the group is undone, and runs again in turn.
+    with mock.patch.object(zerograph.hf.TrainerMixin, "_can_accumulate", lambda _: True):
+        compare(lambda base: base, carry_the_loss)
+
+
+def check_a_count_of_labels_that_fp16_cannot_hold():
+    rows = tokens(0, length=17)[:1].expand(4096, -1).tolist()
+    settings = ONE_EPOCH | {"per_device_train_batch_size": 2048, "gradient_accumulation_steps": 1}
+    config = {**AUTO, "fp16": {"enabled": True, "initial_scale_power": 12}}
+    figures = []
+    for kind, options in (
+        (transformers.Trainer, {}),
+        (zerograph.hf.Trainer, {"zerograph_config": config}),
+    ):
+        collate = transformers.default_data_collator
+        trainer = make(kind, "many", settings=settings, data_collator=collate, **options)
+        trainer.train_dataset = [{"input_ids": row, "labels": row} for row in rows]
+        trainer.train()
+        figures.append([trainer.state.log_history[0][key] for key in ("loss", "grad_norm")])
+    assert figures[1] == pytest.approx(figures[0], rel=0.02)
 
 
 def check_auto_in_a_scheduler_and_in_fp16():
@@ -215,6 +275,8 @@ def check_the_examples():
 if __name__ == "__main__":
     check_the_trainer()
     check_a_memory_limit()
+    check_state_between_micro_batches()
+    check_a_count_of_labels_that_fp16_cannot_hold()
     check_auto_in_a_scheduler_and_in_fp16()
     check_the_mixin_on_trl()
     check_dpo_with_lora()

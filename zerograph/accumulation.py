@@ -1,24 +1,52 @@
-"""`zerograph.accumulate`: gradient accumulation in which micro-batches pass each block together."""
+"""`zerograph.accumulate`: gradient accumulation in which micro-batches pass each block together.
+
+`loss_fn` may run collectives of its own, as TRL's does for its metrics. Those must come in one
+order with ours on all ranks, so the ranks agree on each group. See also [Note: accumulation by
+layer] in capture/interleaving.py.
+"""
 
 import contextlib
+import copy
+import dataclasses
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
-from zerograph.capture.interleaving import Interleaver, MicroBatch
+from zerograph.capture.interleaving import Interleaver, MicroBatch, edited_buffer
 from zerograph.capture.modules import capture_by_blocks, module_state_of
+from zerograph.coordination import desync
+from zerograph.coordination.group_state import GroupState
+from zerograph.coordination.requests import Phase
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.state import ZeroState
 
 Batch = TypeVar("Batch")
+Call = Callable[[], Tensor]
 
+_DOING = "zerograph.accumulate"
 # Their hooks keep what they see in context variables, of which each micro-batch has its own.
 _LIBRARIES = "transformers.", "peft."
+# How long an error waits to be told to ranks that may be stuck in a collective of `loss_fn`.
+_REPORT_SECONDS = 30
+
+
+class SharedStateError(UnsupportedError):
+    """Micro-batches that passed the blocks together have turned out to depend on each other.
+
+    Attributes:
+        shared: What they share.
+        finished: How many micro-batches, in the groups before, have left their gradients.
+    """
+
+    shared, finished = "", 0
 
 
 def accumulate(
@@ -36,49 +64,90 @@ def accumulate(
     Args:
         model: A compiled model.
         loss_fn: Runs the model on a micro-batch, and returns a scalar loss.
-        micro_batches: This rank's.
+        micro_batches: This rank's. They must share no global, and carry no result to the next.
         group_size: The most that go together. The default is all, or what `memory_limit` holds.
     """
-    if group_size is not None and (type(group_size) is not int or group_size < 1):
-        raise ConfigError(bad_value("group_size", group_size, "an integer, 1 or more"))
     root_state = module_state_of(unwrapped(model))
     if root_state is not None and not zero_state_of(model).group_state.busy:
         root_state.parameter_guard.catch_up(root_state.zero_state)
-    zero_state, model, batches = zero_state_of(model), unwrapped(model), list(micro_batches)
+    zero_state, model = zero_state_of(model), unwrapped(model)
     if zero_state.group_state.busy or zero_state.micro_batch is not None:
         raise UnsupportedError("accumulate cannot run inside a forward, a backward or a loss_fn.")
-    if not batches:
-        zero_state.shadow_backwards("accumulate")
-        return []
-    if zero_state.memory_limit is not None:
-        zero_state.memory_limit.expect(zero_state, len(batches))
-    calls = [functools.partial(_checked_loss, loss_fn, batch) for batch in batches]
+    with _raising_on_all_ranks(zero_state):
+        if group_size is not None and (type(group_size) is not int or group_size < 1):
+            raise ConfigError(bad_value("group_size", group_size, "an integer, 1 or more"))
+        # An iterator may refill one tensor for all its batches.
+        is_stored = isinstance(micro_batches, list | tuple)
+        batches = micro_batches if is_stored else map(_copy_of, micro_batches)
+        calls: list[Call] = [functools.partial(_checked_loss, loss_fn, batch) for batch in batches]
+        if calls and zero_state.memory_limit is not None:
+            zero_state.memory_limit.expect(zero_state, len(calls))
+        # Stages 0 and 1 send no more for the plain loop.
+        if zero_state.config.stage >= 2 and zero_state.config.capture != "model":
+            can_interleave = group_size != 1 and _can_interleave(model, zero_state)
+            able, counts = zip(*_poll(zero_state, (can_interleave, len(calls))), strict=True)
+            if all(able) and any(counts):
+                return _run_by_layer(model, zero_state, calls, max(counts), group_size)
+        return _run_in_turn(zero_state, calls)
+
+
+def _run_in_turn(zero_state: ZeroState, calls: Sequence[Call]) -> list[Tensor]:
     losses: list[Tensor] = []
+    if not calls:
+        _backward(zero_state, [], more_follow=False)
+    for position, call in enumerate(calls, 1):
+        losses += _backward(zero_state, [call()], more_follow=position < len(calls))
+    return losses
 
-    def backward(own: list[Tensor]) -> None:
-        more_follow = len(losses) + len(own) < len(calls) and not zero_state.coalescing
-        with zero_state.no_sync() if more_follow else contextlib.nullcontext():
-            torch.autograd.backward(own)
-        losses.extend(loss.detach() for loss in own)
 
-    if group_size == 1 or not _can_interleave(model, zero_state):
-        for call in calls:
-            backward([call()])
-        return losses
-    interleaver = Interleaver(model, zero_state)
+def _run_by_layer(
+    model: nn.Module, zero_state: ZeroState, calls: Sequence[Call], count: int, most: int | None
+) -> list[Tensor]:
+    """Run this rank's part of the groups, where the rank with the most has `count` calls."""
+    interleaver, finished = Interleaver(model, zero_state), 0
+    losses: list[Tensor] = []
     # Each forward restores Dynamo's settings as it ends, which is while the others still run.
     with _torch.tracing_settings(module_state_of(model).most_graphs):  # type: ignore[union-attr]
         try:
-            for group in _groups(interleaver, zero_state, calls, group_size or len(calls)):
-                with zero_state.by_layer(len(group)):
-                    if len(group) == 1:
+            for group, size in _groups(interleaver, zero_state, calls, count, most or count):
+                with zero_state.by_layer(len(group) or 1):
+                    if size > 1:
+                        _run_together(interleaver, zero_state, group, finished)
+                    elif group:
                         interleaver.run_alone(group[0])
-                    else:
-                        interleaver.run_together(group)
-                    backward([each.loss for each in group])
+                    finished += size
+                    with interleaver.backward_of(group):
+                        own = [each.loss for each in group]
+                        losses += _backward(zero_state, own, more_follow=finished < count)
         finally:
             interleaver.cancel()
     return losses
+
+
+def _run_together(
+    interleaver: Interleaver, zero_state: ZeroState, group: Sequence[MicroBatch], finished: int
+) -> None:
+    """Run a group's forwards, and raise on all ranks if some rank's depend on each other."""
+    own = interleaver.run_together(group) if group else None
+    if shared := next(filter(None, _poll(zero_state, own)), None):
+        if group:
+            interleaver.undo_group()
+        error = SharedStateError(
+            f"The micro-batches share {shared}, so they cannot pass the blocks together. This "
+            "group has left no gradient. Pass group_size=1 to accumulate, which runs them in turn."
+        )
+        error.shared, error.finished = shared, finished
+        raise error
+
+
+def _backward(zero_state: ZeroState, losses: list[Tensor], *, more_follow: bool) -> list[Tensor]:
+    postpones = more_follow and not zero_state.coalescing
+    with zero_state.no_sync() if postpones else contextlib.nullcontext():
+        if losses:
+            torch.autograd.backward(losses)
+        else:
+            zero_state.shadow_backwards(_DOING)
+    return [loss.detach() for loss in losses]
 
 
 def _checked_loss(loss_fn: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
@@ -89,10 +158,33 @@ def _checked_loss(loss_fn: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
     return loss
 
 
+def _copy_of(batch: Any) -> Any:
+    """Copy a batch's tensors and arrays, and the containers that hold them."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        # A leaf that requires a gradient is one that the script wants the gradient of.
+        if type(leaf) is Tensor and not (leaf.requires_grad and leaf.is_leaf):
+            is_pinned = leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned()
+            return (
+                torch.empty_like(leaf, pin_memory=True).copy_(leaf) if is_pinned else leaf.clone()
+            )
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        is_record = dataclasses.is_dataclass(type(leaf)) and hasattr(leaf, "__dict__")
+        if is_record or isinstance(leaf, UserDict | SimpleNamespace):
+            leaf = copy.copy(leaf)
+            vars(leaf).update(_copy_of(vars(leaf)))
+        elif isinstance(leaf, dict):
+            leaf = copy.copy(leaf)
+            leaf.update(_copy_of(dict(leaf)))
+        return leaf
+
+    return _torch.tree_map_only(object, copy_leaf, batch)
+
+
 def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
-    """Whether groups would send less than the plain loop, and no hook would notice them."""
-    config = zero_state.config
-    if config.stage < 2 or config.capture == "model" or not torch.is_grad_enabled():
+    """Whether the model has blocks to pass together, and nothing would notice that."""
+    if not torch.is_grad_enabled():
         return False
     hooks = (hook for module in model.modules() for hook in _torch.forward_hooks(module))
     origins = (getattr(h, "__module__", None) or "" for h in hooks if not _torch.is_hook_of_plan(h))
@@ -101,6 +193,9 @@ def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
     if has_hooks or _torch.has_global_module_hooks():
         zero_state.compile_log.plain_loop("a hook of the script's would see them out of order")
         return False
+    if buffer := edited_buffer(zero_state):
+        zero_state.compile_log.plain_loop(f"they edit the buffer {buffer} in place")
+        return False
     if not capture_by_blocks(model):
         zero_state.compile_log.plain_loop("the model has no stack of blocks")
         return False
@@ -108,40 +203,76 @@ def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
 
 
 def _groups(
-    interleaver: Interleaver, zero_state: ZeroState, calls: Sequence[Any], most: int
-) -> Iterator[list[MicroBatch]]:
-    """Start the micro-batches in order, and yield each group as soon as it is complete."""
+    interleaver: Interleaver, zero_state: ZeroState, calls: Sequence[Call], count: int, most: int
+) -> Iterator[tuple[list[MicroBatch], int]]:
+    """Start the micro-batches in order, and yield each group as soon as it is complete.
 
-    def room_for(group: list[MicroBatch]) -> int:
-        module, *inputs = max((each.call for each in group), key=_elements)
-        if zero_state.memory_limit is None:
+    With it comes its size on the rank that has the most. A rank that has run out has fewer.
+    """
+
+    def own_room_for(group: list[MicroBatch]) -> int:
+        if any(each.is_alone or each.call[0] is not group[0].call[0] for each in group):
+            return 1
+        if zero_state.memory_limit is None or not group:
             return most
+        module, *inputs = max((each.call for each in group), key=_elements)
         if not module_state_of(module).is_root:  # type: ignore[union-attr]
             return 1
-        size: int = interleaver.inside(
+        return interleaver.inside(
             group[0],
             lambda: zero_state.memory_limit.group_size(module, zero_state, inputs, most),  # type: ignore[union-attr]
         )
-        # The ranks of a plan's mesh must run its collectives in one order.
-        splits = filter(None, (spec.model_parallel for spec in zero_state.layout.specs))
-        for split in {split.mesh: split for split in splits}.values():
-            size = split.least(size)
-        return size
+
+    def room_for(group: list[MicroBatch]) -> int:
+        return int(min(_poll(zero_state, own_room_for(group))))
 
     group: list[MicroBatch] = []
-    for call in calls:
-        new = interleaver.start(call)
-        joins = group and not new.is_alone and new.call[0] is group[0].call[0]
-        if group and not (joins and room_for([*group, new]) > len(group)):
-            yield group
-            group = []
-        group.append(new)
-        if new.is_alone or room_for(group) <= len(group):
-            yield group
-            group = []
-    if group:
-        yield group
+    size = 0
+    for position in range(count):
+        new = [interleaver.start(calls[position])] if position < len(calls) else []
+        room = room_for([*group, *new])
+        if room <= size:
+            yield group, size
+            group, size, room = [], 0, room_for(new)
+        group, size = [*group, *new], size + 1
+        if room == size or position == count - 1:
+            yield group, size
+            group, size = [], 0
 
 
 def _elements(call: Any) -> int:
     return sum(leaf.numel() for leaf in _torch.tree_leaves(call[1:]) if isinstance(leaf, Tensor))
+
+
+def _group_states(zero_state: ZeroState) -> list[GroupState]:
+    """List this rank's data-parallel group, and with tensor parallelism that of all ranks."""
+    return list(dict.fromkeys([zero_state.group_state, zero_state.all_ranks.group_state]))
+
+
+def _poll(zero_state: ZeroState, value: Any) -> list[Any]:
+    """Return every rank's value, and until all have one take part in their collectives."""
+    for group_state in _group_states(zero_state):
+        with group_state.activity(Phase.COLLECTIVE_CALL, _DOING, zero_state.config.timeout):
+            pass
+    return zero_state.all_ranks.coordinator.all_gather_object(value)
+
+
+@contextlib.contextmanager
+def _raising_on_all_ranks(zero_state: ZeroState) -> Iterator[None]:
+    """Tell the other ranks of an error, or they would go on with this rank's next micro-batches."""
+    channels = {each: each.coordinator.channel for each in _group_states(zero_state)}
+    watchdogs = {each: channel.watchdog for each, channel in channels.items() if channel}
+    exchanges = {each: watchdog.exchanges for each, watchdog in watchdogs.items()}
+    try:
+        yield
+    except Exception as error:
+        timeout = min(zero_state.config.timeout, _REPORT_SECONDS)
+        for each, watchdog in watchdogs.items():
+            # A forward or a backward that raised has told them, unless that was before this call.
+            if each.busy or (each.coordinator.has_failed and watchdog.exchanges > exchanges[each]):
+                continue
+            # In the earliest phase, the others learn of it at their next negotiation.
+            with contextlib.suppress(Exception), each.coordinator.at(Phase.EVALUATION_START):
+                each.coordinator.begin(Phase.EVALUATION_START, _DOING, timeout)
+                each.coordinator.barrier(raised=desync.summary(error))
+        raise

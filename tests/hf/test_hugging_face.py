@@ -1,14 +1,18 @@
 """From `from_pretrained` to `export`, with the real libraries."""
 
+import functools
 import os
+from types import SimpleNamespace
 
+import datasets
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import trl
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 import zerograph
 from benchmarks import window
@@ -16,9 +20,12 @@ from tests.hf.test_transformers import DECODER, build, loss_of
 from tests.launching import torchrun
 from tests.models import Awkward, Block
 from tests.ranks import on_ranks, slow
+from tests.stacks.jobs import tokenizer
 from tests.world import capture, plain_loop, runtime_of
 from zerograph import cli
 from zerograph.checkpoint import tensor_files
+from zerograph.hf.auto_values import merge
+from zerograph.hf.script_code import why_in_turn
 
 EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
 
@@ -166,3 +173,60 @@ def test_a_trainer_whose_private_method_was_renamed_is_refused(monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "_clip_grad_norm")
     with pytest.raises(zerograph.UnsupportedError, match="has no _clip_grad_norm"):
         zerograph.hf.Trainer(build("llama"))
+
+
+def test_the_trainer_accumulates_by_layer_only_where_no_code_of_the_scripts_lies_between(
+    tmp_path, monkeypatch
+):
+    def cause(kind=zerograph.hf.Trainer, model=None, arguments=TrainingArguments, **options):
+        args = arguments(tmp_path, use_cpu=True, bf16=False, report_to="none")
+        data = datasets.Dataset.from_dict({"input_ids": [[1, 2, 3]]})
+        trainer = kind(
+            model or build("llama"),
+            args,
+            train_dataset=data,
+            processing_class=tokenizer(),
+            **options,
+        )
+        return why_in_turn(trainer, trainer.model)
+
+    class SFTTrainer(zerograph.hf.TrainerMixin, trl.SFTTrainer):
+        def log(self, *args, **kwargs):
+            self.helper()
+
+        def helper(self):
+            pass
+
+    class Trainer(zerograph.hf.Trainer):
+        @torch.enable_grad()
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    class AfterSteps(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            pass
+
+    class BetweenSteps(transformers.TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            pass
+
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    assert cause(callbacks=[AfterSteps], compute_metrics=lambda _: {}) is None
+    assert cause(SFTTrainer, arguments=trl.SFTConfig, peft_config=adapter) is None
+    assert "Trainer.compute_loss" in cause(Trainer)
+    assert "compute_loss_func" in cause(compute_loss_func=lambda *_, **__: 0)
+    assert "BetweenSteps.on_substep_end" in cause(callbacks=[BetweenSteps])
+    model = build("llama")
+    model.model.layers[0].mlp = Block()
+    assert "Block" in cause(model=model)
+    kind = type(model.model.norm)
+    monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda self, x: x))
+    assert "LlamaRMSNorm.forward" in cause()
+
+
+def test_the_trainer_drops_no_setting_of_its_config_or_of_a_compiled_models():
+    args, compiled = SimpleNamespace(bf16=False), zerograph.Config(gradient_clipping=0.5)
+    assert merge(zerograph.Config(stage=0), compiled, args).gradient_clipping == 0.5
+    assert merge(zerograph.Config(gradient_clipping=0), compiled, args).gradient_clipping == 0
+    with pytest.raises(zerograph.ConfigError, match="'precision' is 'bf16', and the model was"):
+        merge(zerograph.Config(precision="bf16"), compiled, args)

@@ -1,12 +1,15 @@
 """`zerograph.accumulate` leaves the plain loop's gradients, and sends what one micro-batch does."""
 
 import copy
+import random
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers as hf
 from torch import nn
 
@@ -18,7 +21,8 @@ from tests.hf.test_transformers import DECODER, tokens
 from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import by_layer_loop, capture, data, whole
-from zerograph import UnsupportedError
+from zerograph import RankMismatchError, UnsupportedError
+from zerograph.analysis.memory_limit import MemoryLimit
 from zerograph.offload.copy_engine import CopyStream
 
 
@@ -250,6 +254,226 @@ def test_state_that_cannot_be_kept_apart_raises(world, build, what):
             zerograph.accumulate(model, loss, ragged(0))
         assert all(parameter.grad is None for parameter in model.parameters())
         assert len(zerograph.accumulate(model, loss, ragged(0), group_size=1)) == 3
+
+
+def group_size(model):
+    return zerograph.explain(model).job.group_size
+
+
+@on_ranks(2)
+def test_a_tensor_that_an_iterator_or_loss_fn_refills_keeps_each_batchs_values(world):
+    def refilling(wrap):
+        def batches_of(rank):
+            static = torch.empty(3, 6)
+            batch = wrap(static)
+            for micro in range(3):
+                static.copy_(data(rank, micro))
+                yield batch
+
+        return batches_of
+
+    def staging(model, key, static=torch.empty(3, 6)):  # noqa: B008
+        static.numpy()[:] = data(*key).numpy()
+        return squared(model, static)
+
+    with capture(False):
+        for wrap, unwrap in (
+            (lambda x: x, lambda x: x),
+            (lambda x: hf.BatchEncoding({"x": [x]}), lambda batch: batch["x"][0]),
+            (lambda x: {"x": x.numpy()}, lambda batch: torch.from_numpy(batch["x"])),
+        ):
+            loss = lambda model, batch, unwrap=unwrap: squared(model, unwrap(batch))  # noqa: E731
+            model, _ = assert_as_plain(world, Stack(), loss, refilling(wrap), steps=1)
+            assert group_size(model) == 3
+        assert_as_plain(world, Stack(), staging, lambda rank: [(rank, i) for i in range(3)], 1)
+
+
+class Gated(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gate", torch.ones(()), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x) * self.gate
+
+
+class Gating(Stack):
+    """Edits its blocks' buffers in place, with values that depend on the micro-batch."""
+
+    def __init__(self, edit):
+        super().__init__(Gated)
+        self.edit = edit
+
+    def forward(self, x):
+        for block in self.blocks:
+            self.edit(block.gate, len(x))
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_buffers_that_are_edited_in_place_stay_apart(world):
+    def before(edit):
+        def loss(model, batch):
+            edit(model.blocks[2].gate, len(batch))
+            return squared(model, batch)
+
+        return loss
+
+    def fill(gate, rows):
+        gate.fill_(1 / rows)
+
+    def fill_unseen(gate, rows):
+        gate.data.fill_(1 / rows)
+
+    def only_for_one(gate, rows):
+        if rows == 4:
+            gate.data.neg_()
+
+    batches = lambda _: ragged(0, 5)  # noqa: E731
+    with capture(False):
+        for edit in (fill, fill_unseen):
+            assert_as_plain(world, Stack(Gated), before(edit), ragged)
+            assert_as_plain(world, Gating(edit), squared, ragged)
+        model, _ = assert_as_plain(world, Stack(Gated), squared, batches)
+        assert group_size(model) == 5
+
+        plain = Gating(only_for_one)
+        model = world.compile(copy.deepcopy(plain))
+        with pytest.raises(UnsupportedError, match=r"share the buffer 'blocks\.0\.gate'"):
+            zerograph.accumulate(model, partial(squared, model), batches(0))
+        assert all(block.gate == 1 for block in model.blocks)
+        model.zero_grad()
+        losses = zerograph.accumulate(model, partial(squared, model), batches(0))
+    torch.testing.assert_close(losses, [squared(plain, batch) for batch in batches(0)])
+
+
+@on_ranks(2)
+def test_batch_norms_statistics_are_the_plain_loops(world):
+    plain = nn.Sequential(*(nn.Sequential(Block(), nn.BatchNorm1d(6)) for _ in range(2)))
+    model = world.compile(copy.deepcopy(plain))
+    with capture(False):
+        zerograph.accumulate(model, partial(squared, model), ragged(0))
+    for batch in ragged(0):
+        plain(batch)
+    assert group_size(model) == 3
+    torch.testing.assert_close(list(model.buffers()), list(plain.buffers()))
+
+
+class Noisy(Block):
+    def forward(self, x):
+        own = torch.rand((), generator=self.generator)
+        return super().forward(x) * (np.random.rand() + random.random() + own)
+
+
+class Seeding(Stack):
+    def __init__(self):
+        super().__init__(Noisy, depth=2)
+        self.generator = torch.Generator()
+        for block in self.blocks:
+            block.generator = self.generator
+
+    def seed(self, seed):
+        np.random.seed(seed)
+        random.seed(seed)
+        self.generator.manual_seed(seed)
+
+    def forward(self, x, seeds=False):
+        if seeds:
+            self.seed(len(x))
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_generators_other_than_torchs_default_stay_apart(world):
+    def seeded_before(model, batch):
+        model.seed(len(batch))
+        return squared(model, batch)
+
+    def seeded_inside(model, batch):
+        return model(batch, seeds=True).square().mean()
+
+    with capture(False):
+        assert_as_plain(world, Seeding(), seeded_before, ragged, tolerance=1e-4)
+        model, _ = assert_as_plain(world, Seeding(), seeded_inside, ragged, tolerance=1e-4)
+        assert group_size(model) == 3
+        losses = zerograph.accumulate(model, partial(squared, model), [data(0)] * 3)
+    assert len({loss.item() for loss in losses}) == 3
+
+
+class Scaling(Checkpointed):
+    def forward(self, x):
+        for block in self.blocks:
+            block.scale = 1 / len(x)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_an_attribute_that_the_forward_gives_its_blocks_holds_in_their_recomputation(
+    world, reentrant
+):
+    with capture(False):
+        model, _ = assert_as_plain(world, Scaling(reentrant, Noting), squared, ragged)
+    assert group_size(model) == 3 and model.blocks[3].scale == 1 / 4
+
+
+@pytest.mark.parametrize("cause", ["limit", "hook", "alone", "group_size"])
+@on_ranks(2)
+def test_ranks_agree_on_the_groups_around_the_collectives_of_loss_fn(world, cause):
+    def total(rows):
+        dist.all_reduce(rows := torch.tensor(rows), group=world.group)
+        return rows.item()
+
+    def loss(batch):
+        assert total(len(batch)) == 2 * len(batch)
+        if cause == "alone" and world.rank and len(batch) == 3:
+            model.blocks[0].note = None
+        own = squared(model, batch)
+        assert total(-len(batch)) == -2 * len(batch)
+        return own
+
+    plain = Stack(depth=2)
+    limit = "1GiB" if cause == "limit" else None
+    model = world.compile(copy.deepcopy(plain), memory_limit=limit, timeout=30)
+    if cause == "hook" and world.rank:
+        model.register_forward_hook(lambda *_: None)
+    most = 2 + world.rank if cause == "group_size" else None
+    with capture(False), mock.patch.object(MemoryLimit, "group_size", lambda *_: 2 + world.rank):
+        batches = ragged(world.rank, 4)
+        zerograph.accumulate(model, loss, batches, group_size=most)
+    assert group_size(model) == (1 if cause == "hook" else 2)
+    world.mean(lambda rank: sum(squared(plain, batch) for batch in ragged(rank, 4))).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad)
+
+
+@pytest.mark.parametrize("settings", [{}, {"stage": 1}], ids=str)
+@on_ranks(2)
+def test_an_exception_on_one_rank_raises_on_all_in_that_step(world, settings):
+    def fail_at(point, batch):
+        if (point, len(batch), world.rank) == (where, rows, 1):
+            raise KeyError("only here")
+        return batch
+
+    def loss(batch):
+        own = squared(model, fail_at("before", batch))
+        fail_at("after", batch)
+        return own
+
+    plain = Stack(depth=2)
+    model = world.compile(copy.deepcopy(plain), timeout=30, **settings)
+    kind = KeyError if world.rank else RankMismatchError
+    with capture(False):
+        for where in ("iterator", "before", "after"):  # noqa: B007
+            for rows, most in ((2, None), (4, None), (3, 1), (4, 2)):  # noqa: B007
+                batches = (fail_at("iterator", batch) for batch in ragged(world.rank))
+                with pytest.raises(kind, match="only here"):
+                    zerograph.accumulate(model, loss, batches, group_size=most)
+                model.zero_grad()
+        zerograph.accumulate(model, partial(squared, model), ragged(world.rank))
+    world.mean(lambda rank: sum(squared(plain, batch) for batch in ragged(rank))).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), theirs.grad)
 
 
 @on_ranks(2)

@@ -10,32 +10,69 @@ model begins, around each region of that forward, and as the forward ends.
   backward of all the losses also goes block by block.
 - The script's own code runs only outside that forward, and for one micro-batch at a time.
 - Each micro-batch has its own grad mode, autocast, saved-tensor hooks, torch modes and random
-  stream. It reads back the attributes that it has assigned to modules, whatever others assign.
+  stream. It reads back the attributes that it has assigned to modules, whatever others assign, and
+  so does its recomputation in the backward.
+- One that changes the model, another's inputs or a generator other than torch's before its forward
+  runs *alone*, as in the plain loop. Its changes are taken back until those before it have ended.
+- A forward that edits a buffer in place cannot be kept apart from the others. If a model may
+  do that, its first micro-batch ever runs alone to show it. An edit that shows only in a group
+  raises.
 """
 
 import bisect
 import contextlib
 import contextvars
 import enum
-import hashlib
+import functools
+import random
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import greenlet
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
-from zerograph.capture.module_attributes import ModuleAttributes, Place, is_same
+from zerograph.capture.module_attributes import Change, ModuleAttributes, Place, is_same
+from zerograph.capture.module_tensors import (
+    MOST_COPIED_ELEMENTS,
+    TensorWatch,
+    may_edit_buffers,
+    running_statistics,
+    tensors_of,
+)
 from zerograph.capture.modules import module_state_of
+from zerograph.capture.random_streams import Generators, Stream, is_same_stream
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError
 from zerograph.state import ZeroState
 
 
-class SharedStateError(UnsupportedError):
-    """Micro-batches that passed the blocks together have turned out to depend on each other."""
+@dataclass
+class _Habits:
+    """What a model's forwards have been seen to do with its buffers.
+
+    Attributes:
+        is_known: Whether a micro-batch has run alone to show that, or need not.
+        edited: The name of one that they edit in place.
+        read_by_address: The ids of those that some kernel reads in a way that may be a write.
+    """
+
+    is_known: bool
+    edited: str | None = None
+    read_by_address: set[int] = field(default_factory=set)
+
+
+_habits: weakref.WeakKeyDictionary[ZeroState, _Habits] = weakref.WeakKeyDictionary()
+
+
+def edited_buffer(zero_state: ZeroState) -> str | None:
+    """Name a buffer that the model's micro-batches have been seen to edit in place."""
+    return _habits[zero_state].edited if zero_state in _habits else None
 
 
 class Progress(enum.Enum):
@@ -54,7 +91,8 @@ class MicroBatch:
     Attributes:
         call: The module of the forward at which it waits, with the arguments.
         region: The region or the eager parent at which it waits inside that forward.
-        assigned: What it has assigned to the modules' attributes.
+        assigned: Its view of the modules' attributes, where that may differ from another's.
+        put_off: Each makes one of its changes again, which the earlier ones must not see.
     """
 
     def __init__(self, compute_loss: Callable[[], Tensor]) -> None:
@@ -64,8 +102,13 @@ class MicroBatch:
         self.region: nn.Module | None = None
         self.assigned: dict[Place, Any] = {}
         self.thread_state: Any = None
-        self.random_state: list[Tensor] | None = None
-        self.first_random_state: list[Tensor] = []
+        self.put_off: list[Callable[[], object]] = []
+        # Of torch's default generators, and of the others. `None` stands for the script's own.
+        self.stream: Stream | None = None
+        self.first_stream: Stream = []
+        self.other_stream: Stream | None = None
+        # Its part of autograd's graph.
+        self.nodes: list[Any] = []
         # The bracket of the group's forward, which the first micro-batch opens.
         self.opens: contextlib.ExitStack | None = None
         self.is_alone = False
@@ -109,22 +152,32 @@ class Interleaver:
     """Switches between the micro-batches of one call of `accumulate`."""
 
     def __init__(self, model: nn.Module, zero_state: ZeroState) -> None:
-        self._zero_state = zero_state
-        self._attributes = ModuleAttributes(model)
+        self._model, self._zero_state = model, zero_state
+        self._attributes = attributes = ModuleAttributes(model)
         self._devices = tuple({"cpu", zero_state.device.type})
-        self._generators = [torch.default_generator]
+        defaults = [torch.default_generator]
         if zero_state.device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[zero_state.device.index])
+            defaults.append(torch.cuda.default_generators[zero_state.device.index])
+        self._generators = Generators(defaults)
+        held = (each for each in attributes.instances(Generators.KINDS) if each not in defaults)
+        self._other_generators = Generators([np.random, random, *held])
+        if zero_state not in _habits:
+            _habits[zero_state] = _Habits(is_known=not may_edit_buffers(model))
+        self._habits = _habits[zero_state]
         self._started: list[MicroBatch] = []
+        # The buffers and inputs of the micro-batches that wait, or that have run together.
+        self._watch: TensorWatch | None = None
+        # The attributes that the latest group has changed, with their values before it.
+        self._originals: dict[Place, Any] = {}
         # The autograd sequence number at each switch, and the micro-batch that ran from there.
         self._turns: list[tuple[int, MicroBatch]] = []
         self._positions: dict[nn.Module, int] = {}
-        self._tables: dict[nn.Module | None, list[int]] = {}
+        regions: dict[nn.Module, list[int]] = {}
         outer: list[nn.Module] = []
 
         def visit(module: nn.Module) -> None:
             if getattr(module_state_of(module), "role", None) is Role.REGION:
-                self._tables[module] = self._attributes.tables_of(module.modules())
+                regions[module] = attributes.tables_of(module.modules())
             else:
                 outer.append(module)
                 for child in module.children():
@@ -132,71 +185,139 @@ class Interleaver:
             self._positions[module] = len(self._positions)
 
         visit(model)
-        self._outer = set(self._attributes.tables_of(outer))
+        self._outer = set(attributes.tables_of(outer))
+        # What a turn from a module may assign to: the outer modules, that region and the next.
+        self._tables: dict[nn.Module | None, list[int]] = {}
+        following: list[int] = []
+        for module in reversed(self._positions):
+            self._tables[module] = [*self._outer, *regions.get(module, ()), *following]
+            following = regions.get(module, following)
 
     def start(self, compute_loss: Callable[[], Tensor]) -> MicroBatch:
-        """Run a micro-batch up to its forward. One that has changed the model runs alone."""
+        """Run a micro-batch up to its forward. One that has changed what others read runs alone."""
         attributes, new = self._attributes, MicroBatch(compute_loss)
-        self._started = [each for each in self._started if each.progress is not Progress.DONE]
-        if self._started:
-            new.random_state = new.first_random_state = self._new_stream(self._started[-1])
-        self._started.append(new)
+        waiting = [each for each in self._started if each.progress is not Progress.DONE]
+        self._started = [*waiting, new]
+        watch = self._watch_for(waiting) if waiting else TensorWatch()
+        if waiting:
+            previous = waiting[-1].stream or self._generators.current()
+            new.stream = new.first_stream = self._generators.seeded_from(previous)
         attributes.changes()
-        trainable = attributes.swap_trainable()
+        trainable, versions = attributes.swap_trainable(), attributes.versions()
+        other_stream = self._other_generators.current()
         self._switch(new)
-        changes = attributes.changes()
+
+        changes, edits = attributes.changes(), watch.edited()
+        has_edited_weights = attributes.versions() != versions
+        lost = [each.name for each in edits if each.values is None]
+        if waiting and (lost or has_edited_weights):
+            raise UnsupportedError(
+                f"loss_fn edits {next(iter(lost), 'a parameter')} in place, which earlier "
+                "micro-batches have yet to use. Pass group_size=1 to accumulate, which runs them "
+                "in turn."
+            )
         # Those before it must not see its changes, so these wait until it goes on.
-        attributes.assign({place: change.old for place, change in changes.items()})
-        new.assigned = {place: change.new for place, change in changes.items()}
-        attributes.trainable = attributes.swap_trainable(trainable)
-        new.is_alone = (
-            bool(changes) or attributes.trainable != trainable or new.progress is Progress.DONE
-        )
+        if changes:
+            attributes.assign({place: change.old for place, change in changes.items()})
+            values = {place: change.new for place, change in changes.items()}
+            new.put_off.append(functools.partial(attributes.assign, values))
+        if (own := attributes.swap_trainable(trainable)) != trainable:
+            new.put_off.append(functools.partial(attributes.swap_trainable, own))
+        for _, tensor, _, earlier in edits:
+            new.put_off.append(functools.partial(setattr, tensor, "data", tensor.data))
+            tensor.data = earlier  # type: ignore[assignment]
+        if not is_same_stream(other_stream, self._other_generators.current()):
+            own_stream = self._other_generators.swap(other_stream)
+            new.put_off.append(functools.partial(self._other_generators.swap, own_stream))
+        is_safe = self._habits.is_known and not (self._habits.edited or has_edited_weights)
+        new.is_alone = bool(new.put_off) or not is_safe or new.progress is Progress.DONE
         return new
 
     def run_alone(self, micro_batch: MicroBatch) -> None:
         """Finish a micro-batch that shares nothing, which may be the latest to have started."""
-        self._attributes.assign(micro_batch.assigned)
-        if micro_batch.is_alone:
-            self._attributes.swap_trainable(self._attributes.trainable)
-        micro_batch.is_alone = True
+        self._catch_up(micro_batch)
+        micro_batch.is_alone, self._watch = True, None
+        is_trial = not self._habits.is_known and micro_batch.progress is not Progress.DONE
+        watch = self._watch_buffers() if is_trial else None
         self._switch(micro_batch)
+        if watch is not None:
+            self._habits.is_known = True
+            self._note_edits(watch, read=None)
 
-    def run_together(self, group: Sequence[MicroBatch]) -> None:
-        """Finish these micro-batches, or raise if they turn out to depend on each other."""
-        late: Counter[Place] = Counter()
+    def run_together(self, group: Sequence[MicroBatch]) -> str | None:
+        """Finish these micro-batches, and name what they turn out to share, if anything."""
+        attributes, late = self._attributes, Counter[Place]()
+        unexplained: list[Place] = []
 
-        def resume(each: MicroBatch, tables: list[int] | None, is_late: bool) -> None:
-            self._attributes.assign(each.assigned)
+        def resume(position: int, tables: list[int] | None, is_late: bool) -> None:
+            each = group[position]
+            # As in the plain loop, it finds what those before it have left.
+            for earlier in reversed(group[:position] if self._originals else ()):
+                each.assigned = earlier.assigned | each.assigned
+            attributes.assign(each.assigned)
             self._switch(each)
-            for place, (_, value) in self._attributes.changes(tables).items():
+            for place, change in attributes.changes(tables).items():
                 is_outer = tables is None or place.table in self._outer
-                differs = not any(is_same(other.assigned.get(place), value) for other in group)
-                late[place] += is_late and is_outer and differs and _may_be_carried_over(value)
-                each.assigned[place] = value
+                differs = not any(is_same(other.assigned.get(place), change.new) for other in group)
+                late[place] += is_late and is_outer and differs and _may_be_carried_over(change.new)
+                self._note_assignment(group[: position + 1], place, change)
 
-        self._attributes.changes()
+        attributes.changes()
         self._turns.clear()
+        self._originals.clear()
+        watch = self._watch = self._watch_buffers()
         with contextlib.ExitStack() as group[0].opens:
             try:
-                for each in group:
-                    resume(each, list(self._outer), is_late=False)
+                with self._other_streams(group):
+                    for position in range(len(group)):
+                        resume(position, None, is_late=False)
                 while inside := [each for each in group if each.progress is Progress.IN_FORWARD]:
                     region = min((each.region for each in inside), key=self._positions.__getitem__)  # type: ignore[arg-type]
-                    tables = [*self._outer, *self._tables.get(region, ())]
+                    unexplained += attributes.changes(self._tables[region])
                     for each in (each for each in inside if each.region is region):
-                        resume(each, tables, is_late=True)
+                        resume(group.index(each), self._tables[region], is_late=True)
             except BaseException:
                 self.cancel()
                 raise
-        unexplained = list(self._attributes.changes())
-        for each in group:
-            resume(each, None, is_late=True)
-        carried = [place for place, count in late.items() if count > 1]
-        for place in (*unexplained, *carried):
-            raise _shared(f"the attribute {self._attributes.describe(place)}")
-        if any(map(self._uses_anothers_tensor, group)):
-            raise _shared("a tensor, perhaps through a list or a global variable")
+        unexplained += attributes.changes()
+        for position in range(len(group)):
+            resume(position, None, is_late=True)
+        self._note_edits(watch, self._habits.read_by_address)
+        if self._habits.edited:
+            return f"the buffer {self._habits.edited}, which is edited in place"
+        for place in (*unexplained, *(place for place, count in late.items() if count > 1)):
+            return f"the attribute {attributes.describe(place)}"
+        if not all(map(self._find_own_nodes, group)):
+            return "a tensor, perhaps through a list or a global variable"
+        return None
+
+    def undo_group(self) -> None:
+        """Take back what the group that has just run together has done to the model."""
+        self._attributes.assign(self._originals)
+        if self._watch is not None:
+            self._watch.undo()
+
+    @contextlib.contextmanager
+    def backward_of(self, group: Sequence[MicroBatch]) -> Iterator[None]:
+        """Give each micro-batch its attributes back, for a checkpoint's recomputation to read."""
+        self._watch = None
+        if not any(each.assigned for each in group):
+            yield
+            return
+        latest = None
+
+        def turn_to(micro_batch: MicroBatch, _: Any = None) -> None:
+            nonlocal latest
+            if micro_batch is not latest:
+                latest = micro_batch
+                self._attributes.assign(micro_batch.assigned)
+
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(turn_to, group[-1])
+            for each in group:
+                for node in each.nodes:
+                    hooks.enter_context(node.register_prehook(functools.partial(turn_to, each)))
+            yield
 
     def inside(self, micro_batch: MicroBatch, function: Callable[[], int]) -> int:
         """Call a function under a waiting micro-batch's autocast."""
@@ -211,10 +332,8 @@ class Interleaver:
     def cancel(self) -> None:
         """Unwind the micro-batches that have not ended."""
         for each in reversed(self._started):
+            self._catch_up(each)
             if each.greenlet:
-                if each.is_alone and each.progress is Progress.AT_FORWARD:
-                    self._attributes.assign(each.assigned)
-                    self._attributes.swap_trainable(self._attributes.trainable)
                 # A second error would hide the first.
                 with contextlib.suppress(Exception):
                     self._switch(each, cancels=True)
@@ -226,7 +345,8 @@ class Interleaver:
         zero_state = self._zero_state
         own = _torch.take_thread_state(self._devices)
         _torch.restore_thread_state(micro_batch.thread_state or own)
-        own_stream = self._swap_stream(micro_batch.random_state)
+        own_stream = self._generators.swap(micro_batch.stream)
+        other_stream = self._other_generators.swap(micro_batch.other_stream)
         zero_state.micro_batch = micro_batch
         zero_state.in_forward = micro_batch.progress is Progress.IN_FORWARD
         self._turns.append((_torch.next_sequence_number(), micro_batch))
@@ -234,34 +354,65 @@ class Interleaver:
             result = micro_batch.greenlet.throw() if cancels else micro_batch.greenlet.switch()
         finally:
             zero_state.micro_batch, zero_state.in_forward = None, False
-            micro_batch.random_state = self._swap_stream(own_stream)
+            micro_batch.stream = self._generators.swap(own_stream)
+            micro_batch.other_stream = self._other_generators.swap(other_stream)
             micro_batch.thread_state = _torch.take_thread_state(self._devices)
             _torch.restore_thread_state(own)
         if micro_batch.greenlet.dead:
             micro_batch.progress, micro_batch.loss = Progress.DONE, result
-            if not all(
-                map(torch.equal, micro_batch.first_random_state, micro_batch.random_state or ())
-            ):
-                # The next seeds must differ, even if the first micro-batch draws nothing.
-                torch.rand((), device="cpu")
+            if not is_same_stream(micro_batch.first_stream, micro_batch.stream or []):
+                _advance_seeds()
 
-    def _swap_stream(self, state: list[Tensor] | None) -> list[Tensor] | None:
-        """Set the generators' states, and return the former. `None` stands for the script's own."""
-        if state is None:
-            return None
-        before = [generator.get_state() for generator in self._generators]
-        for generator, own in zip(self._generators, state, strict=True):
-            generator.set_state(own)
-        return before
+    def _catch_up(self, micro_batch: MicroBatch) -> None:
+        """Make the changes that were put off for the micro-batches before this one."""
+        while micro_batch.put_off:
+            micro_batch.put_off.pop()()
 
-    def _new_stream(self, previous: MicroBatch) -> list[Tensor]:
-        """Seed a stream from the previous micro-batch's, without drawing from the script's."""
-        sources = previous.random_state or [generator.get_state() for generator in self._generators]
-        digest = hashlib.sha256(b"".join(state.numpy().tobytes() for state in sources)).digest()
-        seed = int.from_bytes(digest[:8])
-        return [torch.Generator(g.device).manual_seed(seed).get_state() for g in self._generators]
+    def _note_assignment(self, up_to: Sequence[MicroBatch], place: Place, change: Change) -> None:
+        """Record what the last of these micro-batches has assigned, which the others do not see."""
+        original = self._originals.setdefault(place, change.old)
+        for earlier in up_to[:-1]:
+            original = earlier.assigned.setdefault(place, original)
+        up_to[-1].assigned[place] = change.new
 
-    def _uses_anothers_tensor(self, micro_batch: MicroBatch) -> bool:
+    def _watch_for(self, waiting: Sequence[MicroBatch]) -> TensorWatch:
+        """Watch the tensors that the waiting micro-batches' forwards are yet to read."""
+        if self._watch is None:
+            self._watch = self._watch_buffers()
+        inputs = _torch.tree_leaves(waiting[-1].call[1:])
+        self._watch.add(("an input", value) for value in inputs)
+        return self._watch
+
+    def _watch_buffers(self) -> TensorWatch:
+        watch = TensorWatch()
+        watch.add(tensors_of(self._model), MOST_COPIED_ELEMENTS)
+        return watch
+
+    def _note_edits(self, watch: TensorWatch, read: set[int] | None) -> None:
+        edits = watch.edited(running_statistics(self._model), read)
+        self._habits.edited = next((each.name for each in edits), None)
+
+    @contextlib.contextmanager
+    def _other_streams(self, group: Sequence[MicroBatch]) -> Iterator[None]:
+        """Give out streams of the other generators, to keep if the forwards' beginnings use them.
+
+        That is where a forward would seed one. To swap them at every turn takes too long otherwise.
+        """
+        generators, followers = self._other_generators, group[1:]
+        scripts = generators.current()
+        firsts = [generators.seeded_from(scripts, each.first_stream) for each in followers]
+        for each, stream in zip(followers, firsts, strict=True):
+            each.other_stream = stream
+        yield
+        if is_same_stream(scripts, generators.current()):
+            if all(map(is_same_stream, firsts, (each.other_stream or [] for each in followers))):
+                for each in followers:
+                    each.other_stream = None
+            else:
+                _advance_seeds()
+
+    def _find_own_nodes(self, micro_batch: MicroBatch) -> bool:
+        """Collect a micro-batch's autograd nodes, and return false if one of them is another's."""
         starts = [start for start, _ in self._turns]
         pending, seen = [getattr(micro_batch.loss, "grad_fn", None)], set()
         while pending:
@@ -273,19 +424,19 @@ class Interleaver:
             turn = bisect.bisect_right(starts, _torch.sequence_number(node)) - 1
             if turn >= 0 and node.next_functions and not hasattr(node, "handles"):
                 if self._turns[turn][1] is not micro_batch:
-                    return True
+                    return False
+                if micro_batch.assigned:
+                    micro_batch.nodes.append(node)
                 pending += (source for source, _ in node.next_functions)
-        return False
+        return True
+
+
+def _advance_seeds() -> None:
+    """Make the next streams differ from these, even if the first micro-batch draws nothing."""
+    torch.rand((), device="cpu")
 
 
 def _may_be_carried_over(value: Any) -> bool:
     """Whether a plain loop could hand this to the next micro-batch, unlike a part of a graph."""
     leaves = [leaf for leaf in _torch.tree_leaves(value) if leaf is not None]
     return not all(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)
-
-
-def _shared(what: str) -> SharedStateError:
-    return SharedStateError(
-        f"The micro-batches share {what}, so they cannot pass the blocks together. This group has "
-        "left no gradient. Pass group_size=1 to accumulate, which runs them in turn."
-    )

@@ -1,7 +1,7 @@
 """Finds what code has assigned to a model's modules, so that micro-batches need not share it."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -50,7 +50,6 @@ class ModuleAttributes:
             add(name, [vars(own["config"])] if hasattr(own.get("config"), "__dict__") else [])
         self._known = list(map(dict, self._tables))
         self._params = list(model.parameters())
-        self.trainable = self._requires_grad()
 
     def tables_of(self, modules: Iterable[nn.Module]) -> list[int]:
         """List the tables of these modules' own attributes."""
@@ -87,6 +86,16 @@ class ModuleAttributes:
             if now != flag:
                 parameter.requires_grad_(flag)
         return found
+
+    def versions(self) -> int:
+        """Count the edits in place that the parameters' version counters have seen."""
+        with _torch.without_torch_function():
+            return sum(map(_torch.version, self._params))
+
+    def instances(self, kinds: tuple[type, ...]) -> Iterator[Any]:
+        """Find the attributes of these classes."""
+        found = (value for table in self._tables for value in table.values())
+        return (value for value in found if issubclass(type(value), kinds))
 
     def describe(self, place: Place) -> str:
         return f"'{'.'.join(filter(None, (self._owners[place.table], str(place.key))))}'"

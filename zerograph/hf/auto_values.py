@@ -1,11 +1,20 @@
 """Fills a config's `"auto"` from the training arguments, and finds where the two disagree."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from zerograph.config import Config, values
+from zerograph.config.keys import SCALING_FIELDS
 from zerograph.config.reader import ConfigLike, load, read, warn_of_ignored
+from zerograph.errors import ConfigError
+
+# The settings that change results, and that a model takes only when it is compiled.
+_FIXED_AT_COMPILE = (
+    *("precision", "torch_autocast", "grad_accum_dtype", "communication_data_type"),
+    *("quantized_weights", "quantized_gradients", "zenflow", *sorted(SCALING_FIELDS)),
+)
 
 
 def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
@@ -23,6 +32,24 @@ def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
     if steps is None:
         warn_of_ignored(reading, stacklevel=3)
     return reading.config
+
+
+def merge(config: Config, compiled: Config, args: Any) -> Config:
+    """Fill in from a compiled model's config, and raise if that lacks a setting of this one's."""
+    asked, defaults = {name: getattr(config, name) for name in _FIXED_AT_COMPILE}, Config()
+    if args.bf16 and compiled.precision is None:
+        # This may be an "auto" that only the arguments have filled. They ask for autocast then.
+        del asked["precision"]
+    if problems := [
+        f"'{name}' is {value!r}, and the model was compiled with {getattr(compiled, name)!r}. "
+        "Compile it with this config, or leave that to the Trainer."
+        for name, value in asked.items()
+        if value not in (getattr(defaults, name), getattr(compiled, name))
+    ]:
+        raise ConfigError.of(problems)
+    names = "gradient_clipping", "optimizer", "scheduler"
+    unset = {name: getattr(compiled, name) for name in names if getattr(config, name) is None}
+    return dataclasses.replace(config, **unset)
 
 
 def _from_arguments(args: Any, steps: int | None) -> dict[str, Any]:

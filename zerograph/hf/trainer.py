@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,20 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
-from zerograph.capture.interleaving import SharedStateError
+from zerograph.accumulation import SharedStateError
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.hf.auto_values import resolve
+from zerograph.hf.auto_values import merge, resolve
+from zerograph.hf.script_code import why_in_turn
 from zerograph.init.compile import compile_around
+from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config
 
 # In each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
+_TOKEN_COUNT = "_total_train_tokens"
 
 
 class TrainerMixin:
@@ -33,6 +37,7 @@ class TrainerMixin:
 
     The model is compiled at its first use, so a subclass may wrap it before. One that is compiled
     already keeps its settings, and takes only clipping, optimizer and scheduler from the config.
+    The config's other settings that change results must then be the model's.
     """
 
     def __init__(self: Any, *args: Any, zerograph_config: ConfigLike = None, **kwargs: Any) -> None:
@@ -62,14 +67,17 @@ class TrainerMixin:
             and module_state.zero_state.config.precision != "fp16"
         ):
             raise ConfigError("The training arguments ask for fp16. Compile the model with that.")
+        if module_state is not None:
+            self._zerograph = merge(self._zerograph, module_state.zero_state.config, self.args)
         self._steps_per_epoch = None
         # The optimizer scales the loss and clips.
         self.accelerator.scaler, backward = None, self.accelerator.backward
         self.accelerator.backward = lambda loss, **options: backward(
             self.optimizer.scale(loss), **options
         )
-        # The micro-batches that wait for the last of their step, unless each runs at once.
-        self._waiting: list[Any] | None = None
+        # Whether micro-batches wait for the last of their step. A training's first step decides.
+        self._by_layer: bool | None = False
+        self._waiting: list[Any] = []
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         """TRL prepares its reference and reward models for evaluation, which now shards them."""
@@ -131,53 +139,61 @@ class TrainerMixin:
 
     def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Under a memory limit, run a step's micro-batches together when the last one comes."""
-        step = functools.partial(super().training_step, model)  # type: ignore[misc]
-        if self._waiting is None:
-            return step(inputs, *args, **kwargs)
-        self._waiting.append(functools.partial(step, inputs, *args, **kwargs))
+        step = functools.partial(super().training_step, model, inputs, *args, **kwargs)  # type: ignore[misc]
+        if self._by_layer is None:
+            self._by_layer = self._can_accumulate()
+        if not self._by_layer:
+            return step()
+        self._waiting.append(step)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         steps, self._waiting = self._waiting, []
-        try:
-            return self._accumulate(steps)
-        except SharedStateError as error:
-            warnings.warn(f"{error} The Trainer does so from now on.", stacklevel=2)
-            self._waiting = None
-            self.optimizer.zero_grad()
-            return self._accumulate(steps, group_size=1)
+        return self._accumulate(steps)
 
-    def _accumulate(self: Any, steps: list[Any], group_size: int | None = None) -> Any:
+    def _accumulate(self: Any, steps: list[Any]) -> Any:
         """Run the Trainer's own steps, with their backwards left to `accumulate`."""
         losses: list[torch.Tensor] = []
-        reported, backward = [], self.accelerator.backward
+        reported, backward = {}, self.accelerator.backward
+        # TRL counts tokens as it computes a loss, and a group that runs again must count once.
+        counts = {-1: vars(self).get(_TOKEN_COUNT)}
 
-        def loss_of(step: Any) -> Any:
-            reported.append(step())
+        def loss_of(position: int) -> Any:
+            reported[position] = steps[position]()
+            counts[position] = vars(self).get(_TOKEN_COUNT)
             return self.optimizer.scale(losses.pop() / self.accelerator.gradient_accumulation_steps)
 
         self.accelerator.backward = lambda loss, **_: losses.append(loss)
         try:
-            zerograph.accumulate(self.model, loss_of, steps, group_size=group_size)
+            zerograph.accumulate(self.model, loss_of, range(len(steps)))
+        except SharedStateError as error:
+            zero_state_of(self.model).compile_log.plain_loop(f"they share {error.shared}")
+            self._by_layer, rest = False, range(error.finished, len(steps))
+            if (count := counts[error.finished - 1]) is not None:
+                setattr(self, _TOKEN_COUNT, count)
+            # The traceback holds the group's activations.
+            traceback.clear_frames(error.__traceback__)
+            zerograph.accumulate(self.model, loss_of, rest, group_size=1)
         finally:
             self.accelerator.backward = backward
-        return sum(reported)
+        return sum(reported.values())
 
     def _can_accumulate(self: Any) -> bool:
-        """Whether there is a limit, and no subclass does more in a step than compute the loss."""
-        config = module_state_of(self._compiled_model()).zero_state.config  # type: ignore[union-attr]
-        methods = {"training_step", "_prepare_inputs"}
-        owners = {kind.__name__ for kind in type(self).__mro__ if methods & vars(kind).keys()}
-        is_plain = owners <= {"TrainerMixin", "Trainer", "SFTTrainer"}
-        is_plain &= type(self).training_step is TrainerMixin.training_step
-        has_steps = self.args.gradient_accumulation_steps > 1
-        return config.memory_limit is not None and is_plain and has_steps
+        """Whether there is a limit, and on no rank anything that could tell the order."""
+        zero_state = zero_state_of(self._compiled_model())
+        if zero_state.config.memory_limit is None or self.args.gradient_accumulation_steps == 1:
+            return False
+        zero_state.assert_same_across_ranks("the Trainer's first step")
+        causes = zero_state.coordinator.all_gather_object(why_in_turn(self, self.model))
+        if cause := next(filter(None, causes), None):
+            zero_state.compile_log.plain_loop(cause)
+        return cause is None
 
     # The optimizer
 
     def set_initial_training_values(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = super().set_initial_training_values(*args, **kwargs)  # type: ignore[misc]
         self._steps_per_epoch = values[1]
-        self._waiting = [] if self._can_accumulate() else None
+        self._by_layer, self._waiting = None, []
         return values
 
     def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -202,6 +218,7 @@ class TrainerMixin:
 
     def create_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
         block = resolve(self.zerograph_config, self.args, num_training_steps).scheduler
+        block = block or self._zerograph.scheduler
         if self.lr_scheduler is None and block is not None:
             self.lr_scheduler = from_config.build_scheduler(block, optimizer or self.optimizer)
             self._created_lr_scheduler = True
