@@ -26,6 +26,7 @@ from tests.world import (
 )
 from zerograph import RankMismatchError
 from zerograph.coordination.edits import Evidence, agree, checksum, sketch
+from zerograph.deepspeed.utils import safe_get_full_fp32_param
 
 NAME = r"'blocks\.1\.up\.weight'"
 STAGES = pytest.mark.parametrize("stage", [0, 1, slow(2), 3])
@@ -114,6 +115,9 @@ def test_every_use_of_a_weight_that_one_rank_has_edited_raises(world, stage, tmp
         lambda: zerograph.export(model, tmp_path / "bad"),
         zerograph.unwrap_model_for_generation(model).__enter__,
     ]
+    if stage:
+        uses += [zerograph.GatheredParameters(weight).__enter__]
+        uses += [lambda: safe_get_full_fp32_param(weight)]
     if stage == 3:
         uses += [torch.no_grad()(lambda: loss_of(model, 0)), weight.full_tensor, weight.tolist]
         uses += [weight.norm, lambda: (weight.data * 2).full_tensor()]
@@ -124,7 +128,8 @@ def test_every_use_of_a_weight_that_one_rank_has_edited_raises(world, stage, tmp
             with pytest.raises(RankMismatchError, match=r"edited.*modifier_rank=0"):
                 use()
         assert not (tmp_path / "bad").exists()
-        model.load_state_dict(plain.state_dict())
+        zerograph.barrier(model)
+        zerograph.load(tmp_path / "good", model)
         assert_trains_alike(world, model, plain)
 
 

@@ -129,6 +129,16 @@ def watch_for_writes(tensor: Tensor) -> None:
         torch._lazy_clone(tensor)
 
 
+def watch_all_for_writes(tensors: Sequence[Tensor]) -> None:
+    """`watch_for_writes` for many plain tensors or parameters, in a fast loop."""
+    with torch.no_grad(), without_torch_function():
+        for tensor in tensors:
+            try:  # noqa: SIM105
+                torch._lazy_clone(tensor)
+            except RuntimeError:
+                pass
+
+
 def may_be_written(tensor: Tensor) -> bool:
     """Whether anything took a writable pointer since `watch_for_writes`."""
     return not torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]

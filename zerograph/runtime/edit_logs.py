@@ -191,14 +191,15 @@ class ReplicaLog(EditLog):
             self._sketch_masters(written)
 
     def note_gradients(self) -> None:
-        earlier, self._marks = self._marks, {}
+        earlier, self._marks, gradients = self._marks, {}, []
         for param, master in enumerate(self._params):
             if type(gradient := master.grad) is Tensor and not gradient.is_sparse:
                 mark = earlier.get(param)
                 backwards = mark.backwards if mark and mark.gradient() is gradient else 0
                 version = _torch.version(gradient)
                 self._marks[param] = _Mark(weakref.ref(gradient), version, backwards + 1)
-                _torch.watch_for_writes(gradient)
+                gradients.append(gradient)
+        _torch.watch_all_for_writes(gradients)
 
     def note_update(self) -> None:
         """Trust the step, unless it is due for an audit."""
@@ -221,8 +222,7 @@ class ReplicaLog(EditLog):
     def _watch_masters(self) -> list[int]:
         """List the masters that were written to since the last call, and watch those again."""
         versions, unwatched = _torch.writes_of(self._params)
-        for param in unwatched:
-            _torch.watch_for_writes(_torch.local_tensor(self._params[param]))
+        _torch.watch_all_for_writes([self._params[param] for param in unwatched])
         self._dirty_tracker.mark_dirty(unwatched)
         written = set(() if self._is_in_use else unwatched)
         if versions != self._versions:
