@@ -179,9 +179,9 @@ def set_gradient(parameter, value):
     parameter.grad = value
 
 
-def accumulate_without_the_first(model, rank):
+def between_backwards(model, rank, edit):
     if rank:
-        model.zero_grad()
+        edit()
     loss_of(model, 1, rank).backward()
 
 
@@ -195,7 +195,8 @@ def test_edits_of_gradients_that_differ_raise_before_the_step(world, stage):
         lambda: model.scale.grad.add_(world.rank),
         lambda: set_gradient(weight, own(weight, world.rank)),
         lambda: clip_grad_norm_(model.parameters(), 0.01 * (1 + world.rank)),
-        lambda: accumulate_without_the_first(model, world.rank),
+        lambda: between_backwards(model, world.rank, model.zero_grad),
+        lambda: between_backwards(model, world.rank, lambda: weight.grad.data.mul_(2)),
     ]
     with capture(False):
         for edit in edits:

@@ -164,7 +164,7 @@ class Runtime:
         self.gatherer.detach()
         self._adopt_plan()
         self.group_state.coordinator.uses = self.communicator.model
-        self.edit_log.begin_use("a forward" if training else None)
+        self.edit_log.begin_forward(training=training)
         self._catch_up()
         self.orders.begin(
             "forward", training, self.micro_batches if training else 1, scope, training
@@ -205,7 +205,7 @@ class Runtime:
             # A forward since this one's, as under `disable_adapter`, may have seen others train.
             self._refresh()
             self.backwards += 1
-            self.edit_log.begin_use(None)
+            self.edit_log.begin_backward()
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
             self._adopt_plan()

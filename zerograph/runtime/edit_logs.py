@@ -66,8 +66,11 @@ class EditLog:
         finally:
             self._of_gradients = None
 
-    def begin_use(self, doing: str | None) -> None:
-        """Note that a forward or a backward begins. With `doing`, the ranks are to compare."""
+    def begin_forward(self, *, training: bool) -> None:
+        """Note that a forward begins."""
+
+    def begin_backward(self) -> None:
+        """Note that a backward begins."""
 
     def end_use(self, *, of_backward: bool) -> None:
         """Note that a forward or a backward has ended."""
@@ -139,6 +142,9 @@ class _Mark(NamedTuple):
     version: int
     backwards: int
 
+    def is_outdated(self, gradient: Tensor) -> bool:
+        return _torch.version(gradient) != self.version or _torch.may_be_written(gradient)
+
 
 class ReplicaLog(EditLog):
     """The log at stage 0, where a tensor's version and copy-on-write show that it was written to.
@@ -160,6 +166,8 @@ class ReplicaLog(EditLog):
         self._dirty_tracker = dirty_tracker
         self._versions = [-1] * len(params)
         self._marks: dict[int, _Mark] = {}
+        # The gradients that were written to between two of this step's backwards.
+        self._written_earlier: set[int] = set()
         self._patterns: Counter[int] = Counter()
         self._pattern: int | None = None
         self._steps = 0
@@ -179,9 +187,18 @@ class ReplicaLog(EditLog):
                 history.value = history.edits = 0
             super().settle()
 
-    def begin_use(self, doing: str | None) -> None:
-        self._look(doing)
+    def begin_forward(self, *, training: bool) -> None:
+        self._look("a forward" if training else None)
         self._is_in_use = True
+
+    def begin_backward(self) -> None:
+        self._look(None)
+        self._is_in_use = True
+        self._written_earlier.update(
+            param
+            for param, mark in self._marks.items()
+            if (gradient := mark.gradient()) is not None and mark.is_outdated(gradient)
+        )
 
     def end_use(self, *, of_backward: bool) -> None:
         # What changes masters inside a backward is an optimizer in a gradient hook.
@@ -208,6 +225,7 @@ class ReplicaLog(EditLog):
             if self._steps % AUDIT_EVERY == 0:
                 self._sketch_masters(range(len(self._params)))
             self._steps += 1
+            self._written_earlier.clear()
             self._earlier_calls, self._calls = self._calls, set()
 
     def _look(self, doing: str | None) -> None:
@@ -243,13 +261,13 @@ class ReplicaLog(EditLog):
         for param, gradient in enumerate(gradients):
             if gradient is None or gradient.is_sparse:
                 continue
-            mark, version = self._marks.get(param), _torch.version(gradient)
+            mark = self._marks.get(param)
             if mark is None or mark.gradient() is not gradient:
                 written[param] = -1
                 continue
             ages.append(mark.backwards)
-            if version != mark.version or _torch.may_be_written(gradient):
-                written[param] = version - mark.version
+            if mark.is_outdated(gradient) or param in self._written_earlier:
+                written[param] = _torch.version(gradient) - mark.version
         if not (ages or written):
             return 0
         pattern = self._pattern = hash(tuple(written.items()))
