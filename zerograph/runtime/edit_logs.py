@@ -8,7 +8,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,11 +123,12 @@ class ShardLog(EditLog):
     def note_gradients(self) -> None:
         """Count the backward in each gradient's history, which shows a one-sided `zero_grad`."""
         for param, master in enumerate(self._params):
-            if (gradient := master.grad) is not None:
-                if (history := getattr(gradient, "_history", False)) is None:
-                    vars(gradient)["_history"] = History(hash((0, param, self._updates)))
-                elif history:
-                    history.value = hash((history.value, param, self._updates))
+            gradient: Any = master.grad
+            if not hasattr(gradient, "_history"):
+                continue
+            if gradient._history is None:
+                gradient._history = History()
+            gradient._history.value = hash((gradient._history.value, param, self._updates))
 
     def _digest_gradients(self) -> int:
         histories = [getattr(master.grad, "_history", None) for master in self._params]
