@@ -7,6 +7,7 @@ import torch
 
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, torchrun
+from tests.ranks import slow
 from tests.stacks import recipes
 
 ON_CUDA = "-m", "tests.gpu.spawned"
@@ -74,11 +75,13 @@ def test_lightnings_deepspeed_strategy_equals_one_process(tmp_path):
     assert recipes.run("Lightning", *script, cwd=tmp_path).count("passed") == 2
 
 
-def test_trls_sft_with_flash_attention_has_ddps_losses(tmp_path):
+@pytest.mark.parametrize(
+    "backend", ["inductor"] if torch.cuda.is_available() else ["eager", slow("inductor")]
+)
+def test_trls_sft_with_flash_attention_has_ddps_losses(tmp_path, backend):
     pytest.importorskip("trl")
     (tmp_path / "ds.json").write_text(recipes.block("The Trainer and TRL", "json"))
     # That recipe's launcher wants a card for each rank, and Lightning's is torchrun.
     recipe = "Lightning" if torch.cuda.device_count() == 1 else "The Trainer and TRL"
-    script = ROOT / "tests" / "stacks" / "sft_on_cuda.py", tmp_path
-    print(output := recipes.run(recipe, *script, cwd=tmp_path))
-    assert output.count("passed") == 2
+    script = ROOT / "tests" / "stacks" / "sft_on_cuda.py", tmp_path, backend
+    assert recipes.run(recipe, *script, cwd=tmp_path).count("passed") == 2

@@ -81,6 +81,8 @@ def _device_for_objects(group=None):
 
 
 def install():
+    # DDP's statistics need a timer for cuda, which the CPU build lacks.
+    dist.Logger.set_runtime_stats_and_log = lambda self: None
     dist.distributed_c10d._get_object_coll_device = _device_for_objects
     for name in dir(dist.ProcessGroup):
         if any(word in name for word in _COLLECTIVES):

@@ -1,14 +1,19 @@
-"""TRL's SFT as a GPU job runs it, beside DDP: `sft_on_cuda.py FOLDER`, under `zerograph run`.
+"""TRL's SFT as a GPU job runs it, beside DDP: `sft_on_cuda.py FOLDER BACKEND`.
 
-That is in bf16, with padded batches, flash attention, gradient checkpointing and TRL's GPU branch.
+That is under `zerograph run` and in bf16, with padded batches, flash attention, gradient
+checkpointing and TRL's GPU branch.
 """
 
 import json
+import logging
 import os
+import re
 import sys
 from pathlib import Path
 
 from tests.gpu.spawned import become_cuda_rank
+
+COMPILING = re.compile("Compiling the forward of '(.*?)'")
 
 
 def train(folder, **settings):
@@ -16,6 +21,8 @@ def train(folder, **settings):
     from tests.standins import flash_attention
 
     settings |= {"bf16": True, "save_strategy": "no", "max_steps": 3, "learning_rate": 0.05}
+    # transformers would download the hub's kernels.
+    settings["model_init_kwargs"] = {"use_kernels": False}
     trainer = jobs.make("sft", folder, "sft", model="deep", **settings)
     assert trainer.args.gradient_checkpointing and trainer.args.device.type == "cuda"
     flash_attention.use(trainer.model)
@@ -25,13 +32,15 @@ def train(folder, **settings):
     return trainer, jobs.figures(trainer), flash_attention.calls["forward"]
 
 
-def main(folder):
+def main(folder, backend):
     import deepspeed
     import torch
 
     import zerograph
     from tests import hostcuda
-    from tests.hf.test_flash_attention import breaks_in_attention, graphs_of_blocks
+    from tests.gpu.test_quantized import import_libraries
+
+    import_libraries()
     from tests.ranks import collect_seldom
     from tests.stacks import jobs
     from tests.standins import trl_head
@@ -43,7 +52,11 @@ def main(folder):
     jobs.write_models(folder)
     _, expected, plain_calls = train(folder)
     config = json.loads((folder / "ds.json").read_text())
-    del config["zerograph"]["memory_limit"]
+    config["zerograph"] = {"backend": backend}
+    compiled, handler = [], logging.Handler()
+    handler.emit = lambda record: compiled.extend(COMPILING.findall(record.getMessage()))
+    logging.getLogger("zerograph").addHandler(handler)
+    logging.getLogger("zerograph").setLevel("DEBUG")
     trainer, found, calls = train(folder, deepspeed=config)
 
     # DDP keeps fp32 weights under autocast, so the two round differently.
@@ -51,9 +64,11 @@ def main(folder):
     torch.testing.assert_close(found["grad_norm"], expected["grad_norm"], rtol=2e-2, atol=0)
     assert calls == plain_calls > 0
     summary = zerograph.explain(trainer.deepspeed).summary()
-    print(summary, found, expected, graphs_of_blocks(trainer.model))
-    assert "Stage 3 on 2 ranks, bf16, inductor" in summary and "over NCCL" in summary
-    assert not breaks_in_attention()
+    assert f"Stage 3 on 2 ranks, bf16, {backend}" in summary and "over NCCL" in summary
+    # The first block is compiled again for new lengths, and for a batch without padding.
+    assert {name for name in compiled if "layers" in name} == {"model.layers.0"}
+    graphs = [line for line in summary.splitlines() if line.startswith("backward")]
+    assert "over 6 graphs" in graphs[0], "the embedding, the four blocks and the norm have one each"
     if hostcuda.library is not None:
         hostcuda.device.assert_no_race()
     print("passed", flush=True)
@@ -62,4 +77,4 @@ def main(folder):
 if __name__ == "__main__":
     # The host-memory device has to be there before torch is imported.
     become_cuda_rank(os.environ["RANK"])
-    main(Path(sys.argv[-1]))
+    main(Path(sys.argv[-2]), sys.argv[-1])

@@ -168,7 +168,10 @@ def _attention(
             return _unpadded(plain, query, key, value, rows, is_self_attention, options)
     positions = options.get("position_ids")
     has_bounds = all(options.get(name) is not None for name in _GIVEN_BOUNDS)
-    if mask is None and not has_bounds and hasattr(positions, _ROWS) and len(query) == 1:
+    if len(query) > 1:
+        # Nothing needs them then, and a look at them would cost a guard on their size.
+        options["position_ids"] = None
+    elif mask is None and not has_bounds and hasattr(positions, _ROWS):
         rows, options["position_ids"] = getattr(positions, _ROWS), None
         if rows.bounds is not None:
             options.update(_as_options(rows, rows))
