@@ -171,6 +171,10 @@ def test_the_engines_methods(world, tmp_path):
     assert (path, client["epoch"], client["global_steps"]) == (f"{tmp_path}/global_step2", 7, 2)
     results = train(first), train(second)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+    zerograph.save(tmp_path / "bare", first.module, first.optimizer)
+    with pytest.raises(zerograph.CheckpointError, match="load_lr_scheduler_states=False"):
+        second.load_checkpoint(tmp_path, "bare")
+    second.load_checkpoint(tmp_path, "bare", load_lr_scheduler_states=False)
     second.save_16bit_model(tmp_path / "model")
     narrow = {name: value.bfloat16() for name, value in results[0][0].items()}
     torch.testing.assert_close(torch.load(tmp_path / "model" / "pytorch_model.bin"), narrow)

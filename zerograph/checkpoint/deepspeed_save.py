@@ -417,9 +417,9 @@ class DeepSpeedSave(ForeignSave):
 def _in_muons_order(groups: Sequence[Any], members: Sequence[NamedParam]) -> list[NamedParam]:
     """Sort the members of Muon's groups as DeepSpeed does, the largest shape first."""
     ordered = []
-    saved = (group for group in groups if group["params"])
+    flags = (group.get("use_muon") for group in groups if group["params"])
     for _, own in itertools.groupby(members, lambda member: member.group):
-        is_muon = next(saved, {}).get("use_muon")
+        is_muon = next(flags, False)
         ordered += sorted(own, key=lambda m: m.parameter.shape if is_muon else (), reverse=True)
     return ordered
 

@@ -136,8 +136,8 @@ class Weights:
                 raise misfit(save, f"has a '{name}' of its own, which this model ties to another")
 
     def apply(self) -> None:
-        for sharded in self._widened:
-            sharded.widen()
+        for narrow in self._widened:
+            narrow.widen()
         for parameter, key in self._parameters.values():
             write_into(
                 parameter, read_shard(self._save, key, self._specs[id(parameter)], self._rank)

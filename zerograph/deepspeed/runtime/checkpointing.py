@@ -88,9 +88,14 @@ def load_checkpoint(
         return None, None
     resumes = not load_module_only
     optimizer = self.optimizer if resumes and load_optimizer_states else None
-    wanted = resumes and load_lr_scheduler_states and "scheduler" in held
+    scheduler = self.lr_scheduler if resumes and load_lr_scheduler_states else None
+    if scheduler is not None and "scheduler" not in held:
+        raise CheckpointError(
+            f"{path} has no scheduler, so the engine's would begin again at its first step. "
+            "If it should, pass load_lr_scheduler_states=False."
+        )
     extra = zerograph.load(
-        *(path, self.module, optimizer, self.lr_scheduler if wanted else None),
+        *(path, self.module, optimizer, scheduler),
         strict=load_module_strict,
         random_state=resumes,
     )
