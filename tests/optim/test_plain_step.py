@@ -252,3 +252,19 @@ def test_ranks_that_would_step_differently_raise(world):
         optimizer.step()
     # One negotiation completes the gradients, and one compares the step.
     assert spy.call_count == 2
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_steps_inside_a_backward_that_differ_raise_before_the_weights_are_used(world, stage):
+    model = world.compile(Stack(depth=2), stage=stage)
+    weight = model.blocks[0].up.weight
+    optimizer = SGD([weight], lr=0.1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with capture(False):
+        for decay in (0.1, 0.1, 0.1 * world.rank):
+            optimizer.param_groups[0]["weight_decay"] = decay
+            loss_of(model, world.rank).backward()
+            model.zero_grad()
+        with pytest.raises(RankMismatchError, match=r"blocks\.0\.up\.weight"):
+            loss_of(model, world.rank)

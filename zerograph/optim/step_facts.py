@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from zerograph.state import ZeroState
+from zerograph.coordination.edits import History
+from zerograph.state import ZeroState, lookup
 from zerograph.tensors import history
 
 # The keys of a parameter group that are no hyperparameters.
@@ -22,10 +24,7 @@ def facts_of(optimizer: Optimizer, zero_state: ZeroState, *, reads_device: bool)
     order of the groups is free, and an error names the hyperparameter that differs. One that is a
     tensor on a GPU counts only with `reads_device`, since reading it waits for the GPU.
     """
-    settings = [
-        {key: _text(group[key], reads_device) for key in sorted(group.keys() - _LABELS)}
-        for group in optimizer.param_groups
-    ]
+    settings = [_settings_of(group, reads_device) for group in optimizer.param_groups]
     # Groups with equal settings count as one.
     distinct: dict[tuple[Any, ...], int] = {}
     numbers = {}
@@ -53,6 +52,26 @@ def facts_of(optimizer: Optimizer, zero_state: ZeroState, *, reads_device: bool)
     return facts | history.as_facts(
         state[key] for state in states for key in sorted(state, key=str)
     )
+
+
+def record_in_histories(optimizer: Optimizer) -> None:
+    """Leave a step's settings with its parameters, for the ranks to compare at their next use.
+
+    That is for a step inside a backward, which each rank may take at another time.
+    """
+    for group in optimizer.param_groups:
+        text = f"{type(optimizer).__name__} {_settings_of(group, reads_device=False)}"
+        for parameter in group["params"]:
+            if parameter.grad is None or (sharded := lookup(parameter)) is None:
+                continue
+            if isinstance(parameter, DTensor):
+                history.record_fill(parameter, "step", [parameter, text], {})
+            else:
+                sharded.track(History(history.value_of(text)))
+
+
+def _settings_of(group: dict[str, Any], reads_device: bool) -> dict[str, str]:
+    return {key: _text(group[key], reads_device) for key in sorted(group.keys() - _LABELS)}
 
 
 def _text(value: Any, reads_device: bool) -> str:

@@ -23,7 +23,7 @@ from zerograph.lookup import RetiredParameter, current
 from zerograph.optim import plain_step
 from zerograph.optim.choose_update import require_supported, update_of, with_optimizer
 from zerograph.optim.sharded_update import ShardedUpdate, members_of, twin_of
-from zerograph.optim.step_facts import facts_of
+from zerograph.optim.step_facts import facts_of, record_in_histories
 from zerograph.sharding.footprint import ADAMW
 from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.tensors import history
@@ -271,6 +271,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if optimizer in exempt:
         return
     count_edits(optimizer)
+    if _torch.in_backward():
+        record_in_histories(optimizer)
     for zero_state in zero_states_of(optimizer):
         plain_step.note_step(optimizer, zero_state)
         conclude(optimizer, zero_state)
