@@ -167,6 +167,18 @@ def check_state_between_micro_batches():
         compare(lambda base: base, carry_the_loss)
 
 
+def check_a_callback_gets_clipped_gradients():
+    class Freezing(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            model.lm_head.weight.grad.zero_()
+
+    options = {"settings": ONE_EPOCH, "callbacks": [Freezing]}
+    expected = outcome(make(transformers.Trainer, "free", **options))
+    ours = outcome(make(zerograph.hf.Trainer, "free", zerograph_config=AUTO, **options))
+    assert max(expected[0]["grad_norm"]) > 0.4
+    torch.testing.assert_close(ours[:2], expected[:2], atol=1e-4, rtol=1e-4)
+
+
 def check_a_count_of_labels_that_fp16_cannot_hold():
     rows = tokens(0, length=17)[:1].expand(4096, -1).tolist()
     settings = ONE_EPOCH | {"per_device_train_batch_size": 2048, "gradient_accumulation_steps": 1}
@@ -276,6 +288,7 @@ if __name__ == "__main__":
     check_the_trainer()
     check_a_memory_limit()
     check_state_between_micro_batches()
+    check_a_callback_gets_clipped_gradients()
     check_a_count_of_labels_that_fp16_cannot_hold()
     check_auto_in_a_scheduler_and_in_fp16()
     check_the_mixin_on_trl()

@@ -50,7 +50,7 @@ def multiply_many(tensors: Sequence[Tensor], factor: Tensor) -> None:
     if tensors:
         groups = torch.optim.Optimizer._group_tensors_by_device_and_dtype([list(tensors)])
         for (device, _), ((alike,), _) in groups.items():
-            torch._foreach_mul_(alike, factor.to(device))
+            torch._foreach_mul_(alike, factor.to(device))  # type: ignore[arg-type]
 
 
 def on_device(managed: Tensor, device: torch.device) -> Tensor:
@@ -61,4 +61,5 @@ def on_device(managed: Tensor, device: torch.device) -> Tensor:
     storage = torch._C._construct_storage_from_data_pointer(
         managed.data_ptr(), device, managed.nbytes
     )
-    return torch.empty(0, dtype=managed.dtype, device=device).set_(storage, 0, managed.shape)
+    view = torch.empty(0, dtype=managed.dtype, device=device)
+    return view.set_(storage, 0, managed.shape, managed.stride())

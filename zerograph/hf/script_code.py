@@ -30,7 +30,8 @@ def why_in_turn(trainer: Any, model: nn.Module) -> str | None:
         return f"{others[0].__name__} does more in a step than compute the loss"
     if getattr(trainer.args, "activation_offloading", False):
         return "TRL's activation offloading takes one forward at a time"
-    found = itertools.chain(_in_trainer(trainer), _in_callbacks(trainer), _in_model(model))
+    callbacks = script_callbacks(trainer, "on_substep_end")
+    found = itertools.chain(_in_trainer(trainer), callbacks, _in_model(model))
     return next((f"they could share state through {name}" for name in found), None)
 
 
@@ -44,10 +45,10 @@ def _in_trainer(trainer: Any) -> Iterator[str]:
             yield found
 
 
-def _in_callbacks(trainer: Any) -> Iterator[str]:
-    for callback in trainer.callback_handler.callbacks:
-        if is_script_code(callback.on_substep_end):
-            yield f"{type(callback).__name__}.on_substep_end"
+def script_callbacks(trainer: Any, event: str) -> list[str]:
+    """Name the trainer's callbacks that run the script's code at this event."""
+    callbacks = trainer.callback_handler.callbacks
+    return [f"{type(c).__name__}.{event}" for c in callbacks if is_script_code(getattr(c, event))]
 
 
 def _in_model(model: nn.Module) -> Iterator[str]:

@@ -22,10 +22,11 @@ from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf.auto_values import merge, resolve
-from zerograph.hf.script_code import why_in_turn
+from zerograph.hf.script_code import script_callbacks, why_in_turn
 from zerograph.init.compile import compile_around
 from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config
+from zerograph.optim.grad_norm import clip_gradients
 
 # In each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
@@ -78,6 +79,8 @@ class TrainerMixin:
         # Whether micro-batches wait for the last of their step. A training's first step decides.
         self._by_layer: bool | None = False
         self._waiting: list[Any] = []
+        # The limit, if gradients are clipped before the optimizer's step. The same step decides.
+        self._early_clipping: float | None = None
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         """TRL prepares its reference and reward models for evaluation, which now shards them."""
@@ -182,8 +185,7 @@ class TrainerMixin:
         zero_state = zero_state_of(self._compiled_model())
         if zero_state.config.memory_limit is None or self.args.gradient_accumulation_steps == 1:
             return False
-        zero_state.assert_same_across_ranks("the Trainer's first step")
-        causes = zero_state.coordinator.all_gather_object(why_in_turn(self, self.model))
+        causes = _from_all_ranks(self.model, why_in_turn(self, self.model))
         if cause := next(filter(None, causes), None):
             zero_state.compile_log.plain_loop(cause)
         return cause is None
@@ -193,7 +195,7 @@ class TrainerMixin:
     def set_initial_training_values(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = super().set_initial_training_values(*args, **kwargs)  # type: ignore[misc]
         self._steps_per_epoch = values[1]
-        self._by_layer, self._waiting = None, []
+        self._by_layer, self._waiting, self._early_clipping = None, [], None
         return values
 
     def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -225,16 +227,29 @@ class TrainerMixin:
         return super().create_scheduler(num_training_steps, optimizer)  # type: ignore[misc]
 
     def _clip_grad_norm(self, model: Any) -> None:
-        """The step clips."""
+        """The step clips, or else `_get_grad_norm`, which runs without a `max_grad_norm` too."""
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
-        """It is known after the step."""
+    def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
+        """Leave the norm to the step, unless a callback before it expects clipped gradients."""
+        optimizer, zero_state = self.optimizer, zero_state_of(self.model)
+        if self._early_clipping is None:
+            callbacks = _from_all_ranks(self.model, script_callbacks(self, "on_pre_optimizer_step"))
+            self._early_clipping = (any(callbacks) and optimizer.gradient_clipping) or 0
+        if not self._early_clipping:
+            return None
+        optimizer.gradient_clipping = 0
+        zero_state.complete_gradients("the Trainer's clipping")
+        return clip_gradients(zero_state, self._early_clipping, optimizer.loss_scale)
 
     def _maybe_log_save_evaluate(
         self: Any, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._early_clipping:
+            self.optimizer.gradient_clipping = self._early_clipping
+        norm = None
         # Reading the norm waits for the GPU.
-        norm = self.optimizer.grad_norm if self.control.should_log else None
+        if self.control.should_log:
+            norm = self.optimizer.grad_norm if grad_norm is None else float(grad_norm)
         return super()._maybe_log_save_evaluate(loss, norm, *args, **kwargs)  # type: ignore[misc]
 
     # Checkpoints
@@ -294,6 +309,13 @@ class TrainerMixin:
             zerograph.load(shards, self.model, random_state=False)
         else:
             super()._load_best_model()  # type: ignore[misc]
+
+
+def _from_all_ranks(model: Any, value: Any) -> list[Any]:
+    """Gather what the ranks have found. A script may give only some of them a callback."""
+    zero_state = zero_state_of(model)
+    zero_state.assert_same_across_ranks("the Trainer's first step")
+    return zero_state.coordinator.all_gather_object(value)
 
 
 def _shards_in(checkpoint: str) -> Path | None:

@@ -44,14 +44,17 @@ def clip_on_device(squares: Tensor, limit: float | None) -> GradScale:
 
 
 @torch.no_grad()
-def clip_gradients(zero_state: ZeroState, limit: float, loss_scale: Tensor | None) -> None:
+def clip_gradients(
+    zero_state: ZeroState, limit: float, loss_scale: Tensor | float | None
+) -> Tensor:
     """Do as `clip_grad_norm_` on a model's gradients, which may still have a loss scale on them."""
     norm = global_squares([zero_state], zero_state.params).sum().sqrt()
     if loss_scale is not None:
-        norm = norm / loss_scale.to(norm.device)
+        norm = norm / (loss_scale.to(norm.device) if isinstance(loss_scale, Tensor) else loss_scale)
     factor = (limit / (norm + _CLIPPING_EPS)).clamp(max=1).float()
     shards = [_torch.local_tensor(p.grad) for p in zero_state.params if p.grad is not None]
     _torch.multiply_many(shards, factor)
+    return norm
 
 
 class PendingSquares(NamedTuple):
