@@ -45,7 +45,7 @@ class Denoiser(nn.Module):
 def check(world, model, inputs, cast_inputs, way, precision="bf16", tolerance=0):
     """Compare with the plain model in 16 bits, which gets `cast_inputs(dtype)`."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    reference = copy.deepcopy(model).to(dtype)
+    reference = copy.deepcopy(model).to(world.device, dtype)
     (expected := reference(*cast_inputs(dtype))).backward()
     settings = {"backend": way} if way == "inductor" else {}
     world.compile(
@@ -88,7 +88,7 @@ class Meetings(nn.Module):
         self.attention = nn.MultiheadAttention(6, 2)
 
     def forward(self, x):
-        keys, rows = x @ self.matrix, torch.arange(2)
+        keys, rows = x @ self.matrix, torch.arange(2, device=x.device)
         written = keys.clone()
         written[rows] = x[:2]
         results = [

@@ -43,6 +43,16 @@ def in_place(logits, labels):
     return flat(logits, labels)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return logits.view(logits.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
 CHUNKED = {
     "plain": flat,
     "a sum": lambda x, y: flat(x.float(), y, reduction="sum") / 7,
@@ -59,6 +69,7 @@ PLAIN = {
     "some classes": lambda x, y: flat(x[..., 1:], y.clamp(max=9)),
     "a mask": lambda x, y: flat(x * (y[..., None] % 2), y),
     "an edit": in_place,
+    "another gradient": lambda x, y: flat(Reversed.apply(x), y),
 }
 
 
@@ -171,10 +182,11 @@ def test_the_backward_holds_no_logits_and_the_head_travels_once(world, backend):
     assert [sum(op in line for line in nodes) for op in ("all_gather", "reduce_scatter")] == [1, 1]
 
 
-def test_the_heads_gradient_in_bf16_is_as_exact_as_the_plain_losss():
+def test_the_heads_gradient_in_bf16_is_as_exact_as_that_of_the_plain_loss(device="cpu"):
     torch.manual_seed(0)
-    hidden, labels = (torch.randn(16384, 16) + 1).bfloat16(), torch.randint(3, (16384,))
-    head = nn.Linear(16, 32).bfloat16()
+    hidden = (torch.randn(32768, 16, device=device) + 1).bfloat16()
+    labels = torch.randint(3, (len(hidden),), device=device)
+    head = nn.Linear(16, 32).to(device, torch.bfloat16)
 
     def gradients(dtype, loss_of):
         weight, bias = (p.detach().to(dtype).requires_grad_() for p in head.parameters())
@@ -214,7 +226,7 @@ def halve_odd_classes(gradient):
 
 @pytest.mark.parametrize("capture", ["model", "blocks"])
 @on_ranks(2)
-def test_hooks_on_the_logits_get_the_losss_gradient(world, capture):
+def test_hooks_on_the_logits_get_the_gradient_of_the_loss(world, capture):
     def loss(model, step, rank):
         labels = tokens(step, rank, length=5) % 11
         inside = {4: "before", 5: "after"}.get(step)

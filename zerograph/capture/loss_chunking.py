@@ -84,7 +84,7 @@ class LossChunking(TorchFunctionMode):
         They keep the weight's gradient in place of the logits, so few tokens gain nothing. fp16
         could not make its gradients before the loss scale is known.
         """
-        if not (result.requires_grad and result.dim() > 1 and result.dtype != torch.float16):
+        if result.grad_fn is None or result.dim() < 2 or result.dtype == torch.float16:
             return
         if not result.is_floating_point() or result.shape[-1] < FEWEST_CLASSES:
             return
@@ -127,10 +127,11 @@ class LossChunking(TorchFunctionMode):
     def _applies(self, found: _Logits) -> bool:
         """Whether a loss may pass these logits by.
 
-        A hook on them needs the loss's gradient, and a checkpoint's recomputation has no mode.
+        A hook on them or an edit needs the loss's gradient, and a checkpoint's recomputation has
+        no mode.
         """
-        is_hooked = any(watch.is_hooked for watch, _ in found.watches)
-        return not (self._is_eager and (is_hooked or user_hooks_saved_tensors()))
+        is_needed = any(watch.is_hooked or watch.is_edited for watch, _ in found.watches)
+        return not (self._is_eager and (is_needed or user_hooks_saved_tensors()))
 
     def _watches_of(
         self, result: Tensor, source: _Logits, func: Any, others: Any, kwargs: Any
@@ -158,7 +159,7 @@ class LossChunking(TorchFunctionMode):
         """Follow a bias that is added after the product."""
         if found.operands is None or found.plain() is not logits or not isinstance(term, Tensor):
             return
-        if not self._applies(found):
+        if any(watch.is_hooked for watch, _ in found.watches):
             return
         if result.dtype != logits.dtype or not 0 < term.dim() <= logits.dim():
             return
@@ -187,7 +188,7 @@ class LossChunking(TorchFunctionMode):
 def _writes(name: str, args: Any, kwargs: Any) -> bool:
     """Whether an op may change a floating tensor, which a head may have read or made."""
     in_place = name.endswith("_") and not name.endswith("__")
-    in_place |= name == "__setitem__" or (name.startswith("__i") and not name.startswith("__in"))
+    in_place |= name.startswith("__set") or (name.startswith("__i") and not name.startswith("__in"))
     target = kwargs.get("out", args[0] if args and (in_place or kwargs.get("inplace")) else None)
     return target is not None and not (
         isinstance(target, Tensor) and not target.is_floating_point()
@@ -197,10 +198,12 @@ def _writes(name: str, args: Any, kwargs: Any) -> bool:
 def _derive(found: _Logits, name: str, result: Tensor, args: Any, kwargs: Any) -> _Logits | None:
     """Describe the result of an op on logits, if it still is a function of the head's result."""
     source, (scale, cap) = args[0], found.transform
-    if not result.requires_grad:
+    # Inside a custom autograd function, whose backward may do anything, no op has a node.
+    if result.grad_fn is None:
         return None
     if name in _CASTS:
-        is_exact = result.is_floating_point() and result.dtype.itemsize >= source.dtype.itemsize
+        is_wider = torch.promote_types(source.dtype, result.dtype) == result.dtype
+        is_exact = is_wider and result.is_floating_point()
         return found if is_exact and result.device == source.device else None
     if name in ("mul", "div", "true_divide") and not kwargs:
         if not isinstance(args[1], int | float | torch.SymFloat) or not float(args[1]):

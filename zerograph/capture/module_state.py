@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from zerograph import _torch
 from zerograph.capture import kv_cache
@@ -249,7 +250,9 @@ class ModuleState:
             finally:
                 frames.loss_chunking = None
         result = self.run_region(_call_region, base, module, args, kwargs)
-        if frames.loss_chunking is not None and base.forward is nn.Linear.forward and args:
+        # The loss reads the weight again, which would run a parametrization twice.
+        is_linear = base.forward is nn.Linear.forward and not parametrize.is_parametrized(module)
+        if frames.loss_chunking is not None and is_linear and args:
 
             def loss(*operands: Any) -> Any:
                 return self.run_region(_call_loss, base, module, (args[0], *operands), {})

@@ -39,6 +39,11 @@ class HookWatch:
         tensor = self._unedited()
         return bool(self._kept) or (tensor is not None and tensor.retains_grad)
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether the tensor has been written to."""
+        return self._tensor() is not None and self._unedited() is None
+
     def values(self) -> Tensor | None:
         """Return the values that the tensor had, unless they are gone."""
         return self._kept[0] if self._kept else self._unedited()

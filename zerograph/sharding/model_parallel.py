@@ -128,12 +128,6 @@ class ModelParallel:
         terms = [each if each.is_replicate() else Partial() for each in self.placements]
         return DTensor.from_local(whole, self.mesh, terms).full_tensor()
 
-    def least(self, number: int) -> int:
-        """Return the smallest of the mesh's ranks' numbers. They call this together."""
-        own = torch.tensor([number], device=self.mesh.device_type)
-        terms = DTensor.from_local(own, self.mesh, [Partial("min")] * self.mesh.ndim)
-        return int(terms.full_tensor())
-
     def as_dtensor(self, part: Tensor) -> DTensor:
         """Wrap this rank's part, under autograd."""
         if self._is_even:
