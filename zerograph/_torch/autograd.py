@@ -56,7 +56,7 @@ def running_custom_function() -> Any:
 
 def can_hook_saved_tensors() -> bool:
     """Whether saved-tensor hooks are allowed, which they are not under `torch.func.grad`."""
-    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
 
 
 def is_foreign_thread() -> bool:

@@ -258,7 +258,8 @@ def operator_call(node: fx.Node) -> tuple[Any, dict[str, Any]]:
 
     That looks through the higher-order ops that restore a random state, or hide a mutation.
     """
-    op, args, kwargs = node.target, node.args, node.kwargs
+    op: Any = node.target
+    args, kwargs = node.args, node.kwargs
     if isinstance(op, torch._ops.HigherOrderOperator):
         start = next(
             (i for i, a in enumerate(args[:2]) if isinstance(a, torch._ops.OpOverload)), None

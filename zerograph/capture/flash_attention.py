@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +86,7 @@ class RowFinder:
     def _with_rows(self, is_one_row: bool, name: str, value: Any) -> Any:
         if type(value) is not Tensor or value.is_floating_point():
             return value
+        find: Callable[[Tensor], _Rows]
         if "mask" in name and value.dim() == 2:
             find = _rows_of_mask
         elif name == "position_ids" and value.dim() == 2 and is_one_row:
@@ -145,7 +147,7 @@ def _substitute_in_graphs() -> None:
     def substitute(*args: Any, layer_idx: Any = None, **options: Any) -> Any:
         # No kernel takes the layer's index, and Dynamo would guard on it in every block.
         if len(args) == 5:
-            args, options["query_length"] = args[:4], args[4]
+            options["query_length"], args = args[-1], args[:-1]
         return _attention(plain, *args, **options) if len(args) == 4 else plain(*args, **options)
 
 
@@ -201,7 +203,7 @@ def _unpadded(
     if is_self_attention:
         padded = result.new_zeros(batch * length, *result.shape[1:])
         result = padded.index_put((rows.tokens,), result)  # type: ignore[arg-type]
-    return result.unflatten(0, (batch, length))
+    return result.reshape(batch, length, *result.shape[1:])
 
 
 def _as_options(queries: Any, keys: Any) -> dict[str, Any]:

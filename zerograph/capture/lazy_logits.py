@@ -76,7 +76,7 @@ def with_promises(heads: Sequence[Head], outputs: list[Any], inputs: Sequence[An
 
 def _checksum(*weights: Tensor) -> Tensor:
     """Add up the bits of each row and column, as integers, whose sums do not depend on order."""
-    sums = []
+    sums: list[Tensor] = []
     for weight in weights:
         bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
         sums += (bits.sum(dim, dtype=torch.int16) for dim in (0, 1))
