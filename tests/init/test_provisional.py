@@ -4,14 +4,12 @@ import copy
 import gc
 import weakref
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 import zerograph
-from tests.hf import test_transformers as hugging_face
 from tests.models import Block, Stack
 from tests.ranks import on_ranks, slow
 from tests.tensors import test_models, test_ops
@@ -189,6 +187,11 @@ def test_it_takes_any_dtype(world):
 @pytest.mark.parametrize("name", ["llama", slow("gpt2")])
 @on_ranks(2)
 def test_a_hugging_face_model_resizes_generates_saves_and_takes_adapters(world, tmp_path, name):
+    # The ranks of tests/gpu import this module, and need neither otherwise.
+    import peft
+
+    from tests.hf import test_transformers as hugging_face
+
     pair, outputs = built(world, lambda: hugging_face.build(name).eval()), []
     model, reference = pair
     for each in pair:
