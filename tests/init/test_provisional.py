@@ -163,6 +163,20 @@ def test_an_edit_on_one_rank_raises_at_the_next_use(world):
 
 
 @on_ranks(2)
+def test_it_is_saved_exported_and_unwrapped(world, tmp_path):
+    model, reference = built(world, Stack)
+    with zerograph.unwrap_model_for_generation(model), torch.no_grad():
+        for each in (model, reference):
+            each.blocks[0].up.weight[0] = 1
+    zerograph.export(model, tmp_path / "export")
+    exported = load_file(tmp_path / "export" / "model.safetensors")
+    torch.testing.assert_close(exported, reference.state_dict())
+    zerograph.save(tmp_path / "save", model)
+    zerograph.load(tmp_path / "save", resumed := world.compile(Stack(), stage=1))
+    assert_same_weights(resumed, reference)
+
+
+@on_ranks(2)
 def test_the_configs_clipping_applies(world):
     model, reference = built(world, Stack, gradient_clipping=0.1)
     for each, over_ranks in ((reference, world.mean), (model, world.own)):

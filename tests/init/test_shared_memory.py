@@ -49,7 +49,14 @@ def overlapping_rows(m):
     m[0].weight = nn.Parameter(torch.eye(6, device=m[0].weight.device))
 
 
+def new_layer_on_a_transpose(m):
+    m[3] = nn.Linear(6, 6).to(m[0].weight.device)
+    m[3].weight.data = m[0].weight.data.t()
+
+
 UNTIED_BY_SHARDING = [
+    lambda m: setattr(m[3].weight, "data", m[0].weight.data.t()),
+    new_layer_on_a_transpose,
     lambda m: setattr(m[3], "weight", nn.Parameter(m[0].weight.t())),
     lambda m: setattr(m[3], "bias", nn.Parameter(m[0].weight[-1])),
     lambda m: setattr(m[3], "bias", nn.Parameter(m[0].weight.data[:, 2])),
@@ -71,8 +78,8 @@ def share_all(m):
 @on_ranks(2)
 def test_what_sharding_would_untie_is_refused(world, moment):
     changes = UNTIED_BY_SHARDING + ALIASES * (moment != "after compile")
-    for change, stage in [*((c, 2) for c in changes), (changes[0], 0), (share_all, 3)]:
-        with pytest.raises(zerograph.UnsupportedError, match=r"'[03]\.\w+' and '[03]\.\w+' share"):
+    for change, stage in [*((c, 2) for c in changes), (changes[2], 0), (share_all, 3)]:
+        with pytest.raises(zerograph.UnsupportedError, match=r"'[03]\.\w+' and '[03].* share"):
             changed_at(moment, world, change, stage=stage)
 
 
@@ -92,6 +99,38 @@ def test_whole_ties_hold_and_disjoint_views_train(world, moment):
             plain_loop()(model, world.own)
         plain_loop()(reference, world.mean)
         assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("moment", MOMENTS[-2:])
+@on_ranks(2)
+def test_a_new_parameter_takes_a_sharded_tensor_as_its_data(world, moment):
+    def replace_layers(m):
+        old, m[1], m[2] = m[1], *(nn.Linear(6, 6).to(world.device) for _ in range(2))
+        m[1].weight.data, m[1].bias.data = old.weight.data.t(), old.bias
+        m[2].weight.data, m[2].bias.data = m[0].weight.data.clone(), m[0].bias.data * 2
+
+    replace_layers(reference := make().to(world.device))
+    model = changed_at(moment, world, replace_layers)
+    assert_same_weights(model, reference)
+
+    other = nn.BatchNorm1d(6).to(world.device)
+    other.running_mean.data = model[0].bias.data
+    with pytest.raises(zerograph.UnsupportedError, match="'running_mean' has no memory"):
+        world.compile(other)
+
+
+@on_ranks(1)
+def test_torch_compile_still_traces_a_plain_parameters_data(world):
+    world.compile(make())
+    plain = nn.Parameter(torch.ones(3))
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def update():
+        plain.data.mul_(2)
+        plain.data = plain.data + 1
+
+    update()
+    assert plain.tolist() == [3, 3, 3]
 
 
 @on_ranks(2)

@@ -36,6 +36,7 @@ from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks, meta, model_parallel, preflight, shared_memory
+from zerograph.init.data_assignment import watch_data_assignments
 from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
@@ -154,6 +155,7 @@ def _compile(
         if config.memory_limit is not None:
             zero_state.memory_limit = MemoryLimit(zero_state)
         watch_optimizers()
+        watch_data_assignments()
         interrupts.install()
         zero_state.gather_ahead(_COMPILE, wait=True)
 

@@ -16,7 +16,7 @@ from zerograph.lookup import current
 from zerograph.offload import files
 from zerograph.quantized.codecs import has_codec
 from zerograph.tensors import shards
-from zerograph.tensors.sharded_tensor import ShardedTensor, ShardedView
+from zerograph.tensors.sharded_tensor import ShardedTensor, ShardedView, copied_from
 
 # NumPy refuses an array at address 0, which is where the views of a sharded tensor count from.
 _FIRST_ADDRESS = 4096
@@ -24,21 +24,28 @@ _FIRST_ADDRESS = 4096
 
 def tied_parameters(model: nn.Module, config: Config) -> list[tuple[str, str]]:
     """List the pairs of parameters that go on sharing memory, or raise for any that could not."""
-    names = {id(tensor): name for name, tensor in _named_tensors(model.named_modules())}
+    named = list(_named_tensors(model.named_modules()))
+    names = {id(tensor): name for name, tensor in named}
+    for name, tensor in named:
+        # `tensor.data = p.data` could only copy a sharded `p`.
+        if (link := copied_from.get(tensor)) and id(link.master()) in names:
+            raise _untied(names[id(link.master())], name)
+        with _torch.without_any_torch_function():
+            if _place_of(tensor) == (tensor.device, 0):
+                raise UnsupportedError(
+                    f"'{name}' has no memory, as after an assignment of a sharded tensor to its "
+                    "'data'. Assign that tensor's full_tensor()."
+                )
     parameters = {id(current(parameter)) for parameter in model.parameters()}
     offloads = config.stage > 0 and (config.offload_optimizer or config.offload_param)
     pairs = []
-    for pair in _overlapping(tensor for _, tensor in _named_tensors(model.named_modules())):
+    for pair in _overlapping(tensor for _, tensor in named):
         first, second = (names[id(tensor)] for tensor in pair)
         if parameters.isdisjoint(map(id, pair)):
             continue
         can_tie = config.stage < 3 and not offloads and parameters.issuperset(map(id, pair))
         if not (can_tie and _are_alike(*pair)):
-            raise UnsupportedError(
-                f"'{first}' and '{second}' share their memory, and sharding would untie them. To "
-                "tie them, assign the parameter itself, as in b.weight = a.weight, and take any "
-                "transpose or slice of it in the forward. Otherwise clone one."
-            )
+            raise _untied(first, second)
         pairs.append((first, second))
     return pairs
 
@@ -58,6 +65,14 @@ def assign(buffer: Tensor, value: Tensor) -> None:
         buffer.data = value
     elif not torch.equal(buffer, value):
         buffer.data.copy_(value)
+
+
+def _untied(first: str, second: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{first}' and '{second}' share their memory, and sharding would untie them. To tie "
+        "them, assign the parameter itself, as in b.weight = a.weight, and take any transpose or "
+        "slice of it in the forward. Otherwise clone one."
+    )
 
 
 def _named_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
@@ -80,7 +95,7 @@ def _overlapping(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     # An open `Init` block would gather its parameters to answer.
     with _torch.without_any_torch_function():
         for tensor in tensors:
-            if (place := _place_of(tensor)) is not None:
+            if (place := _place_of(tensor)) is not None and place[1]:
                 spaces[place[0]].append((place[1], tensor))
         for members in spaces.values():
             reaching: list[tuple[Tensor, Any]] = []
