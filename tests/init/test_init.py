@@ -218,8 +218,11 @@ def test_what_nothing_initialises_must_be_loaded(world):
     with torch.device("meta"):
         model = make()
     world.compile(model)
-    with pytest.raises(zerograph.ZerographError, match=r"'2\.gain' was on the meta device"):
-        model(data(0))
+    # A change compiles it again.
+    model[0] = Block()
+    for each in (model, copy.deepcopy(model)):
+        with pytest.raises(zerograph.ZerographError, match=r"'2\.gain' was on the meta device"):
+            each(data(0))
     reference = make()
     model.load_state_dict(reference.state_dict())
     assert_trains_alike(world, model, reference, plain_loop())

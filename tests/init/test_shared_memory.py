@@ -83,6 +83,14 @@ def test_what_sharding_would_untie_is_refused(world, moment):
             changed_at(moment, world, change, stage=stage)
 
 
+@on_ranks(2)
+def test_views_on_the_meta_device_are_refused_too(world):
+    with torch.device("meta"):
+        frozen_transpose(model := make())
+    with pytest.raises(zerograph.UnsupportedError, match=r"'0\.weight' and '3\.weight' share"):
+        world.compile(model)
+
+
 def split_by_columns(m):
     """The two biases interleave in memory, and have no element in common."""
     m[1].bias, m[2].bias = (nn.Parameter(m[0].weight[:, column]) for column in (0, 1))

@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 import zerograph
 from zerograph.config.reader import ConfigLike, read_config
 from zerograph.errors import ConfigError
+from zerograph.init.blocks import InitBlock
 
 # Without it, transformers reads all tensors ahead, on threads.
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -55,7 +56,7 @@ def from_pretrained(
         # Under a `DistributedConfig`, transformers itself reads only this rank's shards.
         if not _spans_ranks(kwargs.get("distributed_config")):
             stack.enter_context(_reading_one_by_one())
-            stack.enter_context(zerograph.Init(config, process_group))
+            stack.enter_context(InitBlock(config, process_group))
         loaded = model_class.from_pretrained(name_or_path, **kwargs)
         model, *report = loaded if isinstance(loaded, tuple) else [loaded]
         model = model if adapt is None else adapt(model)

@@ -130,7 +130,7 @@ def _compile(
     sharder.join_meshes(layout.specs)
     # They have kept their process groups alive for this model.
     del predecessors
-    unset = meta.materialize(model, config, of_all)
+    meta.materialize(model, config, of_all)
     with blocks.suspended():
         _shard(model, layout, sharder, own_experts, reserved, former_masters)
         parameters = dict(model.named_parameters())
@@ -141,8 +141,7 @@ def _compile(
         )
         zero_state.find_shared_memory()
         sharded_tensor.adopt_masters(zero_state)
-        if unset:
-            zero_state.guards.append(meta.guard(model, unset))
+        zero_state.guards += meta.guards(model)
         settings: dict[str, Any] = {"config": config, "group": group}
         guard = ParameterSetGuard(
             model,

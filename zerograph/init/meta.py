@@ -18,14 +18,15 @@ from zerograph.lookup import replace_retired, retire
 
 # All bits set is NaN in every floating dtype, and hardly what a constructor leaves in another.
 _UNSET = 0xFF
+# The attribute of a tensor that may still be unset. It outlasts a new compile, and a copy has it.
+_WAS_META = "_zerograph_was_meta"
 
 
-def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> list[str]:
-    """Run the modules' own initialisation, and return the names of the tensors that needed it."""
-    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    names = [name for name, tensor in tensors.items() if tensor.is_meta]
+def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
+    """Run the modules' own initialisation, and mark the tensors that needed it."""
+    names = {name for name, tensor in _named_tensors(model) if tensor.is_meta}
     if not names:
-        return names
+        return
     entirely = all(parameter.is_meta for parameter in model.parameters())
     made: dict[Tensor, Any] = {}
     with blocks.InitBlock(config, group), torch.device("cpu"), torch.no_grad():
@@ -41,25 +42,36 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> l
         if isinstance(old, nn.Parameter) and not isinstance(old, DTensor):
             retire(old, new)
     replace_retired(model.modules())
-    return names
+    for name, tensor in _named_tensors(model):
+        if name in names:
+            vars(tensor)[_WAS_META] = True
 
 
-def guard(model: nn.Module, names: list[str]) -> Callable[[], bool]:
-    """Return a check that raises in a forward while one of these tensors has no values."""
-    alive, wanted = weakref.ref(model), set(names)
+def guards(model: nn.Module) -> list[Callable[[], bool]]:
+    """Return a check, if any is needed, that raises in a forward while a tensor has no values."""
+    alive = weakref.ref(model)
+
+    def marked() -> list[tuple[str, Tensor]]:
+        return [
+            pair for pair in _named_tensors(alive() or nn.Module()) if _WAS_META in vars(pair[1])
+        ]
 
     def all_have_values() -> bool:
-        root = alive() or nn.Module()
-        for name, tensor in itertools.chain(root.named_parameters(), root.named_buffers()):
+        for name, tensor in marked():
             local = _torch.local_tensor(tensor).reshape(-1)
-            if name in wanted and local.numel() and local.view(torch.uint8).eq(_UNSET).all():
+            if local.numel() and local.view(torch.uint8).eq(_UNSET).all():
                 raise UnsupportedError(
                     f"'{name}' was on the meta device, and no reset_parameters gave it values. "
                     "Load them, add that method, or build the model under zerograph.Init."
                 )
+            del vars(tensor)[_WAS_META]
         return True
 
-    return all_have_values
+    return [all_have_values] if marked() else []
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(model.named_parameters(), model.named_buffers())
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

@@ -18,9 +18,6 @@ from zerograph.quantized.codecs import has_codec
 from zerograph.tensors import shards
 from zerograph.tensors.sharded_tensor import ShardedTensor, ShardedView, copied_from
 
-# NumPy refuses an array at address 0, which is where the views of a sharded tensor count from.
-_FIRST_ADDRESS = 4096
-
 
 def tied_parameters(model: nn.Module, config: Config) -> list[tuple[str, str]]:
     """List the pairs of parameters that go on sharing memory, or raise for any that could not."""
@@ -120,10 +117,17 @@ def _place_of(tensor: Tensor) -> tuple[Hashable, int] | None:
         if files.is_in_file(local):
             # A file holds many shards, and the empty ones take no room there.
             space = id(source if master is None else master)
-        return space, _FIRST_ADDRESS + int(tensor.storage_offset()) * tensor.element_size()
-    if tensor.is_meta or tensor.is_nested or _torch.has_own_dispatch(tensor) or has_codec(tensor):
+        return space, _address_in_storage(tensor)
+    if tensor.is_nested or _torch.has_own_dispatch(tensor) or has_codec(tensor):
         return None
+    if tensor.is_meta:
+        return _torch.storage_id(tensor.untyped_storage()), _address_in_storage(tensor)
     return tensor.device, tensor.data_ptr()
+
+
+def _address_in_storage(tensor: Tensor) -> int:
+    # NumPy refuses an array at address 0.
+    return 4096 + int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _as_array(tensor: Tensor, address: int) -> Any:
