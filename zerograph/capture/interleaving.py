@@ -248,6 +248,7 @@ class Interleaver:
         """Finish these micro-batches, and name what they turn out to share, if anything."""
         attributes, late = self._attributes, Counter[Place]()
         unexplained: list[Place] = []
+        previous = None
 
         def resume(position: int, tables: list[int] | None, is_late: bool) -> None:
             each = group[position]
@@ -273,7 +274,9 @@ class Interleaver:
                         resume(position, None, is_late=False)
                 while inside := [each for each in group if each.progress is Progress.IN_FORWARD]:
                     region = min((each.region for each in inside), key=self._positions.__getitem__)  # type: ignore[arg-type]
-                    unexplained += attributes.changes(self._tables[region])
+                    if region is not previous:
+                        unexplained += attributes.changes(self._tables[region])
+                    previous = region
                     for each in (each for each in inside if each.region is region):
                         resume(group.index(each), self._tables[region], is_late=True)
             except BaseException:

@@ -1,7 +1,8 @@
 """Finds what code has assigned to a model's modules, so that micro-batches need not share it."""
 
+import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -49,16 +50,19 @@ class ModuleAttributes:
             add(name, (value for key, value in dicts.items() if key.startswith("_forward")))
             add(name, [vars(own["config"])] if hasattr(own.get("config"), "__dict__") else [])
         self._known = list(map(dict, self._tables))
+        # These views follow their tables, which must so be changed in place.
+        self._views = [[table.values() for table in side] for side in (self._tables, self._known)]
         self._params = list(model.parameters())
 
     def tables_of(self, modules: Iterable[nn.Module]) -> list[int]:
         """List the tables of these modules' own attributes."""
         return [table for module in modules for table in self._own[module]]
 
-    def changes(self, tables: Iterable[int] | None = None) -> dict[Place, Change]:
+    def changes(self, tables: Sequence[int] | None = None) -> dict[Place, Change]:
         """Return what has changed in these tables, or in all, since the last look at them."""
+        numbers = range(len(self._tables)) if tables is None else tables
         found = {}
-        for number in range(len(self._tables)) if tables is None else tables:
+        for number in () if self._are_unchanged(numbers) else numbers:
             table, known = self._tables[number], self._known[number]
             if len(table) != len(known) or not all(
                 map(operator.is_, table.values(), known.values())
@@ -67,7 +71,8 @@ class ModuleAttributes:
                     change = Change(known.get(key, _ABSENT), table.get(key, _ABSENT))
                     if not is_same(*change):
                         found[Place(number, key)] = change
-                self._known[number] = dict(table)
+                known.clear()
+                known.update(table)
         return found
 
     def assign(self, values: Mapping[Place, Any]) -> None:
@@ -99,6 +104,14 @@ class ModuleAttributes:
 
     def describe(self, place: Place) -> str:
         return f"'{'.'.join(filter(None, (self._owners[place.table], str(place.key))))}'"
+
+    def _are_unchanged(self, numbers: Sequence[int]) -> bool:
+        """Compare many tables at once. This runs at each turn, so it has no loop in Python."""
+        now, before = (list(map(views.__getitem__, numbers)) for views in self._views)
+        if list(map(len, now)) != list(map(len, before)):
+            return False
+        values = (itertools.chain.from_iterable(filter(None, side)) for side in (now, before))
+        return all(map(operator.is_, *values))
 
     def _requires_grad(self) -> list[bool]:
         with _torch.without_torch_function():
