@@ -108,7 +108,7 @@ def test_torchs_own_step_reaches_the_16_bit_weights(world, stage, flavor):
     for step in range(3):
         reference.load_state_dict(zerograph.full_state_dict(model))
         with capture(False):
-            output = model(data(step))
+            output = model(data(step).bfloat16())
         torch.testing.assert_close(output, reference(data(step).bfloat16()))
         output.float().square().mean().backward()
         optimizer.step()
@@ -191,7 +191,9 @@ def test_bf16_products_add_to_fp32_sums_that_wait(world):
     expected = [torch.zeros_like(p, dtype=torch.float32) for p in reference.parameters()]
     for micro in range(3):
         with model.no_sync():
-            model(data(micro, world.rank, shape=(5, 8))).float().square().mean().backward()
+            model(
+                data(micro, world.rank, shape=(5, 8)).bfloat16()
+            ).float().square().mean().backward()
         for rank in range(world.size):
             loss = reference(data(micro, rank, shape=(5, 8)).bfloat16()).float().square().mean()
             terms = torch.autograd.grad(loss, list(reference.parameters()))

@@ -17,6 +17,7 @@ from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data, on_dimension_0, postponing, runtime_of, whole
 from zerograph import UnsupportedError
+from zerograph.lookup import zero_state_of
 
 # With a large eps, Adam shows a wrongly scaled gradient as SGD does.
 OPTIMIZERS = {
@@ -84,9 +85,14 @@ def mixed_oracle(world, masters, dtype, scale, step):
             master.grad = share if master.grad is None else master.grad + share
 
 
+def features(model, *key):
+    """In the compute dtype, as the oracle's are. A residual connection would keep them in fp32."""
+    return data(*key).to(zero_state_of(model).config.compute_dtype or torch.float32)
+
+
 def backward(world, model, optimizer, step, gain=1.0):
     with capture(False):
-        loss = model(data(step, world.rank)).float().square().mean()
+        loss = model(features(model, step, world.rank)).float().square().mean()
         optimizer.scale(gain * loss).backward()
 
 
@@ -140,7 +146,7 @@ def test_the_update_writes_the_16_bit_weights_and_one_rank_can_evaluate(world, s
     assert gathers.call_count == (4 if stage else 0)
     assert not any(len(rows) for call in gathers.call_args_list for _, rows in call.args[2])
     with capture(False), torch.no_grad():
-        output = model(data(0)) if world.rank == 1 else None
+        output = model(features(model, 0)) if world.rank == 1 else None
     dist.barrier(world.group)
     reference = Stack().bfloat16()
     reference.load_state_dict(zerograph.full_state_dict(model))
@@ -202,7 +208,7 @@ def test_a_step_needs_a_scaled_loss_and_gives_the_scale_to_terms_that_lack_it(wo
     model, ours = sharded_pair(world, "sgd", masters, precision="fp16", loss_scale=64)
     backward(world, model, ours, 0)
     with capture(False):
-        model(data(1, world.rank)).float().square().mean().backward()
+        model(features(model, 1, world.rank)).float().square().mean().backward()
     for step in range(2):
         mixed_oracle(world, masters, torch.float16, 64, step)
     for optimizer in (ours, OPTIMIZERS["sgd"](in_groups(masters))):
