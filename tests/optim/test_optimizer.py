@@ -162,7 +162,8 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_step_on_all(world, 
     for value in (math.nan, -math.inf, 1e30):
         optimizer.zero_grad()
         backward(world, model, optimizer, 0)
-        if world.rank == 1 or (stage == 0 and value == 1e30):
+        # At stage 0 each rank has the whole gradient, and an edit of one copy is a mismatch.
+        if world.rank == 1 or stage == 0:
             getattr(weight.grad, "to_local", weight.grad.detach)()[0, 0] = value
         if value != 1e30:
             match = "'blocks.2.up.weight' is not finite, so all ranks skip"
