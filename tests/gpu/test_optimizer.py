@@ -13,6 +13,7 @@ from tests.models import Awkward, Stack
 from tests.optim.sharded_updates import assert_same_weights, train_both
 from tests.ranks import on_ranks
 from tests.world import capture, data, runtime_of, whole
+from zerograph import _torch
 
 
 def adamw(model):
@@ -125,6 +126,15 @@ def test_fp16_skips_an_overflow_and_halves_its_scale(world):
         optimizer.step()
     assert optimizer.step_was_skipped and optimizer.loss_scale == 2**29
     torch.testing.assert_close(zerograph.full_state_dict(model), before, atol=0, rtol=0)
+
+
+@pytest.mark.hostcuda
+@on_ranks(2)
+def test_managed_memory_is_viewed_as_the_devices(world):
+    managed = torch.zeros(2, 3, device="cpu")
+    view = _torch.on_device(managed, torch.empty(0, device=world.device).device).add_(1)
+    torch.cuda.synchronize()
+    assert view.is_cuda and managed.eq(1).all()
 
 
 @pytest.mark.real_gpu
