@@ -84,6 +84,14 @@ def test_what_sharding_would_untie_is_refused(world, moment):
 
 
 @on_ranks(2)
+def test_a_tie_from_inside_init_trains_only_after_compile(world):
+    with zerograph.Init(None, world.group):
+        share_all(model := make())
+    with pytest.raises(zerograph.UnsupportedError, match="would not be averaged"):
+        model(data(0)).sum().backward()
+
+
+@on_ranks(2)
 def test_views_on_the_meta_device_are_refused_too(world):
     with torch.device("meta"):
         frozen_transpose(model := make())

@@ -37,6 +37,7 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks, meta, model_parallel, preflight, shared_memory
 from zerograph.init.data_assignment import watch_data_assignments
+from zerograph.init.pager import allow_backward
 from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
@@ -325,6 +326,7 @@ def _shard(
     with experts.only(own_experts):
         specs = dict(zip(map(id, model.parameters()), layout.specs, strict=True))
     for name, old in list(model.named_parameters()):
+        allow_backward(old)
         for tensor in (old.grad, old):
             sharded_tensor.release(tensor)
         if id(old) not in specs:

@@ -1,6 +1,7 @@
 """`zerograph.Init`. See [Note: provisional compilation] in compile.py."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -27,6 +28,7 @@ class Init(InitBlock):
     ) -> None:
         """Compile the largest modules that have only these parameters, provisionally."""
         numbers = {id(parameter): number for number, parameter in parameters.items()}
+        # A module goes by its parameters' numbers, and by its size among those with the same ones.
         candidates: dict[tuple[tuple[int, ...], int], nn.Module] = {}
         for module in modules:
             own = tuple(numbers.get(id(p), 0) for p in nn.Module.parameters(module))
@@ -41,12 +43,13 @@ class Init(InitBlock):
                     compile_provisionally(candidates[key], *place)
                     left.difference_update(key[0])
             if left:
+                # These belong to no such module, and become sharded tensors without a model.
                 holder = nn.ParameterList(parameters[number] for number in sorted(left))
                 compile_provisionally(holder, *place)
                 dissolve(holder)
 
 
-def _common(init_group: InitGroup, *offers: Sequence[Hashable]) -> list[set]:  # type: ignore[type-arg]
+def _common(init_group: InitGroup, *offers: Sequence[Hashable]) -> list[set[Any]]:
     """Return, for each of these lists, the members that it has on all ranks."""
     found = init_group.group_state.coordinator.all_gather_object(offers)
     return [set.intersection(*map(set, lists)) for lists in zip(*found, strict=True)]

@@ -11,15 +11,17 @@ import re
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder
 from zerograph.coordination.group_state import GroupState
+from zerograph.errors import UnsupportedError
 from zerograph.lookup import retire
 from zerograph.sharding.layout import ParamSpec
 
@@ -36,6 +38,8 @@ _METADATA = re.compile(
 # The attribute that numbers the parameters that `Init` has made, alike on all ranks.
 CREATION_ORDER = "_zerograph_creation_order"
 _finished = itertools.count()
+# The hooks on the parameters that could not be sharded.
+_refusals = WeakIdKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -143,6 +147,8 @@ class Pager(TorchFunctionMode):
                     retire(old, new)
                     vars(new)[CREATION_ORDER] = next(_finished)
                     finished[page.init_group][page.number] = new
+                elif not alone and old.requires_grad:
+                    _refusals[old] = old.register_hook(functools.partial(_refuse, page.name))
         return finished
 
     def _copy(self, page: _Page, memo: dict[int, Any]) -> nn.Parameter:
@@ -224,6 +230,19 @@ class Pager(TorchFunctionMode):
         page.stub = _torch.storage_id(stub.untyped_storage())
         self._by_stub[page.stub] = page
         self._whole.discard(page)
+
+
+def allow_backward(parameter: nn.Parameter) -> None:
+    """Let a parameter that `Init` has left whole get gradients, as `compile` takes it."""
+    if (refusal := _refusals.pop(parameter, None)) is not None:
+        refusal.remove()
+
+
+def _refuse(name: str, _: Tensor) -> NoReturn:
+    raise UnsupportedError(
+        f"zerograph.Init has left '{name}' whole, since it shares its memory or differs between "
+        "the ranks, so its gradient would not be averaged. Call zerograph.compile first."
+    )
 
 
 def _is_large(page: _Page) -> bool:
