@@ -216,7 +216,7 @@ def test_a_hugging_face_model_resizes_generates_saves_and_takes_adapters(world, 
     torch.testing.assert_close(*outputs)
     model.save_pretrained(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
-    torch.testing.assert_close(saved, {key: reference.state_dict()[key] for key in saved})
+    torch.testing.assert_close(saved, {key: reference.state_dict()[key].cpu() for key in saved})
 
     def adapt(each):
         torch.manual_seed(0)
