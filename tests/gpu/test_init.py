@@ -1,5 +1,7 @@
 """A model between `Init` and `compile`, with its shards on the device or offloaded."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -33,7 +35,10 @@ def test_it_is_edited_moved_and_run_and_compile_takes_over(world, settings):
 @on_ranks(2)
 def test_a_hugging_face_model(world, tmp_path, name):
     test = test_provisional.test_a_hugging_face_model_resizes_generates_saves_and_takes_adapters
-    test.body(world, tmp_path, name)
+    # PEFT would import bitsandbytes, whose kernels need a real card.
+    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    with mock.patch.multiple("peft.tuners.lora.model", **absent):
+        test.body(world, tmp_path, name)
 
 
 @pytest.mark.parametrize("moment", ["before compile", slow("inside Init"), slow("after Init")])
