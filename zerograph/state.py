@@ -495,6 +495,8 @@ class ZeroState:
     def close(self) -> None:
         """Give up the masters, so that another `ZeroState` can take them."""
         del _zero_states[self._number]
+        # A traceback may keep this alive on some ranks, where it would count later backwards too.
+        self.coordinator.models.pop(self.communicator.model, None)
         self.runtime.free_buffers()
         self.runtime.handles.close()
         for sharded in self.sharded_params:

@@ -308,8 +308,6 @@ def _copy_views(model: nn.Module) -> None:
 
 def _close(zero_state: ZeroState, guard: ParameterSetGuard) -> None:
     zero_state.close()
-    # A traceback may keep it alive on some ranks, where it would count the masters' backwards too.
-    zero_state.coordinator.models.pop(zero_state.communicator.model, None)
     for module in guard.modules:
         uninstall(module)
 
