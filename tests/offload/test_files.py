@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import gc
 import os
 import signal
 import subprocess
@@ -71,7 +72,8 @@ def test_a_full_disk_changes_nothing_and_the_step_can_be_repeated(world):
         message = r"On rank 1: Cannot reserve .*\.offload: No space left.* changed nothing"
         with weights_stay(model), pytest.raises(OffloadError, match=message):
             step()
-        assert len(os.listdir(folder)) == (world.rank == 0)
+        gc.collect()
+        assert not os.listdir(folder) and not any(step.optimizer.state.values())
         patch.undo()
         step()
         assert {float(state["step"]) for state in step.optimizer.state.values()} == {1}

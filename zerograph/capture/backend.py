@@ -14,7 +14,7 @@ from torch import fx
 from zerograph import _torch
 from zerograph.capture import lowering
 from zerograph.capture.flash_attention import RowFinder
-from zerograph.capture.input_casts import InputCasts
+from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import return_inputs_of_heads, with_promises
 from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
 from zerograph.capture.markers import READ
@@ -120,6 +120,7 @@ class _CapturedGraph:
                 compiled.plain_kernel(frozenset())
             return _torch.boxed(compiled)
 
+        cast_assigned_values(module)
         with chunking_losses_of(module):
             self._run = _torch.aot_compile(
                 module,

@@ -7,11 +7,12 @@ A model whose inputs are all integers or in the compute dtype never runs under t
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from zerograph import _torch
@@ -100,6 +101,18 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 # In code that Dynamo has given up on, these run as plain Python and are no frames to compile.
 _torch.skip_frame_and_callees(InputCasts.__torch_function__.__code__)
+
+
+def cast_assigned_values(module: fx.GraphModule) -> None:
+    """Add the casts of `x[index] = value` to a Dynamo graph. torch 2.15 shows those to no mode."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=operator.setitem):
+        examples: Any = fx.map_arg(node.args, lambda source: source.meta.get("example_value"))
+        target, _, value = examples
+        if len(_floating([target, value])) == 2 and target.dtype != value.dtype:
+            with graph.inserting_before(node):
+                node.update_arg(2, graph.call_method("to", (node.args[2], target.dtype)))
+            module.recompile()
 
 
 def casts_for(inputs: Any, dtype: torch.dtype | None) -> InputCasts | None:

@@ -36,6 +36,7 @@ def update(
     for zero_state in offloading:
         with raise_on_all_ranks(zero_state.coordinator, "The step has changed nothing."):
             streams[zero_state] = Streaming(optimizer, zero_state)
+        streams[zero_state].install_new_state()
     if zenflow is not None:
         zenflow.step(divisor, steps_per_epoch)
     done = []

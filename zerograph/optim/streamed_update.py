@@ -52,17 +52,24 @@ class Streaming:
         ).items():
             new[param][key] = room
         self._tasks = {}
+        self._first_states: dict[Tensor, dict[str, Tensor]] = {}
         for param, group in groups.items():
             parameter = zero_state.params[param]
             state = optimizer.state[parameter]
             if self._is_adam and not state:
-                state.update(step=torch.zeros((), device="cpu"), **new.pop(param))
+                state = {"step": torch.zeros((), device="cpu"), **new.pop(param)}
+                self._first_states[parameter] = state
             moments = {k: v for k, v in state.items() if is_elementwise(k, v, parameter)}
             before = {key: value for key, value in state.items() if key not in moments}
             fresh = new.get(param, {})
             self._tasks[param] = Task(parameter, group, moments | fresh, frozenset(fresh), before)
             for tensor in (parameter, *moments.values()):
                 files.require_whole(_torch.local_tensor(tensor))
+
+    def install_new_state(self) -> None:
+        """Give the optimizer the state that it lacked, once all ranks have allocated theirs."""
+        for parameter, state in self._first_states.items():
+            self._optimizer.state[parameter].update(state)
 
     def run(self, divisor: float) -> list[Tensor]:
         """Update the parameters that still have gradients, and return them."""
