@@ -13,6 +13,7 @@ import warnings
 from collections import defaultdict
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ from tests.gpu import spawned
 
 MOST_RANKS = 4
 SECONDS_A_TEST = 420
+# Tests leave gloo groups behind, whose threads poll. Past this, new ranks take less time.
+MOST_THREADS = 100
 
 
 def collect_seldom():
@@ -111,6 +114,11 @@ class Ranks:
             # Messages may be left on their way, which the next test must not receive.
             self.stop()
             pytest.fail(failures[0] if failures else "the ranks hang", pytrace=False)
+        if (
+            self.device == "cpu"
+            and psutil.Process(self.processes[0].pid).num_threads() > MOST_THREADS
+        ):
+            self.stop()
         if outcomes["skipped"]:
             pytest.skip(outcomes["skipped"][0])
 

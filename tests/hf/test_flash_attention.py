@@ -17,6 +17,8 @@ from tests.standins import by_address
 from tests.standins import flash_attention as flash
 from tests.world import by_layer_loop, capture, plain_loop, whole
 from zerograph.capture import flash_attention
+from zerograph.capture.modules import module_state_of
+from zerograph.schedule.plan import Level
 
 BATCHES = "whole", "padded", "packed", "one row"
 
@@ -88,33 +90,38 @@ def test_sliding_windows_positional_masks_and_cross_attention(world, name):
     assert not breaks_in_attention()
 
 
-def check_dropout_under_a_limit(world, backend):
-    """Return the smallest limit, under which attention is recomputed, and a step under it."""
-
-    def step(model):
-        torch.manual_seed(world.rank)
-        model(**inputs).loss.backward()
-        return torch.rand(1, device=world.device)
-
-    reference = build(attention_dropout=0.3, num_hidden_layers=4, intermediate_size=1024)
-    inputs = batch("padded", 0, 0, length=256)
-    inputs["attention_mask"][1, :200] = 1
-    limit = minimum_for(world, reference, **inputs)
-    model = world.compile(
-        copy.deepcopy(reference), memory_limit=limit, backend=backend, hostile=False
-    )
-    expected = step(reference.to(world.device)), [p.grad for p in reference.parameters()]
-    flash.calls.clear()
-    torch.testing.assert_close((step(model), [whole(p.grad) for p in model.parameters()]), expected)
-    return limit, lambda: step(model)
+def step_with_dropout(model, inputs):
+    """Return the gradients, and the random number that follows."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    model(**inputs).loss.backward()
+    return [whole(p.grad) for p in model.parameters()], torch.rand(1)
 
 
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @on_ranks(1)
-def test_a_limit_holds_with_padding_and_keeps_the_dropout(world, backend):
-    limit, step = check_dropout_under_a_limit(world, backend)
-    assert flash.calls["forward"] > 4, "no attention is recomputed"
-    assert window.peak_bytes(step, world.device) <= limit
+def test_attention_is_saved_or_repeated_with_its_dropout(world, backend):
+    reference, inputs = build(attention_dropout=0.3), batch("padded", 0, 0)
+    expected = step_with_dropout(reference, inputs)
+    for level, calls in ((Level.ATTENTION, 3), (Level.INPUT, 6)):
+        model = world.compile(copy.deepcopy(reference), backend=backend)
+        levels = {f"model.layers.{number}": level for number in range(3)}
+        module_state_of(model).zero_state.memory_plan = mock.Mock(levels=levels, lazy_logits=False)
+        flash.calls.clear()
+        torch.testing.assert_close(step_with_dropout(model, inputs), expected)
+        assert flash.calls["forward"] == calls
+
+
+@pytest.mark.exhaustive
+@on_ranks(1)
+def test_the_smallest_limit_holds_with_padding_and_changes_no_gradient(world):
+    reference = build(attention_dropout=0.3, num_hidden_layers=4, intermediate_size=1024)
+    inputs = batch("padded", 0, 0, length=256)
+    inputs["attention_mask"][1, :200] = 1
+    limit = minimum_for(world, reference, **inputs)
+    model = world.compile(copy.deepcopy(reference), memory_limit=limit, hostile=False)
+    torch.testing.assert_close(*(step_with_dropout(each, inputs) for each in (model, reference)))
+    assert window.peak_bytes(lambda: step_with_dropout(model, inputs), world.device) <= limit
 
 
 @pytest.mark.parametrize("feature", ["checkpointing", "lora by layer", "by address", "generate"])

@@ -142,7 +142,7 @@ def test_edits_reach_the_next_forward(world, stage, precision):
     def assert_same():
         dtype = torch.bfloat16 if precision else torch.float32
         expected = copy.deepcopy(reference).to(dtype)(data(0).to(dtype))
-        torch.testing.assert_close(model(data(0)), expected)
+        torch.testing.assert_close(model(data(0).to(dtype)), expected)
 
     with capture(False):
         for edit in EDITS.values():

@@ -100,21 +100,24 @@ def set_first_gradient_hook(tensor: Tensor, hook: Callable[[Any], Any] | None) -
 
 
 class _NoticingHooks(OrderedDict[int, Any]):
-    notice: Callable[[], None]
+    callbacks: tuple[Callable[[], None], ...] = ()
 
     def __setitem__(self, key: int, hook: Any) -> None:
-        self.notice()
+        for callback in self.callbacks:
+            callback()
         super().__setitem__(key, hook)
 
 
 def before_gradient_hook(tensor: Tensor, callback: Callable[[], None]) -> None:
     """Call this whenever a tensor that is no leaf is about to get a hook, or now if it has one."""
-    if tensor._backward_hooks is not None:
+    hooks = tensor._backward_hooks
+    if hooks:
         callback()
         return
-    hooks = _NoticingHooks()
-    hooks.notice, tensor._backward_hooks = callback, hooks
-    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    if not isinstance(hooks, _NoticingHooks):
+        hooks = tensor._backward_hooks = _NoticingHooks()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    hooks.callbacks += (callback,)
 
 
 def rng_state(device: torch.device) -> Tensor:
