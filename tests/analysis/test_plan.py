@@ -138,6 +138,7 @@ def test_alternating_blocks_are_traced_for_five_periods(run, monkeypatch):
     assert folded == run("schedule", flags, model="tests.factories:alternating")
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_compile_trains_with_the_file_that_was_written(world, tmp_path):
     folder = tmp_path / str(world.rank)

@@ -66,7 +66,7 @@ def test_dpo_with_lora_and_checkpointing(world, reentrant):
     assert zerograph.explain(model).graphs
 
 
-@pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), slow(0, True)])
+@pytest.mark.parametrize(("stage", "captured"), [slow(3, True), (3, False), slow(0, True)])
 @on_ranks(2)
 def test_lora_on_packed_experts(world, stage, captured):
     def make():

@@ -1,14 +1,15 @@
 """Custom autograd functions that run a module again in their backward."""
 
 import functools
+import itertools
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.models import Block, Stack
-from tests.ranks import on_ranks
-from tests.world import PARTLY, REFUSED, loss_of, plain_loop
+from tests.ranks import on_ranks, slow
+from tests.world import PARTLY, loss_of, plain_loop
 
 
 class Tiles(torch.autograd.Function):
@@ -55,11 +56,23 @@ def two_forwards(model, *key):
     return loss_of(model, *key) + loss_of(model, *key, 1)
 
 
-@pytest.mark.parametrize("captured", [PARTLY, False], ids=["graph", "eager"])
+WAYS = "attribute", "saved", "read", "backward"
+
+
+def check(world, way, captured, stage, checkpoints=False):
+    model = Stack(functools.partial(Tiled, way, checkpoints), depth=2)
+    train = plain_loop(two_forwards, steps=2, lr=0.02)
+    world.check(model, train, captured, stage=stage, capture="blocks", window=3)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(2)
-def test_a_tiled_mlp_gets_the_gradients_of_its_weights(world, captured):
-    for number, way in enumerate(["attribute", "saved", "read", "backward"] * 2):
-        model = Stack(functools.partial(Tiled, way, checkpoints=number > 3), depth=2)
-        settings = {"stage": (3, 3, 2)[number % 3], "capture": "blocks", "window": 3}
-        expected = REFUSED if captured and number > 3 else captured
-        world.check(model, plain_loop(two_forwards, steps=2, lr=0.02), expected, **settings)
+def test_a_tiled_mlp_gets_the_gradients_of_its_weights(world, stage):
+    for way, checkpoints in itertools.product(WAYS, (False, True)):
+        check(world, way, False, stage, checkpoints)
+
+
+@pytest.mark.parametrize("way", ["attribute", slow("saved"), slow("read"), "backward"])
+@on_ranks(2)
+def test_its_weights_may_come_out_of_a_graph(world, way):
+    check(world, way, PARTLY, stage=3)
