@@ -19,6 +19,7 @@ from tests.hf.test_transformers import build, tokens
 from tests.launching import ROOT
 from tests.stacks import jobs
 from tests.stacks.jobs import tokenizer
+from tests.standins import trl_head
 from zerograph.init import compile as compile_module
 
 FOLDER = Path(sys.argv[1])
@@ -285,6 +286,7 @@ def check_the_examples():
 
 
 if __name__ == "__main__":
+    trl_head.use()
     check_the_trainer()
     check_a_memory_limit()
     check_state_between_micro_batches()

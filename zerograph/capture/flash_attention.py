@@ -7,6 +7,7 @@ gives that the bounds as a padding-free batch would. Code that is not captured s
 """
 
 import functools
+import importlib
 import inspect
 import sys
 import types
@@ -21,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zerograph import _torch
 
 _LIBRARY = "transformers.modeling_flash_attention_utils"
+_INTEGRATION = "transformers.integrations.flash_attention"
 _ROWS = "_zerograph_rows"
 _GIVEN_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
@@ -136,19 +138,38 @@ def _rows_of_longest(longest: Tensor) -> _Rows:
 
 @functools.cache
 def _substitute_in_graphs() -> None:
-    """Make Dynamo trace `_attention` wherever it meets transformers' function."""
-    theirs = sys.modules[_LIBRARY]._flash_attention_forward
-    # A copy is another function to Dynamo, and so is not substituted again.
-    plain = types.FunctionType(
-        theirs.__code__, theirs.__globals__, None, theirs.__defaults__, theirs.__closure__
-    )
+    """Make Dynamo trace our versions wherever it meets these two of transformers' functions."""
+    of_module = importlib.import_module(_INTEGRATION).flash_attention_forward
+    of_tensors = sys.modules[_LIBRARY]._flash_attention_forward
+    plain_of_module, plain = _copy_of(of_module), _copy_of(of_tensors)
 
-    @torch.compiler.substitute_in_graph(theirs, skip_signature_check=True)
-    def substitute(*args: Any, layer_idx: Any = None, **options: Any) -> Any:
-        # No kernel takes the layer's index, and Dynamo would guard on it in every block.
+    @torch.compiler.substitute_in_graph(of_module, skip_signature_check=True)
+    def without_index(module: nn.Module, *args: Any, **options: Any) -> Any:
+        return plain_of_module(_WithoutIndex(module), *args, **options)
+
+    @torch.compiler.substitute_in_graph(of_tensors, skip_signature_check=True)
+    def with_bounds(*args: Any, **options: Any) -> Any:
         if len(args) == 5:
             options["query_length"], args = args[-1], args[:-1]
         return _attention(plain, *args, **options) if len(args) == 4 else plain(*args, **options)
+
+
+def _copy_of(function: Any) -> Any:
+    """Return the function as another object, which Dynamo does not substitute."""
+    parts = function.__code__, function.__globals__, None, function.__defaults__
+    return types.FunctionType(*parts, function.__closure__)
+
+
+class _WithoutIndex:
+    """An attention module without its `layer_idx`, which no kernel takes and Dynamo guards on."""
+
+    layer_idx = None
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 def _attention(
