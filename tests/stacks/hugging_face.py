@@ -104,6 +104,26 @@ def check_a_new_head_and_evaluating_first():
     torch.testing.assert_close(*outcomes, **CLOSE)
 
 
+class Regressor(torch.nn.Linear):
+    def forward(self, features, labels):
+        return {"loss": (super().forward(features) + 2000.0 - labels).square().mean()}
+
+
+def check_a_target_that_bf16_cannot_hold():
+    """The output is 2000, which is also what bf16 makes of the target."""
+    model = Regressor(2, 1, bias=False)
+    rows = [{"features": [0.0, 0.0], "labels": [2001.0]}] * 8
+    settings = {**jobs.ARGUMENTS, "save_strategy": "no", "max_steps": 1}
+    config = config_of(3) | {"bf16": {"enabled": True}}
+    config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+    args = transformers.TrainingArguments(FOLDER / "target", **settings, deepspeed=config)
+    # The Trainer wants a GPU for its own bf16, and would call the config's a mismatch.
+    args.hf_deepspeed_config.mismatches.clear()
+    loss = transformers.Trainer(model, args, train_dataset=rows).train().training_loss
+    assert loss == 1, loss
+    forget_deepspeed()
+
+
 if __name__ == "__main__":
     local_rank, FOLDER, *CASES = sys.argv[1:]
     FOLDER = Path(FOLDER)
@@ -117,6 +137,8 @@ if __name__ == "__main__":
         with torch.compiler.set_stance("default" if captured else "force_eager"):
             if job == "head":
                 check_a_new_head_and_evaluating_first()
+            elif job == "target":
+                check_a_target_that_bf16_cannot_hold()
             else:
                 check(job, int(stage), bool(captured))
         print(f"passed {case}", flush=True)

@@ -15,7 +15,7 @@ def adapt() -> None:
         _leave_our_block_alone(accelerate.DeepSpeedPlugin)
         _count_cpu_ranks(accelerate)
         if hasattr(sys.modules.get("transformers.training_args"), "TrainingArguments"):
-            _clip_at_max_grad_norm(importlib.import_module("transformers.integrations.deepspeed"))
+            _adapt_the_trainer(importlib.import_module("transformers.integrations.deepspeed"))
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def _leave_our_block_alone(plugin: Any) -> None:
 
 
 @functools.cache
-def _clip_at_max_grad_norm(integration: Any) -> None:
+def _adapt_the_trainer(integration: Any) -> None:
     """The Trainer leaves clipping to the engine, and tells it the limit only through an "auto"."""
     trainer_config = integration.HfTrainerDeepSpeedConfig
     finalize = trainer_config.trainer_config_finalize
@@ -42,8 +42,26 @@ def _clip_at_max_grad_norm(integration: Any) -> None:
         if self.get_value("optimizer.params.max_grad_norm") is None:
             self.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
         finalize(self, args, *others, **kwargs)
+        # A script may import the Trainer after `deepspeed`, but has done so by now.
+        _leave_inputs_unrounded(importlib.import_module("transformers.trainer").Trainer)
 
     trainer_config.trainer_config_finalize = finalize_with_clipping
+
+
+@functools.cache
+def _leave_inputs_unrounded(trainer: Any) -> None:
+    """For DeepSpeed, the Trainer casts all floating inputs to 16 bits, which rounds targets."""
+    prepare = trainer._prepare_input
+
+    @functools.wraps(prepare)
+    def move(self: Any, data: Any) -> Any:
+        engine = self.is_deepspeed_enabled and getattr(self, "deepspeed", None)
+        is_cast_later = engine and (engine.bfloat16_enabled() or engine.fp16_enabled())
+        if is_cast_later and isinstance(data, torch.Tensor):
+            return data.to(self.args.device)
+        return prepare(self, data)
+
+    trainer._prepare_input = move
 
 
 def _count_cpu_ranks(accelerate: Any) -> None:
