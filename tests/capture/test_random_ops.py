@@ -41,7 +41,7 @@ class Noisy(Block):
         return checkpoint(self.noisy, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+@pytest.mark.parametrize("backend", [slow("eager"), "inductor"])
 @on_ranks(1)
 def test_a_checkpoint_repeats_the_draws_of_the_forward(world, backend):
     def run(model):

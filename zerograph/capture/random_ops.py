@@ -49,7 +49,7 @@ def _new_ticket(device: torch.device, number: int) -> Tensor:
 
 @torch.library.custom_op("zerograph_ops::repeatable", mutates_args=())
 def _repeatable(
-    ticket: Tensor, device: torch.device, call: str, tensors: list[Tensor], sizes: list[int]
+    tensors: list[Tensor], sizes: list[int], call: str, ticket: Tensor, device: torch.device
 ) -> list[Tensor]:
     # The array shares the ticket's memory, and autograd sees no write to it.
     stored, state = ticket.numpy(), _torch.rng_state(device)
@@ -71,7 +71,7 @@ def _ticket_size(device: torch.device) -> int:
 _new_ticket.register_fake(
     lambda device, _: torch.empty(_ticket_size(device), dtype=torch.uint8, device="cpu")
 )
-_repeatable.register_fake(lambda _, __, call, tensors, sizes: _calls[call](tensors, sizes))
+_repeatable.register_fake(lambda tensors, sizes, call, *_: _calls[call](tensors, sizes))
 
 
 def make_repeatable(joint: fx.Graph) -> None:
@@ -117,9 +117,11 @@ def _add_ticket(
     _calls[description] = _Call(node.target, arguments, structure)
     with graph.inserting_before(node):
         ticket = graph.call_function(torch.ops.zerograph_ops.new_ticket.default, (device, number))
-        inputs = ticket, device, description, tensors, list(filter(ir.is_symbolic, sources))
+        inputs = tensors, list(filter(ir.is_symbolic, sources)), description, ticket, device
         repeatable = graph.call_function(torch.ops.zerograph_ops.repeatable.default, inputs)
-    node.meta.pop("tensor_meta", None)
+    # These describe the original call's result and arguments.
+    for key in ("tensor_meta", "eager_input_vals"):
+        node.meta.pop(key, None)
     with results[0].fake_mode:  # type: ignore[attr-defined]
         empty = _new_ticket(device, number)
     ticket.meta = {**node.meta, "val": empty, "recompute": CheckpointPolicy.MUST_SAVE}
