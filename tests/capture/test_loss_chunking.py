@@ -263,3 +263,15 @@ def test_a_language_models_logits_take_a_hook_and_a_bypassed_hook_raises(world):
     with pytest.raises(zerograph.UnsupportedError, match="capture='blocks'"):
         output.loss.backward()
     assert shapes
+
+
+@on_ranks(1)
+def test_a_parametrized_head_runs_its_parametrization_once(world):
+    """Each read of this weight takes a step of the power iteration."""
+    model = Classifier(flat)
+    nn.utils.parametrizations.spectral_norm(model.head)
+    with torch.no_grad():
+        model.head.parametrizations.weight.original.normal_()
+    with small_chunks() as shapes:
+        world.check(model, plain_loop(loss_of, steps=2), capture="blocks", window=3)
+    assert not shapes
