@@ -19,6 +19,7 @@ from zerograph.commands import config_check, plan, run
 from zerograph.commands.offline_schedule import explain_offline
 from zerograph.config import DTYPES
 from zerograph.errors import ConfigError, ZerographError
+from zerograph.memory.rates import GPUS
 from zerograph.quantities import parse_count
 
 
@@ -51,7 +52,7 @@ def _add_job_arguments(command: argparse.ArgumentParser) -> None:
     add("--load-in-4bit", action="store_true", help="freeze them as bitsandbytes' NF4 does")
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert")):
         add(flag, type=_positive, default=1, metavar="N", help=f"of transformers' {kind} plan")
-    add("--gpu", type=str.lower, choices=assumptions.GPUS, help="sets the memory and the rates")
+    add("--gpu", type=str.lower, choices=GPUS, help="sets the memory and the rates")
     add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
     add("--device-memory", metavar="SIZE", help="what the peak must fit, such as 80GiB")
     for flag, rate, meaning in (

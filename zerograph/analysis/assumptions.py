@@ -3,41 +3,16 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from zerograph.errors import ConfigError
+from zerograph.memory.rates import UNKNOWN_GPU
 from zerograph.quantities import parse_bandwidth, parse_bytes, parse_flops, parse_seconds
 
-# A 200 Gbit/s link, and what a data-centre GPU sustains in 16 bits, roughly.
-DEFAULT_BANDWIDTH = "25GB/s"
-DEFAULT_FLOPS = "300TFLOP/s"
-# PCIe 4.0 with 16 lanes, and one NVMe drive.
-DEFAULT_HOST_BANDWIDTH = "25GB/s"
-DEFAULT_DISK_BANDWIDTH = "5GB/s"
-
-
-class Gpu(NamedTuple):
-    """A GPU in its usual server, with the rates that training sustains in bf16."""
-
-    device_memory: str
-    flops: str
-    bandwidth: str
-    inter_node_bandwidth: str
-    host_bandwidth: str
-    latency: str = "50us"
-
-
-# The rates are estimates: about half the data sheet's dense FLOPs, and four fifths of its links.
-GPUS = {
-    "a100-40gb": Gpu("39.5GiB", "170TFLOP/s", "230GB/s", "20GB/s", "20GB/s"),
-    "a100": Gpu("79GiB", "180TFLOP/s", "230GB/s", "20GB/s", "20GB/s"),
-    "h100": Gpu("79GiB", "500TFLOP/s", "360GB/s", "40GB/s", "45GB/s"),
-    "h200": Gpu("139GiB", "520TFLOP/s", "360GB/s", "40GB/s", "45GB/s"),
-    "b200": Gpu("178GiB", "1100TFLOP/s", "720GB/s", "40GB/s", "45GB/s"),
-    "l40s": Gpu("44GiB", "170TFLOP/s", "20GB/s", "2.5GB/s", "20GB/s"),
-    "a10g": Gpu("22GiB", "45TFLOP/s", "10GB/s", "1.25GB/s", "12GB/s"),
-    "rtx4090": Gpu("23.5GiB", "110TFLOP/s", "10GB/s", "0.3GB/s", "20GB/s"),
-}
+DEFAULT_BANDWIDTH = f"{UNKNOWN_GPU.bandwidth / 1e9:g}GB/s"
+DEFAULT_FLOPS = f"{UNKNOWN_GPU.flops / 1e12:g}TFLOP/s"
+DEFAULT_HOST_BANDWIDTH = f"{UNKNOWN_GPU.host_bandwidth / 1e9:g}GB/s"
+DEFAULT_DISK_BANDWIDTH = "5GB/s"  # of one NVMe drive
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from zerograph.analysis.assumptions import GPUS, Assumptions, Gpu, read_assumptions
+from zerograph.analysis.assumptions import Assumptions, read_assumptions
 from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
 from zerograph.analysis.formulas import BATCH, SEQUENCE
@@ -22,6 +22,7 @@ from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
 from zerograph.init import preflight
+from zerograph.memory.rates import GPUS, Gpu
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
 from zerograph.sharding.backend_traits import choose_traits

@@ -1,0 +1,1 @@
+"""Keeps a rank inside its memory limit."""
