@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zerograph.checkpoint import folders
-from zerograph.checkpoint.dcp_save import DcpSave
-from zerograph.checkpoint.deepspeed_save import LATEST, DeepSpeedSave
+from zerograph.checkpoint.foreign.dcp_save import DcpSave
+from zerograph.checkpoint.foreign.deepspeed_save import LATEST, DeepSpeedSave
 from zerograph.checkpoint.own_save import OwnSave
 from zerograph.checkpoint.stored import Save
 from zerograph.errors import CheckpointError

@@ -26,12 +26,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zerograph.checkpoint import unpickling
-from zerograph.checkpoint.foreign import ForeignSave, SavedGroup, look_equal, unwrapped_name
+from zerograph.checkpoint.foreign import unpickling
+from zerograph.checkpoint.foreign.foreign_save import (
+    ForeignSave,
+    SavedGroup,
+    look_equal,
+    unwrapped_name,
+)
+from zerograph.checkpoint.foreign.unpickling import FileTensor, LazyTensor, Record
 from zerograph.checkpoint.manifest import damaged, parsing
 from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import misfit
-from zerograph.checkpoint.unpickling import FileTensor, LazyTensor, Record
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Box, Extent, assemble, box_of
 

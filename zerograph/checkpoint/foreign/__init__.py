@@ -1,0 +1,1 @@
+"""The readers of DeepSpeed's and FSDP2's checkpoints."""
