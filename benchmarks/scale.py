@@ -10,7 +10,7 @@ from benchmarks import sizes
 from benchmarks.contenders import Setting
 from benchmarks.measure import WARM_UP_STEPS, Runner, largest, resident_peak, restart_peak
 from benchmarks.workloads import model_config
-from zerograph.capture.offline import capture
+from zerograph.analysis.trace import capture
 from zerograph.commands import model_sources
 from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import Start

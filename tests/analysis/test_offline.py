@@ -13,7 +13,7 @@ from tests import factories
 from tests.hf.test_transformers import build
 from tests.launching import ROOT, python
 from tests.ranks import slow
-from zerograph.capture import offline
+from zerograph.analysis import trace
 from zerograph.cli import main
 from zerograph.commands import model_sources
 
@@ -78,7 +78,7 @@ def test_model_states_with_16_bit_gradients_on_64_ranks(dump, stage, paper):
 def test_tracing_five_blocks_gives_what_tracing_all_does(dump, monkeypatch, model):
     config = {"zerograph": {"stage": 3, "persistence_threshold": 20, "backend": "eager"}}
     folded = dump(model, config=config)
-    monkeypatch.setattr(offline, "find_folds", lambda *_: [])
+    monkeypatch.setattr(trace, "find_folds", lambda *_: [])
     assert folded == dump(model, config=config)
 
 

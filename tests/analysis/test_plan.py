@@ -9,8 +9,8 @@ import transformers as hf
 import zerograph
 from tests.hf.test_transformers import tokens
 from tests.ranks import on_ranks
+from zerograph.analysis import trace
 from zerograph.analysis.settings_search import fewest_that_fit
-from zerograph.capture import offline
 from zerograph.cli import main
 from zerograph.commands import model_sources
 from zerograph.config.reader import read_config
@@ -133,8 +133,8 @@ def test_alternating_blocks_are_traced_for_five_periods(run, monkeypatch):
     folded = run("schedule", flags, model="tests.factories:alternating")
     model, _ = model_sources.build_model("tests.factories:alternating", None, None, False)
     layout = zerograph.sharding.layout.build_layout(model, zerograph.Config(), 4)
-    assert [len(fold.params) for fold in offline.find_folds(model, layout, {})] == [8]
-    monkeypatch.setattr(offline, "find_folds", lambda *_: [])
+    assert [len(fold.params) for fold in trace.find_folds(model, layout, {})] == [8]
+    monkeypatch.setattr(trace, "find_folds", lambda *_: [])
     assert folded == run("schedule", flags, model="tests.factories:alternating")
 
 

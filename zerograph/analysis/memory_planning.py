@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from zerograph.analysis import trace as offline
 from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.explain import explain_pieces
+from zerograph.analysis.folding import NotRegular
 from zerograph.analysis.prediction import point_of
 from zerograph.analysis.simulation import Job, simulate
 from zerograph.analysis.timing import step_seconds
-from zerograph.capture import offline
-from zerograph.capture.folding import NotRegular
 from zerograph.capture.recomputation import find_stacks
 from zerograph.capture.regions import choose_roles
 from zerograph.errors import ConfigError

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from zerograph import _torch
 from zerograph.analysis.formulas import BATCH, SEQUENCE
-from zerograph.capture.offline import Example
+from zerograph.analysis.trace import Example
 from zerograph.errors import ConfigError
 from zerograph.quantized.modules import pack_model
 

@@ -15,7 +15,7 @@ from zerograph.analysis.explanation import Explanation
 from zerograph.analysis.formulas import BATCH, SEQUENCE
 from zerograph.analysis.memory_limit import SHARE_OF_FREE
 from zerograph.analysis.memory_planning import MemoryPlanner, Traces
-from zerograph.capture.offline import capture
+from zerograph.analysis.trace import capture
 from zerograph.commands import model_sources, parallel_plans
 from zerograph.commands.fused_kernels import assuming_fused_kernels
 from zerograph.config import Config, batch_sizes

@@ -1,0 +1,375 @@
+"""Captures a model without ranks or weights, for the same partitioner and passes as training.
+
+It traces on fake tensors with AOTAutograd alone. Dynamo would have to run whatever it cannot
+capture, and there are no values to run it on.
+"""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.checkpoint import CheckpointPolicy
+
+from zerograph import _torch
+from zerograph.analysis.folding import Fold, NotRegular, find_folds
+from zerograph.capture import lowering, recomputation
+from zerograph.capture.input_casts import casts_for
+from zerograph.capture.loss_chunking import LossChunking
+from zerograph.capture.markers import READ
+from zerograph.capture.partition import partition
+from zerograph.capture.regions import Role, choose_roles
+from zerograph.errors import UnsupportedError, ZerographError
+from zerograph.passes import ir
+from zerograph.planning.planner import Planner, SegmentedGraph
+from zerograph.schedule.nodes import Direction
+from zerograph.schedule.plan import Level
+from zerograph.sharding.layout import ParamSpec
+
+CPU = torch.device("cpu")
+_CALL = "zerograph_block_call"
+
+
+@dataclass(frozen=True)
+class Example:
+    """A forward's inputs, made for any batch and sequence."""
+
+    sizes: Mapping[Any, int]  # for each of the cost model's symbols, its value
+    make: Callable[[Mapping[Any, Any]], tuple[tuple[Any, ...], dict[str, Any]]]
+    device: torch.device = CPU  # of the fake tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """The forward and the backward in segments, with their costs as formulas in the sizes.
+
+    Attributes:
+        guards: What the model's code and the compiler have assumed of the sizes.
+        fixed: The sizes that they needed to equal the example's.
+        called: The blocks with a level that were traced.
+        with_levels: Partitions the same trace again. Equal levels must stay equal.
+    """
+
+    graphs: list[SegmentedGraph]
+    guards: list[Any]
+    fixed: Mapping[Any, int]
+    called: frozenset[nn.Module]
+    with_levels: Callable[[Mapping[nn.Module, Level]], "Trace"]
+
+    def holds_for(self, sizes: Mapping[Any, int]) -> bool:
+        """Whether inputs of these sizes would give the same graphs."""
+        values = {symbol: sympy.Integer(max(2, size)) for symbol, size in sizes.items()}
+        is_same = all(sizes[symbol] == size for symbol, size in self.fixed.items())
+        return is_same and all(guard.xreplace(values) for guard in self.guards)
+
+
+class _Captured(BaseException):
+    """Carries the graphs out of AOTAutograd, which would go on to compile and run them."""
+
+
+def capture(
+    model: nn.Module,
+    example: Example,
+    planner: Planner,
+    fold: bool = True,
+    levels: Mapping[nn.Module, Level] | None = None,
+    holds_outputs: bool = False,
+    lazy_logits: bool = False,
+) -> Trace:
+    """Trace a training step.
+
+    Args:
+        model: A plain model, which may be on the meta device.
+        example: Its inputs.
+        planner: The model's.
+        fold: Whether one of a run of equal blocks is traced for all.
+        levels: How much each block recomputes.
+        holds_outputs: Whether the script keeps the forward's outputs during the backward.
+        lazy_logits: Whether a head's logits are left out of the outputs.
+    """
+    levels = levels or {}
+    folds = find_folds(model, planner.layout, levels) if fold else []
+    symbolic = bool(example.sizes)
+    while True:
+        try:
+            return _capture(
+                model, example, planner, folds, symbolic, levels, holds_outputs, lazy_logits
+            )
+        except NotRegular:
+            folds = []
+        except ZerographError:
+            raise
+        except Exception as error:
+            if _torch.depends_on_data(error):
+                raise _needs_data(_where(error)) from error
+            if symbolic:
+                symbolic = False
+            elif folds:
+                folds = []
+            else:
+                raise UnsupportedError(
+                    f"The forward fails{_where(error)}: {type(error).__name__}: {error}"
+                ) from error
+
+
+def _capture(
+    model: nn.Module,
+    example: Example,
+    planner: Planner,
+    folds: list[Fold],
+    symbolic: bool,
+    levels: Mapping[nn.Module, Level],
+    holds_outputs: bool,
+    lazy_logits: bool,
+) -> Trace:
+    config, layout, mode = planner.config, planner.layout, _torch.fake_mode()
+    # A size of 1 is never symbolic.
+    examples = {symbol: max(2, size) for symbol, size in example.sizes.items()}
+    sizes: Mapping[Any, Any] = example.sizes
+    if symbolic:
+        sizes = {s: _torch.symbolic_size(mode, str(s), size) for s, size in examples.items()}
+    skipped = {param for fold in folds for param in fold.skipped_params}
+    params = [param for param in range(len(layout.specs)) if param not in skipped]
+    tables = [t for module in model.modules() for t in (_torch.own_buffers(module), vars(module))]
+    places = [(t, name) for t in tables for name, v in t.items() if isinstance(v, Tensor)]
+    with mode, example.device:
+        handles = [
+            torch.empty(1, dtype=torch.float64, requires_grad=p in planner.trainable)
+            for p in params
+        ]
+        buffers = [torch.empty(t[name].shape, dtype=t[name].dtype) for t, name in places]
+        inputs = example.make(sizes)
+    tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
+
+    def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        weights = {
+            param: functools.partial(_read, handle, layout.specs[param], example.device)
+            for param, handle in zip(params, handles, strict=True)
+        }
+        remaining = iter(tensors)
+        args, kwargs = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_standing_in(model, weights, zip(places, buffers, strict=True)))
+            for fold in folds:
+                stack.enter_context(fold.skipping())
+            # Lightning's forward on the instance removes itself, and this function runs twice.
+            if "forward" in vars(model):
+                stack.callback(vars(model).update, forward=vars(model)["forward"])
+            if (casts := casts_for(inputs, config.compute_dtype)) is not None:
+                stack.enter_context(casts)
+            chunking = stack.enter_context(LossChunking())
+            stack.enter_context(tagger.watching())
+            output = model(*args, **kwargs)
+            returned = [
+                t for t in tensors_in(output) if not (lazy_logits and chunking.can_be_lazy(t))
+            ]
+            return [_loss_of(output), *(tensor.detach() for tensor in returned if tensor.dim())]
+
+    def hand_out(joint: fx.GraphModule, inputs: Any, **options: Any) -> None:
+        raise _Captured(joint, inputs, options)
+
+    tagger = _BlockTagger(levels)
+    fused = config.backend == "inductor"
+    try:
+        _torch.aot_trace(
+            loss, [handles, buffers, tensors], decompose=fused, partition=hand_out, tag=tagger.tag
+        )
+        raise AssertionError("a loss that requires a gradient is always partitioned")
+    except _Captured as captured:
+        joint, joint_inputs, options = captured.args
+    regions = _regions_of_small_parameters(model, planner)
+
+    def with_levels(levels: Mapping[nn.Module, Level]) -> Trace:
+        own = fx.GraphModule(joint, ir.copy_of(joint.graph))
+        own.graph.output_node().meta.update(joint.graph.output_node().meta)
+        tagger.apply(own.graph, levels)
+        with _torch.still_tracing(mode):
+            forward, backward = partition(config.backend, own, joint_inputs, **options)
+        names = _names_of(sizes, example) if symbolic else {}
+        _refuse_sizes_from_data(forward.graph)
+        placeholders = forward.graph.find_nodes(op="placeholder")
+        param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
+
+        def cut(
+            module: fx.GraphModule, direction: Direction, outputs: int | None
+        ) -> SegmentedGraph:
+            inputs = module.graph.find_nodes(op="placeholder")
+            positions = lowering.handle_positions(module.graph)
+            bound = {position: param_named[inputs[position].name] for position in positions}
+            traced = planner.cut(
+                lowering.bind(module, bound, frozenset()), direction, regions=regions
+            )
+            planner.measure(traced, outputs, names)
+            graph = traced.graph
+            for fold in folds:
+                graph = fold.unfold(graph, direction)
+            return SegmentedGraph(graph, direction)
+
+        outputs = 1 if holds_outputs else options["num_fwd_outputs"]
+        graphs = [cut(forward, "forward", outputs), cut(backward, "backward", None)]
+        guards = (guard.expr for guard in mode.shape_env.guards)
+        return Trace(
+            graphs,
+            [guard.xreplace(names) for guard in guards if guard.free_symbols <= names.keys()],
+            {s: size for s, size in example.sizes.items() if s not in names.values()},
+            frozenset(tagger.called),
+            with_levels,
+        )
+
+    return with_levels(levels)
+
+
+def _read(handle: Tensor, spec: ParamSpec, device: torch.device) -> Tensor:
+    weight: Tensor = READ(handle, spec.describe(device))
+    return weight if spec.model_parallel is None else spec.model_parallel.for_forward(weight)
+
+
+def _names_of(sizes: Mapping[Any, Any], example: Example) -> dict[Any, Any]:
+    """Map the trace's symbols to the example's."""
+    names = {}
+    for symbol, size in sizes.items():
+        if size.node.expr.is_Symbol:
+            names[size.node.expr] = symbol
+        elif example.sizes[symbol] < 2:
+            raise ValueError(f"the model fixes {symbol} at its example")
+    return names
+
+
+def _refuse_sizes_from_data(graph: fx.Graph) -> None:
+    items = ir.calls(graph, ir.aten._local_scalar_dense.default)
+    read_from_data = set(_torch.symbols_in([node.meta["val"] for node in items]))
+    if not read_from_data:
+        return
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, Tensor) and read_from_data.intersection(_torch.symbols_in(value)):
+            raise _needs_data(f" in the shape of '{node.name}'")
+
+
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """Yield the tensors of a forward's output, with those in the layers of a Hugging Face cache."""
+    library = sys.modules.get("transformers.cache_utils")
+    for leaf in _torch.tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif library is not None and isinstance(leaf, library.Cache):
+            layers = vars(leaf).get("layers", ())
+            yield from tensors_in([*vars(leaf).values(), *map(vars, layers)])
+
+
+class _BlockTagger:
+    """Notes on each node of a trace which call of a block has made it."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        self.called: list[nn.Module] = []
+        self._blocks = blocks
+        self._is_inside = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for block in self._blocks:
+                stack.enter_context(block.register_forward_pre_hook(self._enter))
+                stack.enter_context(block.register_forward_hook(self._leave))
+            yield
+
+    def tag(self, node: fx.Node) -> None:
+        node.meta[_CALL] = len(self.called) - 1 if self._is_inside else None
+
+    def apply(self, joint: fx.Graph, levels: Mapping[nn.Module, Level]) -> None:
+        """Tag the nodes for the partitioner, as if each block were a graph of its own."""
+        for node in joint.nodes:
+            if (call := node.meta.get(_CALL)) is None:
+                continue
+            if any(user.meta.get(_CALL, call) != call for user in node.users):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            recomputation.tag(node, levels[self.called[call]])
+
+    def _enter(self, block: nn.Module, _: Any) -> None:
+        self.called.append(block)
+        self._is_inside = True
+
+    def _leave(self, *_: Any) -> None:
+        self._is_inside = False
+
+
+def _regions_of_small_parameters(model: nn.Module, planner: Planner) -> dict[int, nn.Module]:
+    """Find the regions that have only small parameters, which training runs as their own graphs."""
+    layout = planner.layout
+    number = {parameter: i for i, parameter in enumerate(model.parameters())}
+    regions = {}
+    for module, role in choose_roles(model, planner.config.capture_mode).items():
+        params = [number[parameter] for parameter in module.parameters()]
+        if role is Role.REGION and all(layout.specs[p].unit in layout.packed_units for p in params):
+            regions.update(dict.fromkeys(params, module))
+    return regions
+
+
+class _Weights(dict[str, Any]):
+    """A module's table of parameters, in which each lookup is a marker."""
+
+    def __getitem__(self, name: str) -> Any:
+        read = super().__getitem__(name)
+        return read() if callable(read) else read
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        return [(name, self[name]) for name in self]
+
+
+@contextlib.contextmanager
+def _standing_in(
+    model: nn.Module, weights: Mapping[int, Any], buffers: Iterable[tuple[tuple[Any, str], Tensor]]
+) -> Iterator[None]:
+    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+    changes: list[tuple[tuple[Any, str], Any]] = list(buffers)
+    for module in model.modules():
+        table = _torch.own_parameters(module)
+        marked = _Weights({name: weights.get(number.get(p, -1)) for name, p in table.items()})
+        changes.append(((vars(module), "_parameters"), marked))
+    originals = [(table, name, table[name]) for (table, name), _ in changes]
+    try:
+        for (table, name), value in changes:
+            table[name] = value
+        yield
+    finally:
+        for table, name, value in originals:
+            table[name] = value
+
+
+def _loss_of(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    leaves = _torch.tree_leaves(output if loss is None else loss)
+    terms = [leaf.sum() for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+    if not terms:
+        raise UnsupportedError(
+            "No output of the model requires a gradient, so there is no training step to plan. "
+            "Unfreeze a parameter, and return tensors."
+        )
+    return sum(terms[1:], terms[0])
+
+
+def _needs_data(where: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The forward depends on a tensor's data{where}, and a dump has none. "
+        "Train a step and use zerograph.explain(model), or remove that branch."
+    )
+
+
+def _where(error: BaseException) -> str:
+    """The innermost line that is neither torch's nor ours."""
+    libraries = Path(torch.__file__).parent, Path(__file__).parent.parent
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(map(path.is_relative_to, libraries)):
+            return f" at {path.name}:{frame.lineno} ({frame.line})"
+    return ""
