@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from zerograph.memory import rates
+from zerograph import _torch
+from zerograph.memory import device, rates
 
 GPU = torch.device("cuda", 0)
 
@@ -22,9 +23,43 @@ GPU = torch.device("cuda", 0)
     ],
 )
 def test_a_live_gpu_gets_the_rates_of_its_card(monkeypatch, name, world_size, node_size, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert rates.rates_of(GPU, world_size, node_size) == (*expected, False)
 
 
 def test_transfers_between_cpu_ranks_take_their_time_from_the_compute():
     assert rates.rates_of(torch.device("cpu"), 2, 2).transfers_use_cores
+
+
+@pytest.mark.parametrize(
+    ("variables", "backend", "asks", "share"),
+    [
+        ({}, "native", True, 0.9),
+        ({"PYTORCH_ALLOC_CONF": "expandable_segments:False"}, "native", False, 0.8),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}, "native", False, 0.8),
+        ({"PYTORCH_ALLOC_CONF": "expandable_segments: True"}, "native", False, 0.9),
+        ({}, "pluggable", False, 0.8),
+    ],
+)
+def test_auto_leaves_more_for_fragments_if_the_user_has_ruled_out_expandable_segments(
+    monkeypatch, variables, backend, asks, share
+):
+    settings = []
+    monkeypatch.setattr(device.os, "environ", variables)
+    monkeypatch.setattr(_torch, "allocator_backend", lambda: backend)
+    monkeypatch.setattr(_torch, "allocator_settings", lambda: ",".join(settings))
+    monkeypatch.setattr(_torch, "set_allocator_settings", settings.append)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (600, 1100))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 400)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 300)
+    assert [device.auto_limit(GPU, 300, node_size=8) for _ in range(2)] == [share * 1000] * 2
+    assert settings == ["expandable_segments:True"] * asks
+
+
+def test_the_ranks_of_a_node_divide_what_its_container_has_left(monkeypatch, tmp_path):
+    for name, text in {"max": "9000", "current": "2000", "stat": "inactive_file 1000"}.items():
+        (tmp_path / f"memory.{name}").write_text(text)
+    monkeypatch.setattr(device, "_CGROUPS", [(tmp_path, "memory.max", "memory.current")])
+    assert device.auto_limit(torch.device("cpu"), 1000, node_size=2) == 4500
+    assert device.host_room_for_activations(2, promised_bytes=3000) == 600
+    assert device.host_room_for_activations(4, promised_bytes=3000) == 0

@@ -50,6 +50,7 @@ def test_the_best_plan_is_written_and_the_schedule_of_that_file_agrees(run, tmp_
     assert best["shard_size"] == 8 and best["micro_batch"] * best["micro_steps"] == 8
     config = read_config(tmp_path / "ds.json")
     assert (config.shard_size, config.backend, config.ranks_per_node) == (8, "eager", 8)
+    assert config.memory_limit == "auto"
     flags = machine.removesuffix(" --host-memory 1")
     step = run("schedule", f"{flags} --config {tmp_path}/ds.json")
     assert step["memory"]["peak_bytes"] == pytest.approx(best["peak_bytes"], rel=0.05)

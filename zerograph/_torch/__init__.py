@@ -5,6 +5,7 @@ Nothing here patches torch.
 
 from torch.utils._pytree import tree_any_only, tree_flatten, tree_leaves, tree_map_only  # noqa: F401
 
+from zerograph._torch.allocator import *  # noqa: F403
 from zerograph._torch.autograd import *  # noqa: F403
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.distributed import *  # noqa: F403

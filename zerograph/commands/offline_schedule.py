@@ -13,7 +13,6 @@ from zerograph.analysis.assumptions import Assumptions, read_assumptions
 from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
 from zerograph.analysis.formulas import BATCH, SEQUENCE
-from zerograph.analysis.memory_limit import SHARE_OF_FREE
 from zerograph.analysis.memory_planning import MemoryPlanner, Traces
 from zerograph.analysis.trace import capture
 from zerograph.commands import model_sources, parallel_plans
@@ -22,6 +21,7 @@ from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
 from zerograph.init import preflight
+from zerograph.memory.device import SHARE_OF_FREE
 from zerograph.memory.rates import GPUS, Gpu
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
@@ -68,7 +68,7 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
             memory = MemoryPlanner(
                 model, planner, traces, given, optimizer_states, has_host_link=is_gpu
             )
-            limit = limit_of(config, given)
+            limit = limit_of(config, given, device)
             plan = memory.fastest_grouping(limit, group_size) or memory.fastest(limit)
             group_size = plan.group_size
             planner.budget = plan.budget
@@ -130,13 +130,15 @@ def build_planner(model: nn.Module, config: Config, device: str, ranks: int) -> 
     return Planner(config, build_layout(model, config, ranks), traits.configured(config), model)
 
 
-def limit_of(config: Config, given: Assumptions) -> int:
+def limit_of(config: Config, given: Assumptions, device: str) -> int:
     """Return the bytes of the config's `memory_limit`, or else what `"auto"` would find."""
     if config.limit_bytes is not None:
         return config.limit_bytes
     if given.device_memory is None:
         raise ConfigError("The device's memory is not known. Give --gpu or --device-memory.")
-    return int(SHARE_OF_FREE * given.device_memory)
+    # The CUDA context and NCCL's communicators have taken their part before `compile` looks.
+    context = min(2**30, given.device_memory // 16) if device == "cuda" else 0
+    return int(SHARE_OF_FREE * (given.device_memory - context))
 
 
 def name_of(source: str) -> str:

@@ -58,7 +58,7 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
     )
     node_size = offline_schedule.node_size_of(arguments, reading.config)
     given = offline_schedule.read_machine(arguments, ACCUMULATING)
-    limit = offline_schedule.limit_of(reading.config, given)
+    limit = offline_schedule.limit_of(reading.config, given, device)
     host_limit = parse_bytes(arguments.host_memory or str(2 * (given.device_memory or limit)))
     if host_limit is None:
         raise ConfigError(f"--host-memory is '{arguments.host_memory}'. Set it to a size.")
@@ -76,10 +76,10 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
         )
 
     def content_of(settings: Settings) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "memory_limit": limit,
-            **({"ranks_per_node": node_size} if node_size else {}),
-        }
+        # Only the job can tell what is free on its GPU, and how much fragments will take.
+        is_auto = device == "cuda" and reading.config.limit_bytes is None
+        own: dict[str, Any] = {"memory_limit": "auto" if is_auto else limit}
+        own |= {"ranks_per_node": node_size} if node_size else {}
         own |= {"communication_data_type": "bf16"} if settings.bf16_reductions else {}
         return _with_settings(reading.content, settings, own)
 

@@ -148,7 +148,7 @@ class ActivationOffloader:
         known = (each[key] for each in (group, *self._in_flight) if key in each)
         outgoing = next((d for d in known if d.version == version), None)
         if outgoing is None:
-            on_host = self._copy_engine.pinned(storage.nbytes())
+            on_host = self._copy_engine.for_activation(storage.nbytes())
             outgoing = group[key] = _CopyToHost(
                 _OffloadedStorage(lambda: None), tensor.detach(), version, on_host
             )

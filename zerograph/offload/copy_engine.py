@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zerograph import _torch
 from zerograph.offload import files
 
 # Waits for background work, and raises what that raised.
@@ -19,6 +21,10 @@ WaitFunction = Callable[[], Any]
 
 _STAGE_BYTES = 2**24
 _THREADS = "zerograph offload"
+# A slab has room for at least four activations, and so is filled to three quarters or more.
+_LEAST_IN_SLAB = 4
+SLAB_FILL = 1 - 1 / _LEAST_IN_SLAB
+_ALIGNMENT = 512
 
 
 class CopyEngine:
@@ -57,6 +63,10 @@ class CopyEngine:
         """Allocate host bytes that the device can copy without staging."""
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
+    def for_activation(self, nbytes: int) -> Tensor:
+        """Allocate pinned bytes that are freed in the backward, in a storage of their own."""
+        return self.pinned(nbytes)
+
     def new_worker(self) -> Callable[[Callable[[], Any]], WaitFunction]:
         """A function that starts work in the background, after all that it started before."""
         thread = ThreadPoolExecutor(1, _THREADS)
@@ -83,9 +93,25 @@ class CudaCopyEngine(CopyEngine):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._cuda_streams = [torch.cuda.Stream(device) for _ in self.streams]
+        self._slab: Callable[[], torch.UntypedStorage | None] = lambda: None
+        self._slab_bytes = self._slab_used = 0
 
     def pinned(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def for_activation(self, nbytes: int) -> Tensor:
+        # torch rounds each pinned block up to a power of two, and caches the blocks of each size.
+        # So activations share slabs of one such size. A slab is freed with its last activation.
+        slab = self._slab()
+        if slab is None or self._slab_used + nbytes > slab.nbytes():
+            if _LEAST_IN_SLAB * nbytes > self._slab_bytes:
+                self._slab_bytes = 1 << (_LEAST_IN_SLAB * nbytes - 1).bit_length()
+                _torch.free_cached_pinned_memory()
+            slab = self.pinned(self._slab_bytes).untyped_storage()
+            self._slab, self._slab_used = weakref.ref(slab), 0
+        start = self._slab_used
+        self._slab_used += nbytes + -nbytes % _ALIGNMENT
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(slab[start : start + nbytes])
 
     def cross(self, target: Tensor, source: Tensor, *, spent: bool) -> WaitFunction:
         target.copy_(source, non_blocking=True)
