@@ -14,14 +14,15 @@ from tests.hf.test_transformers import DECODER, NO_DROPOUT, SIZES, VOCABULARY, b
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, data, plain_loop
-from zerograph.capture import chunked_loss, loss_chunking
+from zerograph.capture import loss_chunking
 from zerograph.kernels.cross_entropy import Transform
+from zerograph.passes import loss_op
 
 
 @contextlib.contextmanager
 def small_chunks():
     """Chunk the tests' tiny heads, and yield the list of the chunks' shapes."""
-    shapes, kernel = [], chunked_loss.cross_entropy
+    shapes, kernel = [], loss_op.cross_entropy
 
     def noting(logits, *arguments, **options):
         shapes.append(tuple(logits.shape))
@@ -29,7 +30,7 @@ def small_chunks():
 
     with (
         mock.patch.multiple(loss_chunking, FEWEST_CLASSES=8, FEWEST_LOGITS=0),
-        mock.patch.multiple(chunked_loss, _FEWEST_ROWS=1, cross_entropy=noting),
+        mock.patch.multiple(loss_op, _FEWEST_ROWS=1, cross_entropy=noting),
     ):
         yield shapes
 
@@ -199,7 +200,7 @@ def test_the_heads_gradient_in_bf16_is_as_exact_as_that_of_the_plain_loss(device
         )
 
     def chunked(*tensors):
-        return chunked_loss.summed_loss(hidden, *tensors, labels, labels >= 0, Transform())
+        return loss_op.summed_loss(hidden, *tensors, labels, labels >= 0, Transform())
 
     exact, usual = gradients(torch.float64, plain), gradients(torch.bfloat16, plain)
     for truth, theirs, ours in zip(exact, usual, gradients(torch.bfloat16, chunked), strict=True):

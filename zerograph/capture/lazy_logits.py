@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from zerograph import _torch
 from zerograph.capture import loss_chunking
-from zerograph.capture.markers import READ
 from zerograph.errors import StaleScheduleError, UnsupportedError
+from zerograph.passes.markers import READ
 from zerograph.runtime.handles import param_id_of
 from zerograph.state import resolve_param_ids
 

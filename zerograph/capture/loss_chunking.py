@@ -18,13 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
-from zerograph.capture.chunked_loss import CHUNKED_LOSS, LOGITS_ARGUMENT, summed_loss
 from zerograph.capture.output_hooks import HookWatch, reroutable
 from zerograph.kernels.cross_entropy import Transform
-from zerograph.passes import ir
+from zerograph.passes.loss_op import summed_loss
 from zerograph.runtime.eager import user_hooks_saved_tensors
 
 # Below these, the logits are no large part of a step's memory.
@@ -328,42 +326,3 @@ def chunking_losses_of(module: fx.GraphModule) -> Iterator[None]:
                     graph.call_function(function)
             module.recompile()
         yield
-
-
-def drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
-    """Let the chunks compute their own logits if nothing else needs them, and else save none."""
-    for loss in ir.calls(joint, CHUNKED_LOSS):
-        logits: Any = loss.args[LOGITS_ARGUMENT]
-        loss.update_arg(LOGITS_ARGUMENT, None)
-        product = logits
-        while product.op == "call_function" and ir.is_view(product):
-            product = product.all_input_nodes[0]
-        _read_sizes_elsewhere(joint, ir.descendants(joint, [product]))
-        made = ir.descendants(joint, [product])
-        results: Any = joint.output_node().args[0]
-        if product.op == "placeholder" or any(
-            r in made for r in _torch.tree_leaves(results)[:outputs]
-        ):
-            loss.update_arg(LOGITS_ARGUMENT, logits)
-        # A backward through the logits themselves is rare, so it computes them again.
-        for node in made:
-            if (node is product or ir.is_cheap(node)) and _is_as_large(node, product):
-                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-    joint.eliminate_dead_code()
-
-
-def _read_sizes_elsewhere(graph: fx.Graph, nodes: set[fx.Node]) -> None:
-    """Take these nodes' dynamic sizes from earlier nodes, since a size is no use of a value."""
-    first: dict[str, fx.Node] = {}
-    for node in list(graph.nodes):
-        if isinstance(size := node.meta.get("val"), torch.SymInt):
-            earlier = first.setdefault(str(size), node)
-            if earlier is not node and node in nodes:
-                node.replace_all_uses_with(earlier)
-                graph.erase_node(node)
-
-
-def _is_as_large(node: fx.Node, product: fx.Node) -> bool:
-    value = node.meta.get("val")
-    is_tensor = node.op == "call_function" and isinstance(value, Tensor)
-    return is_tensor and _torch.is_known(value.numel() == product.meta["val"].numel())  # type: ignore[union-attr]

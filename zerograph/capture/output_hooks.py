@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, fx
 
 from zerograph import _torch
-from zerograph.capture.markers import READ
 from zerograph.errors import UnsupportedError
 from zerograph.passes import ir
+from zerograph.passes.markers import READ
 
 
 class HookWatch:
