@@ -11,7 +11,7 @@ from benchmarks import soak
 from tests.models import Stack
 from tests.ranks import on_ranks
 from zerograph import Config
-from zerograph.capture.offline import capture
+from zerograph.analysis.trace import capture
 from zerograph.commands import model_sources
 from zerograph.planning.planner import Planner
 from zerograph.schedule.nodes import Start

@@ -21,8 +21,9 @@ from tests.checkpoints.test_damage import Planted, doubled, on_first
 from tests.ranks import on_ranks
 from tests.world import capture, whole
 from zerograph import CheckpointError, deepspeed
-from zerograph.checkpoint import reading, unpickling
+from zerograph.checkpoint import reading
 from zerograph.checkpoint.export import export_checkpoint
+from zerograph.checkpoint.foreign import unpickling
 from zerograph.deepspeed.utils import zero_to_fp32
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*come back as plain data")

@@ -1,6 +1,7 @@
 """Checkpoints, whole weights, building in shards and the engine, with shards on the device."""
 
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -17,7 +18,6 @@ from tests.hf.test_transformers import build, loss_of, tokens
 from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.world import capture, plain_loop
-from zerograph.checkpoint import writing
 
 EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
 
@@ -42,15 +42,16 @@ def test_resuming_is_bit_exact(world, tmp_path, background, settings):
 @on_ranks(2)
 def test_a_save_holds_one_host_copy_at_a_time(world, tmp_path):
     model, copies, alive = world.compile(Stack(depth=8)), [], []
-    resolve = writing._Source.resolve_data
+    save = torch.save
 
-    def watched(*arguments):
-        copies.append(resolve(*arguments))
+    def watched(tensor, file):
         # The generators' states are bytes, and on the host already.
-        alive.append(sum(t.is_floating_point() and t.untyped_storage().size() > 0 for t in copies))
-        return copies[-1]
+        if tensor.is_floating_point():
+            copies.append(weakref.ref(tensor.untyped_storage()))
+            alive.append(sum(bool(copy() and copy().size()) for copy in copies))
+        save(tensor, file)
 
-    with mock.patch.object(writing._Source, "resolve_data", watched):
+    with mock.patch.object(torch, "save", watched):
         zerograph.save(tmp_path, model)
     assert len(alive) >= 16 and max(alive) == 1
 
