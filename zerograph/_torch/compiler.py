@@ -421,8 +421,9 @@ def aot_trace(
 
 # Inductor
 
-# With torch's own random kernels, dropout draws what it draws in a plain process.
-_INDUCTOR_SETTINGS = {"fallback_random": True}
+# With torch's own random kernels, dropout draws what it draws in a plain process. Shape padding
+# times products on real, random tensors, which takes memory and shifts those draws.
+_INDUCTOR_SETTINGS = {"fallback_random": True, "shape_padding": False}
 
 
 def _inductor_decompositions() -> dict[Any, Any]:

@@ -12,17 +12,18 @@ import torch
 from torch import fx
 
 from zerograph import _torch
-from zerograph.capture import lowering
 from zerograph.capture.flash_attention import RowFinder
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import return_inputs_of_heads, with_promises
 from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
-from zerograph.capture.markers import READ
+from zerograph.capture.lowering import KernelCache
 from zerograph.capture.output_hooks import InnerOutputs
-from zerograph.capture.partition import optimize, partition
-from zerograph.capture.recomputation import tag_forward
 from zerograph.config import Backend
 from zerograph.passes import ir
+from zerograph.passes.bind import bind, handle_positions, reads_any
+from zerograph.passes.markers import READ
+from zerograph.passes.partition import optimize, partition
+from zerograph.passes.recompute import tag_forward
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.core import refuse_double_backward
@@ -41,12 +42,12 @@ class _CompiledGraph:
         self.module = module
         self.direction: Direction = "backward" if outputs is None else "forward"
         self._outputs = outputs
-        self.positions = lowering.handle_positions(module.graph)
+        self.positions = handle_positions(module.graph)
         # Set by the backward's pre-hook for the call that follows it.
         self.dead: frozenset[str] = frozenset()
-        self._kernels = lowering.KernelCache(backend)
+        self._kernels = KernelCache(backend)
         self._without_parameters: dict[frozenset[str], Kernel] = {}
-        self.reads_any = functools.cache(functools.partial(lowering.reads_any, module))
+        self.reads_any = functools.cache(functools.partial(reads_any, module))
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         dead, self.dead = self.dead, frozenset()
@@ -68,7 +69,7 @@ class _CompiledGraph:
         def cut() -> SegmentedGraph:
             if is_backward:
                 zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
-            graph = lowering.bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
+            graph = bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
             segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
             zero_state.planner.measure(segments, self._outputs)
             return segments
@@ -78,7 +79,7 @@ class _CompiledGraph:
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
-            graph = lowering.bind(self.module, {}, dead)
+            graph = bind(self.module, {}, dead)
             self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
         return self._without_parameters[dead]
 

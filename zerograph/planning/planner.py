@@ -77,7 +77,6 @@ class Planner:
         self.layout = layout
         self.traits = traits
         self.trainable = frozenset(i for i, p in enumerate(model.parameters()) if p.requires_grad)
-        # The plan for a memory limit changes these two. Its budget of 0 is the least possible.
         self.budget = config.budget_bytes
         self.offloads_activations = config.offload_activations
         self._own_passes = [(name_of_pass(own), resolve_pass(own)) for own in config.passes]
@@ -96,7 +95,7 @@ class Planner:
         """Return the maker of that plan's schedules. It is one object for as long as it holds."""
         budget = self.budget
         # A limit has room for whole gradients only in a budget.
-        coalescing &= budget is not None or self.config.memory_limit is None
+        coalescing &= bool(budget) or self.config.memory_limit is None
         # Without a budget, what the graphs need changes nothing.
         requirements = GraphRequirements() if budget is None else self._requirements
         key = budget, coalescing, self.trainable, requirements
@@ -106,9 +105,14 @@ class Planner:
             )
             if budget and self.config.memory_budget == "auto":
                 budget = max(budget, sum(memory_model.default().shares))
-            elif budget is not None and budget != self.config.budget_bytes:
+            elif budget and budget != self.config.budget_bytes:
                 budget = max(budget, sum(memory_model.smallest().shares))
-            plan = spend_budget(memory_model, budget, coalescing)
+            is_leanest = budget == 0 != self.config.budget_bytes
+            plan = (
+                memory_model.smallest()
+                if is_leanest
+                else spend_budget(memory_model, budget, coalescing)
+            )
             equal = (
                 known
                 for known in self._schedulers.values()
@@ -124,6 +128,10 @@ class Planner:
         schedule = plan_update(self.layout)
         verify_update(schedule, self.layout)
         return schedule
+
+    def set_budget(self, budget: int | None) -> None:
+        """Plan for this budget from now on. With 0, nothing overlaps and no idle buffer stays."""
+        self.budget = budget
 
     def spend_headroom(self, headroom: int) -> None:
         """Set the budget that `"auto"` stands for, given what a step without one leaves free."""
@@ -163,11 +171,11 @@ class Planner:
         if self.config.offload_activations or self.config.memory_limit is not None:
             find_activations(segmented.graph, outputs, self.config.activation_threshold, names)
 
-    def lower(self, segmented: SegmentedGraph) -> Segments:
+    def lower(self, segmented: SegmentedGraph, offloads: bool | None = None) -> Segments:
         """Return a graph's verified nodes. If it needs more than foreseen, the plan changes."""
         graph = ir.copy_of(segmented.graph)
         insert_buckets(graph, self.layout)
-        if self.offloads_activations:
+        if self.offloads_activations if offloads is None else offloads:
             offload_activations(graph, segmented.direction)
         segments = Segments(segmented.direction, *read_nodes(graph))
         verify_segments(segments)

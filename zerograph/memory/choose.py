@@ -1,0 +1,161 @@
+"""`choose`, which decides what spare memory buys, for a limit, a budget and `zerograph plan`.
+
+It starts from the leanest plan, and buys in an order that does not depend on how much is free:
+
+1. prefetch, and reductions that run beside compute;
+2. richer levels for the blocks, those first that save most time for each byte;
+3. logits that are computed in the forward;
+4. kept and postponed units, with all that is left.
+
+So more memory never recomputes or sends more.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from zerograph.memory.rates import Rates
+from zerograph.schedule.nodes import LEAVING
+from zerograph.schedule.plan import Level
+
+# The share of a limit that is spent. The costs do not count every temporary of a kernel.
+SHARE_SPENT = 0.97
+# Repeating a pointwise op takes about as long as so many FLOPs, for each byte of its result.
+_FLOPS_PER_BYTE = 4
+# A copy to the host slows the compute that it hides behind by about this share of its own time.
+_COPY_OVERHEAD = 0.05
+
+
+class LevelCosts(NamedTuple):
+    """What one call of a block takes at one level, in bytes and FLOPs."""
+
+    saved: int  # from its forward to its backward, with its input
+    forward: int  # the most that its forward takes on top of that
+    backward: int  # the same for its backward, with its weights' gradients
+    flops: int = 0  # of its forward
+    recomputed: int = 0  # the FLOPs that its backward repeats
+
+
+BlockCosts = Mapping[Level, LevelCosts]
+
+
+class Option(NamedTuple):
+    """One way to run a block, with its bytes on the device."""
+
+    level: Level
+    offloads: bool
+    saved: int
+    forward: int
+    backward: int
+    seconds: float  # that it adds to the step
+
+
+class Block(NamedTuple):
+    """One call of a block. Its saved tensors live from its forward's interval to its backward's."""
+
+    options: Sequence[Option]
+    forward: int
+    backward: int
+
+
+class Choice(NamedTuple):
+    """What the free memory has bought."""
+
+    overlaps: bool
+    options: list[Option]  # one for each block
+    lazy_logits: bool
+    free: np.ndarray  # the bytes that are left in each interval
+    binds: bool  # whether something was too dear. If not, `free` may buy kept and postponed units.
+
+
+def options_of(costs: BlockCosts, rates: Rates, may_offload: bool) -> list[Option]:
+    """List a block's options from the leanest on. No later one recomputes more."""
+    richest = costs[min(costs)]
+    options = []
+    for level in sorted(costs, reverse=True):
+        own = costs[level]
+        flops = own.recomputed + _FLOPS_PER_BYTE * max(0, richest.saved - own.saved)
+        options.append(Option(level, False, *own[:3], flops / rates.flops))
+    if not may_offload:
+        return options
+
+    def offloaded(option: Option) -> Option:
+        copying = option.saved / rates.host_bandwidth
+        exposed = max(0, copying - richest.flops / rates.flops) + _COPY_OVERHEAD * copying
+        # The copies of the blocks before are still in flight, and the next reload has begun.
+        forward = option.forward + (1 + LEAVING) * option.saved
+        backward = option.backward + 2 * option.saved
+        return Option(option.level, True, 0, forward, backward, option.seconds + 2 * exposed)
+
+    leanest, *richer = options
+    # The results of matrix products would take too much of the host and its link.
+    second = [offloaded(option) for option in richer if option.level is Level.ATTENTION]
+    return [offloaded(leanest), min([leanest, *second], key=lambda o: o.seconds), *richer]
+
+
+def choose(
+    blocks: Sequence[Block], free: ArrayLike, overlap: ArrayLike = 0, logits: ArrayLike = 0
+) -> Choice:
+    """Spend the free memory of one forward and backward, which is cut into intervals.
+
+    Args:
+        blocks: In the order of their forwards.
+        free: The bytes that the leanest plan leaves free at the peak of each interval.
+        overlap: What prefetch and overlapping reductions would add in each.
+        logits: What logits that are not lazy would add in each.
+    """
+    left = np.array(free, dtype=np.int64, ndmin=1)
+    chosen = [block.options[0] for block in blocks]
+    # An interval that has been too small for one purchase pays for no later one.
+    is_full = np.zeros(len(left), dtype=bool)
+
+    def buy(nbytes: ArrayLike, during: slice = slice(None)) -> bool:
+        wanted = np.asarray(nbytes)
+        too_small = (wanted > 0) & (is_full[during] | (wanted > left[during]))
+        if too_small.any():
+            is_full[during] |= too_small
+            return False
+        left[during] -= wanted
+        return True
+
+    if not buy(overlap):
+        return Choice(False, chosen, True, left, True)
+    steps = sorted(
+        (-gain, -position, step)
+        for position, block in enumerate(blocks)
+        for step, gain in enumerate(_gains(block.options), 1)
+    )
+    for _, position, step in steps:
+        block, old = blocks[-position], chosen[-position]
+        if old is block.options[step - 1]:
+            new = block.options[step]
+            nbytes = np.full(block.backward + 1 - block.forward, new.saved - old.saved)
+            nbytes[0] += new.forward - old.forward
+            nbytes[-1] += new.backward - old.backward
+            if buy(nbytes, slice(block.forward, block.backward + 1)):
+                chosen[-position] = new
+    has_logits = not is_full.any() and buy(logits)
+    return Choice(True, chosen, not has_logits, left, not has_logits)
+
+
+def _gains(options: Sequence[Option]) -> Iterator[float]:
+    """Yield the seconds that each step to the next option saves for each byte.
+
+    A poor step counts with the better ones that it leads to, so the gains never rise.
+    """
+
+    def gain(start: Option, end: Option) -> float:
+        nbytes = end.saved - start.saved
+        return (start.seconds - end.seconds) / nbytes if nbytes > 0 else math.inf
+
+    start, bound = 0, math.inf
+    while start < len(options) - 1:
+        best, end = max(
+            (gain(options[start], options[i]), i) for i in range(start + 1, len(options))
+        )
+        bound = min(bound, best)
+        yield from [bound] * (end - start)
+        start = end
