@@ -1,8 +1,5 @@
 """ZeRO sharded training as compiler passes on torch.compile and FX."""
 
-import importlib
-from typing import Any
-
 from zerograph.accumulation import accumulate
 from zerograph.analysis.explanation import Explanation
 from zerograph.api import (
@@ -29,6 +26,7 @@ from zerograph.errors import (
     UnsupportedError,
     ZerographError,
 )
+from zerograph.hf.adapter import HuggingFaceAdapter
 from zerograph.init.compile import compile
 from zerograph.init.context import Init
 from zerograph.moe.layer import MoE
@@ -74,9 +72,4 @@ __all__ = [
     "unwrap_model_for_generation",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # It imports transformers, which is optional and takes seconds.
-    if name == "hf":
-        return importlib.import_module("zerograph.hf")
-    raise AttributeError(f"module 'zerograph' has no attribute '{name}'")
+HuggingFaceAdapter.register()

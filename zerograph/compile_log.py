@@ -26,20 +26,17 @@ class CompileLog:
     """One model's messages. The first rank logs them as INFO, and the others as DEBUG.
 
     Attributes:
-        running: The name of the module whose compiled forward runs, until it has been logged.
         traces: How many frames Dynamo has traced.
     """
 
     def __init__(self, rank: int) -> None:
-        self.running: str | None = None
         self.traces = 0
         self._rank = rank
         self._causes: set[tuple[str, str]] = set()
 
-    def forward(self) -> None:
-        """Log the trace that Dynamo is starting. One call logs once, whatever its graph breaks."""
+    def forward(self, name: str | None) -> None:
+        """Count the trace that Dynamo is starting, and log it if it has a module's name."""
         self.traces += 1
-        name, self.running = self.running, None
         if name is None:
             return
         if cause := _torch.recompile_reason():

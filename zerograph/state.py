@@ -1,18 +1,4 @@
-"""`ZeroState`, which holds all that zerograph keeps for a model, and its `ShardedParam`s.
-
-[Note: a parameter's states]
-A parameter exists in up to four forms.
-
-- The *master* is what `model.parameters()` yields and the optimizer updates. At stages 1 to 3 it is
-  a `DTensor` that holds this rank's shard. Offload may keep that shard on the host or in a file.
-- The *weight* is the unsharded copy in the compute dtype. It lives in its unit's all-gather buffer,
-  from the unit's `AllGather` node to its `Release`. A *kept* unit stays gathered until one of its
-  masters changes, which `DirtyTracker` detects.
-- The *handle* is a one-element tensor that stands for the parameter in captured graphs and in
-  autograd, so that neither holds on to the weight.
-- Inside `GatheredParameters` and `unwrap_model_for_generation`, the user has an unsharded copy of
-  their own, in `ZeroState.unsharded`. Its edits go back to the shards when the block ends.
-"""
+"""`ZeroState`, which holds all that zerograph keeps for a model."""
 
 import contextlib
 import functools
@@ -32,153 +18,27 @@ from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination import desync
 from zerograph.coordination.coordinator import Coordinator
-from zerograph.coordination.edits import History
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest, Phase
 from zerograph.errors import OffloadError, UnsupportedError
+from zerograph.forward_context import ForwardContext
 from zerograph.free_memory import FreeMemory
-from zerograph.offload import files, storage_tiers
+from zerograph.offload import files
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
 from zerograph.runtime.core import Runtime
-from zerograph.runtime.eager import attach_copy
-from zerograph.runtime.grad_accumulation import UnreducedGrad
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.orders import Ran
-from zerograph.runtime.token_dispatch import TokenDispatcher
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import MemoryPlan, smallest_budget
+from zerograph.sharded_param import ShardedParam as ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.placement import Tier
 
 _numbers = itertools.count()
 _zero_states: weakref.WeakValueDictionary[int, "ZeroState"] = weakref.WeakValueDictionary()
-
-
 # By the `id` of the master, which each value keeps alive.
-_sharded_params: weakref.WeakValueDictionary[int, "ShardedParam"] = weakref.WeakValueDictionary()
-
-
-class ShardedParam:
-    """One parameter of a compiled model.
-
-    Attributes:
-        index: Its position in `model.parameters()`, by which layouts and schedules refer to it.
-        master: The parameter that the optimizer updates.
-        spec: Its shape, dtypes, unit and sharding.
-        handle: The tensor that stands for it in graphs.
-        description: The weight's device, dtype and shape, for the `read` marker.
-        model_parallel: The spec's, for Dynamo to guard on.
-        shares_memory: Whether another master has the same elements, as after `b.data = a.data`.
-    """
-
-    def __init__(self, zero_state: "ZeroState", index: int) -> None:
-        self.index = index
-        self.master = zero_state.params[index]
-        self.spec = spec = zero_state.layout.specs[index]
-        self.handle = zero_state.runtime.handles.of(index)
-        self.description = spec.describe(zero_state.device)
-        self.model_parallel = spec.model_parallel
-        self.shares_memory = False
-        self._zero_state = weakref.ref(zero_state)
-        _sharded_params[id(self.master)] = self
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether its model still exists."""
-        return self._zero_state() is not None
-
-    @property
-    def zero_state(self) -> "ZeroState":
-        """The `ZeroState` of its model."""
-        zero_state = self._zero_state()
-        assert zero_state is not None
-        return zero_state
-
-    @property
-    def unreduced_grad(self) -> UnreducedGrad | None:
-        """`master.grad`, if its reduction was postponed."""
-        gradient = self.master.grad
-        return gradient if isinstance(gradient, UnreducedGrad) else None
-
-    def track(self, history: History) -> None:
-        """Make this the master's history, which the ranks compare before they use it."""
-        self.zero_state.runtime.edit_log.histories[self.index] = history
-
-    def forget_edits(self) -> None:
-        """Record that all ranks have overwritten the master's shards from one source."""
-        history = self.zero_state.runtime.edit_log.histories[self.index]
-        history.value, history.edits = hash((self.index,)), 0
-
-    def new_gradient(self) -> Tensor:
-        """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
-        return self.zero_state.runtime.reducer.new_gradient(self.index)
-
-    def next_all_gather_input(self) -> Tensor | None:
-        """Return the tensor into which the next all-gather would cast this rank's shard, if known.
-
-        An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
-        """
-        if self.shares_memory:
-            return None
-        return self.zero_state.runtime.gatherer.next_all_gather_input(self.index)
-
-    def mark_prefilled(self) -> None:
-        """Record that `next_all_gather_input` holds the master's current values."""
-        self.zero_state.runtime.gatherer.mark_prefilled(self.index)
-
-    def current_weight(self) -> Tensor | None:
-        """Return the gathered weight, if this rank holds one that is up to date."""
-        return self.zero_state.runtime.gatherer.current_weight(self.index)
-
-    def read(self, dtype: torch.dtype | None) -> Tensor:
-        """All-gather a copy of the master outside a forward. Other ranks shadow that."""
-        whole = self.zero_state.runtime.read(self.index, as_computed=dtype == self.spec.dtype)
-        return whole.to(dtype or whole.dtype)
-
-    def shadow_reads(self) -> None:
-        """Wait as `read` does, for the ranks that lack a copy which this rank has."""
-        if self.current_weight() is None:
-            with self.zero_state.runtime.reading(self.index):
-                pass
-
-    def attach(self, whole: Tensor) -> Tensor:
-        """Tie a whole copy into autograd, so that its gradient is averaged as a weight's is."""
-        self.zero_state.refresh()
-        return attach_copy(self.zero_state.runtime, self.index, whole)
-
-    def widen(self) -> None:
-        """Give a master that is stored in 16 bits its full precision."""
-        self.zero_state.sharder.widen(self.master, self.spec)
-        self._place()
-
-    def set_data(self, data: DTensor) -> bool:
-        """Give the master other memory, and return whether it still fits the model's layout."""
-        spec, local = self.spec, _torch.local_tensor(data)
-        device = self.zero_state.device if spec.placement.master == "device" else local.device
-        is_cast = spec.master_dtype != spec.dtype and local.is_floating_point()
-        dtype = spec.master_dtype if is_cast and local.dtype != self.master.dtype else local.dtype
-        fits = tuple(data.shape) == spec.full_shape and dtype in (
-            spec.master_dtype,
-            self.master.dtype,
-        )
-        _torch.replace_data(
-            self.master, _torch.dtensor_like(data, local.to(device, dtype), self.master.device)
-        )
-        if fits:
-            self._place()
-        else:
-            self.master.grad = None
-            self.zero_state.reshaped.append(spec.name)
-        return fits
-
-    def _place(self) -> None:
-        folder = storage_tiers.folder_of(self.zero_state.config, masters=True)
-        storage_tiers.move([self.master], self.spec.placement.master, folder)
-
-    def token_dispatcher(self, counts: Tensor) -> TokenDispatcher:
-        """Start an exchange of tokens for the MoE layer whose expert has this parameter."""
-        return TokenDispatcher(self.zero_state.runtime, self.index, counts)
+_sharded_params: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
 
 
 class Ranks(NamedTuple):
@@ -261,20 +121,15 @@ class ZeroState:
         )
         self.copy_engine = self.runtime.copy_engine
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
+        _sharded_params.update((id(sharded.master), sharded) for sharded in self.sharded_params)
         self.compile_log = self.runtime.compile_log
-        self.in_forward = False
-        # The sharded masters that `set_data` has given another shape or dtype than the layout's.
-        self.reshaped: list[str] = []
+        # The context of the running outermost forward, or else of the latest one.
+        self.context = ForwardContext()
         # Whether backwards to the model's inputs record a graph, once one has shown that.
         self.differentiates_twice: bool | None = None
-        # The threads that run that forward. To all others, the parameters stay sharded.
-        self.forward_threads: set[int] = set()
-        # Whether the running forward is a checkpoint's recomputation of a region.
-        self.recomputes_region = False
         # The unsharded copies that the user has at present, by parameter.
         self.unsharded: dict[int, nn.Parameter] = {}
-        # Each raises if a forward must not run now. One that returns true has done its job.
-        self.guards: list[Callable[[], bool]] = []
+        self._guards: list[Callable[[], bool]] = []
         self.read_eagerly: set[int] = set()
         # Whether `deepspeed.initialize` has had the model.
         self.has_engine = False
@@ -297,6 +152,76 @@ class ZeroState:
         )
         self.segments = SegmentsCache(planner)
         self.refresh()
+
+    # Forwards
+
+    @property
+    def in_forward(self) -> bool:
+        """Whether an outermost forward is running, on any thread."""
+        return self.context.is_running
+
+    @property
+    def recomputes_region(self) -> bool:
+        return self.context.recomputes_region
+
+    def set_context(self, context: ForwardContext, micro_batch: Pausable | None) -> None:
+        """Begin a forward, or switch to that of another micro-batch under `accumulate`."""
+        self.context, self.micro_batch = context, micro_batch
+
+    def note_input_gradient(self, *, has_graph: bool) -> None:
+        """Note whether a backward to the model's inputs has recorded a graph, as for a penalty."""
+        if not self.differentiates_twice:
+            self.differentiates_twice = has_graph
+            if not has_graph:
+                self.runtime.orders.invalidate()
+
+    def add_guard(self, guard: Callable[[], bool]) -> None:
+        """Call this before each use of the weights, which it may refuse, until it returns true."""
+        self._guards.append(guard)
+
+    def remove_guard(self, guard: Callable[[], bool]) -> None:
+        self._guards.remove(guard)
+
+    def set_memory_limit(self, memory_limit: MemoryLimitHooks) -> None:
+        self.memory_limit = memory_limit
+
+    # Optimizers and engines
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers.add(optimizer)
+
+    def add_update_with_state(self, update: Any) -> None:
+        self.updates_with_state.add(update)
+
+    def before_update(self) -> None:
+        """Note that an optimizer step is about to change the masters."""
+
+    def after_update(self, footprint: OptimizerFootprint | None = None) -> None:
+        """Note that the step has ended or was skipped, and the optimizers' footprint if new."""
+        self.optimizer_states = footprint or self.optimizer_states
+
+    def set_damage(self, reason: str | None) -> None:
+        """Refuse further use of the model for this reason, or with `None` allow it again."""
+        self.damage = reason
+
+    def attach_engine(self) -> None:
+        self.has_engine = True
+
+    def note_state_dict(self, *, given: bool) -> None:
+        """Note whether an engine has given this rank a whole state dict to save."""
+        self.gave_no_state_dict = not given
+
+    # Unsharded copies
+
+    def lend(self, param: int, copy: nn.Parameter) -> None:
+        """Note that the user has this unsharded copy of a parameter."""
+        self.unsharded[param] = copy
+
+    def take_back(self, param: int) -> nn.Parameter:
+        """Return the user's unsharded copy of a parameter, and forget it."""
+        return self.unsharded.pop(param)
+
+    # The runtime
 
     @property
     def coalescing(self) -> bool:
@@ -411,7 +336,7 @@ class ZeroState:
                 )
             runtime.gatherer.release_for_offload(stays_whole=self.config.stage < 3)
             if self.config.stage == 0:
-                self.guards.append(functools.partial(ZeroState._renew_handles, weakref.proxy(self)))
+                self.add_guard(functools.partial(ZeroState._renew_handles, weakref.proxy(self)))
         with torch.inference_mode(False), torch.no_grad():
             for kind in kinds:
                 runtime.offloaded_states.offload(kind, self._tensors_of(kind), tier, folder)
@@ -474,7 +399,7 @@ class ZeroState:
     def outdated_params(self) -> list[str]:
         """List the parameters whose shapes or dtypes no longer fit the layout."""
         if self.config.stage > 0:
-            return self.reshaped
+            return [sharded.spec.name for sharded in self.sharded_params if sharded.is_reshaped]
         with _torch.without_torch_function():
             return [
                 spec.name
@@ -552,7 +477,7 @@ class ZeroState:
 
     def run_guards(self) -> None:
         """Raise if the weights must not be used now."""
-        self.guards = [guard for guard in self.guards if not guard()]
+        self._guards = [guard for guard in self._guards if not guard()]
 
     def require_consistent(self) -> None:
         """Raise if an optimizer step has failed half-way."""
@@ -605,6 +530,10 @@ class ZeroState:
             "A compiled model cannot be pickled. Save zerograph.full_state_dict(model), or use "
             "zerograph.save."
         )
+
+
+# Between two graphs this runs as plain Python, and is no frame to compile.
+_torch.skip_frame(vars(ZeroState)["in_forward"].fget.__code__)
 
 
 def lookup(tensor: object) -> ShardedParam | None:

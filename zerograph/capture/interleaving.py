@@ -49,6 +49,7 @@ from zerograph.capture.modules import module_state_of
 from zerograph.capture.random_streams import Generators, Stream, is_same_stream
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError
+from zerograph.forward_context import ForwardContext
 from zerograph.state import ZeroState
 
 
@@ -102,6 +103,7 @@ class MicroBatch:
         self.region: nn.Module | None = None
         self.assigned: dict[Place, Any] = {}
         self.thread_state: Any = None
+        self.context: ForwardContext | None = None
         self.put_off: list[Callable[[], object]] = []
         # Of torch's default generators, and of the others. `None` stands for the script's own.
         self.stream: Stream | None = None
@@ -343,20 +345,22 @@ class Interleaver:
 
     def _switch(self, micro_batch: MicroBatch, cancels: bool = False) -> None:
         """Run a micro-batch until it pauses or ends."""
+        zero_state, latest = self._zero_state, self._zero_state.context
         if micro_batch.progress is Progress.DONE:
+            # A recomputation in its backward must run as its forward did.
+            zero_state.set_context(micro_batch.context or latest, None)
             return
-        zero_state = self._zero_state
         own = _torch.take_thread_state(self._devices)
         _torch.restore_thread_state(micro_batch.thread_state or own)
         own_stream = self._generators.swap(micro_batch.stream)
         other_stream = self._other_generators.swap(micro_batch.other_stream)
-        zero_state.micro_batch = micro_batch
-        zero_state.in_forward = micro_batch.progress is Progress.IN_FORWARD
+        zero_state.set_context(micro_batch.context or latest, micro_batch)
         self._turns.append((_torch.next_sequence_number(), micro_batch))
         try:
             result = micro_batch.greenlet.throw() if cancels else micro_batch.greenlet.switch()
         finally:
-            zero_state.micro_batch, zero_state.in_forward = None, False
+            micro_batch.context = zero_state.context
+            zero_state.set_context(latest if zero_state.in_forward else zero_state.context, None)
             micro_batch.stream = self._generators.swap(own_stream)
             micro_batch.other_stream = self._other_generators.swap(other_stream)
             micro_batch.thread_state = _torch.take_thread_state(self._devices)

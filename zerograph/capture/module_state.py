@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from zerograph import _torch
-from zerograph.capture import kv_cache
+from zerograph.capture.adapter import Adapter
 from zerograph.capture.backend import Frames
 from zerograph.capture.chunked_loss import summed_loss
 from zerograph.capture.input_casts import InputCasts, casts_for
@@ -19,6 +19,7 @@ from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
 from zerograph.config import DTYPES
 from zerograph.errors import UnsupportedError, ZerographError
+from zerograph.forward_context import ForwardContext
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
 from zerograph.schedule.plan import Level
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -136,6 +137,7 @@ class ModuleState:
         zero_state: ZeroState,
         parameter_guard: ParameterSetGuard,
         frames: Frames,
+        adapter: Adapter,
         sharded_params: dict[str, ShardedParam],
         role: Role,
         name: str,
@@ -148,7 +150,7 @@ class ModuleState:
         self.name, self.is_root = name, not name
         self.is_unwrapped = False
         self.parameter_guard = parameter_guard
-        self._frames = frames
+        self._frames, self._adapter = frames, adapter
         # Those of the module and its children, found when it is first called by itself.
         self._units: frozenset[int] | None = None
 
@@ -164,14 +166,14 @@ class ModuleState:
                     f"Two threads run a forward of {self.label} at once, and would release each "
                     "other's weights. Put a lock around the calls, or use one thread."
                 )
-            self.zero_state.forward_threads.add(threading.get_ident())
+            self.zero_state.context.admit_thread()
 
     @torch.compiler.disable
     def read(self, name: str) -> Tensor:
         """Return the value of a parameter's attribute, in code that Dynamo is not tracing."""
         sharded = self.sharded_params[name]
         with (
-            _torch.without_mode(self._frames.loss_chunking),
+            _torch.without_mode(self.zero_state.context.loss_chunking),
             _torch.without_modes(InputCasts),
         ):
             return eager_view(self.zero_state, sharded.index, sharded.master)
@@ -184,20 +186,13 @@ class ModuleState:
             return (
                 module(*args, **kwargs) if call is call_module else module.forward(*args, **kwargs)
             )
-        if not recomputing:
-            self._frames.is_off = (
-                self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
-            )
-            self._frames.row_finder.forget()
-            if self._frames.input_casts is None:
-                dtype = zero_state.config.compute_dtype
-                self._frames.input_casts = casts_for((args, kwargs), dtype)
+        context, micro_batch = self._new_context(args, kwargs, recomputing), zero_state.micro_batch
+        zero_state.set_context(context, micro_batch)
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
         plain = not self.is_root and _torch.saved_tensor_hooks() is not None
         bracket = self._recomputation() if recomputing else self._forward(module, args, kwargs)
-        micro_batch = zero_state.micro_batch
-        is_training = torch.is_grad_enabled() and not (recomputing or self._frames.is_off)
+        is_training = torch.is_grad_enabled() and not (recomputing or context.is_eager)
         if micro_batch is not None and is_training and micro_batch.can_share():
             bracket = micro_batch.sharing(bracket, module, args, kwargs)
         with (
@@ -208,18 +203,15 @@ class ModuleState:
         ):
             if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
                 plan = zero_state.memory_plan if self.is_root and torch.is_grad_enabled() else None
-                call = self._frames.compiled(
+                call = self._compiled(
                     call, id(self), lazy_logits=plan is not None and plan.lazy_logits
                 )
-            zero_state.forward_threads = {threading.get_ident()}
-            zero_state.in_forward = True
-            zero_state.recomputes_region = recomputing and self.role is Role.REGION
-            zero_state.compile_log.running = self.label
             try:
                 with (
+                    context.running(self.label),
                     _torch.tracing_settings(self._frames.most_graphs),
-                    _torch.before_tracing(zero_state.compile_log.forward),
-                    self._frames.input_casts or contextlib.nullcontext(),
+                    _torch.before_tracing(self._log_trace),
+                    context.input_casts or contextlib.nullcontext(),
                 ):
                     output = call(module, args, kwargs)
             except Exception as error:
@@ -227,8 +219,6 @@ class ModuleState:
                 if isinstance(cause, ZerographError):
                     raise cause from None
                 raise
-            finally:
-                zero_state.in_forward = False
         if zero_state.memory_limit is not None and self.is_root and torch.is_grad_enabled():
             zero_state.memory_limit.after_forward(zero_state, output)
         return output
@@ -236,28 +226,24 @@ class ModuleState:
     @torch.compiler.disable
     def run_apart(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run the forward of an eager parent or of a region, whose own class is `base`."""
-        frames = self._frames
+        context = self.zero_state.context
         if self.role is Role.EAGER_PARENT:
-            if not (self.is_root and torch.is_grad_enabled()) or frames.is_off:
+            if not (self.is_root and torch.is_grad_enabled()) or context.is_eager:
                 output = base.forward(module, *args, **kwargs)
                 self._let_others_catch_up(module)
                 return output
             # The root's head is a graph of its own, and its loss is eager code.
-            frames.loss_chunking = LossChunking(is_eager=True)
-            try:
-                with frames.loss_chunking:
-                    return base.forward(module, *args, **kwargs)
-            finally:
-                frames.loss_chunking = None
+            with context.chunking_loss(LossChunking(is_eager=True)):
+                return base.forward(module, *args, **kwargs)
         result = self.run_region(_call_region, base, module, args, kwargs)
         # The loss reads the weight again, which would run a parametrization twice.
         is_linear = base.forward is nn.Linear.forward and not parametrize.is_parametrized(module)
-        if frames.loss_chunking is not None and is_linear and args:
+        if context.loss_chunking is not None and is_linear and args:
 
             def loss(*operands: Any) -> Any:
                 return self.run_region(_call_loss, base, module, (args[0], *operands), {})
 
-            frames.loss_chunking.follow(result, args[0].shape[-1], loss)
+            context.loss_chunking.follow(result, args[0].shape[-1], loss)
         return result
 
     @torch.compiler.disable
@@ -271,19 +257,18 @@ class ModuleState:
         plan, level = self.zero_state.memory_plan, Level.EVERYTHING
         if plan is not None and torch.is_grad_enabled() and not _torch.in_checkpoint():
             level = plan.levels.get(self.name, level)
-        log = self.zero_state.compile_log
-        outer, log.running = log.running, self.label
+        context = self.zero_state.context
         try:
-            # A checkpoint's recomputation must get the graph that its forward got.
             with (
-                _torch.without_mode(self._frames.loss_chunking),
+                context.in_region(self.label),
+                _torch.without_mode(context.loss_chunking),
+                # A checkpoint's recomputation must get the graph that its forward got.
                 _torch.oldest_graph_first(),
-                kv_cache.bound_to_block(module, (*args, *kwargs.values())),
+                self._adapter.around_region(module, kind, args, kwargs) as arguments,
             ):
-                args, kwargs = self._frames.row_finder.prepare(module, kind, args, kwargs)
-                output = self._frames.compiled(call, kind, level)(kind, module, args, kwargs)
+                output = self._compiled(call, kind, level)(kind, module, *arguments)
         finally:
-            activations.enabled, log.running = offloads, outer
+            activations.enabled = offloads
         # A reentrant checkpoint makes the next block's autograd node before that block pauses.
         self._let_others_catch_up(module)
         return output
@@ -296,9 +281,24 @@ class ModuleState:
     def _let_others_catch_up(self, module: nn.Module) -> None:
         """Under `accumulate`, wait here for the other micro-batches of the group."""
         if (micro_batch := self.zero_state.micro_batch) is not None:
-            own = self._frames.loss_chunking, self._frames.is_off
             micro_batch.pause_at(module)
-            self._frames.loss_chunking, self._frames.is_off = own
+
+    def _new_context(self, args: Any, kwargs: Any, recomputing: bool) -> ForwardContext:
+        latest, dtype = self.zero_state.context, self.zero_state.config.compute_dtype
+        if recomputing:
+            return latest.for_recomputation(of_region=self.role is Role.REGION)
+        self._adapter.begin_forward()
+        return ForwardContext(
+            is_eager=self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted,
+            input_casts=latest.input_casts or casts_for((args, kwargs), dtype),
+        )
+
+    def _compiled(self, call: Any, *key: Any, **options: Any) -> Any:
+        is_eager = self.zero_state.context.is_eager
+        return call if is_eager else self._frames.compiled(call, *key, **options)
+
+    def _log_trace(self) -> None:
+        self.zero_state.compile_log.forward(self.zero_state.context.take_label())
 
     def _needs_eager(self, args: Any, kwargs: Any) -> bool:
         """Whether this forward must not be captured, since a graph's backward has no derivative.
@@ -325,10 +325,8 @@ class ModuleState:
 
             def note(_: Tensor) -> None:
                 hook.remove()
-                if (zero_state := alive()) is not None and not zero_state.differentiates_twice:
-                    zero_state.differentiates_twice = torch.is_grad_enabled()
-                    if not zero_state.differentiates_twice:
-                        zero_state.runtime.orders.invalidate()
+                if (zero_state := alive()) is not None:
+                    zero_state.note_input_gradient(has_graph=torch.is_grad_enabled())
 
             hook = leaf.register_hook(note)
         return True
@@ -388,9 +386,10 @@ class ModuleState:
 
 def sees_weights(zero_state: ZeroState) -> bool:
     """Whether the calling code is part of a running forward, and not some other thread."""
-    if not zero_state.in_forward or torch.compiler.is_dynamo_compiling():
-        return zero_state.in_forward
-    return threading.get_ident() in zero_state.forward_threads or _torch.in_backward()
+    context = zero_state.context
+    if not context.is_running or torch.compiler.is_dynamo_compiling():
+        return context.is_running
+    return threading.get_ident() in context.threads or _torch.in_backward()
 
 
 def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
@@ -410,7 +409,7 @@ def eager_view(zero_state: ZeroState, param: int, sharded: Tensor) -> Tensor:
 
 # Between two graphs these run as plain Python, and are no frames to compile.
 _torch.skip_frame(sees_weights.__code__)
-_torch.skip_frame(ModuleState.admit_thread.__code__)
+_torch.skip_frame_and_callees(ModuleState.admit_thread.__code__)
 
 
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import functools
-import inspect
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -15,8 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.adapter import Adapter
 from zerograph.capture.backend import Frames
-from zerograph.capture.loss_chunking import name_default_loss
 from zerograph.capture.markers import READ
 from zerograph.capture.module_state import (
     ModuleState,
@@ -28,16 +26,16 @@ from zerograph.capture.module_state import (
     sees_weights,
 )
 from zerograph.capture.regions import Role, choose_roles
-from zerograph.capture.save_pretrained import with_whole_weights
-from zerograph.capture.wrappers import PreparedForAccelerate, refuse_ddp
+from zerograph.capture.wrappers import refuse_ddp
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
+from zerograph.forward_context import ForwardContext
 from zerograph.offload.storage_tiers import KINDS, folder_of
 from zerograph.quantized.modules import attribute_for, pack_entries
 from zerograph.state import ZeroState, lookup
 
 _IN_A_FORWARD = types.SimpleNamespace(
-    zero_state=types.SimpleNamespace(in_forward=True, forward_threads=()),
+    zero_state=types.SimpleNamespace(context=ForwardContext(is_running=True)),
     sharded_params={},
     role=None,
     admit_thread=lambda: None,
@@ -67,6 +65,7 @@ def install(
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
+    adapter = Adapter.registered()
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
@@ -78,11 +77,11 @@ def install(
             own = table.in_place
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
-        name_default_loss(module)
+        adapter.install(module)
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
         vars(module)["_zerograph"] = (_ProvisionalState if provisional else ModuleState)(
-            zero_state, parameter_guard, frames, own, role, name, label
+            zero_state, parameter_guard, frames, adapter, own, role, name, label
         )
         base = _torch.module_class_under_parametrizations(module)
         attributes = tuple((attribute_for(module, name), name) for name in own)
@@ -143,14 +142,13 @@ class _Sharded:
 
     # Only a module that traced code makes, such as a slice of a Sequential, has none of its own.
     _zerograph: ModuleState = cast(ModuleState, _IN_A_FORWARD)
-    _is_accelerate_prepared = PreparedForAccelerate()
 
     def __init_subclass__(cls) -> None:
         """Keeps a base's own hook from registering the class, or wrapping its forward, again."""
 
     def _compiled_call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         module_state = self._zerograph
-        if not module_state.zero_state.in_forward:
+        if not module_state.zero_state.context.is_running:
             return module_state.enter(call_module, self, args, kwargs)
         # A forward on the instance, such as a hub kernel's, bypasses the one that compiles.
         if (
@@ -322,7 +320,7 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         module_state = self._zerograph
-        if not module_state.zero_state.in_forward:
+        if not module_state.zero_state.context.is_running:
             # Lightning keeps this method on the instance, where a change of class leaves it.
             if module_state.is_unwrapped:
                 return base.forward(self, *args, **kwargs)
@@ -354,7 +352,7 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
         _torch.skip_frame(method.__code__)
     members = {
         **{attribute: _weight_property(name) for attribute, name in attributes},
-        **wrapped_methods(base),
+        **Adapter.registered.members(base),
         "__init__": initialize,
         "forward": forward,
         "_zerograph_forward": forward,
@@ -365,7 +363,7 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
     }
     mixin = _ShardedRecurrent if issubclass(base, nn.RNNBase) else _Sharded
     subclass = type(base)(base.__name__, (mixin, base), members)
-    restore_checkpointing(subclass)
+    Adapter.registered.finish_subclass(subclass)
     return subclass
 
 
@@ -410,33 +408,7 @@ def _named_weights(
                 yield path + ("." if path else "") + name, getattr(member, name)
 
 
-def wrapped_methods(base: type) -> dict[str, Callable[..., Any]]:
-    """Those that this class has, by their names."""
-    wrappers: dict[str, Callable[..., Any]] = {
-        "generate": _generating_together,
-        "save_pretrained": functools.partial(with_whole_weights, uninstalled=uninstalled),
-    }
-    return {
-        name: wrap(method)
-        for name, wrap in wrappers.items()
-        if inspect.isfunction(method := inspect.getattr_static(base, name, None))
-    }
-
-
-def restore_checkpointing(subclass: type) -> None:
-    """Let a layer's subclass have the one hook of its bases that it needs.
-
-    transformers wraps the forward of each subclass of its layers, and only the outermost wrapper
-    checkpoints. Without one, the results would be right and all activations saved.
-    """
-    module = sys.modules.get("transformers.modeling_layers")
-    layer = getattr(module, "GradientCheckpointingLayer", None)
-    # Older releases checkpoint in `__call__`, and have no hook.
-    if layer in subclass.__mro__ and (hook := vars(layer).get("__init_subclass__")):
-        hook.__func__(subclass)
-
-
-def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
+def generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `generate`, so that a rank that ends early shadows the others' collectives."""
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from zerograph import _torch
-from zerograph.capture.flash_attention import uses_flash_attention
+from zerograph.capture.adapter import Adapter
 from zerograph.config import Capture
 
 _FEWEST_BLOCKS = {"auto": 8, "blocks": 2, "model": math.inf}
@@ -29,8 +29,7 @@ class Role(enum.Enum):
 def choose_roles(model: nn.Module, capture: Capture) -> dict[nn.Module, Role]:
     """Find the eager parents, and the regions: their blocks and other children with parameters."""
     roles: dict[nn.Module, Role] = {}
-    if uses_flash_attention(model):
-        # Its mask is read on the host, which has to happen outside the blocks' graphs.
+    if Adapter.registered.needs_regions(model):
         capture = "blocks"
 
     def visit(module: nn.Module) -> None:

@@ -142,7 +142,8 @@ def _compile(
         )
         zero_state.find_shared_memory()
         sharded_tensor.adopt_masters(zero_state)
-        zero_state.guards += meta.guards(model)
+        for unfilled in meta.guards(model):
+            zero_state.add_guard(unfilled)
         settings: dict[str, Any] = {"config": config, "group": group}
         guard = ParameterSetGuard(
             model,
@@ -153,7 +154,7 @@ def _compile(
         if provisional:
             _provisional[zero_state] = guard
         if config.memory_limit is not None:
-            zero_state.memory_limit = MemoryLimit(zero_state)
+            zero_state.set_memory_limit(MemoryLimit(zero_state))
         watch_optimizers()
         watch_data_assignments()
         interrupts.install()

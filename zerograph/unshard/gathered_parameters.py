@@ -194,7 +194,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         # They may come from a set, whose order differs between the ranks.
         for parameter in sorted({id(p): p for p in map(current, self._params)}.values(), key=order):
             sharded = lookup(parameter) or unwrapped.get(id(parameter))
-            if sharded and sharded.spec.name in sharded.zero_state.reshaped:
+            if sharded and sharded.is_reshaped:
                 # Its spec is outdated until its model is compiled again.
                 sharded = None
             place: Any = sharded and (sharded.zero_state, sharded.index)
@@ -248,10 +248,10 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 )
             return False
 
-        zero_state.unsharded[param] = loan.whole
-        zero_state.guards.append(is_over)
-        self._undo.callback(zero_state.unsharded.pop, param)
-        self._undo.callback(lambda: zero_state.guards.remove(is_over))
+        zero_state.lend(param, loan.whole)
+        zero_state.add_guard(is_over)
+        self._undo.callback(zero_state.take_back, param)
+        self._undo.callback(zero_state.remove_guard, is_over)
 
     def _close(self) -> dict[GroupState, list[tuple[_Loan, Tensor, bool]]]:
         self._undo.close()

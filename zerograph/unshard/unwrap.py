@@ -54,7 +54,7 @@ def unwrap_model_for_generation(model: Model) -> Iterator[Model]:
                 whole = zero_state.sharder.unsharded(master, spec, spec.dtype)
                 if spec.model_parallel is not None:
                     whole = spec.model_parallel.for_forward(whole)
-                zero_state.unsharded[param] = lend(whole, master, spec.name, _BLOCK)
+                zero_state.lend(param, lend(whole, master, spec.name, _BLOCK))
         with _plain(module, zero_state):
             for copy in zero_state.unsharded.values():
                 _torch.watch_for_writes(_torch.local_tensor(copy))
@@ -95,7 +95,7 @@ def _plain(model: nn.Module, zero_state: ZeroState) -> Iterator[None]:
 
 
 def _leave(zero_state: ZeroState, *, together: bool) -> None:
-    copies, zero_state.unsharded = zero_state.unsharded, {}
+    copies = {param: zero_state.take_back(param) for param in list(zero_state.unsharded)}
     for param, copy in copies.items():
         zero_state.params[param].requires_grad_(copy.requires_grad)
     zero_state.invalidate()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.modules import uninstalled
 from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import CheckpointError
 from zerograph.state import ZeroState
@@ -19,10 +20,7 @@ from zerograph.state import ZeroState
 _CALL = "save_pretrained"
 
 
-def with_whole_weights(
-    save_pretrained: Callable[..., Any],
-    uninstalled: Callable[[nn.Module], contextlib.AbstractContextManager[None]],
-) -> Callable[..., Any]:
+def with_whole_weights(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the method, so that the first rank runs it on a plain model in host memory."""
 
     @functools.wraps(save_pretrained)

@@ -13,10 +13,11 @@ import sys
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from zerograph import _torch
 
+_LIBRARY = "transformers.cache_utils"
 _INDEX = "layer_idx"
 # The methods that use the index for nothing but finding the layer.
 _METHODS = (
@@ -26,16 +27,29 @@ _METHODS = (
 )
 
 
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """Yield the tensors of a forward's output, with those in the layers of a cache."""
+    for leaf in _torch.tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif _is_cache(leaf):
+            layers = vars(leaf).get("layers", ())
+            yield from tensors_in([*vars(leaf).values(), *map(vars, layers)])
+
+
+def _is_cache(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get(_LIBRARY), "Cache", ()))
+
+
 @contextlib.contextmanager
 def bound_to_block(block: nn.Module, arguments: Iterable[Any]) -> Iterator[None]:
     """Bind the caches among a block's arguments to its layer, for the time of its call."""
-    library = sys.modules.get("transformers.cache_utils")
-    caches = [a for a in arguments if isinstance(a, library.Cache)] if library else []
+    caches = list(filter(_is_cache, arguments))
     indices = {vars(m)[_INDEX] for m in block.modules() if _INDEX in vars(m)} if caches else set()
     with contextlib.ExitStack() as undo:
         if len(indices) == 1 and isinstance(index := indices.pop(), int):
             for cache in caches:
-                _bind(cache, index, library, undo)
+                _bind(cache, index, sys.modules[_LIBRARY], undo)
         yield
 
 

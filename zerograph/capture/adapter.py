@@ -1,0 +1,65 @@
+"""The interface through which capture reaches the code that knows a library of models."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from zerograph import _torch
+
+
+class Adapter:
+    """Fits a library's models to capture. Each compiled model has an instance.
+
+    This base class knows no library. `import zerograph` registers the subclass in `zerograph.hf`.
+    """
+
+    registered: ClassVar[type["Adapter"]]
+
+    @classmethod
+    def register(cls) -> None:
+        """Use this class for all models that are compiled from now on."""
+        Adapter.registered = cls
+
+    @staticmethod
+    def needs_regions(model: nn.Module) -> bool:
+        """Whether each block must be captured by itself, however few blocks the model has."""
+        return False
+
+    @staticmethod
+    def members(base: type) -> dict[str, Any]:
+        """Return the attributes that the compiled subclass of a module class gets, by name."""
+        return {}
+
+    @staticmethod
+    def finish_subclass(subclass: type) -> None:
+        """Adjust the compiled subclass of a module class, which has just been created."""
+
+    @staticmethod
+    def tensors_in(output: Any) -> Iterator[Tensor]:
+        """Yield the tensors that a forward's output holds."""
+        return (leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor))
+
+    def install(self, module: nn.Module) -> None:
+        """Adjust a module as it becomes part of the compiled model."""
+
+    def begin_forward(self) -> None:
+        """Note that an outermost forward begins, which is no recomputation."""
+
+    @contextlib.contextmanager
+    def around_region(
+        self, region: nn.Module, kind: type, args: Any, kwargs: Any
+    ) -> Iterator[tuple[Any, Any]]:
+        """Wrap the call of a region whose own class is `kind`, and yield the arguments to use."""
+        yield args, kwargs
+
+    def arguments_to_repeat(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Return arguments for one more call of a region, which leave no trace in the given ones.
+
+        Call this before the region has run, and again on the result for each repetition.
+        """
+        return args, kwargs
+
+
+Adapter.register()

@@ -1,0 +1,73 @@
+"""`ForwardContext`, which holds what belongs to one outermost forward of a model."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+@dataclasses.dataclass(eq=False)
+class ForwardContext:
+    """One outermost forward, or a checkpoint's recomputation of a part of one.
+
+    A context stays in `ZeroState.context` until the next one begins, since a recomputation must run
+    as its forward did. Dynamo reads only `is_running`, so a new context fails no guard.
+
+    Attributes:
+        is_eager: Whether no code is captured.
+        input_casts: The torch function mode for inputs of another dtype, once one has needed it.
+        recomputes_region: Whether this is the recomputation of a region.
+        loss_chunking: The torch function mode around a root's forward that is not captured itself.
+        threads: The threads that run the forward. To all others, the parameters stay sharded.
+    """
+
+    is_eager: bool = False
+    input_casts: Any = None
+    recomputes_region: bool = False
+    loss_chunking: Any = None
+    is_running: bool = False
+    threads: set[int] = dataclasses.field(default_factory=set)
+    _label: str | None = None
+
+    def for_recomputation(self, *, of_region: bool) -> "ForwardContext":
+        """Return the context in which a checkpoint repeats a part of this forward."""
+        return dataclasses.replace(self, recomputes_region=of_region, threads=set())
+
+    @contextlib.contextmanager
+    def running(self, label: str) -> Iterator[None]:
+        """Run the forward of the module with this label, on the calling thread."""
+        self.is_running, self._label = True, label
+        self.admit_thread()
+        try:
+            yield
+        finally:
+            self.is_running = False
+
+    def admit_thread(self) -> None:
+        """Count the calling thread as part of the forward."""
+        self.threads.add(threading.get_ident())
+
+    @contextlib.contextmanager
+    def in_region(self, label: str) -> Iterator[None]:
+        """Run the region with this label."""
+        outer, self._label = self._label, label
+        try:
+            yield
+        finally:
+            self._label = outer
+
+    def take_label(self) -> str | None:
+        """Return the running module's label for the compile log, which names each call once."""
+        label, self._label = self._label, None
+        return label
+
+    @contextlib.contextmanager
+    def chunking_loss(self, mode: Any) -> Iterator[None]:
+        """Run the root's eager code under this torch function mode."""
+        self.loss_chunking = mode
+        try:
+            with mode:
+                yield
+        finally:
+            self.loss_chunking = None
