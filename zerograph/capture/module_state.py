@@ -13,13 +13,13 @@ from torch.nn.utils import parametrize
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.backend import Frames
-from zerograph.capture.chunked_loss import summed_loss
 from zerograph.capture.input_casts import InputCasts, casts_for
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
 from zerograph.config import DTYPES
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.forward_context import ForwardContext
+from zerograph.passes.loss_op import summed_loss
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
 from zerograph.schedule.plan import Level
 from zerograph.state import ShardedParam, ZeroState, lookup

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.backend import Frames
-from zerograph.capture.markers import READ
 from zerograph.capture.module_state import (
     ModuleState,
     ParameterSetGuard,
@@ -31,6 +30,7 @@ from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.forward_context import ForwardContext
 from zerograph.offload.storage_tiers import KINDS, folder_of
+from zerograph.passes.markers import READ
 from zerograph.quantized.modules import attribute_for, pack_entries
 from zerograph.state import ZeroState, lookup
 
