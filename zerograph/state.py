@@ -160,10 +160,6 @@ class ZeroState:
         """Whether an outermost forward is running, on any thread."""
         return self.context.is_running
 
-    @property
-    def recomputes_region(self) -> bool:
-        return self.context.recomputes_region
-
     def set_context(self, context: ForwardContext, micro_batch: Pausable | None) -> None:
         """Begin a forward, or switch to that of another micro-batch under `accumulate`."""
         self.context, self.micro_batch = context, micro_batch
@@ -263,7 +259,7 @@ class ZeroState:
 
     def scale_gradients_by(self, factor: Callable[[], float]) -> None:
         """Multiply each backward's gradients by what this method returns then."""
-        self.runtime.handles.missing_scale = weakref.WeakMethod(factor)
+        self.runtime.handles.scale_by(factor)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Postpone the reductions that the plan has room for, until a backward outside."""
@@ -278,11 +274,8 @@ class ZeroState:
         """Say that the block's forward and backward are those of a group of micro-batches."""
         if micro_batches > 1:
             self.planner.make_room_for_sums()
-        self.runtime.micro_batches = micro_batches
-        try:
+        with self.runtime.shared_by(micro_batches):
             yield
-        finally:
-            self.runtime.micro_batches = 1
 
     @property
     def group_size(self) -> int:
@@ -318,12 +311,7 @@ class ZeroState:
 
     def begin_unwrap(self) -> None:
         """Release the gathered weights, and make the backwards of earlier forwards raise."""
-        self.runtime.unwraps += 1
-        if self.runtime.plan.kept:
-            # The buffers of kept units would hold the model a second time.
-            self.runtime.free_buffers()
-        else:
-            self.runtime.reset()
+        self.runtime.begin_unwrap()
 
     def offload_states(self, kinds: Sequence[str], tier: Tier, folder: files.Folder) -> None:
         """Move these kinds of state off the device, until `reload_states` or their next use."""
@@ -385,7 +373,8 @@ class ZeroState:
                 self.sharded_params[param].widen()
             self.sharded_params[param].handle = runtime.handles.of(param)
         if trainable != runtime.trainable:
-            runtime.reducer.trainable = self.planner.trainable = trainable
+            runtime.set_trainable(trainable)
+            self.planner.set_trainable(trainable)
 
     def find_shared_memory(self) -> None:
         """Note which masters have the same elements as another."""

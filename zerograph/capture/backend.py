@@ -12,10 +12,9 @@ import torch
 from torch import fx
 
 from zerograph import _torch
-from zerograph.capture.flash_attention import RowFinder
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import return_inputs_of_heads, with_promises
-from zerograph.capture.loss_chunking import LossChunking, chunking_losses_of
+from zerograph.capture.loss_chunking import chunking_losses_of
 from zerograph.capture.lowering import KernelCache
 from zerograph.capture.output_hooks import InnerOutputs
 from zerograph.config import Backend
@@ -74,7 +73,7 @@ class _CompiledGraph:
             zero_state.planner.measure(segments, self._outputs)
             return segments
 
-        recomputed = self.direction == "forward" and zero_state.recomputes_region
+        recomputed = self.direction == "forward" and zero_state.context.recomputes_region
         return zero_state.segments.get((self, dead, accumulates), params, recomputed, cut)
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
@@ -255,18 +254,10 @@ class Frames:
         most_graphs: How many one piece of code may need. Library code, such as a decorator's
             wrapper, is shared by many modules and models, and a region that computes with its
             own number shares no graph with the others.
-        is_off: Whether the latest forward, and so its recomputation, runs eagerly.
-        loss_chunking: The mode around a root's forward that is not captured itself.
-        input_casts: The mode around every forward and recomputation, once an input has needed it.
-        row_finder: Prepares the blocks' masks for flash attention.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
         self.most_graphs = max(64, 8 * regions)
-        self.is_off = False
-        self.loss_chunking: LossChunking | None = None
-        self.input_casts: InputCasts | None = None
-        self.row_finder = RowFinder()
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
@@ -279,7 +270,7 @@ class Frames:
     ) -> Callable[..., Any]:
         """A compiled copy of the function, whose graphs are for this user alone."""
         # Dynamo's guards notice neither such a hook nor which modules it picks out.
-        if self.is_off or _torch.has_global_module_hooks():
+        if _torch.has_global_module_hooks():
             return function  # type: ignore[no-any-return]
         key = function, user, level, lazy_logits
         if key not in self._compiled:

@@ -87,6 +87,9 @@ class Planner:
         scheduler.planned(scheduler.guess("forward"))
         scheduler.planned(scheduler.guess("backward"))
 
+    def set_trainable(self, trainable: frozenset[int]) -> None:
+        self.trainable = trainable
+
     def plan(self, coalescing: bool = False) -> Plan:
         """The plan for the budget, the trainable parameters, and the graphs seen so far."""
         return self.scheduler(coalescing).plan

@@ -136,6 +136,27 @@ class Runtime:
     def is_postponing(self) -> bool:
         return self.reducer.postponing
 
+    def set_trainable(self, trainable: frozenset[int]) -> None:
+        self.reducer.trainable = trainable
+
+    @contextlib.contextmanager
+    def shared_by(self, micro_batches: int) -> Iterator[None]:
+        """Count the block's forward and backward as those of so many micro-batches."""
+        self.micro_batches = micro_batches
+        try:
+            yield
+        finally:
+            self.micro_batches = 1
+
+    def begin_unwrap(self) -> None:
+        """Release the gathered weights, and make the backwards of earlier forwards raise."""
+        self.unwraps += 1
+        if self.plan.kept:
+            # The buffers of kept units would hold the model a second time.
+            self.free_buffers()
+        else:
+            self.reset()
+
     @contextlib.contextmanager
     def forward(self, doing: str, *, training: bool) -> Iterator[None]:
         """Wrap an outermost forward, or several that belong together, as in `generate`."""

@@ -155,6 +155,10 @@ class Handles:
                     self._incomplete = True
         return kept if self._group_state.weight else []
 
+    def scale_by(self, factor: Callable[[], float]) -> None:
+        """Multiply each backward's gradients by what this method returns then."""
+        self.missing_scale = weakref.WeakMethod(factor)
+
     def weight(self) -> float:
         """Return the factor on the running backward's gradients, from `join` and from an engine."""
         factor = None if self._reducer.in_autograd_grad else self.missing_scale()
