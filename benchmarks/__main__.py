@@ -23,7 +23,7 @@ import torch.distributed as dist
 from benchmarks import limits, nodes, offload, prediction, report, scale, startup, worker
 from benchmarks.contenders import CONTENDERS, Setting, available, suits
 from benchmarks.launch import can_isolate, launch
-from benchmarks.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
+from benchmarks.workloads import DEFAULT_WORKLOADS, SPEED_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
     *("speed", "traffic", "window", "prediction", "negotiation", "update", "muon", "agreement"),
@@ -31,6 +31,7 @@ ON_CPUS = (
 )
 ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "offload", "zenflow")
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
+MEASURES += ("preferences",)  # the second half of "limits"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, help="the micro-batch, in place of each workload's")
     add("--seq", type=int, help="the sequence length, in place of each workload's")
     add("--rounds", type=int, default=9, help="timed steps for each contender")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
+    add("--workloads", nargs="+", choices=SPEED_WORKLOADS, default=DEFAULT_WORKLOADS)
     add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--measure", nargs="+", choices=MEASURES, help="default: by the device")
     add("--nvme-path", default=tempfile.gettempdir(), help="for offload's files and checkpoints")
@@ -161,7 +162,11 @@ def measure_part(
             peaks = {name: run("memory", "accumulate", contender=name) for name in peers}
             return {"peak_resident_bytes": peaks}
         case "limits":
-            return {"limits": report.compare(run("limits", "long"), None)["contenders"]}
+            curve = report.compare(run("limits", "long"), None)["contenders"]
+            return {"limits": curve} | measure_part("preferences", run, arguments, names, ranks)
+        case "preferences":
+            # Its loss is a difference of long sums, which keeps their rounding errors.
+            return {measure: report.compare(run(measure, measure), 0.1 if arguments.bf16 else 2e-3)}
         case "longest":
             cases = limits.SEQUENCE_CASES
             return {"longest": {case: run("longest", "long", contender=case) for case in cases}}
@@ -239,7 +244,8 @@ def main() -> None:
     if "limits" in results:
         limits.draw_curve(results["limits"], arguments.out / "limits.png")
     note(f"Wrote the results to {arguments.out}/")
-    if not all(summary.get("losses_agree", True) for summary in results["speed"].values()):
+    summaries = *results["speed"].values(), results.get("preferences", {})
+    if not all(summary.get("losses_agree", True) for summary in summaries):
         raise SystemExit("The contenders' losses disagree, so the timings compare different work.")
     if not results.get("muon", {}).get("weights_agree", True):
         raise SystemExit("The two Muons' weights differ, so the timings compare different work.")

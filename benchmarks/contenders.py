@@ -63,12 +63,16 @@ def build(name: str, model: Any, setting: Setting) -> Step:
         builders["transformers"] = _transformers
         step = builders[name](model, setting)
     if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", "limit"):
-        # Else Dynamo gives up on Hugging Face's checkpoints, and the blocks run eagerly.
-        return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(step)
+        return compiling_checkpoints(step)
     return step
 
 
-def _adamw(parameters: Any) -> torch.optim.AdamW:
+def compiling_checkpoints(step: Step) -> Step:
+    """Without this, Dynamo gives up on Hugging Face's checkpoints, and the blocks run eagerly."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(step)
+
+
+def adamw(parameters: Any) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, lr=1e-4, fused=True)
 
 
@@ -87,7 +91,7 @@ def _accumulate(model: Any, batches: list[Tensor], no_sync: Any = contextlib.nul
 
 
 def _plain_loop(model: Any, no_sync: Any, optimizer: Any = None) -> Step:
-    optimizer = optimizer or _adamw(_trainable(model))
+    optimizer = optimizer or adamw(_trainable(model))
 
     def step(batches: list[Tensor]) -> Tensor:
         loss = _accumulate(model, batches, no_sync)
@@ -103,7 +107,7 @@ def _transformers(model: Any, setting: Setting) -> Step:
     groups = defaultdict(list)
     for parameter in _trainable(model):
         groups[parameter.device_mesh].append(parameter)
-    optimizer = _adamw([{"params": parameters} for parameters in groups.values()])
+    optimizer = adamw([{"params": parameters} for parameters in groups.values()])
     return _plain_loop(model, contextlib.nullcontext, optimizer)
 
 
@@ -125,7 +129,7 @@ def _zerograph(model: Any, setting: Setting) -> Step:
     import zerograph
 
     zerograph.compile(model, zerograph.Config(**zerograph_config(setting)))
-    optimizer = _adamw(_trainable(model))
+    optimizer = adamw(_trainable(model))
     if setting.wraps or setting.workload.offload:
         optimizer = zerograph.Optimizer(model, optimizer)
     if not setting.workload.by_layer:
@@ -142,7 +146,7 @@ def _zerograph(model: Any, setting: Setting) -> Step:
     return step
 
 
-def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
+def shard_with_fsdp2(name: str, model: Any, setting: Setting) -> None:
     from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -168,12 +172,16 @@ def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
             # comes last, since only the forward of the class that FSDP2 has just made checkpoints.
             block.forward = torch.compile(block.forward)
     fully_shard(model, **options)
+    if name in EXPERTS and setting.device.type == "cpu":
+        expert.use_pairwise_transport([*blocks, model])
+
+
+def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
+    shard_with_fsdp2(name, model, setting)
     if name == "fsdp2-expert":
         expert.compile_loss(model)
     elif name == "fsdp2-expert-chunked":
         expert.chunk_loss(model, setting.device)
-    if name in EXPERTS and setting.device.type == "cpu":
-        expert.use_pairwise_transport([*blocks, model])
 
     def set_last(last: bool) -> None:
         model.set_requires_gradient_sync(last)
@@ -221,7 +229,7 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
         # It refuses no_sync at stage 3, but can keep the weights from forward to backward.
         del config["zero_optimization"]["stage3_max_live_parameters"]
         del config["zero_optimization"]["stage3_max_reuse_distance"]
-    optimizer = _adamw(_trainable(model.to(setting.device)))
+    optimizer = adamw(_trainable(model.to(setting.device)))
     if setting.options.get("offload_optimizer"):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
@@ -255,7 +263,7 @@ def _limit(model: Any, setting: Setting) -> Step:
         return tensor.detach().view(-1)[: tensor.numel() // dist.get_world_size()]
 
     shares = {parameter: share(parameter) for parameter in _trainable(model)}
-    optimizer = _adamw(shares.values())
+    optimizer = adamw(shares.values())
 
     def step(batches: list[Tensor]) -> Tensor:
         loss = _accumulate(model, batches)

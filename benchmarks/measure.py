@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import gc
+import multiprocessing
+import os
 import resource
 import shutil
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,11 +30,17 @@ class Runner:
     """One contender, and what its steps took."""
 
     def __init__(
-        self, name: str, model_name: str | None, setting: Setting, link: str | None = None
+        self,
+        name: str,
+        model_name: str | None,
+        setting: Setting,
+        link: str | None = None,
+        build: Callable[[str, Any, Setting], Step] = contenders.build,
     ) -> None:
         """`link` is a network device that is ours alone, on which to count the bytes."""
         self.setting = setting
         self.link = link
+        self.has_limit = _has_limit(name, setting)
         self.seconds: list[float] = []
         self.losses: list[float] = []
         self.sent_bytes: list[float] = []
@@ -43,7 +52,7 @@ class Runner:
         self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
         meet(setting.device)
         start = time.perf_counter()
-        self._step: Step = contenders.build(name, model, setting)
+        self._step: Step = build(name, model, setting)
         meet(setting.device)
         self.wrapping_seconds = time.perf_counter() - start
         self._held_bytes += self._live_bytes() - before
@@ -93,6 +102,12 @@ class Runner:
             result["peak_gpu_bytes"] = result["peak_tensor_bytes"]
         return result
 
+    def plan(self) -> dict[str, Any]:
+        """What zerograph has chosen for the latest step."""
+        import zerograph
+
+        return zerograph.explain(self.model).to_dict()["plan"]
+
     def _live_bytes(self) -> int:
         gc.collect()
         return allocator.live_bytes(self.setting.device)
@@ -105,16 +120,59 @@ class Runner:
         return int(line.partition(":")[2].split()[8])
 
 
+class RunnerApart:
+    """A `Runner` in a child process of each rank, which has a process group of its own.
+
+    A `memory_limit` counts all tensors of its process, and holds for all of that process's models.
+    """
+
+    _in_child: Runner
+
+    def __init__(self, name: str, model_name: str | None, setting: Setting, *more: Any) -> None:
+        prefixes = [f"runner {time.time_ns()}"]
+        dist.broadcast_object_list(prefixes)
+        group = prefixes[0], dist.get_backend(), dist.get_rank(), dist.get_world_size()
+        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._child.submit(self._start, *group, name, model_name, setting, *more).result()
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args: self._child.submit(self._call, method, *args).result()
+
+    @classmethod
+    def _start(cls, prefix: str, backend: str, rank: int, size: int, *arguments: Any) -> None:
+        if (device := arguments[2].device).type == "cuda":
+            torch.cuda.set_device(device)
+        parents = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = dist.PrefixStore(prefix, parents)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        cls._in_child = Runner(*arguments)
+
+    @classmethod
+    def _call(cls, method: str, *args: Any) -> Any:
+        return getattr(cls._in_child, method)(*args)
+
+
+def _has_limit(name: str, setting: Setting) -> bool:
+    return name == "zerograph" and bool(contenders.zerograph_config(setting).get("memory_limit"))
+
+
+def runner_for(name: str, model: str | None, setting: Setting, *more: Any) -> Runner | RunnerApart:
+    """Start a contender that is to be stepped in turn with others. The arguments are `Runner`'s."""
+    return (RunnerApart if _has_limit(name, setting) else Runner)(name, model, setting, *more)
+
+
 def speed(
     names: Sequence[str], model: str | None, setting: Setting, rounds: int, isolated: bool
 ) -> dict[str, Any]:
     link = "lo" if isolated else None
-    return in_turn({name: Runner(name, model, setting, link) for name in names}, rounds)
+    return in_turn({name: runner_for(name, model, setting, link) for name in names}, rounds)
 
 
-def in_turn(runners: Mapping[str, Runner], rounds: int) -> dict[str, Any]:
+def in_turn(runners: Mapping[str, Runner | RunnerApart], rounds: int) -> dict[str, Any]:
     """Keep all contenders alive and step them in turn, so that drift hits them alike."""
     order = list(runners.values())
+    if any(isinstance(runner, Runner) and runner.has_limit for runner in order):
+        raise ValueError("A limit would count the other contenders' tensors. Use `runner_for`.")
     # Only once all are built: starting one peer changes globals that Dynamo guards on.
     for runner in order:
         runner.warm_up()

@@ -68,8 +68,11 @@ def compare(
 def print_tables(report: dict[str, Any]) -> None:
     console = Console()
     further = {title: {"contenders": report[k]} for k, title in _FURTHER.items() if k in report}
+    if "preferences" in report:
+        further["preferences, beside the expert with checkpointing"] = report["preferences"]
     for name, summary in (report["speed"] | further).items():
         columns = "contender", "step (s)", "tokens/s", "ratio", "range", "sent", "peak (MiB)"
+        columns += ("limit",)
         rows = [
             (
                 contender,
@@ -79,6 +82,7 @@ def print_tables(report: dict[str, Any]) -> None:
                 "{:.2f}-{:.2f}".format(*result["ratio_range"]) if "ratio" in result else "",
                 f"{result['model_sizes_sent']:.2f}" if "model_sizes_sent" in result else "",
                 f"{result['peak_tensor_bytes'] / 2**20:.0f}",
+                f"{result['limit_bytes'] / 2**20:.0f}" if result.get("limit_bytes") else "",
             )
             for contender, result in summary["contenders"].items()
         ]

@@ -48,6 +48,8 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             return measure.speed(job["contenders"], model, setting, rounds, job["isolated"])
         case "limits":
             return module("limits").curve(model, setting, rounds)
+        case "preferences":
+            return module("preferences").compare(model, setting, rounds)
         case "longest":
             return module("limits").longest_sequence(job["contender"], model, setting)
         case "link":

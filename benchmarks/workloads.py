@@ -58,6 +58,8 @@ WORKLOADS = {
     "lora": Workload(batch=1, sequence=128, micro_steps=4, checkpointing=True, lora=True),
     "long": _LONG,
     "long-checkpointing": replace(_LONG, checkpointing=True),
+    # A chosen and a rejected row. `preferences.py` has the step.
+    "preferences": replace(_LONG, sequence=768),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
     "narrow": Workload(batch=2, sequence=256, micro_steps=1, shape="narrow"),
     # For the two hosts, which run in bf16. A CPU without such instructions is very slow at that.
@@ -70,7 +72,8 @@ WORKLOADS = {
 }
 # These need a GPU or belong to one measurement, and run only when they are asked for.
 _ON_REQUEST = "1b", "1b-of-8", "1b-offload", "narrow", "few-tokens"
-DEFAULT_WORKLOADS = [name for name in WORKLOADS if name not in _ON_REQUEST]
+SPEED_WORKLOADS = [name for name in WORKLOADS if name != "preferences"]
+DEFAULT_WORKLOADS = [name for name in SPEED_WORKLOADS if name not in _ON_REQUEST]
 
 
 def model_config(name: str | None, shape: str = "small") -> Any:
