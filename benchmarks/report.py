@@ -66,7 +66,7 @@ def compare(
 
 
 def print_tables(report: dict[str, Any]) -> None:
-    console = Console()
+    console = Console(width=max(100, Console().width))
     further = {title: {"contenders": report[k]} for k, title in _FURTHER.items() if k in report}
     if "preferences" in report:
         further["preferences, beside the expert with checkpointing"] = report["preferences"]
