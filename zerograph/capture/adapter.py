@@ -1,7 +1,7 @@
 """The interface through which capture reaches the code that knows a library of models."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -28,21 +28,16 @@ class Adapter:
         return False
 
     @staticmethod
-    def members(base: type) -> dict[str, Any]:
-        """Return the attributes that the compiled subclass of a module class gets, by name."""
-        return {}
-
-    @staticmethod
-    def finish_subclass(subclass: type) -> None:
-        """Adjust the compiled subclass of a module class, which has just been created."""
+    def finish_subclass(subclass: type, base: type, *, has_limit: bool) -> None:
+        """Adjust the class that the modules of class `base` get in a compiled model."""
 
     @staticmethod
     def tensors_in(output: Any) -> Iterator[Tensor]:
         """Yield the tensors that a forward's output holds."""
         return (leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor))
 
-    def install(self, module: nn.Module) -> None:
-        """Adjust a module as it becomes part of the compiled model."""
+    def install(self, model: nn.Module, planned: Iterable[nn.Module]) -> None:
+        """Adjust a model as it is compiled. A memory plan recomputes the `planned` blocks."""
 
     def begin_forward(self) -> None:
         """Note that an outermost forward begins, which is no recomputation."""
@@ -54,10 +49,10 @@ class Adapter:
         """Wrap the call of a region whose own class is `kind`, and yield the arguments to use."""
         yield args, kwargs
 
-    def arguments_to_repeat(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def arguments_to_repeat(self, region: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Return arguments for one more call of a region, which leave no trace in the given ones.
 
-        Call this before the region has run, and again on the result for each repetition.
+        Call this before the region has run, and again on the result before each repetition.
         """
         return args, kwargs
 

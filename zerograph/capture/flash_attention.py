@@ -86,7 +86,7 @@ class RowFinder:
         return any(map(_asks_for_flash_attention, self._configs[block]))
 
     def _with_rows(self, is_one_row: bool, name: str, value: Any) -> Any:
-        if type(value) is not Tensor or value.is_floating_point():
+        if type(value) is not Tensor or value.is_floating_point() or hasattr(value, _ROWS):
             return value
         find: Callable[[Tensor], _Rows]
         if "mask" in name and value.dim() == 2:

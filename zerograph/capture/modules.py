@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from zerograph.capture.module_state import (
     call_module,
     sees_weights,
 )
+from zerograph.capture.recomputation import find_stacks
 from zerograph.capture.regions import Role, choose_roles
 from zerograph.capture.wrappers import refuse_ddp
 from zerograph.comm.sharder import require_own_shard
@@ -65,7 +67,8 @@ def install(
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
-    adapter = Adapter.registered()
+    adapter, has_limit = Adapter.registered(), zero_state.config.memory_limit is not None
+    adapter.install(model, (block for stack in find_stacks(roles) for block in stack))
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
@@ -77,7 +80,6 @@ def install(
             own = table.in_place
         # Undoes `module.compile()`: the whole model is compiled now.
         vars(module).pop("_compiled_call_impl", None)
-        adapter.install(module)
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
         vars(module)["_zerograph"] = (_ProvisionalState if provisional else ModuleState)(
@@ -85,7 +87,9 @@ def install(
         )
         base = _torch.module_class_under_parametrizations(module)
         attributes = tuple((attribute_for(module, name), name) for name in own)
-        subclass = (_provisional_subclass if provisional else _subclass)(base, attributes)
+        subclass = (_provisional_subclass if provisional else _subclass)(
+            base, attributes, has_limit
+        )
         _torch.set_class_under_parametrizations(module, subclass)
         parameter_guard.modules.add(module)
 
@@ -311,7 +315,7 @@ def _weight_property(name: str) -> property:
 
 
 @functools.cache
-def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
+def _subclass(base: Any, attributes: tuple[tuple[str, str], ...], has_limit: bool) -> Any:
     """One class for all modules of a kind, so that one graph serves them all.
 
     Each of the attributes is given with the name of the parameter that it reads.
@@ -352,7 +356,6 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
         _torch.skip_frame(method.__code__)
     members = {
         **{attribute: _weight_property(name) for attribute, name in attributes},
-        **Adapter.registered.members(base),
         "__init__": initialize,
         "forward": forward,
         "_zerograph_forward": forward,
@@ -361,9 +364,11 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
     }
+    if inspect.isfunction(generate := inspect.getattr_static(base, "generate", None)):
+        members["generate"] = _generating_together(generate)
     mixin = _ShardedRecurrent if issubclass(base, nn.RNNBase) else _Sharded
     subclass = type(base)(base.__name__, (mixin, base), members)
-    Adapter.registered.finish_subclass(subclass)
+    Adapter.registered.finish_subclass(subclass, base, has_limit=has_limit)
     return subclass
 
 
@@ -385,10 +390,12 @@ class _EqualToBase(type):
 
 
 @functools.cache
-def _provisional_subclass(base: Any, attributes: tuple[tuple[str, str], ...]) -> Any:
+def _provisional_subclass(
+    base: Any, attributes: tuple[tuple[str, str], ...], has_limit: bool
+) -> Any:
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass = type(_EqualToBase.__name__, (_EqualToBase, type(base)), {})
-    bases = (_subclass(base, attributes),)
+    bases = (_subclass(base, attributes, has_limit),)
     return metaclass(base.__name__, bases, {**members, "_zerograph_base": base, "_equal_to": base})
 
 
@@ -408,7 +415,7 @@ def _named_weights(
                 yield path + ("." if path else "") + name, getattr(member, name)
 
 
-def generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
+def _generating_together(generate: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `generate`, so that a rank that ends early shadows the others' collectives."""
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:

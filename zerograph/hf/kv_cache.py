@@ -7,6 +7,7 @@ the number. Any other index takes the cache's own method, with the usual guard.
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -45,12 +46,47 @@ def _is_cache(value: Any) -> bool:
 def bound_to_block(block: nn.Module, arguments: Iterable[Any]) -> Iterator[None]:
     """Bind the caches among a block's arguments to its layer, for the time of its call."""
     caches = list(filter(_is_cache, arguments))
-    indices = {vars(m)[_INDEX] for m in block.modules() if _INDEX in vars(m)} if caches else set()
     with contextlib.ExitStack() as undo:
-        if len(indices) == 1 and isinstance(index := indices.pop(), int):
+        if caches and (index := _layer_index(block)) is not None:
             for cache in caches:
                 _bind(cache, index, sys.modules[_LIBRARY], undo)
         yield
+
+
+def fork_for_block(block: nn.Module, value: Any) -> Any:
+    """Return a copy of a cache, which the block can update by itself. Return all else as it is.
+
+    The copy shares all tensors but those that the block would edit in place, as in a static cache.
+    """
+    if not _is_cache(value):
+        return value
+    library, index = sys.modules[_LIBRARY], _layer_index(block)
+    appending = library.DynamicLayer, library.DynamicSlidingWindowLayer
+
+    def forked(owner: Any, clones: bool) -> Any:
+        twin = copy.copy(owner)
+        for name, member in vars(owner).items():
+            if isinstance(member, _LayerMethod):
+                delattr(twin, name)
+            elif _is_cache(member):
+                vars(twin)[name] = fork_for_block(block, member)
+            elif name == "layers":
+                twin.layers = [
+                    forked(layer, index in (None, place) and type(layer) not in appending)
+                    for place, layer in enumerate(member)
+                ]
+            else:
+                member = dict(member) if isinstance(member, _LayerFlags) else member
+                take = Tensor.clone if clones else lambda tensor: tensor
+                vars(twin)[name] = _torch.tree_map_only(Tensor, take, member)
+        return twin
+
+    return forked(value, clones=False)
+
+
+def _layer_index(block: nn.Module) -> int | None:
+    indices = {vars(module)[_INDEX] for module in block.modules() if _INDEX in vars(module)}
+    return index if len(indices) == 1 and isinstance(index := indices.pop(), int) else None
 
 
 def _bind(cache: Any, index: int, library: Any, undo: contextlib.ExitStack) -> None:
