@@ -16,8 +16,8 @@ from tests.ranks import on_ranks, slow
 from tests.standins import by_address
 from tests.standins import flash_attention as flash
 from tests.world import by_layer_loop, capture, plain_loop, whole
-from zerograph.capture import flash_attention
 from zerograph.capture.modules import module_state_of
+from zerograph.hf import flash_attention
 from zerograph.schedule.plan import Level
 
 BATCHES = "whole", "padded", "packed", "one row"

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from zerograph.capture.adapter import Adapter
-from zerograph.capture.flash_attention import RowFinder, uses_flash_attention
 from zerograph.hf import accelerate_prepare, gradient_checkpointing, kv_cache
+from zerograph.hf.flash_attention import RowFinder, uses_flash_attention
 from zerograph.hf.save_pretrained import with_whole_weights
 
 
