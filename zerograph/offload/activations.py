@@ -1,8 +1,9 @@
 """Keeps large saved tensors on the host between the forward and the backward."""
 
+import contextlib
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,15 @@ class ActivationOffloader:
         self._copy_engine, self._threshold = copy_engine, max(1, threshold)
         self._in_flight: deque[dict[int, _CopyToHost]] = deque()
         self._latest: Any = lambda: None
+
+    @contextlib.contextmanager
+    def offloading(self, enabled: bool) -> Iterator[None]:
+        """Offload what is saved during the block, or do not."""
+        before, self.enabled = self.enabled, enabled
+        try:
+            yield
+        finally:
+            self.enabled = before
 
     def offload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Start copying the large tensors, and return the list with the copies in their places."""
