@@ -27,12 +27,12 @@ from zerograph.errors import (
     ZerographError,
 )
 from zerograph.hf.adapter import HuggingFaceAdapter
+from zerograph.hf.named_parameters import named_full_parameters
 from zerograph.init.compile import compile
 from zerograph.init.context import Init
 from zerograph.moe.layer import MoE
 from zerograph.optim.optimizer import Optimizer
 from zerograph.unshard.gathered_parameters import GatheredParameters
-from zerograph.unshard.named_parameters import named_full_parameters
 from zerograph.unshard.state_dict import full_state_dict
 from zerograph.unshard.unwrap import unwrap_model_for_generation
 

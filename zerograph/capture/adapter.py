@@ -1,4 +1,4 @@
-"""The interface through which capture reaches the code that knows a library of models."""
+"""The interface through which the other packages reach the code that knows a library's models."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -7,20 +7,33 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.config import Config
 
 
 class Adapter:
-    """Fits a library's models to capture. Each compiled model has an instance.
+    """Fits a library's models to zerograph. Each compiled model has an instance.
 
     This base class knows no library. `import zerograph` registers the subclass in `zerograph.hf`.
     """
 
     registered: ClassVar[type["Adapter"]]
+    # The packages whose forwards share no global, and those whose hooks share none either.
+    packages: ClassVar[tuple[str, ...]] = ()
+    packages_with_hooks: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def register(cls) -> None:
         """Use this class for all models that are compiled from now on."""
         Adapter.registered = cls
+
+    @staticmethod
+    def take_over_layout(model: nn.Module, config: Config, group: Any) -> tuple[Config, Any]:
+        """Undo a library's own sharding, and return the config and the group to compile with."""
+        return config, group
+
+    @staticmethod
+    def describe_export(model: nn.Module) -> Any:
+        """Return the `Description` of the files in which a library saves the model, if one does."""
 
     @staticmethod
     def needs_regions(model: nn.Module) -> bool:

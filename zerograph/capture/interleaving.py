@@ -105,11 +105,11 @@ class MicroBatch:
         self.thread_state: Any = None
         self.context: ForwardContext | None = None
         self.put_off: list[Callable[[], object]] = []
-        # Of torch's default generators, and of the others. `None` stands for the script's own.
+        # The states of torch's default generators and of the others. `None` is the script's stream.
         self.stream: Stream | None = None
         self.first_stream: Stream = []
         self.other_stream: Stream | None = None
-        # Its part of autograd's graph.
+        # The autograd nodes that it has created.
         self.nodes: list[Any] = []
         # The bracket of the group's forward, which the first micro-batch opens.
         self.opens: contextlib.ExitStack | None = None
@@ -218,7 +218,7 @@ class Interleaver:
                 "micro-batches have yet to use. Pass group_size=1 to accumulate, which runs them "
                 "in turn."
             )
-        # Those before it must not see its changes, so these wait until it goes on.
+        # The earlier micro-batches must not see its changes, which so wait until it goes on.
         if changes:
             attributes.assign({place: change.old for place, change in changes.items()})
             values = {place: change.new for place, change in changes.items()}
@@ -254,7 +254,7 @@ class Interleaver:
 
         def resume(position: int, tables: list[int] | None, is_late: bool) -> None:
             each = group[position]
-            # As in the plain loop, it finds what those before it have left.
+            # As in the plain loop, a micro-batch finds the attributes that earlier ones assigned.
             for earlier in reversed(group[:position] if self._originals else ()):
                 each.assigned = earlier.assigned | each.assigned
             attributes.assign(each.assigned)

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from zerograph.capture.adapter import Adapter
+
 _LIBRARIES = sys.stdlib_module_names | {
     *("torch", "torchao", "bitsandbytes", "flash_attn", "liger_kernel", "zerograph"),
-    *("accelerate", "diffusers", "huggingface_hub", "kernels", "peft", "transformers", "trl"),
     "typing_extensions",
 }
 # The hub's kernels are imported from such a folder under a new name. The hub wants them pure.
@@ -54,4 +55,5 @@ def script_methods(owners: Iterable[Any]) -> Iterator[str]:
 
 
 def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    package = (module or "").partition(".")[0]
+    return package in _LIBRARIES or package in Adapter.registered.packages

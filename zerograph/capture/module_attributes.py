@@ -50,7 +50,7 @@ class ModuleAttributes:
             add(name, (value for key, value in dicts.items() if key.startswith("_forward")))
             add(name, [vars(own["config"])] if hasattr(own.get("config"), "__dict__") else [])
         self._known = list(map(dict, self._tables))
-        # These views follow their tables, which must so be changed in place.
+        # These dict views follow their tables, so a table must only be changed in place.
         self._views = [[table.values() for table in side] for side in (self._tables, self._known)]
         self._params = list(model.parameters())
 

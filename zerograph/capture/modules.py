@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
@@ -27,7 +28,6 @@ from zerograph.capture.module_state import (
 )
 from zerograph.capture.recomputation import find_stacks
 from zerograph.capture.regions import Role, choose_roles
-from zerograph.capture.wrappers import refuse_ddp
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.forward_context import ForwardContext
@@ -63,7 +63,7 @@ def install(
     provisional: bool = False,
 ) -> None:
     """Make the model's calls and parameter reads go through its `ZeroState`."""
-    refuse_ddp()
+    _refuse_ddp()
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
@@ -87,9 +87,8 @@ def install(
         )
         base = _torch.module_class_under_parametrizations(module)
         attributes = tuple((attribute_for(module, name), name) for name in own)
-        subclass = (_provisional_subclass if provisional else _subclass)(
-            base, attributes, has_limit
-        )
+        subclass = _subclass(base, attributes, has_limit)
+        subclass = _provisional_subclass(subclass, base) if provisional else subclass
         _torch.set_class_under_parametrizations(module, subclass)
         parameter_guard.modules.add(module)
 
@@ -390,13 +389,11 @@ class _EqualToBase(type):
 
 
 @functools.cache
-def _provisional_subclass(
-    base: Any, attributes: tuple[tuple[str, str], ...], has_limit: bool
-) -> Any:
+def _provisional_subclass(compiled: type, base: Any) -> Any:
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass = type(_EqualToBase.__name__, (_EqualToBase, type(base)), {})
-    bases = (_subclass(base, attributes, has_limit),)
-    return metaclass(base.__name__, bases, {**members, "_zerograph_base": base, "_equal_to": base})
+    members |= {"_zerograph_base": base, "_equal_to": base}
+    return metaclass(base.__name__, (compiled,), members)
 
 
 def _named_weights(
@@ -437,3 +434,21 @@ def capture_by_blocks(model: nn.Module) -> bool:
     for module, role in roles.items():
         module._zerograph.role = role  # type: ignore[union-attr]
     return bool(roles)
+
+
+@functools.cache
+def _refuse_ddp() -> None:
+    """Make DDP raise for a model with a compiled part."""
+    register_module_module_registration_hook(_check_wrapper)
+
+
+def _check_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    if not isinstance(parent, nn.parallel.DistributedDataParallel) or child is None:
+        return
+    ignored = getattr(child, "_ddp_params_and_buffers_to_ignore", ())
+    if any(lookup(p) and name not in ignored for name, p in child.named_parameters()):
+        raise UnsupportedError(
+            "DistributedDataParallel cannot wrap a compiled model, which averages its gradients "
+            "itself. Leave DDP out. In Lightning, leave zerograph.compile out instead, choose "
+            "strategy='deepspeed_stage_3', and start the script with zerograph run."
+        )

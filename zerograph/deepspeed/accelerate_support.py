@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from zerograph.optim.loss_scale import ScaledBackward
+
 
 def adapt() -> None:
     """Apply them, if Accelerate is imported. It calls `comm.is_initialized` as it starts."""
@@ -43,7 +45,9 @@ def _adapt_the_trainer(integration: Any) -> None:
             self.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
         finalize(self, args, *others, **kwargs)
         # A script may import the Trainer after `deepspeed`, but has done so by now.
-        _leave_inputs_unrounded(importlib.import_module("transformers.trainer").Trainer)
+        trainer = importlib.import_module("transformers.trainer").Trainer
+        _leave_inputs_unrounded(trainer)
+        _accumulate_by_layer(trainer)
 
     trainer_config.trainer_config_finalize = finalize_with_clipping
 
@@ -62,6 +66,33 @@ def _leave_inputs_unrounded(trainer: Any) -> None:
         return prepare(self, data)
 
     trainer._prepare_input = move
+
+
+@functools.cache
+def _accumulate_by_layer(trainer: Any) -> None:
+    """Under a memory limit, run a step's micro-batches together, as `TrainerMixin` does."""
+    from zerograph.hf import by_layer
+
+    own_step = trainer.training_step
+
+    @functools.wraps(own_step)
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        step = functools.partial(own_step, self, *args, **kwargs)
+        engine = self.is_deepspeed_enabled and getattr(self, "deepspeed", None)
+        if not engine or not engine.managed_gradient_accumulation():
+            return step()
+
+        # Accelerate's `backward` steps the engine, and the Trainer has divided the loss already.
+        def scale(loss: torch.Tensor) -> torch.Tensor:
+            return ScaledBackward.mark(engine.optimizer.scale(loss))
+
+        def update() -> None:
+            engine.set_gradient_accumulation_boundary(True)
+            engine.step()
+
+        return by_layer.training_step(self, step, scale, update)
+
+    trainer.training_step = training_step
 
 
 def _count_cpu_ranks(accelerate: Any) -> None:

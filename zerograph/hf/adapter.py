@@ -1,4 +1,4 @@
-"""Fits the models of transformers and PEFT to capture, without importing either library."""
+"""Fits the models of transformers and PEFT to zerograph, without importing either library."""
 
 import contextlib
 import functools
@@ -6,36 +6,50 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from zerograph.capture.adapter import Adapter
-from zerograph.hf import accelerate_prepare, gradient_checkpointing, kv_cache
-from zerograph.hf.flash_attention import RowFinder, uses_flash_attention
-from zerograph.hf.save_pretrained import with_whole_weights
+from zerograph.hf import (
+    accelerate_prepare,
+    distributed_config,
+    flash_attention,
+    gradient_checkpointing,
+    kv_cache,
+    saving,
+)
 
 
 class HuggingFaceAdapter(Adapter):
     """Leaves other models as they are."""
 
-    def __init__(self) -> None:
-        self._row_finder = RowFinder()
+    packages = (
+        "accelerate",
+        "diffusers",
+        "huggingface_hub",
+        "kernels",
+        "peft",
+        "transformers",
+        "trl",
+    )
+    # Their hooks keep what they see in context variables, of which each micro-batch has its own.
+    packages_with_hooks = "peft", "transformers"
 
-    @staticmethod
-    def needs_regions(model: nn.Module) -> bool:
-        """Flash attention's mask is read on the host, outside the blocks' graphs."""
-        return uses_flash_attention(model)
+    take_over_layout = staticmethod(distributed_config.take_over_layout)
+    describe_export = staticmethod(saving.describe_export)
+    # Flash attention's mask is read on the host, outside the blocks' graphs.
+    needs_regions = staticmethod(flash_attention.uses_flash_attention)
+    tensors_in = staticmethod(kv_cache.tensors_in)
+
+    def __init__(self) -> None:
+        self._row_finder = flash_attention.RowFinder()
 
     @staticmethod
     def finish_subclass(subclass: Any, base: type, *, has_limit: bool) -> None:
         if inspect.isfunction(save := inspect.getattr_static(base, "save_pretrained", None)):
-            subclass.save_pretrained = with_whole_weights(save)
+            subclass.save_pretrained = saving.with_whole_weights(save)
         gradient_checkpointing.restore(subclass)
         if has_limit:
             gradient_checkpointing.take_over(subclass)
-
-    @staticmethod
-    def tensors_in(output: Any) -> Iterator[Tensor]:
-        return kv_cache.tensors_in(output)
 
     def install(self, model: nn.Module, planned: Iterable[nn.Module]) -> None:
         accelerate_prepare.watch()

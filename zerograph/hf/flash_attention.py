@@ -41,9 +41,9 @@ class _Rows(NamedTuple):
     tokens: Tensor | None = None
 
 
-def uses_flash_attention(module: nn.Module) -> bool:
-    """Whether the module, or one inside it, has a config of transformers that asks for it."""
-    return any(map(_asks_for_flash_attention, _configs_in(module)))
+def uses_flash_attention(model: nn.Module) -> bool:
+    """Whether the model, or a module in it, has a config of transformers that asks for it."""
+    return any(map(_asks_for_flash_attention, _configs_in(model)))
 
 
 def _configs_in(module: nn.Module) -> list[Any]:
@@ -192,7 +192,7 @@ def _attention(
     positions = options.get("position_ids")
     has_bounds = all(options.get(name) is not None for name in _GIVEN_BOUNDS)
     if len(query) > 1:
-        # Nothing needs them then, and a look at them would cost a guard on their size.
+        # Several rows cannot be packed, and a look at the positions would guard on their size.
         options["position_ids"] = None
     elif mask is None and not has_bounds and hasattr(positions, _ROWS):
         rows, options["position_ids"] = getattr(positions, _ROWS), None

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import os
-import traceback
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,14 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
-from zerograph.accumulation import SharedStateError
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
+from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
-from zerograph.hf.script_code import script_callbacks, why_in_turn
+from zerograph.hf.by_layer import from_all_ranks
+from zerograph.hf.script_code import script_callbacks
 from zerograph.init.compile import compile_around
 from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config
@@ -30,7 +30,6 @@ from zerograph.optim.grad_norm import clip_gradients
 
 # In each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
-_TOKEN_COUNT = "_total_train_tokens"
 
 
 class TrainerMixin:
@@ -76,10 +75,7 @@ class TrainerMixin:
         self.accelerator.backward = lambda loss, **options: backward(
             self.optimizer.scale(loss), **options
         )
-        # Whether micro-batches wait for the last of their step. A training's first step decides.
-        self._by_layer: bool | None = False
-        self._waiting: list[Any] = []
-        # The limit, if gradients are clipped before the optimizer's step. The same step decides.
+        # The limit, if gradients are clipped before the optimizer's step. The first step decides.
         self._early_clipping: float | None = None
 
     def create_accelerator_and_postprocess(self: Any) -> None:
@@ -138,64 +134,17 @@ class TrainerMixin:
             return torch.autocast(self.args.device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
-    # Accumulation by layer
-
-    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Under a memory limit, run a step's micro-batches together when the last one comes."""
-        step = functools.partial(super().training_step, model, inputs, *args, **kwargs)  # type: ignore[misc]
-        if self._by_layer is None:
-            self._by_layer = self._can_accumulate()
-        if not self._by_layer:
-            return step()
-        self._waiting.append(step)
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        steps, self._waiting = self._waiting, []
-        return self._accumulate(steps)
-
-    def _accumulate(self: Any, steps: list[Any]) -> Any:
-        """Run the Trainer's own steps, with their backwards left to `accumulate`."""
-        losses: list[torch.Tensor] = []
-        reported, backward = {}, self.accelerator.backward
-        # TRL counts tokens as it computes a loss, and a group that runs again must count once.
-        counts = {-1: vars(self).get(_TOKEN_COUNT)}
-
-        def loss_of(position: int) -> Any:
-            reported[position] = steps[position]()
-            counts[position] = vars(self).get(_TOKEN_COUNT)
-            return self.optimizer.scale(losses.pop() / self.accelerator.gradient_accumulation_steps)
-
-        self.accelerator.backward = lambda loss, **_: losses.append(loss)
-        try:
-            zerograph.accumulate(self.model, loss_of, range(len(steps)))
-        except SharedStateError as error:
-            zero_state_of(self.model).compile_log.plain_loop(f"they share {error.shared}")
-            self._by_layer, rest = False, range(error.finished, len(steps))
-            if (count := counts[error.finished - 1]) is not None:
-                setattr(self, _TOKEN_COUNT, count)
-            # The traceback holds the group's activations.
-            traceback.clear_frames(error.__traceback__)
-            zerograph.accumulate(self.model, loss_of, rest, group_size=1)
-        finally:
-            self.accelerator.backward = backward
-        return sum(reported.values())
-
-    def _can_accumulate(self: Any) -> bool:
-        """Whether there is a limit, and on no rank anything that could tell the order."""
-        zero_state = zero_state_of(self._compiled_model())
-        if zero_state.config.memory_limit is None or self.args.gradient_accumulation_steps == 1:
-            return False
-        causes = _from_all_ranks(self.model, why_in_turn(self, self.model))
-        if cause := next(filter(None, causes), None):
-            zero_state.compile_log.plain_loop(cause)
-        return cause is None
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        step = functools.partial(super().training_step, *args, **kwargs)  # type: ignore[misc]
+        count = self.accelerator.gradient_accumulation_steps
+        return by_layer.training_step(self, step, lambda loss: self.optimizer.scale(loss / count))
 
     # The optimizer
 
     def set_initial_training_values(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = super().set_initial_training_values(*args, **kwargs)  # type: ignore[misc]
         self._steps_per_epoch = values[1]
-        self._by_layer, self._waiting, self._early_clipping = None, [], None
+        self._early_clipping = None
         return values
 
     def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -233,7 +182,7 @@ class TrainerMixin:
         """Leave the norm to the step, unless a callback before it expects clipped gradients."""
         optimizer, zero_state = self.optimizer, zero_state_of(self.model)
         if self._early_clipping is None:
-            callbacks = _from_all_ranks(self.model, script_callbacks(self, "on_pre_optimizer_step"))
+            callbacks = from_all_ranks(self.model, script_callbacks(self, "on_pre_optimizer_step"))
             self._early_clipping = (any(callbacks) and optimizer.gradient_clipping) or 0
         if not self._early_clipping:
             return None
@@ -311,13 +260,6 @@ class TrainerMixin:
             super()._load_best_model()  # type: ignore[misc]
 
 
-def _from_all_ranks(model: Any, value: Any) -> list[Any]:
-    """Gather what the ranks have found. A script may give only some of them a callback."""
-    zero_state = zero_state_of(model)
-    zero_state.assert_same_across_ranks("the Trainer's first step")
-    return zero_state.coordinator.all_gather_object(value)
-
-
 def _shards_in(checkpoint: str) -> Path | None:
     """Find the sharded state in a Trainer's checkpoint: ours, DeepSpeed's or FSDP2's."""
     if (ours := Path(checkpoint, _SHARDS)).exists():
@@ -342,8 +284,7 @@ def _require_overridden_methods() -> None:
     """An override of a method that was renamed never runs, and then both sides would clip."""
     methods = {name for name, member in vars(TrainerMixin).items() if inspect.isfunction(member)}
     own = {"_compiled_model", "_config_for_frozen_models", "_save_shards"}
-    overrides = methods - own - {"_accumulate", "_can_accumulate"}
-    if missing := sorted(name for name in overrides if not hasattr(transformers.Trainer, name)):
+    if missing := sorted(name for name in methods - own if not hasattr(transformers.Trainer, name)):
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no "
             f"{' or '.join(missing)}, which zerograph must override. Install transformers 5.27, "

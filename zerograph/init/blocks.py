@@ -107,13 +107,13 @@ class _Work:
 
     def __init__(self) -> None:
         self.pager = Pager()
-        # One entry in each for each open block.
+        # Each open block has one entry in each of these three stacks.
         self.init_groups: list[InitGroup] = []
         self.shards: list[bool] = []
         self.hpz: list[list[list[int]]] = []
-        # They hold hpZ's groups for `compile`.
+        # These communicators keep hpZ's process groups alive for `compile`.
         self.hpz_communicators: list[Communicator] = []
-        # An ordered set.
+        # The modules that were built, as an ordered set.
         self._modules: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self._undo = contextlib.ExitStack()
 
@@ -170,7 +170,7 @@ class _Work:
 
 
 def _is_quantized(parameter: Any) -> bool:
-    """Whether it has its final values. A 4-bit layer is built with others, and quantized later."""
+    """Whether a weight is packed. A 4-bit layer is built with plain values, and quantized later."""
     is_final = getattr(parameter, "bnb_quantized", True)
     return has_codec(parameter) and is_final and not (parameter.requires_grad or parameter.is_meta)
 

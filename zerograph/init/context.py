@@ -43,7 +43,7 @@ class Init(InitBlock):
                     compile_provisionally(candidates[key], *place)
                     left.difference_update(key[0])
             if left:
-                # These belong to no such module, and become sharded tensors without a model.
+                # These parameters fill no module, and become sharded tensors without a model.
                 holder = nn.ParameterList(parameters[number] for number in sorted(left))
                 compile_provisionally(holder, *place)
                 dissolve(holder)

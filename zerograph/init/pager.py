@@ -61,7 +61,7 @@ Finished = dict[InitGroup, dict[int, nn.Parameter]]
 class _Page:
     parameter: weakref.ref[nn.Parameter]
     init_group: InitGroup
-    number: int  # among its group's, and so the same on all its ranks
+    number: int  # among its group's parameters, and so the same on all its ranks
     name: str
     used: int = 0
     sharded: tuple[ParamSpec, Tensor] | None = None
@@ -219,7 +219,7 @@ class Pager(TorchFunctionMode):
         spec = sharder.standalone_spec(page.name, parameter)
         whole = parameter.detach().to(sharder.communicator.device).contiguous()
         if sharder.communicator.rank and not whole.untyped_storage().resizable():
-            # It may be a file's pages.
+            # The broadcast must not write to the pages of a mapped file.
             whole = torch.empty_like(whole)
         sharder.communicator.broadcast(f"'{page.name}'", whole)
         # An inference tensor has no version counter, by which the runtime notices edits.

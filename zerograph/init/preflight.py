@@ -124,7 +124,7 @@ def check_toolchain(config: Config, device: torch.device) -> None:
 def facts_of(model: nn.Module, config: Config, layout: Layout) -> dict[str, str]:
     """Describe what must be the same on all ranks, under the names that an error gives it."""
     facts = {f"The config's '{k}'": repr(v) for k, v in config.to_dict().items() if k not in PATHS}
-    # Two spellings of one amount agree.
+    # Two spellings of one budget, such as 1024 and "1KiB", must compare equal.
     facts["The config's 'memory_budget'"] = repr(config.budget_bytes or config.memory_budget)
     # Each rank plans its own recomputation, so their limits may differ.
     facts["The config's 'memory_limit'"] = "unset" if config.memory_limit is None else "set"

@@ -30,7 +30,7 @@ _IN_A_FORWARD = (
     f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is read as its "
     "module's attribute is whole there already."
 )
-# What stays the shard's own, so that autograd and the runtime go on working with it.
+# The attributes that stay the shard's own, since autograd and the runtime use them.
 _OWN = re.compile(r"grad|grad_dtype|grad_fn|is_leaf|requires_grad_?|_version|__hash__|\w*hooks?")
 
 
@@ -77,7 +77,7 @@ class _Loan:
             self._class = type(parameter)
             vars(parameter)["whole"], parameter.__class__ = self.whole, _Gathered
         else:
-            # One that is whole already is edited in place. The view keeps Init from parking it.
+            # A whole parameter is edited in place. While this view exists, Init does not shard it.
             self._data, self._before = parameter.data, parameter.detach().clone()
         self.print = fingerprint(self.whole)
 
@@ -88,7 +88,7 @@ class _Loan:
         if isinstance(parameter, _Gathered):
             self.parameter.__class__ = self._class
             del vars(parameter)["whole"]
-            # Its rows may be offloaded, or have come back meanwhile.
+            # The shard may be offloaded, or have come back meanwhile.
             _torch.replace_local(parameter, _torch.local_tensor(parameter))
         elif edited or value.data_ptr() != self._data.data_ptr():
             value = value.clone()
@@ -160,12 +160,12 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             group_state.assert_same_across_ranks(_BLOCK, entries[0][2].communicator.timeout, facts)
         try:
             for group_state, entries in wanted.items():
-                for parameter, spec, sharder, place in entries:
+                for parameter, spec, sharder, lender in entries:
                     with torch.inference_mode(False):
                         loan = _Loan(parameter, spec, sharder)
                     self._loans.setdefault(group_state, []).append(loan)
-                    if place is not None:
-                        self._tell(loan, *place)
+                    if lender is not None:
+                        self._register(loan, lender.zero_state, lender.index)
         except BaseException:
             self._close()
             raise
@@ -191,24 +191,20 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 return sharded.zero_state.communicator.model, sharded.index
             return -1, vars(parameter).get(CREATION_ORDER, 0)
 
-        # They may come from a set, whose order differs between the ranks.
+        # The parameters may come from a set, whose order differs between the ranks.
         for parameter in sorted({id(p): p for p in map(current, self._params)}.values(), key=order):
             sharded = lookup(parameter) or unwrapped.get(id(parameter))
-            if sharded and sharded.is_reshaped:
-                # Its spec is outdated until its model is compiled again.
-                sharded = None
-            place: Any = sharded and (sharded.zero_state, sharded.index)
-            if place is not None and place[1] in place[0].unsharded:
-                # An outer block has made it whole, and gets this one's edits.
-                parameter, (zero_state, param), place = place[0].unsharded[place[1]], place, None
-            elif place is not None:
-                zero_state, param = place
-            else:
-                zero_state, parameter = None, getattr(parameter, "whole", parameter)
-            if zero_state is not None:
+            lender = None
+            # A reshaped parameter's spec is outdated until its model is compiled again.
+            if sharded is None or sharded.is_reshaped:
+                sharded, parameter = None, getattr(parameter, "whole", parameter)
+            if sharded is not None:
+                zero_state, spec = sharded.zero_state, sharded.spec
+                # A copy that an outer block has lent gets this block's edits.
+                lender = None if sharded.index in zero_state.unsharded else sharded
+                parameter = zero_state.unsharded.get(sharded.index, parameter)
                 zero_state.require_consistent()
                 group_state, sharder = zero_state.all_ranks.group_state, zero_state.sharder
-                spec = zero_state.layout.specs[param]
                 if zero_state.group_state.busy:
                     raise UnsupportedError(_IN_A_FORWARD)
                 if spec.model_parallel and _torch.is_dtensor(parameter):
@@ -230,10 +226,10 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 spec = sharder.standalone_spec("a parameter", parameter)
             else:
                 continue
-            wanted.setdefault(group_state, []).append((parameter, spec, sharder, place))
+            wanted.setdefault(group_state, []).append((parameter, spec, sharder, lender))
         return wanted
 
-    def _tell(self, loan: _Loan, zero_state: ZeroState, param: int) -> None:
+    def _register(self, loan: _Loan, zero_state: ZeroState, param: int) -> None:
         """Make a forward inside the block raise after an edit, since it uses the shards."""
         alive = weakref.ref(loan)
 
