@@ -1,10 +1,12 @@
 """Under a memory limit, the plan takes the place of a library's checkpoints and default cache."""
 
 import copy
+import operator
 
 import pytest
 import torch
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
 import zerograph
 from tests.capture.test_capture import graphs_compiled
@@ -56,12 +58,16 @@ def test_the_flag_stays_and_its_blocks_are_plain_calls(world, reentrant):
 
 
 @on_ranks(1)
-def test_a_block_keeps_its_checkpoint_outside_a_stack_and_without_a_limit(world):
-    for depth, settings in ((1, LIMIT), (2, {"capture": "blocks"})):
+def test_a_block_that_no_plan_recomputes_keeps_its_checkpoint(world):
+    def in_checkpoint(model, ids):
+        return checkpoint(model, ids, use_reentrant=False)
+
+    alone, unlimited = (1, LIMIT, operator.call), (2, {"capture": "blocks"}, operator.call)
+    for depth, settings, call in (alone, unlimited, (2, LIMIT, in_checkpoint)):
         model = world.compile(llama(num_hidden_layers=depth), **settings)
         spy = spy_on_checkpoints(model)
         with capture(False):
-            model(tokens(0)).logits.sum().backward()
+            call(model, tokens(0))
         assert spy.calls == depth
 
 

@@ -70,7 +70,8 @@ def _checkpoint_unless_planned(
 ) -> Any:
     # diffusers passes the block, remote code its `__call__`, and transformers the owner's forward.
     block = function if isinstance(function, nn.Module) else getattr(function, "__self__", owner)
-    if block in _planned:
+    # Inside a checkpoint of the script's, the plan recomputes nothing.
+    if block in _planned and not _torch.in_checkpoint():
         return function(*args, **kwargs)
     return checkpoint(function, *args, **kwargs)
 
