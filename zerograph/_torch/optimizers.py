@@ -29,6 +29,13 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def is_under_torch_compile() -> bool:
+    """Whether a function of `torch.compile`'s has called this, in a graph or between two."""
+    return torch.compiler.is_compiling() or bool(
+        torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+
+
 def mark_stepped(optimizer: Any) -> None:
     """Tell its schedulers that the optimizer has stepped."""
     optimizer._opt_called = True

@@ -183,14 +183,15 @@ def load(
             raise misfit(stored, f"has '{min(spare)}', which is not here")
 
     _load_scheduler(zero_state, stored, _as_one(scheduler), unchanged)
-    zero_state.damage, earlier = _HALF_LOADED, zero_state.damage
+    earlier = zero_state.damage
+    zero_state.set_damage(_HALF_LOADED)
     with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
         for piece in pieces:
             piece.apply()
         if random_state and generators is not None:
             randomness.restore(generators, communicator.device)
     # Weights alone do not mend an optimizer that has taken half a step.
-    zero_state.damage = None if optimizer is not None or earlier == _HALF_LOADED else earlier
+    zero_state.set_damage(None if optimizer is not None or earlier == _HALF_LOADED else earlier)
     zero_state.gather_ahead("zerograph.load")
     return extra
 

@@ -18,7 +18,9 @@ from zerograph.errors import CheckpointError
 from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
 from zerograph.optim.choose_update import update_of
 from zerograph.optim.optimizer import Optimizer
-from zerograph.optim.sharded_update import ShardedUpdate, zeros
+from zerograph.optim.sharded_update import zeros
+from zerograph.optim.torch_update import TorchUpdate
+from zerograph.optim.update import is_elementwise
 from zerograph.sharding.layout import ParamSpec
 from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ShardedParam, ZeroState, lookup
@@ -55,8 +57,7 @@ def collect(part: Part, table: str, optimizer: Any, model: nn.Module) -> None:
     update = update_of(inner)
     for member in named_params_of(inner, model):
         name, parameter, spec, state = member.name, member.parameter, member.spec, {}
-        own = inner.state.get(parameter, {})
-        own = own if update is None else update.plain_state(own)
+        own = update.plain_state(inner.state.get(parameter, {}))
         specs = _state_specs(update, member, own)
         for key, value in own.items():
             picked = own.get("picked") if key in zenflow_columns.UNPICKED else None
@@ -66,7 +67,7 @@ def collect(part: Part, table: str, optimizer: Any, model: nn.Module) -> None:
                     value, picked
                 )
                 value = _torch.dtensor_like(cast(DTensor, parameter), shard)
-            by_rows = isinstance(value, DTensor) or step_hooks.is_elementwise(key, value, parameter)
+            by_rows = isinstance(value, DTensor) or is_elementwise(key, value, parameter)
             if spec is not None and (by_rows or key in specs):
                 state[key] = {"rows": f"{table}.{name}.{key}"}
                 add_shard(part, state[key]["rows"], value, specs.get(key, spec))
@@ -139,11 +140,11 @@ class OptimizerState:
                     group[key] = value
         inner.state.clear()
         inner.state.update({member.parameter: state for member, state in self._states if state})
-        if self._update is not None and not any(isinstance(p, DTensor) for p in inner.state):
+        if not any(isinstance(p, DTensor) for p in inner.state):
             # The optimizer's own step will run, on whole parameters.
             inner.state.update({p: self._update.own_state(s, p) for p, s in inner.state.items()})
         for zero_state in step_hooks.zero_states_of(inner):
-            zero_state.optimizers.add(inner)
+            zero_state.add_optimizer(inner)
         if self._outer is not None:
             self._outer.load_own_state(self._settings["own"])
 
@@ -177,7 +178,7 @@ class OptimizerState:
                     if dtype.is_floating_point != spec.master_dtype.is_floating_point:
                         raise misfit(self._save, f"has '{key}' in {dtype}")
                     state[name] = zeros(member.parameter, spec)
-                elif step_hooks.is_elementwise(name, there, member.parameter):
+                elif is_elementwise(name, there, member.parameter):
                     state[name] = there
                 else:
                     each = offloaded_state.Wanted(param, name, member.parameter.dtype)
@@ -217,10 +218,10 @@ class OptimizerState:
 
 
 def _state_specs(
-    update: ShardedUpdate | None, member: NamedParam, keys: Collection[str]
+    update: TorchUpdate, member: NamedParam, keys: Collection[str]
 ) -> dict[str, ParamSpec]:
     """Describe the state of an optimizer that is not elementwise, or else nothing."""
-    if update is None or member.spec is None or member.spec.placement != ON_DEVICE:
+    if member.spec is None or member.spec.placement != ON_DEVICE:
         return {}
     return update.state_specs(member.spec, keys)
 
@@ -241,7 +242,7 @@ def layers_of(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
 
 
 def named_params_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[NamedParam]:
-    step_hooks.adopt(optimizer)
+    update_of(optimizer).adopt()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     for number, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):

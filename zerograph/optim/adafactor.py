@@ -15,13 +15,8 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.optim.sharded_update import (
-    Member,
-    ShardedUpdate,
-    by_shard_group,
-    inherits,
-    state_spec,
-)
+from zerograph.optim.sharded_update import ShardedUpdate, by_shard_group, state_spec
+from zerograph.optim.update import Member, inherits
 from zerograph.sharding.layout import ParamSpec
 
 # The dimensions along which the factor of the rows, and that of the columns, is a mean.
@@ -78,7 +73,7 @@ class _AdafactorUpdate(ShardedUpdate):
                 specs[key] = state_spec(spec, dtype, shape, None if spec.dim == gone else dim)
         return {key: specs[key] for key in keys if key in specs}
 
-    def step(self, members: Sequence[Member]) -> None:
+    def run(self, members: Sequence[Member]) -> None:
         works = {member.place: self._begin(member) for member in members}
 
         def add_up(what: str, sums_of: Callable[[_Work], list[Tensor]]) -> None:

@@ -12,25 +12,18 @@ lacks, and another returns them.
 import functools
 import inspect
 import math
-import weakref
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.optim.sharded_update import (
-    Member,
-    ShardedUpdate,
-    ShardGroup,
-    by_shard_group,
-    inherits,
-    state_spec,
-    twin_of,
-)
+from zerograph.optim.sharded_update import ShardedUpdate, ShardGroup, by_shard_group, state_spec
+from zerograph.optim.update import Member, inherits, member_slices, twin_of
 from zerograph.sharding.layout import ParamSpec
 
 # The shards that are exchanged together have at most so many elements, or are one larger shard.
@@ -145,7 +138,7 @@ class _EightBitUpdate(ShardedUpdate):
             sent.append(lent * (2 * size + codes) + borrowed * (size + codes))
         return sent
 
-    def step(self, members: Sequence[Member]) -> None:
+    def run(self, members: Sequence[Member]) -> None:
         exchanged = []
         for member in members:
             self._state(member)
@@ -157,7 +150,7 @@ class _EightBitUpdate(ShardedUpdate):
             if not member.master.is_contiguous():
                 member.master.copy_(shards["master"].view(member.master.shape))
         for ranks, split in by_shard_group(exchanged).items():
-            for batch in _rounds(split):
+            for batch in member_slices(split, _ROUND_ELEMENTS):
                 self._run_round(ranks, batch)
 
     def _flat_shards(self, member: Member) -> dict[str, Tensor]:
@@ -219,13 +212,6 @@ class _EightBitUpdate(ShardedUpdate):
             torch.index_select(ordered[key], 0, positions, out=flats[key])
 
 
-# For each paged optimizer, the library's buffers by parameter and key, or `None` where it pages
-# nothing. The library never frees one, so a state that is loaded later moves into the same buffer.
-_pages: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Tensor | None]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
 class BitsAndBytesUpdate(_EightBitUpdate):
     """The step of bitsandbytes' optimizers, with state in 8 bits or in 32."""
 
@@ -233,6 +219,12 @@ class BitsAndBytesUpdate(_EightBitUpdate):
     block_size = 256
     # The state's key for each moment's table of 256 values, and the optimizer's name for it.
     _TABLES: ClassVar = {"absmax1": ("qmap1", "dynamic"), "absmax2": ("qmap2", "udynamic")}
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        # The library's buffers by parameter and key, or `None` where it pages nothing. It never
+        # frees one, so a state that is loaded later moves into the same buffer.
+        self._pages: dict[tuple[int, str], Tensor | None] = {}
 
     @classmethod
     def replaces(cls, kind: type) -> bool:
@@ -264,16 +256,17 @@ class BitsAndBytesUpdate(_EightBitUpdate):
         specs = {key: state_spec(spec, torch.float32, [256], None) for key in tables}
         return super().state_specs(spec, keys) | specs
 
-    def move_settings(self, old: Tensor, new: Tensor) -> None:
+    def _move_state(self, old: Tensor, new: Tensor) -> None:
+        super()._move_state(old, new)
         overrides = self.optimizer.mng.pid2config
         if id(old) in overrides:
             overrides[id(new)] = overrides.pop(id(old))
 
-    def step(self, members: Sequence[Member]) -> None:
+    def run(self, members: Sequence[Member]) -> None:
         if not self.optimizer.initialized:
             self.optimizer.check_overrides()
             self.optimizer.initialized = True
-        super().step(members)
+        super().run(members)
 
     def _moments(self) -> list[str] | None:
         for count in (1, 2):
@@ -298,7 +291,7 @@ class BitsAndBytesUpdate(_EightBitUpdate):
 
     def _page(self, member: Member, state: dict[str, Any]) -> None:
         """Keep this rank's moments in managed memory, which the driver evicts from a full GPU."""
-        pages = _pages.setdefault(self.optimizer, {})
+        pages = self._pages
         for key in self.scale_keys.keys() & state.keys():
             local, place = _torch.local_tensor(state[key]), (id(member.parameter), key)
             if place not in pages:
@@ -310,8 +303,7 @@ class BitsAndBytesUpdate(_EightBitUpdate):
                 state[key] = moved if is_whole else _torch.dtensor_like(state[key], moved)
 
     def _run_library(self, member: Member, master: Tensor, state: dict[str, Any]) -> None:
-        pages = _pages.get(self.optimizer, {})
-        own = {key: pages.get((id(member.parameter), key)) for key in self.scale_keys}
+        own = {key: self._pages.get((id(member.parameter), key)) for key in self.scale_keys}
         if paged := {key: page for key, page in own.items() if page is not None}:
             twin_of(self.optimizer, state={master: paged}).prefetch_state(master)
         twin = twin_of(self.optimizer, state={master: state})
@@ -385,15 +377,3 @@ def _torchao_format(signed: bool, device: torch.device) -> tuple[Any, Tensor]:
     from torchao.optim.subclass_8bit import OptimState8bit
 
     return OptimState8bit, OptimState8bit.zeros([1], signed, 1, device).qmap
-
-
-def _rounds(members: Sequence[Member]) -> Iterator[list[Member]]:
-    batch: list[Member] = []
-    elements = 0
-    for member in members:
-        if batch and elements + member.spec.chunk > _ROUND_ELEMENTS:
-            yield batch
-            batch, elements = [], 0
-        batch.append(member)
-        elements += member.spec.chunk
-    yield batch

@@ -11,10 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from zerograph.config import recipes
 from zerograph.errors import ConfigError
 from zerograph.lr_schedulers import WarmupLR
-from zerograph.optim.choose_update import problem_with, update_of, with_update
-from zerograph.optim.muon_with_adam import MuonWithAdam
-from zerograph.optim.sharded_update import ShardedUpdate, members_of
-from zerograph.optim.step_hooks import is_elementwise, parameters_of
+from zerograph.optim.choose_update import problem_with, update_of
+from zerograph.optim.muon import MuonWithAdam
+from zerograph.optim.update import is_elementwise, members_of, parameters_of
 from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
 from zerograph.sharding.layout import Layout
 
@@ -86,7 +85,7 @@ def footprint_of(
         return ADAMW
     if (stand_in := _stand_in(block)) is None:
         return OptimizerFootprint(1 if block["type"].lower() == "lion" else 2)
-    if update_of(stand_in) is None:
+    if update_of(stand_in).can_be_offloaded():
         (master,) = parameters_of(stand_in)
         with torch.device("cpu"):
             master.grad = torch.zeros(2, 2)
@@ -102,13 +101,13 @@ def footprint_of(
     optimizer = _build("optimizer", _resolve("optimizer", block)._replace(open=[]), masters, names)
     members = {indices[id(member.parameter)]: member for member in members_of(optimizer)}
     members = {index: member._replace(spec=specs[index]) for index, member in members.items()}
-    return with_update(ADAMW, cast(ShardedUpdate, update_of(optimizer)), members)
+    return update_of(optimizer).add_to(ADAMW, members)
 
 
 def offload_problem(block: Mapping[str, Any] | None) -> str | None:
     """Return why the config's optimizer cannot step offloaded parameters, if it cannot."""
     stand_in = None if block is None else _stand_in(block)
-    if stand_in is None or update_of(stand_in) is None:
+    if stand_in is None or update_of(stand_in).can_be_offloaded():
         return None
     return problem_with(stand_in, offloads=True)
 

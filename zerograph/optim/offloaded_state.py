@@ -1,8 +1,6 @@
 """Allocates and loads the optimizer's state on the host or in files."""
 
-import contextlib
 import copy
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.coordination.coordinator import raise_on_all_ranks
-from zerograph.errors import OffloadError
 from zerograph.offload import files, storage_tiers
-from zerograph.optim import step_hooks, zenflow_columns
-from zerograph.optim.choose_update import update_of
+from zerograph.optim import zenflow_columns
+from zerograph.optim.update import is_elementwise
 from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ZeroState
 
@@ -33,10 +29,7 @@ def offloaded(optimizer: Optimizer, zero_state: ZeroState) -> Iterator[tuple[int
     """Find the optimizer's offloaded parameters, each with its parameter group."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     for param, spec in enumerate(zero_state.layout.specs):
-        if (
-            spec.placement != ON_DEVICE
-            and (group := groups.get(id(zero_state.params[param]))) is not None
-        ):
+        if spec.placement != ON_DEVICE and (group := groups.get(id(zero_state.params[param]))):
             yield param, group
 
 
@@ -68,46 +61,22 @@ def move_to_tiers(optimizer: Optimizer, zero_state: ZeroState) -> None:
         for param, _ in offloaded(optimizer, zero_state)
         if zero_state.layout.specs[param].placement.state != "device"
         for key, value in optimizer.state.get(zero_state.params[param], {}).items()
-        if step_hooks.is_elementwise(key, value, zero_state.params[param])
+        if is_elementwise(key, value, zero_state.params[param])
     ]
     tier = zero_state.config.offload_optimizer or "device"
     storage_tiers.move(tensors, tier, storage_tiers.folder_of(zero_state.config, masters=False))
 
 
-def load(
-    optimizer: Optimizer, zero_states: Sequence[ZeroState], state_dict: Mapping[str, Any]
-) -> None:
-    """Load a state dict. torch's own method would move all to the device, and cast indices."""
-    numbers = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
-    number_of = dict(zip(map(id, step_hooks.parameters_of(optimizer)), numbers, strict=False))
-    others = dict(state_dict["state"])
-    ours: dict[Tensor, dict[str, Any]] = {}
-    for zero_state in zero_states:
-        given = {
-            param: others.pop(number_of[id(zero_state.params[param])])
-            for param, _ in offloaded(optimizer, zero_state)
-            if number_of.get(id(zero_state.params[param])) in others
-        }
-        ours |= {
-            zero_state.params[param]: state for param, state in _copies(zero_state, given).items()
-        }
-    optimizer.load_state_dict({**state_dict, "state": others})
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, DTensor) and update_of(optimizer) is None:
-            step_hooks.shard_state(state, parameter)
-    step_hooks.adopt(optimizer)
-    optimizer.state.update(ours)
-
-
-def _copies(
+def copies_of(
     zero_state: ZeroState, given: Mapping[int, Mapping[str, Any]]
 ) -> dict[int, dict[str, Any]]:
+    """Copy these parameters' entries of a state dict to their storage tiers."""
     params, specs = zero_state.params, zero_state.layout.specs
     wanted = [
         Wanted(param, key, params[param].dtype)
         for param, state in given.items()
         for key, value in state.items()
-        if step_hooks.is_elementwise(key, value, params[param])
+        if is_elementwise(key, value, params[param])
     ]
     copies: dict[int, dict[str, Any]] = {param: {} for param in given}
     for (param, key, _), buffer in zeros(zero_state, wanted).items():
@@ -120,22 +89,3 @@ def _copies(
         made = copies[param] | zenflow_columns.reshard(zero_state, param, state)
         copies[param] = {k: made[k] if k in made else copy.deepcopy(v) for k, v in state.items()}
     return copies
-
-
-_HALF_APPLIED = (
-    "An optimizer step was applied only in part, so the weights and the optimizer's state cannot "
-    "be used any more. Resume from a checkpoint."
-)
-
-
-@contextlib.contextmanager
-def changing(zero_state: ZeroState) -> Iterator[None]:
-    """Wrap a part of a step. If it fails on any rank, the model refuses further use on all."""
-    zero_state.damage = _HALF_APPLIED
-    try:
-        with raise_on_all_ranks(zero_state.coordinator, _HALF_APPLIED):
-            yield
-    except OffloadError as error:
-        zero_state.damage = str(error)
-        raise
-    zero_state.damage = None

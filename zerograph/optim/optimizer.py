@@ -14,8 +14,8 @@ from zerograph import _torch
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.lookup import zero_state_of
-from zerograph.optim import dispatch, offloaded_state, step_hooks, updates
-from zerograph.optim.choose_update import require_supported
+from zerograph.optim import step_hooks
+from zerograph.optim.choose_update import choose_update, require_supported, update_of
 from zerograph.optim.from_config import build_optimizer, build_scheduler
 from zerograph.optim.grad_norm import (
     PendingSquares,
@@ -24,7 +24,7 @@ from zerograph.optim.grad_norm import (
     global_squares,
 )
 from zerograph.optim.loss_scale import LossScale, ScaledBackward
-from zerograph.optim.zenflow import ZenFlow, require_adam
+from zerograph.optim.update import MANAGED, Step, Update
 from zerograph.state import ZeroState
 
 
@@ -87,13 +87,11 @@ class Optimizer(torch.optim.Optimizer):
                 f"'optimizer' is a {type(optimizer).__module__}.{type(optimizer).__name__}. "
                 "Pass a plain torch.optim.Optimizer, or none."
             )
-        if zero_state.config.zenflow:
-            require_adam(optimizer)
         self.optimizer = optimizer
         self.gradient_clipping = zero_state.config.gradient_clipping
         self.uses_zenflow = zero_state.config.zenflow
         self.steps_per_epoch: int | None = None
-        self._zenflow = ZenFlow(optimizer, zero_state) if zero_state.config.zenflow else None
+        self._update = choose_update(optimizer, [zero_state], None)
         self._grad_norm: float | None = None
         self._step_was_skipped = False
         self._skipped_steps = 0
@@ -103,9 +101,9 @@ class Optimizer(torch.optim.Optimizer):
         self._has_scaled, self._backwards = False, zero_state.backwards
         # This sets up the step hooks, without the parameters that `__init__` would want.
         self.__setstate__({})
-        step_hooks.exempt.add(self)
+        vars(self)[MANAGED] = True
         self._adopt()
-        zero_state.optimizers.add(optimizer)
+        zero_state.add_optimizer(optimizer)
         self._scale_plain_backwards([zero_state, *step_hooks.zero_states_of(optimizer)])
 
     def __getattr__(self, name: str) -> Any:
@@ -160,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             "The loss": "not scaled" if lacks_scale else "scaled",
             "The loss scale": repr(self._scale.value),
             "The clipping": repr(self.gradient_clipping or 0),
-            "The steps in an epoch": str(self._zenflow and self.steps_per_epoch),
+            "The steps in an epoch": str(self.steps_per_epoch if self.uses_zenflow else None),
             "The number of the optimizer's parameters": str(len(parameters)),
         }
         for zero_state in zero_states:
@@ -175,26 +173,12 @@ class Optimizer(torch.optim.Optimizer):
         self._scale_plain_backwards(zero_states)
         _torch.mark_stepped(self.optimizer)
 
-        names = [name for name, _ in parameters]
-        with torch.no_grad():
-            squares = global_squares(zero_states, [parameter for _, parameter in parameters])
-            if (work := self._work_without_waiting(zero_states)) is not None:
-                self._read_norms(wait=False)
-                self._unread.append(PendingSquares.start(names, squares))
-                scale = clip_on_device(squares, self.gradient_clipping)
-                updates.run_adam(self.optimizer, work, scale)
-            else:
-                self._read_norms(wait=True)
-                norm = self._note_norm(names, squares.tolist())
-                if self._step_was_skipped:
-                    return loss
-                divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
-                dispatch.update(
-                    self.optimizer, zero_states, divisor, self._zenflow, self.steps_per_epoch
-                )
-                self._scale.after_clean_step()
+        has_stepped = self._clip_and_update(zero_states, parameters)
         for zero_state in zero_states:
-            step_hooks.conclude(self.optimizer, zero_state)
+            if has_stepped:
+                step_hooks.conclude(self.optimizer, zero_state)
+            else:
+                zero_state.after_update()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -215,7 +199,8 @@ class Optimizer(torch.optim.Optimizer):
         """Load this class's state dict, or a plain optimizer's with unsharded tensors."""
         self._zero_state.fold_states()
         inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
-        offloaded_state.load(self.optimizer, self._zero_states(), inner)
+        zero_states = self._zero_states()
+        self._choose_update(zero_states).load(inner, zero_states)
         self.load_own_state(state_dict)
 
     def own_state(self) -> dict[str, Any]:
@@ -223,14 +208,11 @@ class Optimizer(torch.optim.Optimizer):
         own: dict[str, Any] = {"skipped_steps": self.skipped_steps}
         if self._scale.enabled:
             own["loss_scale"] = self._scale.state_dict()
-        if self._zenflow is not None:
-            own["zenflow"] = self._zenflow.state_dict()
-        return own
+        return own | self._update.counters()
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self.skipped_steps = state.get("skipped_steps", self.skipped_steps)
-        if self._zenflow is not None:
-            self._zenflow.load_state_dict(state.get("zenflow"))
+        self._update.load_counters(state)
         if "loss_scale" in state:
             self._scale.load_state_dict(state["loss_scale"])
 
@@ -243,7 +225,7 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def _adopt(self) -> None:
-        step_hooks.adopt(self.optimizer)
+        update_of(self.optimizer).adopt()
         require_supported(self.optimizer)
 
     def _zero_states(self) -> list[ZeroState]:
@@ -271,15 +253,32 @@ class Optimizer(torch.optim.Optimizer):
         ]
         return [*ours, *others.values()]
 
-    def _work_without_waiting(self, zero_states: Sequence[ZeroState]) -> list[updates.Work] | None:
-        """Return the AdamW kernel's input, if the GPU can clip and skip this step by itself.
+    def _choose_update(self, zero_states: Sequence[ZeroState]) -> Update:
+        self._update = choose_update(self.optimizer, zero_states, self._update)
+        return self._update
 
-        fp16's next loss scale and an offloaded update need the norm on the host.
-        """
-        offloads = self._zenflow is not None or any(o.planner.update.portions for o in zero_states)
-        if self._scale.enabled or offloads or zero_states[0].device.type == "cpu":
-            return None
-        return updates.adam_work(self.optimizer)
+    def _clip_and_update(
+        self, zero_states: Sequence[ZeroState], parameters: Sequence[tuple[str, Tensor]]
+    ) -> bool:
+        """Take the step, and return false if the host has decided to skip it."""
+        update, names = self._choose_update(zero_states), [name for name, _ in parameters]
+        # fp16's next loss scale needs the norm on the host.
+        waits = self._scale.enabled or zero_states[0].device.type == "cpu"
+        with torch.no_grad():
+            squares = global_squares(zero_states, [parameter for _, parameter in parameters])
+            on_device = None if waits else update.step_on_device()
+            self._read_norms(wait=on_device is None)
+            if on_device is not None:
+                self._unread.append(PendingSquares.start(names, squares))
+                on_device(clip_on_device(squares, self.gradient_clipping))
+                return True
+            norm = self._note_norm(names, squares.tolist())
+            if self._step_was_skipped:
+                return False
+            divisor = self._scale.value * clipping_divisor(norm, self.gradient_clipping)
+            update.step(Step(zero_states, divisor, self.steps_per_epoch))
+        self._scale.after_clean_step()
+        return True
 
     def _read_norms(self, *, wait: bool) -> None:
         """Read the norms of the steps that the GPU has decided: all, or those that are ready."""
@@ -298,7 +297,7 @@ class Optimizer(torch.optim.Optimizer):
     def _note_skip(self, culprits: Sequence[str]) -> None:
         self._skipped_steps += 1
         if len(culprits) > 4:
-            # A backward starts at the last, so the fault is likely nearest to that one.
+            # A backward starts at the last parameter, so the fault is likely near it.
             culprits = [*culprits[:2], f"{len(culprits) - 4} more", *culprits[-2:]]
         named = ", ".join(culprits) or "all parameters together"
         cause = f"The gradient of {named} is not finite"
@@ -307,7 +306,7 @@ class Optimizer(torch.optim.Optimizer):
         message = f"{cause}, so all ranks skip the step (skipped so far: {self._skipped_steps})."
         if self._scale.dynamic:
             message += f" The loss scale was {before:g}, and is {self._scale.value:g}."
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
 
     def _lacks_scale(self) -> bool:
         """Whether backwards have run since the latest step, and no loss was scaled for them."""

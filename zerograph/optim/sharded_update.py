@@ -2,20 +2,20 @@
 
 [Note: optimizers that are not elementwise]
 Muon needs whole matrices, Adafactor whole rows and columns, and an 8-bit optimizer whole blocks.
-The user's optimizer keeps its groups, its state and its hooks, and a `ShardedUpdate` does the
-arithmetic of its step on this rank's shards, with the collectives that this takes. `step_hooks`
-puts it in the place of the optimizer's own loop, in a plain step and under `zerograph.Optimizer`.
+A `ShardedUpdate` does the arithmetic of such a step on this rank's shards, with the collectives
+that this takes. It runs in the place of the optimizer's own loop, in a plain step and under
+`zerograph.Optimizer`.
 
 Each state tensor has the shape that it has in one process, and is sharded by a `ParamSpec` of its
 own. So a checkpoint does not depend on the world size.
 """
 
-import inspect
-from abc import ABC, abstractmethod
+import functools
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,41 +25,15 @@ from torch.optim import Optimizer
 from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import require_own_shard
-from zerograph.errors import CheckpointError
+from zerograph.errors import CheckpointError, UnsupportedError
+from zerograph.optim.torch_update import Closure, TorchUpdate
+from zerograph.optim.update import Member, parameters_of, twin_of
+from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import ParamSpec
 from zerograph.sharding.mesh import MeshDim
+from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ShardedParam, lookup
-
-
-class Member(NamedTuple):
-    """A parameter of an optimizer.
-
-    Attributes:
-        place: The number of its group, and its position there.
-        sharded: Its `ShardedParam`, if it belongs to a compiled model.
-    """
-
-    parameter: Tensor
-    group: dict[str, Any]
-    place: tuple[int, int]
-    spec: ParamSpec
-    sharded: ShardedParam | None
-
-    @property
-    def master(self) -> Tensor:
-        """This rank's shard of the parameter."""
-        return _torch.local_tensor(self.parameter)
-
-    @property
-    def gradient(self) -> Tensor:
-        """This rank's shard of the gradient."""
-        assert self.parameter.grad is not None
-        return _torch.local_tensor(self.parameter.grad)
-
-    @property
-    def is_split(self) -> bool:
-        """Whether other ranks hold some of the elements."""
-        return self.spec.travels and self.spec.sharding.shard_group.size > 1
+from zerograph.tensors.sharded_tensor import ShardedTensor
 
 
 class ShardGroup(NamedTuple):
@@ -105,22 +79,13 @@ class ShardGroup(NamedTuple):
         return tensors, counts
 
 
-class ShardedUpdate(ABC):
+class ShardedUpdate(TorchUpdate):
     """The step of one optimizer on shards. See [Note: optimizers that are not elementwise]."""
 
-    # Whether it can update parameters that tensor or expert parallelism has split.
-    takes_model_parallel: ClassVar[bool] = False
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer: Any = optimizer
-
-    @classmethod
-    @abstractmethod
-    def replaces(cls, kind: type) -> bool:
-        """Whether this does all that the step of that class of optimizer does."""
+    takes_model_parallel = False
 
     @abstractmethod
-    def step(self, members: Sequence[Member]) -> None:
+    def run(self, members: Sequence[Member]) -> None:
         """Update these parameters, which all have gradients. All ranks call this together."""
 
     @abstractmethod
@@ -140,23 +105,63 @@ class ShardedUpdate(ABC):
         return [0] * len(members)
 
     def problem(self) -> str | None:
-        """Return why this optimizer's settings do not work on shards, if they do not."""
         return None
 
     def can_be_offloaded(self) -> bool:
-        """Whether the optimizer can step any run of a shard's elements by itself."""
         return False
 
-    def move_settings(self, old: Tensor, new: Tensor) -> None:  # noqa: B027
-        """Give a shard the settings that the library keeps for the parameter that it replaces."""
+    def may_communicate(self) -> bool:
+        return True
 
-    def plain_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a parameter's state with no tensor of the optimizer's own classes."""
-        return dict(state)
+    def runs_in_slices(self) -> bool:
+        # On whole parameters, the optimizer's own loop runs.
+        return any(isinstance(p, DTensor) and lookup(p) for p in parameters_of(self.optimizer))
 
-    def own_state(self, state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-        """Undo `plain_state`, for the optimizer's own step on a whole parameter."""
-        return dict(state)
+    def redirect(self, closure: Closure) -> tuple[Optimizer, Closure]:
+        """Give the optimizer's own loop no parameter, and run the update as its closure.
+
+        So the user's step hooks still run before and after it.
+        """
+        if not self.runs_in_slices():
+            return super().redirect(closure)
+        name = type(self.optimizer).__name__
+        for member in self.members_with_gradients():
+            if member.sharded is None and isinstance(member.parameter, DTensor):
+                raise UnsupportedError(
+                    f"In {name}, {member.spec.name} is a DTensor of no compiled model. Give it an "
+                    "optimizer of its own."
+                )
+            if _torch.in_backward() and self.communicates(member):
+                raise UnsupportedError(
+                    f"{name} needs the other ranks to update '{member.spec.name}', so it cannot "
+                    "step inside a backward. Step after it."
+                )
+        return twin_of(self.optimizer, param_groups=[]), functools.partial(self.run_after, closure)
+
+    def run_after(self, closure: Closure) -> Any:
+        """Call the script's closure, and then update all parameters that have gradients."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            self.run(self.members_with_gradients())
+        return loss
+
+    def add_to(
+        self, footprint: OptimizerFootprint, members: Mapping[int, Member]
+    ) -> OptimizerFootprint:
+        trained = {index: m for index, m in sorted(members.items()) if m.parameter.requires_grad}
+        tensors = {
+            index: tuple(self.state_specs(member.spec, self.new_keys(member)).values())
+            for index, member in trained.items()
+            if member.spec.placement == ON_DEVICE
+        }
+        sent = dict(footprint.sent)
+        sending = {index: member for index, member in trained.items() if self.communicates(member)}
+        for mesh_dim in {member.spec.sharding.shard_group for member in sending.values()}:
+            alike = {i: m for i, m in sending.items() if m.spec.sharding.shard_group == mesh_dim}
+            counts = self.sent_bytes(list(alike.values()))
+            sent |= {index: (mesh_dim, count) for index, count in zip(alike, counts, strict=True)}
+        return replace(footprint, tensors={**footprint.tensors, **tensors}, sent=sent)
 
     def state_of(self, member: Member, **counters: Any) -> dict[str, Any]:
         """Return a parameter's state, which at the first step gets zeros and these counters."""
@@ -167,11 +172,19 @@ class ShardedUpdate(ABC):
                 state[key] = zeros(member.parameter, spec)
         return state
 
-    def shard_state(self, parameter: Tensor) -> None:
+    def adopt(self) -> None:
+        super().adopt()
+        if not self.problem():
+            for parameter in self.optimizer.state:
+                if isinstance(parameter, ShardedTensor) and (sharded := lookup(parameter)):
+                    self._shard_state(parameter, sharded)
+
+    def _shard_moments(self, parameter: Tensor) -> None:
+        """Leave the state to `_shard_state`, which knows the layout of each tensor."""
+
+    def _shard_state(self, parameter: DTensor, sharded: ShardedParam) -> None:
         """Shard a state that is from before `compile` or from a plain process's state dict."""
-        state, sharded = self.optimizer.state[parameter], lookup(parameter)
-        if sharded is None:
-            return
+        state = self.optimizer.state[parameter]
         state.update(self.plain_state(state))
         for key, spec in self.state_specs(sharded.spec, state.keys()).items():
             value = state[key]
@@ -185,25 +198,11 @@ class ShardedUpdate(ABC):
                 if spec.sharded or own.dtype != spec.master_dtype or own.device != parameter.device:
                     state[key] = zeros(parameter, spec)
                     _torch.local_tensor(state[key]).copy_(own)
-            elif isinstance(parameter, DTensor):
+            else:
                 require_own_shard(spec.name, value, parameter)
                 # torch's `load_state_dict` casts all state to the parameter's dtype.
                 if (local := _torch.local_tensor(value)).dtype != spec.master_dtype:
                     state[key] = _torch.dtensor_like(value, local.to(spec.master_dtype))
-
-
-def members_of(optimizer: Optimizer) -> list[Member]:
-    """List the parameters in their models' order, which is the same on all ranks."""
-    members = []
-    for number, group in enumerate(optimizer.param_groups):
-        for position, parameter in enumerate(group["params"]):
-            if (sharded := lookup(parameter)) is None:
-                name = f"parameter {position} of group {number}"
-                spec = replace(ParamSpec.standalone(name, parameter, 1, 0), sharded=False)
-            else:
-                spec = sharded.spec
-            members.append(Member(parameter, group, (number, position), spec, sharded))
-    return sorted(members, key=_model_order)
 
 
 def by_shard_group(members: Sequence[Member]) -> dict[ShardGroup, list[Member]]:
@@ -236,33 +235,6 @@ def zeros(parameter: Tensor, spec: ParamSpec) -> Tensor:
     if is_alike and isinstance(parameter, DTensor):
         return _torch.dtensor_like(parameter, local)
     return sharded.zero_state.sharder.wrap(local, spec)
-
-
-def inherits(kind: type, package: str, name: str, *methods: str) -> bool:
-    """Whether `kind` has these methods of a library's class unchanged. Nothing is imported."""
-    return any(
-        (base.__module__.partition(".")[0], base.__name__) == (package, name)
-        and all(
-            inspect.unwrap(getattr(kind, method)) is inspect.unwrap(getattr(base, method))
-            for method in methods
-        )
-        for base in kind.__mro__
-    )
-
-
-def twin_of(optimizer: Optimizer, **attributes: Any) -> Any:
-    """Return a shallow copy of the optimizer with other attributes, such as groups and state."""
-    twin: Any = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), **attributes)
-    # A scheduler puts a `step` on the instance, which calls the original.
-    vars(twin).pop("step", None)
-    return twin
-
-
-def _model_order(member: Member) -> tuple[int, int]:
-    if member.sharded is None:
-        return -1, 0
-    return member.sharded.zero_state.communicator.model, member.sharded.index
 
 
 def _views(flat: Tensor, tensors: Sequence[Tensor]) -> Iterator[Tensor]:

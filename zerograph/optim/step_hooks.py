@@ -1,14 +1,20 @@
-"""The hooks that run before and after any optimizer's step on sharded parameters."""
+"""What comes before and after any optimizer's step. See [Note: an optimizer step] in update.py.
+
+[Note: clipping with a plain optimizer]
+The config's clipping is `clip_grad_norm_` over all the model's gradients, just before the update.
+Several optimizers may share a model, so the first one to step clips for all. The next clipping is
+due when new gradients have been reduced, or when a parameter is stepped a second time. All ranks
+take part in each reduction, even those without a backward, so they agree on when it is due.
+"""
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -17,101 +23,46 @@ from torch.optim.optimizer import (
 
 from zerograph import _torch
 from zerograph.coordination.interrupts import interrupts
-from zerograph.coordination.requests import Phase
-from zerograph.errors import CheckpointError, UnsupportedError
-from zerograph.lookup import RetiredParameter, current
-from zerograph.optim import plain_step
+from zerograph.errors import UnsupportedError
 from zerograph.optim.choose_update import require_supported, update_of, with_optimizer
-from zerograph.optim.sharded_update import ShardedUpdate, members_of, twin_of
+from zerograph.optim.grad_norm import clip_gradients
 from zerograph.optim.step_facts import facts_of, record_in_histories
-from zerograph.sharding.footprint import ADAMW
-from zerograph.state import ZeroState, lookup, zero_states
+from zerograph.optim.torch_update import STEP
+from zerograph.optim.update import MANAGED, is_elementwise, parameters_of
+from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
+from zerograph.state import ZeroState, zero_states
 from zerograph.tensors import history
-from zerograph.tensors.local_ops import is_aligned
-from zerograph.tensors.sharded_tensor import ShardedTensor, trace_as_dtensors
+from zerograph.tensors.sharded_tensor import trace_as_dtensors
 
-_STEP = "an optimizer step"
+_WRAP = "Step through zerograph.Optimizer(model, optimizer)"
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+class _Clipping(NamedTuple):
+    """A model's latest clipping."""
+
+    reductions: int  # that the model had run by then
+    stepped: set[int]  # the ids of the parameters that have been stepped since
+
+
+_latest: weakref.WeakKeyDictionary[ZeroState, _Clipping] = weakref.WeakKeyDictionary()
 
 
 def zero_states_of(optimizer: Optimizer) -> list[ZeroState]:
     stepped = set(map(id, parameters_of(optimizer)))
-    return [
-        zero_state
-        for zero_state in zero_states()
-        if not stepped.isdisjoint(map(id, zero_state.params))
-    ]
-
-
-def adopt(optimizer: Optimizer) -> None:
-    """Point an optimizer from before `compile` at the shards, and shard its state as they are."""
-    update = update_of(optimizer)
-    for group in optimizer.param_groups:
-        for position, old in enumerate(group["params"]):
-            if isinstance(old, RetiredParameter):
-                new = group["params"][position] = current(old)
-                if update is not None:
-                    update.move_settings(old, new)
-                if old in optimizer.state:
-                    optimizer.state[new] = optimizer.state.pop(old)
-                    if update is None:
-                        shard_state(optimizer.state[new], new)
-    for zero_state in zero_states():
-        for param in zero_state.layout.uneven_params:
-            state = optimizer.state.get(zero_state.params[param], {})
-            state.update({key: zero_state.reshard(param, value) for key, value in state.items()})
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, ShardedTensor):
-            for value in state.values():
-                if type(value) is DTensor:
-                    _adopt_loaded(parameter, value)
-    if update is not None and not update.problem():
-        for parameter in optimizer.state:
-            if isinstance(parameter, ShardedTensor):
-                update.shard_state(parameter)
-
-
-def _adopt_loaded(parameter: ShardedTensor, value: DTensor) -> None:
-    """Make a tensor from a file a `ShardedTensor`, or raise on all ranks if it is another's."""
-    sharded = lookup(parameter)
-    try:
-        if is_aligned(value, parameter) and type(_torch.local_tensor(value)) is Tensor:
-            parameter.adopt_dtensor(value)
-    except CheckpointError:
-        if sharded is None:
-            raise
-        # The other ranks are about to complete their gradients, and get the error there.
-        zero_state = sharded.zero_state
-        with zero_state.group_state.activity(Phase.FLUSH, _STEP, zero_state.config.timeout):
-            raise
-
-
-def shard_state(state: dict[str, Any], parameter: Tensor) -> None:
-    """Replace whole tensors in a parameter's state with this rank's shards."""
-    for key, value in state.items():
-        if is_elementwise(key, value, parameter) and not isinstance(value, DTensor):
-            value = value.detach().to(parameter.device, parameter.dtype)
-            state[key] = _shard_like(parameter, value) if isinstance(parameter, DTensor) else value
-
-
-def _shard_like(parameter: DTensor, whole: Tensor) -> Tensor:
-    if (sharded := lookup(parameter)) is not None:
-        return sharded.zero_state.sharder.distribute(whole, sharded.spec)
-    return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-
-def is_elementwise(key: str, value: Any, parameter: Tensor) -> bool:
-    counter = key in ("step", "eta", "mu", "mu_product")
-    return isinstance(value, Tensor) and value.shape == parameter.shape and not counter
+    return [each for each in zero_states() if not stepped.isdisjoint(map(id, each.params))]
 
 
 def agree(
-    optimizer: Optimizer, zero_state: ZeroState, facts: Mapping[str, str] | None = None
+    optimizer: Optimizer,
+    zero_state: ZeroState,
+    facts: Mapping[str, str] | None = None,
+    *,
+    has_closure: bool = False,
 ) -> None:
-    """Complete the gradients, and raise on all ranks unless they are about to take one step."""
+    """Complete the gradients, and raise on all ranks unless they are about to take one step.
+
+    The update begins here, unless a closure is still to run a forward and a backward.
+    """
     if zero_state.coalescing:
         raise UnsupportedError(
             "An optimizer step cannot run inside coalesce_grad_reduction, where the gradients "
@@ -123,56 +74,37 @@ def agree(
             "GatheredParameters, whose whole weights would miss it. Step after the block."
         )
     zero_state.require_consistent()
-    zero_state.complete_gradients(_STEP)
+    zero_state.complete_gradients(STEP)
+    if not has_closure:
+        # This may all-gather a weight, which the other ranks shadow in the negotiation below.
+        zero_state.before_update()
     # A gradient hook may step one parameter, and the ranks' backwards reach different ones.
     if not _torch.in_backward():
-        is_first = optimizer not in _measured.get(zero_state, ())
+        is_first = zero_state not in update_of(optimizer).stepped
         facts = {**facts_of(optimizer, zero_state, reads_device=is_first), **(facts or {})}
-        zero_state.assert_same_across_ranks(_STEP, facts)
-
-
-def count_edits(optimizer: Optimizer) -> None:
-    """Raise the stepped parameters' version counters, which a fused step does not do."""
-    torch.autograd.graph.increment_version([p for p in _ours(optimizer) if p.grad is not None])
+        zero_state.assert_same_across_ranks(STEP, facts)
 
 
 def conclude(optimizer: Optimizer, zero_state: ZeroState) -> None:
-    """Note the size of the optimizer's state, and start gathering the new weights."""
-    zero_state.optimizers.add(optimizer)
-    _measure(optimizer, zero_state)
+    """End a step that was taken, and start gathering the new weights."""
+    zero_state.after_update(_new_footprint(optimizer, zero_state))
     if not _torch.in_backward():
-        zero_state.gather_ahead(_STEP)
+        zero_state.gather_ahead(STEP)
 
 
-def _measure(optimizer: Optimizer, zero_state: ZeroState) -> None:
-    """Add an optimizer to the model's footprint, at its first step."""
-    measured = _measured.setdefault(zero_state, weakref.WeakSet())
-    if optimizer in measured:
-        return
-    measured.add(optimizer)
-    footprint, update = zero_state.optimizer_states or ADAMW, update_of(optimizer)
-    if not footprint.has_counted and (update is None or update.can_be_offloaded()):
+def _new_footprint(optimizer: Optimizer, zero_state: ZeroState) -> OptimizerFootprint | None:
+    """Return the model's footprint with the optimizer's state in it, after its first step."""
+    if zero_state in (update := update_of(optimizer)).stepped:
+        return None
+    update.stepped.add(zero_state)
+    zero_state.add_optimizer(optimizer)
+    footprint = zero_state.optimizer_states or ADAMW
+    if not footprint.has_counted and update.can_be_offloaded():
         largest = max(zero_state.params, key=lambda p: (p in optimizer.state, p.numel()))
         state = optimizer.state.get(largest, {}).items()
         moments = sum(is_elementwise(key, value, largest) for key, value in state)
         footprint = replace(footprint, moments=moments, has_counted=True)
-    zero_state.optimizer_states = with_optimizer(footprint, optimizer, zero_state)
-
-
-def _ours(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for parameter in parameters_of(optimizer) if lookup(parameter) is not None]
-
-
-def _sharded(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for parameter in _ours(optimizer) if isinstance(parameter, DTensor)]
-
-
-# Those whose steps `zerograph.Optimizer` looks after.
-exempt: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# Those that each model's footprint covers.
-_measured: weakref.WeakKeyDictionary[ZeroState, weakref.WeakSet[Optimizer]] = (
-    weakref.WeakKeyDictionary()
-)
+    return with_optimizer(footprint, optimizer, zero_state)
 
 
 @functools.cache
@@ -183,62 +115,28 @@ def watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
-    update = update_of(optimizer)
+    given = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
+    update, closure = update_of(optimizer), given
     models: list[ZeroState] = []
-    if optimizer not in exempt:
-        adopt(optimizer)
+    if MANAGED not in vars(optimizer):
+        update.adopt()
         models = zero_states_of(optimizer)
         for zero_state in models:
-            plain_step.review_config(optimizer, zero_state)
-            agree(optimizer, zero_state)
+            _review_config(optimizer, zero_state)
+            agree(optimizer, zero_state, has_closure=given is not None)
         require_supported(optimizer)
-    if update is not None and _sharded(optimizer):
-        _require_steppable(update)
-    else:
-        update = None
-    redirected: Any = None
-    if closure is None:
+    if given is not None and models:
+        closure = functools.partial(_run_closure, optimizer, models, given)
+    stepped, closure = update.redirect(closure)
+    if given is None:
         _begin_update(optimizer, models)
-    elif models:
-        closure = functools.partial(_run_closure, optimizer, models, closure)
-        if "closure" in kwargs:
-            redirected = args, {**kwargs, "closure": closure}
-        else:
-            redirected = (args[0], closure, *args[2:]), kwargs
-    if update is not None:
-        # The optimizer's own loop finds no parameter, and the update runs as its closure. So the
-        # user's step hooks still run before and after it.
-        empty = twin_of(optimizer, param_groups=[])
-        redirected = (empty,), {"closure": functools.partial(_run_update, update, closure)}
     trace_as_dtensors(True)
     interrupts.hold(True)
-    return redirected
-
-
-def _require_steppable(update: ShardedUpdate) -> None:
-    name = type(update.optimizer).__name__
-    for member in members_of(update.optimizer):
-        if member.parameter.grad is None:
-            continue
-        if member.sharded is None and isinstance(member.parameter, DTensor):
-            raise UnsupportedError(
-                f"In {name}, {member.spec.name} is a DTensor of no compiled model. Give it an "
-                "optimizer of its own."
-            )
-        if _torch.in_backward() and update.communicates(member):
-            raise UnsupportedError(
-                f"{name} needs the other ranks to update '{member.spec.name}', so it cannot step "
-                "inside a backward. Step after it."
-            )
-
-
-def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
-    """Clip the gradients, which the script has done with."""
-    for zero_state in models:
-        if limit := zero_state.config.gradient_clipping:
-            plain_step.clip_once(optimizer, zero_state, limit)
-    history.begin_step(optimizer)
+    if closure is given:
+        return None if stepped is optimizer else ((stepped, *args[1:]), kwargs)
+    if len(args) > 1 and "closure" not in kwargs:
+        return (stepped, closure, *args[2:]), kwargs
+    return (stepped, *args[1:]), {**kwargs, "closure": closure}
 
 
 def _run_closure(
@@ -247,32 +145,86 @@ def _run_closure(
     """Run the script's closure, and then complete and clip the gradients that it has made."""
     loss = closure()
     for zero_state in models:
-        # The collectives that follow need the ranks to have gradients for the same parameters.
-        if zero_state.config.gradient_clipping or update_of(optimizer) is not None:
+        config, update = zero_state.config, update_of(optimizer)
+        # The ranks agree a second time only if the rest of the step may take collectives.
+        if config.gradient_clipping or config.memory_limit or update.may_communicate():
             agree(optimizer, zero_state)
+        else:
+            zero_state.before_update()
     _begin_update(optimizer, models)
     return loss
 
 
-def _run_update(update: ShardedUpdate, closure: Callable[[], Any] | None) -> Any:
-    optimizer = update.optimizer
-    with torch.enable_grad():
-        loss = None if closure is None else closure()
-    with torch.no_grad():
-        members = members_of(optimizer)
-        update.step([member for member in members if member.parameter.grad is not None])
-    return loss
+def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
+    """Clip the gradients, which the script has done with."""
+    for zero_state in models:
+        if limit := zero_state.config.gradient_clipping:
+            _clip_once(optimizer, zero_state, limit)
+    history.begin_step(optimizer)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     history.end_step()
     trace_as_dtensors(False)
     interrupts.hold(False)
-    if optimizer in exempt:
+    if MANAGED in vars(optimizer):
         return
-    count_edits(optimizer)
+    update_of(optimizer).count_edits()
     if _torch.in_backward():
         record_in_histories(optimizer)
     for zero_state in zero_states_of(optimizer):
-        plain_step.note_step(optimizer, zero_state)
+        # Noting this only at the end keeps a step inside another's from clipping again.
+        if (latest := _latest.get(zero_state)) is not None:
+            latest.stepped.update(map(id, parameters_of(optimizer)))
         conclude(optimizer, zero_state)
+
+
+def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
+    """Raise if a plain optimizer's step would leave out a setting that changes results."""
+    config, name = zero_state.config, type(optimizer).__name__
+    if any(spec.grad_dtype != spec.master_dtype for spec in zero_state.layout.specs):
+        raise UnsupportedError(
+            f"'grad_accum_dtype' is '{config.grad_accum_dtype}', and a plain {name} cannot widen "
+            f"such gradients. {_WRAP}."
+        )
+    placements = {spec.placement for spec in zero_state.layout.specs}
+    if zero_state.copy_engine.separate and any(p.master != "device" for p in placements):
+        raise UnsupportedError(f"A plain {name} cannot step offloaded masters. {_WRAP}.")
+    if config.zenflow:
+        raise UnsupportedError(f"A plain {name} cannot apply 'zenflow'. {_WRAP}.")
+    if config.needs_scaled_loss and not _torch.is_stepped_by_grad_scaler(optimizer):
+        raise UnsupportedError(
+            f"The model computes in fp16, and a plain {name} neither scales the loss nor skips an "
+            f"overflow. {_WRAP} after optimizer.scale(loss).backward(), or use torch's "
+            "GradScaler. To do without a loss scale, set 'loss_scale' to 1."
+        )
+    if config.gradient_clipping and _torch.in_backward():
+        raise UnsupportedError(
+            f"'gradient_clipping' needs the norm of all gradients, so {name} cannot step inside "
+            "a backward. Step after it, or set 'gradient_clipping' to 0."
+        )
+    if zero_state.optimizer_states is None and any(p.state != p.gradient for p in placements):
+        message = f"A plain {name} does not apply 'offload_optimizer'. {_WRAP}."
+        warnings.warn(message, stacklevel=4)
+
+
+@torch.compiler.disable
+def _clip_once(optimizer: Optimizer, zero_state: ZeroState, limit: float) -> None:
+    """Clip the model's complete gradients, unless another optimizer has in this step."""
+    with_gradients = {id(p) for p in zero_state.params if p.grad is not None}
+    own = with_gradients.intersection(map(id, parameters_of(optimizer)))
+    latest, reductions = _latest.get(zero_state), zero_state.communicator.traffic.reductions
+    if latest is not None and latest.reductions == reductions and latest.stepped.isdisjoint(own):
+        return
+    if len(own) < len(with_gradients) and _torch.is_stepped_by_grad_scaler(optimizer):
+        pairs = zip(zero_state.layout.specs, zero_state.params, strict=True)
+        other = next(spec.name for spec, p in pairs if p.grad is not None and id(p) not in own)
+        raise UnsupportedError(
+            f"'gradient_clipping' needs all the model's gradients unscaled, and the GradScaler "
+            f"unscales those of one optimizer at a time. This one lacks '{other}'. Use one "
+            "optimizer, or set 'gradient_clipping' to 0 and call clip_grad_norm_ after "
+            "scaler.unscale_ of each."
+        )
+    # A GradScaler leaves it to a fused optimizer to unscale, and hands it the scale.
+    clip_gradients(zero_state, limit, getattr(optimizer, "grad_scale", None))
+    _latest[zero_state] = _Clipping(reductions, set())

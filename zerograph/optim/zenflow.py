@@ -1,7 +1,7 @@
 """Decides when ZenFlow selects columns, and when the host's updates start and are applied."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from zerograph.errors import ConfigError
 from zerograph.offload.copy_engine import DeviceToHostQueue, WaitFunction
-from zerograph.optim import offloaded_state, updates
-from zerograph.optim.offloaded_state import changing
+from zerograph.optim import adam, offloaded_state
+from zerograph.optim.offloaded_update import OffloadedUpdate, changing
+from zerograph.optim.torch_update import TorchUpdate
+from zerograph.optim.update import Step
 from zerograph.optim.zenflow_columns import Columns
 from zerograph.state import ZeroState
 
@@ -20,7 +22,7 @@ _STEPS_WITHOUT_AN_EPOCH = 100
 
 
 def require_adam(optimizer: Optimizer) -> None:
-    if not updates.is_plain_adam(optimizer):
+    if not adam.is_plain_adam(optimizer):
         raise ConfigError(
             "'zenflow' needs torch's Adam or AdamW, without amsgrad or maximize, and the optimizer "
             f"is another {type(optimizer).__name__}. Change it, or remove 'zenflow'."
@@ -37,31 +39,35 @@ class _Clock:
     since_update: int = 0
 
 
-class ZenFlow:
+class ZenFlowUpdate(OffloadedUpdate):
     """Updates one model's matrices in one optimizer. Other parameters get ordinary updates."""
 
-    def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
-        self._optimizer, self._zero_state, self._config = optimizer, zero_state, zero_state.config
+    keeps_state = True
+
+    def __init__(self, inner: TorchUpdate, zero_state: ZeroState) -> None:
+        require_adam(inner.optimizer)
+        super().__init__(inner)
+        self._zero_state, self._config = zero_state, zero_state.config
         self._clock = _Clock()
         self._matrices: dict[int, Columns] = {}
         self._to_host_queue = DeviceToHostQueue(zero_state.copy_engine)
         self._update: WaitFunction = lambda: None
-        zero_state.updates_with_state.add(self)
+        zero_state.add_update_with_state(self)
 
-    def step(self, divisor: float, steps_per_epoch: int | None) -> None:
+    def _before_streaming(self, step: Step) -> None:
         """Update the matrices, except during the warm-up. All ranks call this together."""
-        clock, config = self._clock, self._config
+        clock, config, divisor = self._clock, self._config, step.divisor
         clock.steps += 1
         if clock.steps <= config.full_warm_up_rounds:
             return
         groups = self._groups()
-        if not clock.selections or clock.since_selection >= self._period(steps_per_epoch):
+        if not clock.selections or clock.since_selection >= self._period(step.steps_per_epoch):
             with changing(self._zero_state):
                 self._boundary(groups, overlap=False)
                 self.fold()
             clock.selections, clock.since_selection = clock.selections + 1, 0
         present = [matrix for matrix in groups if matrix.parameter.grad is not None]
-        # One that has no gradient at a selection catches up when it gets one.
+        # A matrix that has no gradient at a selection catches up when it gets one.
         unpicked = [m for m in present if m.state.get("selection") != clock.selections]
         sizes = self._sizes(present if config.update_interval == "auto" else unpicked)
         for matrix in unpicked:
@@ -75,11 +81,9 @@ class ZenFlow:
 
         with changing(self._zero_state):
             self._to_host_queue.wait()
-            # The next backward needs the room of the last ones first.
+            # The next backward needs the room of the last matrices' gradients first.
             for matrix in reversed(present):
-                self._to_host_queue.send(
-                    [matrix.step(updates.settings_of(groups[matrix]), divisor)]
-                )
+                self._to_host_queue.send([matrix.step(adam.settings_of(groups[matrix]), divisor)])
             if is_due:
                 self._boundary(groups, overlap=config.overlap_step)
 
@@ -90,19 +94,18 @@ class ZenFlow:
         for matrix in self._matrices.values():
             matrix.fold()
 
-    def state_dict(self) -> dict[str, int]:
-        return asdict(self._clock)
+    def counters(self) -> dict[str, Any]:
+        return {"zenflow": asdict(self._clock)}
 
-    def load_state_dict(self, state: dict[str, int] | None) -> None:
-        """Load ZenFlow's counters, if there are any, after the optimizer has loaded its state."""
-        self._clock, self._matrices = _Clock(**state or {}), {}
+    def load_counters(self, state_dict: Mapping[str, Any]) -> None:
+        self._clock, self._matrices = _Clock(**state_dict.get("zenflow") or {}), {}
         self._to_host_queue.hand_over()
         self._update = lambda: None
 
     def _groups(self) -> dict[Columns, dict[str, Any]]:
         groups = {}
-        for param, group in offloaded_state.offloaded(self._optimizer, self._zero_state):
-            state = self._optimizer.state.get(self._zero_state.params[param])
+        for param, group in offloaded_state.offloaded(self.optimizer, self._zero_state):
+            state = self.optimizer.state.get(self._zero_state.params[param])
             if state and self._zero_state.layout.specs[param].placement.state != "device":
                 if param not in self._matrices or self._matrices[param].state is not state:
                     self._matrices[param] = Columns(self._zero_state, param, state)
@@ -136,10 +139,8 @@ class ZenFlow:
             votes = matrix.spec.sharding.expert_group.size
             due, everyone = due + votes * matrix.is_due(own), everyone + votes
         if self._zero_state.splits_experts:
-            due, everyone = map(
-                sum,
-                zip(*self._zero_state.coordinator.all_gather_object((due, everyone)), strict=True),
-            )
+            counts = self._zero_state.coordinator.all_gather_object((due, everyone))
+            due, everyone = map(sum, zip(*counts, strict=True))
         return due >= self._config.auto_ratio * everyone
 
     def _boundary(self, groups: dict[Columns, dict[str, Any]], *, overlap: bool) -> None:
@@ -147,7 +148,7 @@ class ZenFlow:
         self._install(groups)
         self._clock.since_update = 0
         works = [
-            matrix.catch_up(updates.settings_of(group))
+            matrix.catch_up(adam.settings_of(group))
             for matrix, group in groups.items()
             if "postponed" in matrix.state
         ]

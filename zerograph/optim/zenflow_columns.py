@@ -19,7 +19,7 @@ from zerograph import _torch
 from zerograph.kernels.adamw import Settings
 from zerograph.offload import files
 from zerograph.offload.copy_engine import CopyRequest
-from zerograph.optim.updates import MOMENTS
+from zerograph.optim.adam import MOMENTS
 from zerograph.sharding.layout import ParamSpec, picked_columns
 from zerograph.state import ZeroState
 
@@ -247,10 +247,10 @@ def _adam(
     first, second = settings.betas
     mean.lerp_(gradient.to(mean), 1 - first)
     variance.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    rates, shardings = settings.lr / (1 - first**steps), (1 - second**steps).sqrt()
+    rates, corrections = settings.lr / (1 - first**steps), (1 - second**steps).sqrt()
     # The counts are on the host, and a blocking copy would wait for the GPU.
-    rates, shardings = (each.to(gradient, non_blocking=True) for each in (rates, shardings))
-    deviation = gradient.copy_(variance).sqrt_().div_(shardings).add_(settings.eps)
+    rates, corrections = (each.to(gradient, non_blocking=True) for each in (rates, corrections))
+    deviation = gradient.copy_(variance).sqrt_().div_(corrections).add_(settings.eps)
     return torch.div(mean, deviation, out=deviation).mul_(rates)
 
 

@@ -24,7 +24,7 @@ from zerograph.checkpoint.manifest import parsing
 from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.errors import CheckpointError
-from zerograph.optim import step_hooks
+from zerograph.optim.update import is_elementwise
 from zerograph.sharding.boxes import Extent
 
 _WRAPPERS = re.compile(
@@ -301,7 +301,7 @@ class ForeignSave(Save):
             place = f"optimizer.{member.name}.{key}"
             if isinstance(value, LazyTensor):
                 stand_in = torch.empty(value.shape, device="meta")
-                if value.numel() > 1 or step_hooks.is_elementwise(key, stand_in, member.parameter):
+                if value.numel() > 1 or is_elementwise(key, stand_in, member.parameter):
                     state[key] = {"rows": self._keep(value, place)}
                     continue
             elif key == "step" and (hasattr(torch.optim, family) or family == "MuonWithAdam"):

@@ -48,7 +48,8 @@ class DeepSpeedEngine(Wrapper):
         self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
 
         zero_state = zero_state_of(model)
-        self._settings, zero_state.has_engine = zero_state.config, True
+        zero_state.attach_engine()
+        self._settings = zero_state.config
         communicator = zero_state.communicator
         self.device = communicator.device
         self.data_parallel_group = communicator.group
@@ -218,8 +219,8 @@ class DeepSpeedEngine(Wrapper):
         state = whole_state_dict(
             self.module, rank0_only=True, as_computed=True, frozen=not exclude_frozen_parameters
         )
-        self._zero_state.gave_no_state_dict = self.get_data_parallel_rank() > 0
-        return None if self._zero_state.gave_no_state_dict else state
+        self._zero_state.note_state_dict(given=(is_first := self.get_data_parallel_rank() == 0))
+        return state if is_first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.errors import UnsupportedError
 from zerograph.lookup import require_sharded
-from zerograph.optim.step_hooks import is_elementwise
+from zerograph.optim.update import is_elementwise
 from zerograph.tensors import history
 from zerograph.tensors.sharded_tensor import ShardedTensor
 

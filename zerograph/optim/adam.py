@@ -1,9 +1,9 @@
-"""The two ways to update the masters: our own AdamW, or any optimizer's step."""
+"""`AdamUpdate`, which steps torch's Adam and AdamW with our fused kernel."""
 
-import contextlib
+import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +12,15 @@ from torch.optim import Adam, Optimizer
 
 from zerograph import _torch
 from zerograph.kernels import adamw
-from zerograph.optim import step_hooks
-from zerograph.state import ZeroState, lookup
+from zerograph.optim.torch_update import TorchUpdate
+from zerograph.optim.update import Step
+from zerograph.state import lookup
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 _UNUSUAL = "amsgrad", "maximize", "differentiable"
 
 
-class Work(NamedTuple):
+class _Work(NamedTuple):
     """A parameter to update, with its gradient."""
 
     parameter: Tensor
@@ -28,38 +29,22 @@ class Work(NamedTuple):
     shard: adamw.Shard
 
 
-def update(optimizer: Optimizer, zero_states: Sequence[ZeroState], divisor: float) -> None:
-    """Take one step on the gradients divided by `divisor`."""
-    if (work := adam_work(optimizer)) is not None:
-        device = zero_states[0].device
-        run_adam(optimizer, work, adamw.GradScale.known(divisor, device))
-        return
-    step_hooks.exempt.add(optimizer)
-    try:
-        with _prepared(step_hooks.parameters_of(optimizer), divisor):
-            optimizer.step()
-    finally:
-        step_hooks.exempt.discard(optimizer)
-    step_hooks.count_edits(optimizer)
+class AdamUpdate(TorchUpdate):
+    """Runs the kernel under `zerograph.Optimizer`, wherever the settings and tensors suit it."""
 
+    @classmethod
+    def replaces(cls, kind: type) -> bool:
+        return issubclass(kind, Adam)
 
-@contextlib.contextmanager
-def _prepared(parameters: Sequence[Tensor], divisor: float) -> Iterator[None]:
-    """Divide the gradients, and give 16-bit ones their masters' dtype inside the block."""
-    narrow = {p: p.grad for p in parameters if p.grad is not None and p.grad.dtype != p.dtype}
-    try:
-        for parameter, gradient in narrow.items():
-            parameter.grad, parameter.grad_dtype = None, parameter.dtype
-            parameter.grad = gradient.to(parameter.dtype)
-        if divisor != 1:
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    _torch.local_tensor(parameter.grad).div_(divisor)
-        yield
-    finally:
-        for parameter, gradient in narrow.items():
-            parameter.grad, parameter.grad_dtype = None, gradient.dtype
-            parameter.grad = gradient
+    def step(self, step: Step) -> None:
+        if (fused := self.step_on_device()) is None:
+            super().step(step)
+        else:
+            fused(adamw.GradScale.known(step.divisor, step.zero_states[0].device))
+
+    def step_on_device(self) -> Callable[[adamw.GradScale], None] | None:
+        work = _work_of(self.optimizer)
+        return None if work is None else functools.partial(_run_kernel, self.optimizer, work)
 
 
 def is_plain_adam(optimizer: Optimizer) -> bool:
@@ -70,7 +55,7 @@ def is_plain_adam(optimizer: Optimizer) -> bool:
     return not any(group.get(option) for group in optimizer.param_groups for option in _UNUSUAL)
 
 
-def adam_work(optimizer: Optimizer) -> list[Work] | None:
+def _work_of(optimizer: Optimizer) -> list[_Work] | None:
     """Return the AdamW kernel's input, or `None` if the optimizer or a tensor does not suit it.
 
     The state is as torch's fused Adam keeps it, with each step count on its parameter's device.
@@ -87,18 +72,20 @@ def adam_work(optimizer: Optimizer) -> list[Work] | None:
                 return None
             state = optimizer.state[parameter]
             if not state:
-                state.update(_fresh_state(parameter))
+                moments = {key: torch.zeros_like(parameter) for key in MOMENTS}
+                count = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state.update(step=count, **moments)
             if state["step"].device != master.device:
                 state["step"] = state["step"].to(master.device, non_blocking=master.is_cuda)
             mean, variance = (_torch.local_tensor(state[key]) for key in MOMENTS)
             if not all(map(Tensor.is_contiguous, (master, gradient, mean, variance))):
                 return None
             shard = adamw.Shard(master, gradient, mean, variance, None)
-            work.append(Work(parameter, number, state["step"], shard))
+            work.append(_Work(parameter, number, state["step"], shard))
     return work
 
 
-def run_adam(optimizer: Optimizer, work: list[Work], scale: adamw.GradScale) -> None:
+def _run_kernel(optimizer: Optimizer, work: list[_Work], scale: adamw.GradScale) -> None:
     """Step with our kernel, in one launch for each parameter group. The host reads nothing."""
     prefilled = []
     alike: dict[tuple[int, torch.device], list[tuple[adamw.Shard, Tensor]]] = defaultdict(list)
@@ -120,11 +107,6 @@ def run_adam(optimizer: Optimizer, work: list[Work], scale: adamw.GradScale) -> 
     torch.autograd.graph.increment_version([each.parameter for each in work])
     for sharded in prefilled:
         sharded.mark_prefilled()
-
-
-def _fresh_state(parameter: Tensor) -> dict[str, Tensor]:
-    moments = {key: torch.zeros_like(parameter) for key in MOMENTS}
-    return {"step": torch.zeros((), dtype=torch.float32, device=parameter.device), **moments}
 
 
 def settings_of(group: dict[str, Any]) -> adamw.Settings:

@@ -1,0 +1,330 @@
+"""`OffloadedUpdate`, which reads, updates and writes offloaded state one portion at a time."""
+
+import contextlib
+import copy
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zerograph import _torch
+from zerograph.buffer_pool import BufferPool
+from zerograph.coordination.coordinator import raise_on_all_ranks
+from zerograph.errors import OffloadError, UnsupportedError
+from zerograph.kernels import adamw
+from zerograph.offload import files
+from zerograph.offload.copy_engine import WaitFunction
+from zerograph.optim import adam, offloaded_state
+from zerograph.optim.torch_update import TorchUpdate
+from zerograph.optim.update import (
+    Step,
+    Update,
+    is_elementwise,
+    managed_step,
+    parameters_of,
+    twin_of,
+)
+from zerograph.schedule import nodes
+from zerograph.sharding.portions import Portion
+from zerograph.state import ZeroState
+
+_HOST = torch.device("cpu")
+_HALF_APPLIED = (
+    "An optimizer step was applied only in part, so the weights and the optimizer's state cannot "
+    "be used any more. Resume from a checkpoint."
+)
+
+
+class OffloadedUpdate(Update):
+    """Streams the offloaded parameters through a few buffers, and leaves the rest to `inner`."""
+
+    def __init__(self, inner: TorchUpdate) -> None:
+        super().__init__(inner.optimizer)
+        self._inner = inner
+
+    def step(self, step: Step) -> None:
+        if _torch.has_step_hooks(self.optimizer):
+            raise UnsupportedError(
+                "The inner optimizer's step hooks would not see the offloaded parameters. Register "
+                "them on the zerograph.Optimizer."
+            )
+        streams = {}
+        for zero_state in step.zero_states:
+            if zero_state.planner.update.portions:
+                with raise_on_all_ranks(zero_state.coordinator, "The step has changed nothing."):
+                    streams[zero_state] = _Stream(self.optimizer, zero_state)
+                streams[zero_state].install_new_state()
+        self._before_streaming(step)
+        done = []
+        for zero_state, stream in streams.items():
+            with changing(zero_state):
+                done += stream.run(step.divisor)
+        gradients = [parameter.grad for parameter in done]
+        try:
+            for parameter in done:
+                parameter.grad = None
+            self._inner.step(step)
+        finally:
+            for parameter, gradient in zip(done, gradients, strict=True):
+                parameter.grad = gradient
+
+    def load(self, state_dict: Mapping[str, Any], zero_states: Sequence[ZeroState]) -> None:
+        """torch's own method would move all state to the device, and cast ZenFlow's indices."""
+        numbers = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
+        number_of = dict(zip(map(id, parameters_of(self.optimizer)), numbers, strict=False))
+        others, ours = dict(state_dict["state"]), {}
+        for zero_state in zero_states:
+            given = {
+                param: others.pop(number)
+                for param, _ in offloaded_state.offloaded(self.optimizer, zero_state)
+                if (number := number_of.get(id(zero_state.params[param]))) in others
+            }
+            for param, state in offloaded_state.copies_of(zero_state, given).items():
+                ours[zero_state.params[param]] = state
+        self._inner.load({**state_dict, "state": others}, zero_states)
+        self.optimizer.state.update(ours)
+
+    def _before_streaming(self, step: Step) -> None:
+        """Let a subclass update some parameters itself, and clear their gradients."""
+
+
+@contextlib.contextmanager
+def changing(zero_state: ZeroState) -> Iterator[None]:
+    """Wrap a part of a step. If it fails on any rank, the model refuses further use on all."""
+    zero_state.set_damage(_HALF_APPLIED)
+    try:
+        with raise_on_all_ranks(zero_state.coordinator, _HALF_APPLIED):
+            yield
+    except OffloadError as error:
+        zero_state.set_damage(str(error))
+        raise
+    zero_state.set_damage(None)
+
+
+@dataclass(eq=False)
+class _Task:
+    """The update of one parameter.
+
+    Attributes:
+        moments: Its elementwise state, with room for what this step adds.
+        fresh: The keys of those that the step adds.
+        before: The rest of its state, from which each run starts.
+        after: The same, as the runs leave it.
+    """
+
+    parameter: Tensor
+    group: dict[str, Any]
+    moments: dict[str, Tensor]
+    fresh: frozenset[str]
+    before: dict[str, Any]
+    after: dict[str, Any] = field(default_factory=dict)
+
+
+class _Run(NamedTuple):
+    """The flat tensors of one range of a parameter's elements, all on one device."""
+
+    task: _Task
+    gradient: Tensor
+    tensors: dict[str, Tensor]  # the moments by their keys, and the master by ""
+
+
+class _Staged(NamedTuple):
+    runs: list[_Run]
+    copies: list[tuple[Tensor, Tensor]]  # each buffer, with the offloaded run that it stands for
+    job: WaitFunction
+
+
+class _Stream:
+    """One optimizer step on one model's offloaded parameters."""
+
+    def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
+        """Allocate new state and check the files first, so that most faults change nothing."""
+        self._optimizer = optimizer
+        self._zero_state = zero_state
+        self._copy_engine = zero_state.copy_engine
+        self._is_adam = adam.is_plain_adam(optimizer)
+        self._pools = {"device": BufferPool(zero_state.device), "cpu": BufferPool(_HOST)}
+        groups = {
+            param: group
+            for param, group in offloaded_state.offloaded(optimizer, zero_state)
+            if zero_state.params[param].grad is not None
+        }
+        offloaded_state.move_to_tiers(optimizer, zero_state)
+        new: dict[int, dict[str, Tensor]] = {param: {} for param in groups}
+        lacking = list(self._lacking(groups))
+        for (param, key, _), room in offloaded_state.zeros(zero_state, lacking).items():
+            new[param][key] = room
+        self._tasks = {}
+        self._first_states: dict[Tensor, dict[str, Tensor]] = {}
+        for param, group in groups.items():
+            parameter = zero_state.params[param]
+            state = optimizer.state[parameter]
+            if self._is_adam and not state:
+                state = {"step": torch.zeros((), device="cpu"), **new.pop(param)}
+                self._first_states[parameter] = state
+            moments = {k: v for k, v in state.items() if is_elementwise(k, v, parameter)}
+            before = {key: value for key, value in state.items() if key not in moments}
+            fresh = new.get(param, {})
+            self._tasks[param] = _Task(parameter, group, moments | fresh, frozenset(fresh), before)
+            for tensor in (parameter, *moments.values()):
+                files.require_whole(_torch.local_tensor(tensor))
+
+    def install_new_state(self) -> None:
+        """Give the optimizer the state that it lacked, once all ranks have allocated theirs."""
+        for parameter, state in self._first_states.items():
+            self._optimizer.state[parameter].update(state)
+
+    def run(self, divisor: float) -> list[Tensor]:
+        """Update the parameters that still have gradients, and return them."""
+        self._tasks = {p: t for p, t in self._tasks.items() if t.parameter.grad is not None}
+        if not self._tasks:
+            return []
+        schedule = self._zero_state.planner.update
+        staged: dict[int, _Staged] = {}
+        writes: deque[WaitFunction] = deque()
+        try:
+            for node in schedule.nodes:
+                portion = schedule.portions[node.portion]
+                match node:
+                    case nodes.Reload():
+                        while len(writes) > 1:
+                            writes.popleft()()
+                        staged[node.portion] = self._read(portion)
+                    case nodes.WaitReload():
+                        staged[node.portion].job()
+                    case nodes.Update():
+                        self._update(staged[node.portion].runs, divisor)
+                    case nodes.Offload():
+                        writes.append(self._write(portion, staged.pop(node.portion).copies))
+            while writes:
+                writes.popleft()()
+        finally:
+            for job in (*writes, *(each.job for each in staged.values())):
+                # A second error would hide the first.
+                with contextlib.suppress(Exception):
+                    job()
+        for task in self._tasks.values():
+            self._optimizer.state[task.parameter].update(task.after | task.moments)
+        updated = [task.parameter for task in self._tasks.values()]
+        torch.autograd.graph.increment_version(updated)
+        return updated
+
+    def _lacking(self, groups: dict[int, dict[str, object]]) -> Iterator[offloaded_state.Wanted]:
+        known: dict[object, dict[str, torch.dtype]] = {}
+        for param, group in groups.items():
+            parameter = self._zero_state.params[param]
+            state = self._optimizer.state[parameter]
+            kind = id(group), parameter.dtype, *((k, v is None) for k, v in state.items())
+            if self._is_adam:
+                known[kind] = dict.fromkeys(() if state else adam.MOMENTS, parameter.dtype)
+            elif kind not in known:
+                known[kind] = _moments_added(self._optimizer, group, parameter, state)
+            yield from (offloaded_state.Wanted(param, *pair) for pair in known[kind].items())
+
+    def _read(self, portion: Portion) -> _Staged:
+        on_device = portion.placement.gradient == "device"
+        runs, reads, copies = [], [], []
+        # The tensors that need a buffer, each by its run and its key.
+        away: list[tuple[_Run, str]] = []
+        for param, start, stop in portion.runs:
+            if (task := self._tasks.get(param)) is None:
+                continue
+            tensors = {"": task.parameter, **task.moments}
+            assert task.parameter.grad is not None
+            gradient = _torch.local_tensor(task.parameter.grad).reshape(-1)[start:stop]
+            flats = {k: _torch.local_tensor(t).view(-1)[start:stop] for k, t in tensors.items()}
+            runs.append(_Run(task, gradient, flats))
+            for key, flat in flats.items():
+                tier = portion.placement.state if key else portion.placement.master
+                crosses = on_device and tier != "device" and self._copy_engine.separate
+                if flat.numel() and (crosses or files.is_in_file(flat)):
+                    away.append((runs[-1], key))
+        buffers = self._buffers(portion, [run.tensors[key] for run, key in away])
+        for (run, key), buffer in zip(away, buffers, strict=True):
+            copies.append((buffer, run.tensors[key]))
+            reads += [] if key in run.task.fresh else copies[-1:]
+            run.tensors[key] = buffer
+        stream = self._copy_engine.h2d
+        move = stream.to_device if on_device else files.load
+        job = stream.start(lambda: [move(*pair) for pair in reads]) if reads else lambda: None
+        return _Staged(runs, copies, job)
+
+    def _update(self, runs: Sequence[_Run], divisor: float) -> None:
+        """Update the runs' masters and moments in place."""
+        alike: dict[tuple[adamw.Settings, int], list[adamw.Shard]] = defaultdict(list)
+        for task, gradient, moments in runs:
+            master = moments.pop("")
+            if self._is_adam and master.dtype == torch.float32:
+                task.after = task.after or {"step": task.before["step"] + 1}
+                kind = adam.settings_of(task.group), int(task.after["step"])
+                mean, variance = (moments[key] for key in adam.MOMENTS)
+                alike[kind].append(adamw.Shard(master, gradient, mean, variance, None))
+                continue
+            known = {key: moments[key] for key in moments.keys() - task.fresh}
+            state, unscaled = (
+                copy.deepcopy(task.before) | known,
+                gradient.to(master.dtype) / divisor,
+            )
+            _step_alone(self._optimizer, task.group, master, unscaled, state)
+            for key, room in moments.items():
+                if (result := state.pop(key)) is not room:
+                    room.copy_(result)
+            task.after = state
+        for (settings, count), shards in alike.items():
+            device = shards[0].master.device
+            steps = torch.full([len(shards)], count, dtype=torch.float32, device=device)
+            adamw.update(shards, steps, settings, adamw.GradScale.known(divisor, device))
+
+    def _write(self, portion: Portion, copies: list[tuple[Tensor, Tensor]]) -> WaitFunction:
+        stream = self._copy_engine.d2h
+        move = stream.to_host if portion.placement.gradient == "device" else files.store
+        if not copies:
+            return lambda: None
+        return stream.start(lambda: [move(home, buffer) for buffer, home in copies])
+
+    def _buffers(self, portion: Portion, runs: Sequence[Tensor]) -> list[Tensor]:
+        if not runs:
+            return []
+        sizes = [files.paged(run.nbytes) for run in runs]
+        whole = files.page_aligned(
+            self._pools[portion.placement.gradient].take(sum(sizes) + files.PAGE)
+        )
+        parts = whole[: sum(sizes)].split(sizes)
+        return [part[: run.nbytes].view(run.dtype) for part, run in zip(parts, runs, strict=True)]
+
+
+def _moments_added(
+    optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, state: Mapping[str, Any]
+) -> dict[str, torch.dtype]:
+    """Return the dtypes of the elementwise state that a step would add, by a trial on a dummy."""
+    master = torch.ones(2, dtype=parameter.dtype, device="cpu")
+    known = {
+        k: master.to(v.dtype, copy=True)
+        for k, v in state.items()
+        if is_elementwise(k, v, parameter)
+    }
+    trial = {key: known[key] if key in known else copy.deepcopy(state[key]) for key in state}
+    _step_alone(optimizer, group, master, torch.ones_like(master), trial)
+    return {k: v.dtype for k, v in trial.items() if k not in known and is_elementwise(k, v, master)}
+
+
+def _step_alone(
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    master: Tensor,
+    gradient: Tensor,
+    state: dict[str, Any],
+) -> None:
+    """Step one tensor with a copy of the optimizer, so that the original's counters stay."""
+    master = master.detach()
+    master.grad = gradient
+    plain = dict.fromkeys(group.keys() & {"fused", "foreach", "capturable"}, False)
+    groups = [{**group, **plain, "params": [master]}]
+    twin = twin_of(optimizer, param_groups=groups, state=defaultdict(dict, {master: state}))
+    managed_step(twin)
+    state.update(twin.state[master])
