@@ -19,10 +19,14 @@ from zerograph.passes.markers import READ, REDUCE
 aten = torch.ops.aten
 
 
-def optimize(module: fx.GraphModule, backend: Backend) -> fx.GraphModule:
-    """Run Inductor's joint-graph passes, as `torch.compile` does, also on a graph for inference."""
+def optimize(
+    module: fx.GraphModule, backend: Backend, outputs: int | None = None
+) -> fx.GraphModule:
+    """Run the rewrites that a graph for inference gets too. A joint graph has `outputs`."""
+    _drop_unused_logits(module.graph, outputs)
     if backend != "inductor":
         return module
+    # `torch.compile` runs Inductor's joint-graph passes at this point too.
     before = _results_in_weights(module.graph)
     module = _torch.joint_graph_passes(module)
     # The passes drop a copy of what is no input. A caller may write to a weight's copy, though.
@@ -52,8 +56,7 @@ def partition(
     backend: Backend, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Run the min-cut partitioner with the markers' constraints."""
-    _drop_unused_logits(joint.graph, num_fwd_outputs)
-    joint = optimize(joint, backend)
+    joint = optimize(joint, backend, num_fwd_outputs)
     _sum_before_reducing(joint.graph)
     make_repeatable(joint.graph)
     weights = ir.weight_nodes(joint.graph, READ)
@@ -117,7 +120,7 @@ def _sum_before_reducing(graph: fx.Graph) -> None:
     graph.eliminate_dead_code()
 
 
-def _drop_unused_logits(joint: fx.Graph, outputs: int) -> None:
+def _drop_unused_logits(joint: fx.Graph, outputs: int | None) -> None:
     """Let the chunks compute their own logits if nothing else needs them, and else save none."""
     for loss in ir.calls(joint, CHUNKED_LOSS):
         logits: Any = loss.args[LOGITS_ARGUMENT]

@@ -1,6 +1,7 @@
 """A linear head with cross entropy is computed in chunks, with the plain loss and gradients."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -14,9 +15,9 @@ from tests.hf.test_transformers import DECODER, NO_DROPOUT, SIZES, VOCABULARY, b
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, data, plain_loop
-from zerograph.capture import loss_chunking
+from zerograph.capture.loss_chunking import LossChunking
 from zerograph.kernels.cross_entropy import Transform
-from zerograph.passes import loss_op
+from zerograph.passes import chunk_loss, loss_op
 
 
 @contextlib.contextmanager
@@ -29,7 +30,7 @@ def small_chunks():
         return kernel(logits, *arguments, **options)
 
     with (
-        mock.patch.multiple(loss_chunking, FEWEST_CLASSES=8, FEWEST_LOGITS=0),
+        mock.patch.multiple(chunk_loss, FEWEST_CLASSES=8, FEWEST_LOGITS=0),
         mock.patch.multiple(loss_op, _FEWEST_ROWS=1, cross_entropy=noting),
     ):
         yield shapes
@@ -42,6 +43,33 @@ def flat(logits, labels, **options):
 def in_place(logits, labels):
     logits[..., 0] -= 3
     return flat(logits, labels)
+
+
+def bias_in_place(logits, labels):
+    logits += torch.arange(11.0)
+    return flat(logits, labels)
+
+
+def edited_view(logits, labels):
+    view = logits.flatten(0, 1)
+    logits[0].mul_(2)
+    return F.cross_entropy(view, labels.flatten())
+
+
+def view_before_bias(logits, labels):
+    view = logits.flatten(0, 1)
+    logits.add_(torch.arange(11.0))
+    return F.cross_entropy(view, labels.flatten())
+
+
+def hooked(logits, labels):
+    logits.register_hook(halve_odd_classes)
+    return flat(logits, labels)
+
+
+def without_gradient(logits):
+    with torch.no_grad():
+        return logits * 2
 
 
 class Reversed(torch.autograd.Function):
@@ -62,6 +90,10 @@ CHUNKED = {
     "a soft cap": lambda x, y: flat(1.5 * torch.tanh(x * 2 / 1.5), y),
     "a scale": lambda x, y: flat(x / 0.5, y.clamp(min=0), ignore_index=3),
     "other uses": lambda x, y: flat(x.tanh(), y) + 0.1 * x.logsumexp(-1).square().mean(),
+    "a number first": lambda x, y: flat(2 * torch.reshape(x, x.shape).contiguous(), y),
+    "permuted": lambda x, y: F.cross_entropy(x.permute(1, 2, 0), target=y.T),
+    "a bias": lambda x, y: flat(x + torch.arange(11.0)[None], y),
+    "a bias in place": bias_in_place,
     "no labels": lambda x, y: flat(x, y * 0 - 100).nan_to_num() + flat(x, y),
 }
 PLAIN = {
@@ -70,6 +102,10 @@ PLAIN = {
     "some classes": lambda x, y: flat(x[..., 1:], y.clamp(max=9)),
     "a mask": lambda x, y: flat(x * (y[..., None] % 2), y),
     "an edit": in_place,
+    "an edit of a view": edited_view,
+    "a view from before a bias": view_before_bias,
+    "a hook": hooked,
+    "no gradient": lambda x, y: flat(without_gradient(x), y) * x.mean(),
     "another gradient": lambda x, y: flat(Reversed.apply(x), y),
 }
 
@@ -99,12 +135,72 @@ def loss_of(model, step, rank):
     return model(data(step, rank, shape=(2, length, 6)), labels)
 
 
-@pytest.mark.parametrize("capture", [slow("model"), "blocks"])
+def in_a_graph(function):
+    def backend(module, inputs):
+        chunk_loss.chunk_loss(module)
+        return module
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+
+
+def in_eager_code(function):
+    def run(*args):
+        with LossChunking():
+            return function(*args)
+
+    return run
+
+
+def loss_and_gradients(function, head):
+    head, hidden = copy.deepcopy(head), data(0, shape=(2, 5, 6)).requires_grad_()
+    labels = tokens(0, length=5) % 11
+    labels[0, 3] = -100
+    loss = function(head, hidden, labels)
+    return loss, torch.autograd.grad(loss, [hidden, *head.parameters()], materialize_grads=True)
+
+
+@pytest.mark.parametrize("matching", [in_a_graph, in_eager_code])
+@pytest.mark.parametrize("name", CHUNKED | PLAIN)
+def test_the_matcher_takes_the_same_losses_in_a_graph_and_in_eager_code(matching, name):
+    loss, head = (CHUNKED | PLAIN)[name], nn.Linear(6, 11)
+
+    def function(head, hidden, labels):
+        return loss(head(hidden), labels)
+
+    with small_chunks() as shapes:
+        found = loss_and_gradients(matching(function), head)
+    torch.testing.assert_close(found, loss_and_gradients(function, head))
+    assert bool(shapes) == (name in CHUNKED)
+
+
+@pytest.mark.parametrize("matching", [in_a_graph, in_eager_code])
+def test_the_heads_input_may_be_edited_before_the_loss(matching):
+    def function(head, hidden, labels):
+        hidden = hidden * 1
+        logits = F.linear(hidden, head.weight.detach(), head.bias)
+        hidden.zero_()
+        return flat(logits, labels)
+
+    head = nn.Linear(6, 11)
+    with small_chunks(), mock.patch.object(chunk_loss, "summed_loss", without_given_logits):
+        found = loss_and_gradients(matching(function), head)
+    torch.testing.assert_close(found, loss_and_gradients(function, head))
+
+
+def without_given_logits(hidden, weight, bias, logits, *others):
+    """As after the partitioner has dropped the logits, the loss follows from the head's input."""
+    return loss_op.summed_loss(hidden, weight, bias, F.linear(hidden, weight, bias), *others)
+
+
+@pytest.mark.parametrize("capture", ["model", "blocks"])
+@pytest.mark.parametrize("names", [["a shift"], slow([*CHUNKED, "smoothing", "an edit"])])
 @on_ranks(2)
-def test_hand_written_losses(world, capture):
-    for name, loss in (CHUNKED | PLAIN).items():
+def test_hand_written_losses(world, capture, names):
+    for name in names:
         with small_chunks() as shapes:
-            world.check(Classifier(loss), plain_loop(loss_of, steps=2), capture=capture)
+            model = Classifier((CHUNKED | PLAIN)[name])
+            world.check(model, plain_loop(loss_of, steps=2), capture=capture)
         assert bool(shapes) == (name in CHUNKED), name
         assert all(rows <= 3 for rows, _ in shapes)
     with small_chunks() as shapes:

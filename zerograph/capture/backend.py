@@ -13,13 +13,13 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
-from zerograph.capture.lazy_logits import return_inputs_of_heads, with_promises
-from zerograph.capture.loss_chunking import chunking_losses_of
+from zerograph.capture.lazy_logits import LazyHeads, Promises
 from zerograph.capture.lowering import KernelCache
 from zerograph.capture.output_hooks import InnerOutputs
 from zerograph.config import Backend
 from zerograph.passes import ir
 from zerograph.passes.bind import bind, handle_positions, reads_any
+from zerograph.passes.chunk_loss import chunk_loss
 from zerograph.passes.markers import READ
 from zerograph.passes.partition import optimize, partition
 from zerograph.passes.recompute import tag_forward
@@ -94,8 +94,9 @@ class _CapturedGraph:
         level: Level,
         lazy_logits: bool,
     ) -> None:
-        self._heads = return_inputs_of_heads(module) if lazy_logits else []
-        self._inner_outputs = InnerOutputs(module, [head.result for head in self._heads])
+        self._heads = LazyHeads(module) if lazy_logits else None
+        self._promises = Promises(on_use=lambda: None)
+        self._inner_outputs = InnerOutputs(module)
         param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
         _refuse_edits(module, param_ids)
         self._returned_weights = _returned_weights(module.graph)
@@ -121,16 +122,16 @@ class _CapturedGraph:
             return _torch.boxed(compiled)
 
         cast_assigned_values(module)
-        with chunking_losses_of(module):
-            self._run = _torch.aot_compile(
-                module,
-                inputs,
-                decompose=backend == "inductor",
-                partition=self._partition,
-                forward=compile_forward,
-                backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
-                inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
-            )
+        chunk_loss(module, lazy=lazy_logits)
+        self._run = _torch.aot_compile(
+            module,
+            inputs,
+            decompose=backend == "inductor",
+            partition=self._partition,
+            forward=compile_forward,
+            backward=lambda *_: _torch.boxed(self._backward),  # type: ignore[arg-type]
+            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
+        )
 
     def _partition(self, *args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         if self._level is not Level.EVERYTHING:
@@ -154,6 +155,8 @@ class _CapturedGraph:
             around_graph(inputs[position] for position in self._others),
         ):
             outputs = list(self._run(*inputs))
+        if self._heads:
+            outputs = self._heads.promise(outputs, inputs, self._promises)
         if self._backward is not None:
             node = _torch.find_graph_node([*inputs, *outputs], since)
             if node is not None:
@@ -164,7 +167,7 @@ class _CapturedGraph:
             # A custom function may take it, and want its gradient from a backward of its own.
             zero_state, (param,) = resolve_param_ids([param_id_of(inputs[handle])])
             outputs[result] = attach(zero_state.runtime, {param: outputs[result].detach()})[param]
-        return with_promises(self._heads, outputs, inputs) if self._heads else outputs
+        return outputs
 
     def _prepare_backward(self, backward: _CompiledGraph, node: Any, inputs: Sequence[Any]) -> None:
         if self._tangents is None:

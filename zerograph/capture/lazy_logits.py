@@ -1,152 +1,205 @@
-"""Returns a head's logits as a promise, for a memory limit that has no room for them.
+"""Returns a head's logits as a promise, so that a memory limit needs no room for them.
 
-The graph returns the head's input in their place, so that a chunked loss is the only use of the
-head. The logits are computed from that input and the masters when the script first uses them.
+The graph returns the head's input in their place, and a chunked loss is its only use of the head.
+The logits are computed from that input and the masters when the script first uses them. The
+promise is an autograd node like any other, whose backward computes the product again.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
 from zerograph import _torch
-from zerograph.capture import loss_chunking
-from zerograph.errors import StaleScheduleError, UnsupportedError
-from zerograph.passes.markers import READ
+from zerograph.errors import StaleScheduleError
+from zerograph.passes import ir
+from zerograph.passes.chunk_loss import Head, checksum, chunk_loss, example, replay
 from zerograph.runtime.handles import param_id_of
+from zerograph.sharded_param import ShardedParam
 from zerograph.state import resolve_param_ids
 
-Step = Callable[[Tensor], Tensor]
-
-_POINTWISE = "float", "to", "contiguous", "mul", "div", "truediv", "tanh"
-_METADATA = "size", "dim", "numel", "is_floating_point", "element_size", "__len__"
-_ATTRIBUTES = "shape", "dtype", "device", "ndim", "requires_grad", "grad_fn", "layout", "is_cuda"
-
-
-class Head(NamedTuple):
-    """How one of a graph's results follows from what the graph returns in its place."""
-
-    result: int
-    handles: tuple[int, ...]  # the positions of the weight's and the bias's among the inputs
-    dtypes: tuple[torch.dtype, torch.dtype]  # of the product, and of the result
-    steps: tuple[Step, ...]
-
-    def promise(self, hidden: Tensor, checksum: Tensor, inputs: Sequence[Any]) -> Tensor:
-        """Wrap the head's input as the logits. The checksum is that of the forward's weights."""
-        zero_state, params = resolve_param_ids(param_id_of(inputs[p]) for p in self.handles)
-        masters = [zero_state.params[param] for param in params]
-        watched, spec = [hidden, *masters], zero_state.layout.specs[params[0]]
-        versions, records = list(map(_torch.version, watched)), torch.is_grad_enabled()
-
-        def require(is_unchanged: bool) -> None:
-            if not is_unchanged:
-                raise StaleScheduleError(
-                    f"Under this 'memory_limit' the logits are computed at their first use, and "
-                    f"'{spec.name}' or its input is not what the forward had. Use them before the "
-                    "optimizer's step or any other edit, or raise the limit."
-                )
-
-        def compute() -> Tensor:
-            require(list(map(_torch.version, watched)) == versions)
-            with torch.set_grad_enabled(records), torch.autocast(hidden.device.type, enabled=False):
-                wholes = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in masters]
-                weights = [whole.to(spec.dtype) for whole in wholes]
-                # No version counter sees an edit through `data`, or one of another rank's rows.
-                require(torch.equal(_checksum(*weights), checksum))
-                logits = F.linear(*(tensor.to(self.dtypes[0]) for tensor in (hidden, *weights)))
-                for step in self.steps:
-                    logits = step(logits)
-            return logits
-
-        shape = *hidden.shape[:-1], spec.shape[0]
-        return LazyLogits.of(
-            compute, hidden, torch.empty(shape, dtype=self.dtypes[1], device="meta")
-        )
+# These methods need no values. Accelerate calls `float` on all outputs of a forward under autocast.
+_WITHOUT_VALUES = (
+    *("size", "dim", "numel", "is_floating_point", "element_size", "__len__"),
+    *("float", "retain_grad"),
+)
+# These must get the promise itself, which is where its gradient arrives.
+_AUTOGRAD = "register_hook", "grad", "backward"
 
 
-def with_promises(heads: Sequence[Head], outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Turn what a graph has returned into its original results, with promises for the logits."""
-    results, checksums = outputs[: -len(heads)], outputs[-len(heads) :]
-    for head, checksum in zip(heads, checksums, strict=True):
-        results[head.result] = head.promise(results[head.result], checksum, inputs)
-    return results
+class LazyHeads:
+    """The heads of a Dynamo graph for which `chunk_loss` with `lazy` returns no logits."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.heads: list[Head] = []
+        if ir.calls(module.graph, F.cross_entropy):
+            self.heads = chunk_loss(fx.GraphModule(module, ir.copy_of(module.graph)), lazy=True)
+            _torch.set_traceable(LazyLogits, False)
+        sizes = enumerate(map(example, module.graph.find_nodes(op="placeholder")))
+        self._symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+
+    def __bool__(self) -> bool:
+        return bool(self.heads)
+
+    def nbytes(self, inputs: Sequence[Any], *, fused: bool) -> tuple[int, int]:
+        """Return the bytes of a call's real logits, and the most that making them takes."""
+        sizes = {symbol: sympy.Integer(inputs[at]) for at, symbol in self._symbols.items()}
+        held = peak = 0
+        for head in self.heads:
+            numel = int(_torch.size_formula(head.numel, sizes))
+            product, result = (numel * dtype.itemsize for dtype in head.dtypes)
+            # The loss reads the product. Without fusion, a step's input and output lie beside it.
+            copies = min(len(head.steps), 1 if fused else 2)
+            held, peak = held + result, peak + product + copies * result
+        return held, peak
+
+    def promise(self, outputs: list[Any], inputs: Sequence[Any], promises: "Promises") -> list[Any]:
+        """Turn what a lazy graph has returned into its original results."""
+        results, checksums = outputs[: -len(self.heads)], outputs[-len(self.heads) :]
+        for head, expected in zip(self.heads, checksums, strict=True):
+            handles = [inputs[position] for position in head.handles]
+            zero_state, indices = resolve_param_ids(map(param_id_of, handles))
+            recipe = _Recipe(head, [zero_state.sharded_params[i] for i in indices], expected)
+            promise = promises.add(recipe, results[head.result])
+            results[head.result] = _PromiseFunction.apply(promise, results[head.result], *handles)
+        return results
 
 
-def _checksum(*weights: Tensor) -> Tensor:
-    """Add up the bits of each row and column, as integers, whose sums do not depend on order."""
-    sums: list[Tensor] = []
-    for weight in weights:
-        bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
-        sums += (bits.sum(dim, dtype=torch.int16) for dim in (0, 1))
-    return torch.cat(sums)
+class _Recipe(NamedTuple):
+    """How one forward's logits follow from the head's input."""
+
+    head: Head
+    params: list[ShardedParam]
+    checksum: Tensor  # of the weights as that forward used them
+
+    def weights(self, kept: list[Tensor] | None = None) -> list[Tensor]:
+        """Return the weights of the forward in the product's dtype, or raise if they are gone."""
+        weights = kept or [_gather(param) for param in self.params]
+        # No version counter sees a fused optimizer, an edit through `data`, or another rank's.
+        if not torch.equal(checksum(*weights), self.checksum):
+            raise StaleScheduleError(
+                f"Under this 'memory_limit' the logits are computed at their first use, and "
+                f"'{self.params[0].spec.name}' is not what the forward had. Use them before the "
+                "optimizer's step or any other edit, or raise the limit."
+            )
+        return [weight.detach().to(self.head.dtypes[0]) for weight in weights]
+
+    def logits(self, hidden: Tensor, weights: list[Tensor]) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return replay(self.head.steps, F.linear(hidden.to(weights[0].dtype), *weights))
 
 
-def return_inputs_of_heads(module: fx.GraphModule) -> list[Head]:
-    """Make a Dynamo graph with a cross entropy return each head's input in place of its logits.
-
-    The checksums of the heads' weights follow its results.
-    """
-    graph, heads, checksums = module.graph, [], []
-    if not loss_chunking.has_chunkable_loss(graph):
-        return []
-    output, placeholders = graph.output_node(), graph.find_nodes(op="placeholder")
-    results: list[Any] = list(_torch.tree_leaves(output.args[0]))
-    for position, result in enumerate(results):
-        node, steps = result, list[Step]()
-        while isinstance(node, fx.Node) and _name(node) in _POINTWISE:
-            if node.all_input_nodes != [node.args[0]]:
-                break
-            steps.insert(0, _as_step(node))
-            node = node.args[0]
-        if getattr(node, "target", None) is not F.linear or node.kwargs:
-            continue
-        hidden, *reads = (argument for argument in node.args if argument is not None)
-        product, value = node.meta["example_value"], result.meta["example_value"]
-        is_edited = _torch.version(product) or _torch.version(value)
-        if is_edited or product.shape[-1] < loss_chunking.FEWEST_CLASSES:
-            continue
-        if all(read.target is READ for read in reads):
-            handles = tuple(placeholders.index(read.args[0]) for read in reads)
-            heads.append(Head(position, handles, (product.dtype, value.dtype), tuple(steps)))
-            results[position] = hidden
-            with graph.inserting_before(node):
-                checksums.append(graph.call_function(_checksum, tuple(reads)))
-    output.args = ((*results, *checksums),)
-    module.recompile()
-    return heads
+def _gather(param: ShardedParam, *, copy: bool = False) -> Tensor:
+    """Return the whole weight in the compute dtype. Other ranks join only if they must."""
+    if (weight := param.current_weight()) is not None:
+        return weight.clone() if copy else weight
+    if param.spec.travels:
+        return param.read(param.spec.dtype)
+    return param.zero_state.sharder.unsharded(param.master, param.spec, param.spec.dtype)
 
 
-def _name(node: fx.Node) -> str:
-    return "" if node.op == "placeholder" else str(getattr(node.target, "__name__", node.target))
+@dataclass(eq=False)
+class _Promise:
+    """Lives for as long as logits that are not computed yet need it."""
+
+    recipe: _Recipe
+    hidden: Tensor
+    on_use: Callable[[], None]
+    kept: list[Tensor] | None = None
+
+    def compute(self, lazy: Tensor) -> Tensor:
+        self.on_use()
+        with _torch.outside_autograd():
+            weights = self.recipe.weights(self.kept)
+            logits = self.hidden.new_empty(lazy.shape, dtype=lazy.dtype)
+            # In parts, the product and the copies that a cast or a soft cap makes stay small.
+            parts = (tensor.flatten(0, -2).chunk(16) for tensor in (logits, self.hidden))
+            for part, hidden in zip(*parts, strict=True):
+                part.copy_(self.recipe.logits(hidden, weights))
+        return logits
 
 
-def _as_step(node: fx.Node) -> Step:
-    function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-    args, kwargs = node.args[1:], dict(node.kwargs)
-    return lambda logits: function(logits, *args, **kwargs)
+class Promises:
+    """One model's lazy logits that are alive and not computed. `on_use` precedes a computation."""
+
+    def __init__(self, on_use: Callable[[], None]) -> None:
+        self._on_use = on_use
+        self._open: weakref.WeakSet[_Promise] = weakref.WeakSet()
+
+    def add(self, recipe: _Recipe, hidden: Tensor) -> _Promise:
+        self._open.add(promise := _Promise(recipe, hidden.detach(), self._on_use))
+        return promise
+
+    def bytes_to_keep(self) -> int:
+        """Return what `keep_weights` would allocate."""
+        params = {p for promise in self._open if not promise.kept for p in promise.recipe.params}
+        return sum(param.spec.numel * param.spec.dtype.itemsize for param in params)
+
+    def keep_weights(self) -> None:
+        """Keep a copy of the heads' weights, so that the logits outlast an optimizer's step."""
+        copy_of = functools.cache(functools.partial(_gather, copy=True))
+        with _torch.outside_autograd():
+            for promise in self._open:
+                promise.kept = promise.kept or [copy_of(param) for param in promise.recipe.params]
+
+
+class _PromiseFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, promise: _Promise, hidden: Tensor, *handles: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden)
+        ctx.recipe = recipe = promise.recipe
+        shape = *hidden.shape[:-1], recipe.params[0].spec.shape[0]
+        return LazyLogits.of(promise, shape, recipe.head.dtypes[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
+        recipe, nothing = ctx.recipe, [None] * len(ctx.recipe.params)
+        if gradient is None:
+            return None, None, *nothing
+        runtime = recipe.params[0].zero_state.runtime
+        runtime.enter_backward()
+        leaves = [t.detach().requires_grad_() for t in (*ctx.saved_tensors, *recipe.weights())]
+        with torch.enable_grad():
+            logits = recipe.logits(leaves[0], leaves[1:])
+        of_hidden, *of_weights = torch.autograd.grad(logits, leaves, gradient)
+        for param, of_weight, is_needed in zip(
+            recipe.params, of_weights, ctx.needs_input_grad[2:], strict=True
+        ):
+            if is_needed:
+                runtime.add_gradient(param.index, of_weight)
+        return None, of_hidden, *nothing
 
 
 class LazyLogits(Tensor):
     """Logits that have a shape and a dtype, and get their values at their first use."""
 
     stands_in = True
-    _compute: Callable[[], Tensor]
-    _hidden: Tensor
-    _logits: Tensor | None = None
+    _values: Tensor | _Promise
 
     @classmethod
-    def of(cls, compute: Callable[[], Tensor], hidden: Tensor, meta: Tensor) -> Tensor:
-        lazy: LazyLogits = _Promise.apply(hidden, meta)
-        lazy._compute, lazy._hidden = compute, hidden
+    def of(cls, promise: _Promise, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        lazy = _torch.make_wrapper(cls, like, promise.hidden.device)
+        lazy._values = promise
         return lazy
 
-    def computed(self) -> Tensor:
-        """Return the values, which are computed once."""
-        if self._logits is None:
-            self._logits = self._compute()
-        return self._logits
+    def _computed(self) -> Tensor:
+        if isinstance(self._values, _Promise):
+            self._values = self._values.compute(self)
+        return self._values
+
+    def _plain(self) -> Tensor:
+        """Return the values as a plain tensor that autograd takes for a view of this one."""
+        self._computed()
+        with _torch.without_torch_function():
+            return self[...]
 
     @classmethod
     def __torch_function__(
@@ -158,41 +211,27 @@ class LazyLogits(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = _torch.tree_map_only(cls, cls.computed, (args, kwargs or {}))
+        # Inference mode skips autograd, which would have done this.
+        if func is ir.aten.to.dtype:
+            return func.decompose(*args, **kwargs or {})  # type: ignore[attr-defined]
+        is_widened = func is ir.aten._to_copy.default and kwargs == {"dtype": torch.float32}
+        if is_widened and isinstance(args[0]._values, _Promise):
+            return cls.of(args[0]._values, args[0].shape, torch.float32)
+        args, kwargs = _torch.tree_map_only(cls, cls._computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.computed().detach().__reduce_ex__(protocol)
+        return self._computed().__reduce_ex__(protocol)
 
 
 @torch.compiler.disable
 def _use(func: Any, args: Any, kwargs: Any) -> Any:
     name = func.__name__
-    if name in _METADATA or (name == "__get__" and func.__self__.__name__ in _ATTRIBUTES):
+    if name in _AUTOGRAD:
+        return _torch.without_override(func)(*args, **kwargs)
+    # torch's own attributes take values through the dispatcher. Those in Python want a pointer.
+    is_attribute = name in ("__get__", "__set__") and not isinstance(func.__self__, property)
+    if is_attribute or name in _WITHOUT_VALUES:
         return _torch.call_without_torch_function(func, (), args, kwargs)
-    if name in ("register_hook", "retain_grad"):
-        raise UnsupportedError(
-            f"Under this 'memory_limit' the loss is computed without the logits, so their {name} "
-            "would miss its gradient. Call it inside the forward, or raise the limit."
-        )
-    if name == "float" and args[0]._logits is None:
-        # Accelerate does this to all outputs of a forward under autocast.
-        lazy, meta = args[0], torch.empty(args[0].shape, dtype=torch.float32, device="meta")
-        return LazyLogits.of(lambda: lazy.computed().float(), lazy._hidden, meta)
-    args, kwargs = _torch.tree_map_only(LazyLogits, LazyLogits.computed, (args, kwargs))
+    args, kwargs = _torch.tree_map_only(LazyLogits, LazyLogits._plain, (args, kwargs))
     return func(*args, **kwargs)
-
-
-class _Promise(torch.autograd.Function):
-    """Only a custom autograd function can take the promise itself, and not its values."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, meta: Tensor) -> Tensor:
-        return _torch.make_wrapper(LazyLogits, meta, hidden.device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        raise UnsupportedError(
-            "Under this 'memory_limit' the logits are computed at their first use, which a custom "
-            "autograd function is not. Pass it logits.contiguous(), or raise the limit."
-        )

@@ -233,7 +233,7 @@ class ModuleState:
                 self._let_others_catch_up(module)
                 return output
             # The root's head is a graph of its own, and its loss is eager code.
-            with context.chunking_loss(LossChunking(is_eager=True)):
+            with context.chunking_loss(LossChunking()):
                 return base.forward(module, *args, **kwargs)
         result = self.run_region(_call_region, base, module, args, kwargs)
         # The loss reads the weight again, which would run a parametrization twice.
@@ -243,7 +243,7 @@ class ModuleState:
             def loss(*operands: Any) -> Any:
                 return self.run_region(_call_loss, base, module, (args[0], *operands), {})
 
-            context.loss_chunking.follow(result, args[0].shape[-1], loss)
+            context.loss_chunking.follow(result, args[0], loss)
         return result
 
     @torch.compiler.disable

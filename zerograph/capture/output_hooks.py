@@ -8,7 +8,7 @@ backward, that node computes the plain loss from them, and sends the gradient th
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from zerograph import _torch
 from zerograph.errors import UnsupportedError
 from zerograph.passes import ir
+from zerograph.passes.chunk_loss import example, first_node_of
 from zerograph.passes.markers import READ
 
 
@@ -51,6 +52,12 @@ class HookWatch:
     def _unedited(self) -> Tensor | None:
         tensor = self._tensor()
         return tensor if tensor is not None and _torch.version(tensor) == self._version else None
+
+
+def versions_of(values: Iterable[Any]) -> tuple[int, ...]:
+    """Return the version counters of the tensors among these values that have one."""
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return tuple(_torch.version(tensor) for tensor in tensors if not tensor.is_inference())
 
 
 def reroutable(
@@ -111,23 +118,24 @@ class InnerOutputs:
         feeds: For each of them, the positions of the outputs that its gradient comes from.
     """
 
-    def __init__(self, module: fx.GraphModule, excluded: Collection[int]) -> None:
-        graph = module.graph
+    def __init__(self, module: fx.GraphModule) -> None:
+        # Passes go on to rewrite the module's own graph.
+        graph = ir.copy_of(module.graph)
         results = {
-            position: _first_node_of(result)
+            position: first_node_of(result)
             for position, result in enumerate(_torch.tree_leaves(graph.output_node().args[0]))
-            if position not in excluded and _is_differentiable(result) and _is_plain_tensor(result)
+            if _is_differentiable(result) and _is_plain_tensor(result)
         }
         self.feeds: dict[int, list[int]] = {}
         for position, result in results.items():
-            after, own = _differentiable_descendants(result), ir.storages(_example(result))
+            after, own = _differentiable_descendants(result), ir.storages(example(result))
             # Autograd itself connects an output with its views.
-            fed = [p for p, r in results.items() if r in after and ir.storages(_example(r)) != own]
+            fed = [p for p, r in results.items() if r in after and ir.storages(example(r)) != own]
             if fed and result.op != "placeholder" and result.target is not READ:
                 self.feeds[position] = fed
-        sources = {results[p]: p for p in self.feeds if _example(results[p]).dim()}
+        sources = {results[p]: p for p in self.feeds if example(results[p]).dim()}
         scalars = {
-            p for at in sources.values() for p in self.feeds[at] if not _example(results[p]).dim()
+            p for at in sources.values() for p in self.feeds[at] if not example(results[p]).dim()
         }
         needs = {p: nodes for p in sorted(scalars) if (nodes := _replayable(results[p], sources))}
         self._losses = list(needs)
@@ -140,13 +148,15 @@ class InnerOutputs:
 
     def watch(self, outputs: list[Any], inputs: Sequence[Any], node: Any) -> None:
         """Make a call's losses reroutable, and its backward raise if it passes by another hook."""
+        edges = {p: _edge_of(outputs[p]) for fed in self.feeds.values() for p in fed}
         places = {
-            position: [outputs[p].output_nr for p in fed if outputs[p].grad_fn is node]
+            position: [edges[p][1] for p in fed if edges[p][0] is node]
             for position, fed in self.feeds.items()
             if outputs[position].grad_fn is not None
         }
         for position in self._sources.values():
-            outputs[position] = outputs[position].view_as(outputs[position])
+            if not _torch.has_own_dispatch(outputs[position]):
+                outputs[position] = outputs[position].view_as(outputs[position])
         watches = {position: HookWatch(outputs[position]) for position in places}
 
         def refuse_bypassed_hooks(gradients: Sequence[Tensor | None]) -> None:
@@ -161,11 +171,10 @@ class InnerOutputs:
     def _reroute(self, outputs: list[Any], inputs: Sequence[Any], watches: list[HookWatch]) -> None:
         given = {node: inputs[position] for node, position in self._inputs.items()}
         trained = [node for node in given if _is_differentiable(node)]
-        tensors = [value for value in given.values() if isinstance(value, Tensor)]
-        versions = [t.is_inference() or _torch.version(t) for t in tensors]
+        versions = versions_of(given.values())
 
         def values() -> list[Tensor | None]:
-            if versions != [t.is_inference() or _torch.version(t) for t in tensors]:
+            if versions != versions_of(given.values()):
                 return [None]
             return [*(watch.values() for watch in watches), *(given[node] for node in trained)]
 
@@ -185,23 +194,20 @@ class InnerOutputs:
             outputs[position] = loss
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
-def _first_node_of(node: fx.Node) -> fx.Node:
-    """Return the node that made a tensor, which ops such as `contiguous` may have handed on."""
-    while node.all_input_nodes and _example(node.all_input_nodes[0]) is _example(node):
-        node = node.all_input_nodes[0]
-    return node
+def _edge_of(output: Tensor) -> tuple[Any, int]:
+    """Return the autograd node that an output's gradient goes to, and its place there."""
+    # Lazy logits are no output of the graph's node, but the head's input is.
+    if _torch.has_own_dispatch(output) and output.grad_fn is not None:
+        return output.grad_fn.next_functions[0]
+    return output.grad_fn, output.output_nr
 
 
 def _is_plain_tensor(node: fx.Node) -> bool:
-    return isinstance(_example(node), Tensor) and not _torch.is_dtensor(_example(node))
+    return isinstance(example(node), Tensor) and not _torch.is_dtensor(example(node))
 
 
 def _is_differentiable(node: Any) -> bool:
-    return bool(_torch.tree_any_only(Tensor, lambda t: t.requires_grad, _example(node)))
+    return bool(_torch.tree_any_only(Tensor, lambda t: t.requires_grad, example(node)))
 
 
 def _differentiable_descendants(root: fx.Node) -> set[fx.Node]:
@@ -218,7 +224,7 @@ def _replayable(loss: fx.Node, sources: Collection[fx.Node]) -> set[fx.Node]:
     found, pending = {loss}, [loss]
     while pending:
         node = pending.pop()
-        is_edited = _torch.tree_any_only(Tensor, lambda t: _torch.version(t) > 0, _example(node))
+        is_edited = _torch.tree_any_only(Tensor, lambda t: _torch.version(t) > 0, example(node))
         if node.target is READ or node.op == "get_attr" or (is_edited and node.op != "placeholder"):
             return set()
         if node not in sources:
