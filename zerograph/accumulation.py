@@ -80,8 +80,6 @@ def accumulate(
         is_stored = isinstance(micro_batches, list | tuple)
         batches = micro_batches if is_stored else map(_copy_of, micro_batches)
         calls: list[Call] = [functools.partial(_checked_loss, loss_fn, batch) for batch in batches]
-        if calls and zero_state.memory_limit is not None:
-            zero_state.memory_limit.expect(zero_state, len(calls))
         # Stages 0 and 1 send no more for the plain loop.
         if zero_state.config.stage >= 2 and zero_state.config.capture != "model":
             can_interleave = group_size != 1 and _can_interleave(model, zero_state)
@@ -215,33 +213,25 @@ def _groups(
             return 1
         if zero_state.memory_limit is None or not group:
             return most
-        module, *inputs = max((each.call for each in group), key=_elements)
-        if not module_state_of(module).is_root:  # type: ignore[union-attr]
-            return 1
-        return interleaver.inside(
-            group[0],
-            lambda: zero_state.memory_limit.group_size(module, zero_state, inputs, most),  # type: ignore[union-attr]
-        )
+        inputs = [each.call[1:] for each in group]
+        return zero_state.memory_limit.group_size(inputs, min(most, count - done))
 
     def room_for(group: list[MicroBatch]) -> int:
         return int(min(_poll(zero_state, own_room_for(group))))
 
     group: list[MicroBatch] = []
-    size = 0
+    size = done = 0
     for position in range(count):
         new = [interleaver.start(calls[position])] if position < len(calls) else []
         room = room_for([*group, *new])
         if room <= size:
             yield group, size
+            done += size
             group, size, room = [], 0, room_for(new)
         group, size = [*group, *new], size + 1
         if room == size or position == count - 1:
             yield group, size
-            group, size = [], 0
-
-
-def _elements(call: Any) -> int:
-    return sum(leaf.numel() for leaf in _torch.tree_leaves(call[1:]) if isinstance(leaf, Tensor))
+            group, size, done = [], 0, done + size
 
 
 def _group_states(zero_state: ZeroState) -> list[GroupState]:

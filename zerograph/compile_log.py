@@ -50,9 +50,14 @@ class CompileLog:
             "Compiling the backward of the graph that reads '%s', for its first run.", parameter
         )
 
-    def memory_plan(self, name: str) -> None:
-        """Log the traces on fake tensors from which a memory limit is planned."""
-        self._log("Tracing %s on fake tensors, to plan its 'memory_limit'.", name)
+    def variant(self, name: str) -> None:
+        """Log the building of a graph's variant, which a memory limit has chosen."""
+        self.traces += 1
+        self._log("Compiling a graph again, %s, since 'memory_limit' has chosen that.", name)
+
+    def broken_block(self, label: str) -> None:
+        """Log that a kind of block is no single graph."""
+        self._log("%s is no single graph, so 'memory_limit' checkpoints it as a whole.", label)
 
     def plain_loop(self, cause: str) -> None:
         """Log once why `accumulate` runs the micro-batches one after the other."""

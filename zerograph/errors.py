@@ -20,6 +20,10 @@ class ConfigError(ZerographError, ValueError):
         return cls("\n- ".join([f"{source} has {len(problems)} problems:", *problems]))
 
 
+class MemoryLimitError(ConfigError, RuntimeError):
+    """Even the leanest plan passes `memory_limit`. Accelerate takes it for out-of-memory."""
+
+
 class CheckpointError(ZerographError, RuntimeError):
     """A checkpoint cannot be written, is damaged, or does not fit the model."""
 

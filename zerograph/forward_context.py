@@ -19,6 +19,8 @@ class ForwardContext:
         input_casts: The torch function mode for inputs of another dtype, once one has needed it.
         recomputes_region: Whether this is the recomputation of a region.
         loss_chunking: The torch function mode around a root's forward that is not captured itself.
+        block: The name of the running block, while a memory limit has yet to choose its level.
+        is_in_block: Whether a block is running that the limit takes as a whole.
         threads: The threads that run the forward. To all others, the parameters stay sharded.
     """
 
@@ -27,6 +29,8 @@ class ForwardContext:
     recomputes_region: bool = False
     loss_chunking: Any = None
     is_running: bool = False
+    block: str | None = None
+    is_in_block: bool = False
     threads: set[int] = dataclasses.field(default_factory=set)
     _label: str | None = None
 
@@ -56,6 +60,20 @@ class ForwardContext:
             yield
         finally:
             self._label = outer
+
+    @contextlib.contextmanager
+    def in_block(self, name: str, *, is_one_graph: bool) -> Iterator[None]:
+        """Run a block under a memory limit. If it is one graph, that takes the block's name."""
+        self.block, self.is_in_block = name if is_one_graph else None, not is_one_graph
+        try:
+            yield
+        finally:
+            self.block, self.is_in_block = None, False
+
+    def take_block(self) -> str | None:
+        """Return the running block's name, to the first graph that asks."""
+        name, self.block = self.block, None
+        return name
 
     def take_label(self) -> str | None:
         """Return the running module's label for the compile log, which names each call once."""

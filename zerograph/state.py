@@ -19,10 +19,11 @@ from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination import desync
 from zerograph.coordination.coordinator import Coordinator
 from zerograph.coordination.group_state import GroupState
-from zerograph.coordination.requests import CollectiveRequest, Phase
+from zerograph.coordination.requests import Phase
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.forward_context import ForwardContext
-from zerograph.free_memory import FreeMemory
+from zerograph.memory.budget import AutoBudget, MeasuredBudget
+from zerograph.memory.limit import MemoryLimit
 from zerograph.offload import files
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
@@ -30,7 +31,7 @@ from zerograph.runtime.core import Runtime
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.orders import Ran
 from zerograph.schedule.nodes import Direction
-from zerograph.schedule.plan import MemoryPlan, smallest_budget
+from zerograph.schedule.plan import MemoryPlan
 from zerograph.sharded_param import ShardedParam as ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.placement import Tier
@@ -54,24 +55,6 @@ class Ranks(NamedTuple):
     @property
     def coordinator(self) -> Coordinator:
         return self.group_state.coordinator
-
-
-class MemoryLimitHooks(Protocol):
-    """What a model's forward needs of the `MemoryLimit`."""
-
-    def proposal(self) -> int | None: ...
-
-    def before_forward(
-        self, model: nn.Module, zero_state: "ZeroState", inputs: tuple[Any, Any] | None
-    ) -> None: ...
-
-    def after_forward(self, zero_state: "ZeroState", output: Any) -> None: ...
-
-    def expect(self, zero_state: "ZeroState", micro_steps: int) -> None: ...
-
-    def group_size(
-        self, model: nn.Module, zero_state: "ZeroState", inputs: Any, most: int
-    ) -> int: ...
 
 
 class Pausable(Protocol):
@@ -116,7 +99,6 @@ class ZeroState:
             params,
             sharder,
             group_state,
-            functools.partial(ZeroState._measure, weakref.proxy(self)),
             functools.partial(ZeroState.refresh, weakref.proxy(self)),
         )
         self.copy_engine = self.runtime.copy_engine
@@ -136,9 +118,7 @@ class ZeroState:
         # Whether an engine gave the first rank a whole state dict to save, and this rank `None`.
         self.gave_no_state_dict = False
         self.micro_batch: Pausable | None = None  # that `accumulate` is running
-        self.memory_limit: MemoryLimitHooks | None = None
-        # That of the latest training forward, under a memory limit.
-        self.memory_plan: MemoryPlan | None = None
+        self.memory_limit: MemoryLimit | None = None
         # What the optimizers keep and send, once one has stepped.
         self.optimizer_states: OptimizerFootprint | None = None
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -146,10 +126,8 @@ class ZeroState:
         self.updates_with_state: weakref.WeakSet[Any] = weakref.WeakSet()
         # Why the masters and the optimizer's state no longer belong together.
         self.damage: str | None = None
-        measures = self.config.memory_budget == "auto" and self.config.memory_limit is None
-        self._headroom = (
-            FreeMemory(communicator.device, group_state.coordinator) if measures else None
-        )
+        is_auto = self.config.memory_budget == "auto" and self.config.memory_limit is None
+        self.memory: MeasuredBudget | None = AutoBudget(planner, self.runtime) if is_auto else None
         self.segments = SegmentsCache(planner)
         self.refresh()
 
@@ -178,8 +156,14 @@ class ZeroState:
     def remove_guard(self, guard: Callable[[], bool]) -> None:
         self._guards.remove(guard)
 
-    def set_memory_limit(self, memory_limit: MemoryLimitHooks) -> None:
-        self.memory_limit = memory_limit
+    def limit_memory(self, stacks: Sequence[Sequence[str]], promises: Any) -> None:
+        """Start to hold the config's `memory_limit`. Arguments as for `MemoryLimit`."""
+        self.memory = self.memory_limit = MemoryLimit(self.planner, self.runtime, stacks, promises)
+
+    @property
+    def memory_plan(self) -> MemoryPlan | None:
+        """That of the latest training forward, under a memory limit."""
+        return self.memory_limit and self.memory_limit.plan()
 
     # Optimizers and engines
 
@@ -191,10 +175,14 @@ class ZeroState:
 
     def before_update(self) -> None:
         """Note that an optimizer step is about to change the masters."""
+        if self.memory is not None:
+            self.memory.before_update()
 
     def after_update(self, footprint: OptimizerFootprint | None = None) -> None:
         """Note that the step has ended or was skipped, and the optimizers' footprint if new."""
         self.optimizer_states = footprint or self.optimizer_states
+        if self.memory is not None:
+            self.memory.after_update(has_state=self.optimizer_states is not None)
 
     def set_damage(self, reason: str | None) -> None:
         """Refuse further use of the model for this reason, or with `None` allow it again."""
@@ -411,6 +399,8 @@ class ZeroState:
         del _zero_states[self._number]
         # A traceback may keep this alive on some ranks, where it would count later backwards too.
         self.coordinator.models.pop(self.communicator.model, None)
+        if self.memory_limit is not None:
+            self.memory_limit.close()
         self.runtime.free_buffers()
         self.runtime.handles.close()
         for sharded in self.sharded_params:
@@ -477,34 +467,6 @@ class ZeroState:
         """Make each optimizer's `state` show all that there is."""
         for update in self.updates_with_state:
             update.fold()
-
-    def measure_budget(self) -> None:
-        """Under `"auto"`, set the budget once an optimizer has stepped."""
-        if self._headroom is not None and self.optimizer_states is not None:
-            self.coordinator.take(CollectiveRequest("measure", self.communicator.model))
-            self._measure()
-
-    def agree_on_budget(self, *, has_news: bool) -> int | None:
-        """Return the budget under a memory limit, once all ranks have begun their forwards."""
-        with self.coordinator.at(Phase.FORWARD_START):
-            if has_news:
-                self.coordinator.take(CollectiveRequest("measure", self.communicator.model))
-                self._measure()
-            self.coordinator.barrier()
-        return self.planner.budget
-
-    def _measure(self) -> None:
-        if self.memory_limit is not None:
-            proposals = self.coordinator.all_gather_object(self.memory_limit.proposal())
-            self.planner.budget = smallest_budget(proposals)
-        # This rank may have shadowed another's measurement while it waited for its own.
-        if self._headroom is None:
-            return
-        headroom, self._headroom = self._headroom, None
-        # Other models' plans have claims on memory that they may not have allocated yet.
-        plans = [zero_state.planner.plan() for zero_state in zero_states()]
-        promised = sum(sum(plan.shares) for plan in plans if plan.budget is not None)
-        self.planner.spend_headroom(headroom.agree(promised))
 
     def invalidate(self) -> None:
         """Drop every schedule and every gathered weight."""

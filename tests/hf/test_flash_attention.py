@@ -9,14 +9,12 @@ import torch
 import transformers as hf
 from torch._dynamo.utils import counters
 
-from benchmarks import window
-from tests.analysis.test_memory_limit import minimum_for
 from tests.hf.test_transformers import DECODER, VOCABULARY, tokens
+from tests.memory.steps import Limited, at_level
 from tests.ranks import on_ranks, slow
 from tests.standins import by_address
 from tests.standins import flash_attention as flash
 from tests.world import by_layer_loop, capture, plain_loop, whole
-from zerograph.capture.modules import module_state_of
 from zerograph.hf import flash_attention
 from zerograph.schedule.plan import Level
 
@@ -104,11 +102,10 @@ def test_attention_is_saved_or_repeated_with_its_dropout(world, backend):
     reference, inputs = build(attention_dropout=0.3), batch("padded", 0, 0)
     expected = step_with_dropout(reference, inputs)
     for level, calls in ((Level.ATTENTION, 3), (Level.INPUT, 6)):
-        model = world.compile(copy.deepcopy(reference), backend=backend)
-        levels = {f"model.layers.{number}": level for number in range(3)}
-        module_state_of(model).zero_state.memory_plan = mock.Mock(levels=levels, lazy_logits=False)
+        model = world.compile(copy.deepcopy(reference), backend=backend, memory_limit="1GiB")
         flash.calls.clear()
-        torch.testing.assert_close(step_with_dropout(model, inputs), expected)
+        with at_level(level):
+            torch.testing.assert_close(step_with_dropout(model, inputs), expected)
         assert flash.calls["forward"] == calls
 
 
@@ -118,10 +115,12 @@ def test_the_smallest_limit_holds_with_padding_and_changes_no_gradient(world):
     reference = build(attention_dropout=0.3, num_hidden_layers=4, intermediate_size=1024)
     inputs = batch("padded", 0, 0, length=256)
     inputs["attention_mask"][1, :200] = 1
-    limit = minimum_for(world, reference, **inputs)
-    model = world.compile(copy.deepcopy(reference), memory_limit=limit, hostile=False)
-    torch.testing.assert_close(*(step_with_dropout(each, inputs) for each in (model, reference)))
-    assert window.peak_bytes(lambda: step_with_dropout(model, inputs), world.device) <= limit
+    expected = step_with_dropout(reference, inputs)
+    loss = lambda model, *_: model(**inputs).loss  # noqa: E731
+    limited = Limited(world, reference, Limited(world, reference, 1).minimum(loss))
+    limited.train(loss, steps=1)
+    limited.model.load_state_dict(reference.state_dict())
+    torch.testing.assert_close(step_with_dropout(limited.model, inputs), expected)
 
 
 @pytest.mark.parametrize("feature", ["checkpointing", "lora by layer", "by address", "generate"])

@@ -13,8 +13,10 @@ from tests.models import Awkward, BreakInside, Checkpointed, Stack, Uncaptured
 from tests.passes.test_planner import minimum_in
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, REFUSED, capture, data, micro_loop, plain_loop, runtime_of
-from zerograph import free_memory
 from zerograph.capture.lowering import KernelCache
+from zerograph.memory import device
+from zerograph.memory.budget import AutoBudget
+from zerograph.memory.meter import MemoryMeter, Reading
 
 
 def minimum_for(world, model, **settings):
@@ -118,10 +120,10 @@ def test_auto_takes_the_poorest_ranks_headroom_and_builds_no_kernels(world, capt
     build_kernel, built, plans = KernelCache._build, [], []
     with pytest.MonkeyPatch.context() as patch, capture(captured):
         patch.setattr(KernelCache, "_build", lambda *args: built.append(1) or build_kernel(*args))
-        patch.setattr(free_memory, "peak", lambda device: 0)
+        patch.setattr(MemoryMeter, "read", lambda _: Reading(0, 0, is_exact=True))
         # Both ranks are on one host, so each may count on half of what it finds free.
-        patch.setattr(free_memory, "free_bytes", lambda device: 10_000 * (1 + 9 * world.rank))
-        patch.setattr("zerograph.state.zero_states", list)
+        patch.setattr(device, "free_bytes", lambda _: 10_000 * (1 + 9 * world.rank))
+        patch.setattr(AutoBudget, "_promised", lambda _: 0)
         world.compile(model, memory_budget="auto")
         for _ in range(3):
             loop(model, world.own)
@@ -139,7 +141,7 @@ def test_auto_on_this_machine_keeps_a_small_model(world):
     model = world.check(Stack(), micro_loop("no_sync"), memory_budget="auto")
     plan = zerograph.explain(model).plan
     assert len(plan.kept) == len(plan.postponed) == 4
-    assert plan.budget < free_memory.free_bytes(torch.device("cpu"))
+    assert plan.budget < device.free_bytes(torch.device("cpu"))
 
 
 @on_ranks(2)

@@ -3,7 +3,13 @@
 Nothing here patches torch.
 """
 
-from torch.utils._pytree import tree_any_only, tree_flatten, tree_leaves, tree_map_only  # noqa: F401
+from torch.utils._pytree import (  # noqa: F401
+    tree_any_only,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 from zerograph._torch.allocator import *  # noqa: F403
 from zerograph._torch.autograd import *  # noqa: F403

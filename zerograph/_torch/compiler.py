@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from zerograph._torch.autograd import saved_tensor_hooks
+from zerograph._torch.modules import has_global_module_hooks
 
 # Dynamo
 
@@ -77,6 +78,23 @@ def tracing_settings(graphs: int) -> Iterator[None]:
         aot.check_custom_op_aliasing = checks
         config.recompile_limit, config.accumulated_recompile_limit = before
         config.skip_nnmodule_hook_guards = skips
+
+
+def runs_eagerly() -> bool:
+    """Whether the script has switched Dynamo off, or has hooks that its guards would miss."""
+    is_off = (
+        torch._dynamo.config.disable or torch._dynamo.eval_frame._stance.stance == "force_eager"
+    )
+    return is_off or has_global_module_hooks()
+
+
+def error_on_graph_break() -> contextlib.AbstractContextManager[None]:
+    """Make a trace raise one of `tracing_errors` at a graph break, and trace as it else would."""
+    return torch._dynamo.error_on_graph_break(True)  # type: ignore[return-value]
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
 @contextlib.contextmanager
@@ -217,6 +235,39 @@ def aot_compile(
             decompositions=_inductor_decompositions() if decompose else None,
             keep_inference_input_mutations=False,
         )(graph, inputs)
+
+
+def fake_inputs(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The fake mode of the running trace, and its stand-ins for the inputs of its graph."""
+    context = torch._guards.TracingContext.get()
+    mode: Any = context.fake_mode
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        symbols = context.tensor_to_context.get(value)
+        source = symbols and symbols.tensor_source
+        return mode.from_tensor(value, static_shapes=False, symbolic_context=symbols, source=source)
+
+    return mode, list(map(fake, inputs))
+
+
+@contextlib.contextmanager
+def compiling_later(mode: Any) -> Iterator[None]:
+    """Compile a Dynamo graph after its trace has ended, and leave the random state as it is."""
+    from torch._dynamo.utils import preserve_rng_state
+
+    with (
+        still_tracing(mode),
+        preserve_rng_state(),
+        _disable_current_modes(),
+    ):
+        yield
+
+
+def retains_graph() -> bool:
+    """Whether the running backward leaves the saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

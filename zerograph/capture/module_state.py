@@ -1,9 +1,10 @@
 """A module's link to its compiled model, and what happens around an outermost forward."""
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.utils import parametrize
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.backend import Frames
+from zerograph.capture.blocks import WholeBlock, run_as_one_graph
 from zerograph.capture.input_casts import InputCasts, casts_for
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
@@ -21,7 +23,6 @@ from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.forward_context import ForwardContext
 from zerograph.passes.loss_op import summed_loss
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
-from zerograph.schedule.plan import Level
 from zerograph.state import ShardedParam, ZeroState, lookup
 
 
@@ -153,6 +154,7 @@ class ModuleState:
         self._frames, self._adapter = frames, adapter
         # Those of the module and its children, found when it is first called by itself.
         self._units: frozenset[int] | None = None
+        self._whole: WholeBlock | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy of an unwrapped module is a plain one."""
@@ -202,10 +204,7 @@ class ModuleState:
             contextlib.nullcontext() if plain else self._saving_no_weights(),
         ):
             if self.role is Role.INLINE and (self.is_root or not (plain or recomputing)):
-                plan = zero_state.memory_plan if self.is_root and torch.is_grad_enabled() else None
-                call = self._compiled(
-                    call, id(self), lazy_logits=plan is not None and plan.lazy_logits
-                )
+                call = self._compiled(call, id(self))
             try:
                 with (
                     context.running(self.label),
@@ -219,8 +218,6 @@ class ModuleState:
                 if isinstance(cause, ZerographError):
                     raise cause from None
                 raise
-        if zero_state.memory_limit is not None and self.is_root and torch.is_grad_enabled():
-            zero_state.memory_limit.after_forward(zero_state, output)
         return output
 
     @torch.compiler.disable
@@ -250,28 +247,59 @@ class ModuleState:
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
         self._let_others_catch_up(module)
-        activations = self.zero_state.runtime.activations
-        offloads = activations.enabled
-        activations.enabled = offloads and not user_hooks_saved_tensors()
+        limit = self.zero_state.memory_limit
+        is_planned = limit is not None and self.name in limit.blocks and torch.is_grad_enabled()
         # A block under a checkpoint of the model's own is recomputed already.
-        plan, level = self.zero_state.memory_plan, Level.EVERYTHING
-        if plan is not None and torch.is_grad_enabled() and not _torch.in_checkpoint():
-            level = plan.levels.get(self.name, level)
-        context = self.zero_state.context
-        try:
-            with (
-                context.in_region(self.label),
-                _torch.without_mode(context.loss_chunking),
-                # A checkpoint's recomputation must get the graph that its forward got.
-                _torch.oldest_graph_first(),
-                self._adapter.around_region(module, kind, args, kwargs) as arguments,
-            ):
-                output = self._compiled(call, kind, level)(kind, module, *arguments)
-        finally:
-            activations.enabled = offloads
+        if is_planned and not (_torch.in_checkpoint() or _torch.in_functorch()):
+            output = self._run_block(call, kind, module, args, kwargs)
+        else:
+            output = self._run_compiled(call, kind, module, args, kwargs)
         # A reentrant checkpoint makes the next block's autograd node before that block pauses.
         self._let_others_catch_up(module)
         return output
+
+    def _run_compiled(
+        self,
+        call: Any,
+        kind: type,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        *,
+        whole: bool = False,
+    ) -> Any:
+        context, activations = self.zero_state.context, self.zero_state.runtime.activations
+        with (
+            activations.offloading(activations.enabled and not user_hooks_saved_tensors()),
+            context.in_region(self.label),
+            _torch.without_mode(context.loss_chunking),
+            # A checkpoint's recomputation must get the graph that its forward got.
+            _torch.oldest_graph_first(),
+            self._adapter.around_region(module, kind, args, kwargs) as arguments,
+        ):
+            return self._compiled(call, (kind, whole))(kind, module, *arguments)
+
+    def _run_block(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run a block at the level that the memory limit chooses."""
+        zero_state, run = self.zero_state, functools.partial(self._run_compiled, call, kind, module)
+        is_captured = not (zero_state.context.is_eager or _torch.runs_eagerly())
+        if is_captured and kind not in self._frames.broken:
+            is_one_graph, output = run_as_one_graph(
+                zero_state, self.name, functools.partial(run, args, kwargs, whole=True)
+            )
+            if not is_one_graph:
+                self._frames.broken.add(kind)
+                zero_state.compile_log.broken_block(self.label)
+            if output:
+                return output[0]
+
+        def repeat(args: Any, kwargs: Any) -> Any:
+            if zero_state.in_forward:
+                return run(args, kwargs)
+            return self.enter(lambda _, *arguments: run(*arguments), module, args, kwargs)
+
+        self._whole = self._whole or WholeBlock(zero_state, self.name)
+        return self._whole.run(zero_state, self._adapter, module, run, repeat, (args, kwargs))
 
     @property
     def most_graphs(self) -> int:
@@ -293,9 +321,10 @@ class ModuleState:
             input_casts=latest.input_casts or casts_for((args, kwargs), dtype),
         )
 
-    def _compiled(self, call: Any, *key: Any, **options: Any) -> Any:
-        is_eager = self.zero_state.context.is_eager
-        return call if is_eager else self._frames.compiled(call, *key, **options)
+    def _compiled(self, call: Any, user: Hashable) -> Any:
+        zero_state = self.zero_state
+        has_limit = zero_state.memory_limit is not None
+        return call if zero_state.context.is_eager else self._frames.compiled(call, user, has_limit)
 
     def _log_trace(self) -> None:
         self.zero_state.compile_log.forward(self.zero_state.context.take_label())
@@ -340,11 +369,8 @@ class ModuleState:
             with runtime.forward(f"a forward of {type(module).__name__}", training=training):
                 zero_state.require_consistent()
                 zero_state.run_guards()
-                if training:
-                    zero_state.measure_budget()
-                    if zero_state.memory_limit is not None:
-                        inputs = (args, kwargs) if self.is_root else None
-                        zero_state.memory_limit.before_forward(module, zero_state, inputs)
+                if (memory := zero_state.memory) is not None:
+                    memory.begin_forward(module, (args, kwargs), training=training)
                 zero_state.read_eagerly.clear()
                 if self._units is None:
                     found = filter(None, map(lookup, nn.Module.parameters(module)))
@@ -353,15 +379,12 @@ class ModuleState:
                     )
                 runtime.begin_forward(self._units, training=training)
                 # Hooks of the user's would take the copies for the tensors themselves.
-                offloads = (
-                    zero_state.planner.offloads_activations and not user_hooks_saved_tensors()
-                )
-                runtime.activations.enabled = offloads and runtime.copy_engine.separate
-                try:
+                offloads = zero_state.config.offload_activations and not user_hooks_saved_tensors()
+                with runtime.activations.offloading(offloads and runtime.copy_engine.separate):
                     yield
-                finally:
-                    runtime.activations.enabled = False
                 runtime.end_forward(backward_follows=training)
+                if memory is not None:
+                    memory.end_forward()
         except BaseException:
             # A second error would hide the first.
             with contextlib.suppress(Exception):
@@ -379,7 +402,11 @@ class ModuleState:
 
     def _saving_no_weights(self) -> contextlib.AbstractContextManager[Any]:
         runtime, releases = self.zero_state.runtime, self.zero_state.config.stage == 3
-        if not (releases or runtime.activations.enabled) or not torch.is_grad_enabled():
+        may_offload = self.zero_state.memory_limit is not None and runtime.copy_engine.separate
+        if (
+            not (releases or may_offload or runtime.activations.enabled)
+            or not torch.is_grad_enabled()
+        ):
             return contextlib.nullcontext()
         return SavedWeights(runtime, releases)
 

@@ -1,44 +1,4 @@
-"""The levels at which a block's backward graph computes its forward's results again.
+"""Finds the blocks that a memory plan gives a level."""
 
-The recomputation is part of the backward graph, whose unit is gathered anyway. So a level changes
-no collective, and each rank chooses its own.
-"""
-
-import operator
-from collections import Counter
-
-from torch import fx, nn
-from torch.utils.checkpoint import CheckpointPolicy
-
-from zerograph.capture.regions import Role, is_block
-from zerograph.passes import ir
-from zerograph.schedule.plan import Level
-
-
-def tag(node: fx.Node, level: Level) -> None:
-    """Tell the partitioner whether to save a forward node, unless a checkpoint has done so."""
-    if level is Level.EVERYTHING or node.op != "call_function" or "recompute" in node.meta:
-        return
-    # The items of a tuple share its fate.
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    is_saved = level <= Level.ATTENTION and ir.is_attention(source)
-    is_saved |= level <= Level.PRODUCTS and ir.is_product(source)
-    # Other ranks choose their own levels, and would not take part in a collective's repetition.
-    is_saved |= ir.is_collective(source)
-    policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
-    node.meta["recompute"] = policy
-
-
-def tag_forward(joint: fx.Graph, level: Level) -> None:
-    """Tag all nodes of a block's joint graph that do not depend on a gradient."""
-    backward = ir.descendants(joint, filter(ir.is_tangent, joint.nodes))
-    for node in joint.nodes:
-        if node not in backward:
-            tag(node, level)
-
-
-def find_stacks(roles: dict[nn.Module, Role]) -> list[list[nn.Module]]:
-    """List the blocks that are captured by themselves, in a list for each class."""
-    regions = [module for module, role in roles.items() if role is Role.REGION and is_block(module)]
-    counts = Counter(map(type, regions))
-    return [[m for m in regions if type(m) is kind] for kind, n in counts.items() if n > 1]
+from zerograph.capture.regions import find_stacks as find_stacks
+from zerograph.passes.recompute import tag as tag

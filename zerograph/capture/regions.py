@@ -50,6 +50,13 @@ def choose_roles(model: nn.Module, capture: Capture) -> dict[nn.Module, Role]:
     return roles
 
 
+def find_stacks(roles: dict[nn.Module, Role]) -> list[list[nn.Module]]:
+    """List the blocks that are captured by themselves, in a list for each class."""
+    regions = [module for module, role in roles.items() if role is Role.REGION and is_block(module)]
+    counts = Counter(map(type, regions))
+    return [[m for m in regions if type(m) is kind] for kind, n in counts.items() if n > 1]
+
+
 def _containers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, and the lists and dicts whose members it has to call itself."""
     yield module

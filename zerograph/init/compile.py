@@ -24,9 +24,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.analysis.memory_limit import MemoryLimit
+from zerograph.capture.lazy_logits import Promises
 from zerograph.capture.module_state import ParameterSetGuard
 from zerograph.capture.modules import install, module_state_of, uninstall
+from zerograph.capture.regions import choose_roles, find_stacks
 from zerograph.comm.communicator import Communicator, is_own_mesh
 from zerograph.comm.sharder import Sharder
 from zerograph.comm.subgroups import contended
@@ -154,7 +155,9 @@ def _compile(
         if provisional:
             _provisional[zero_state] = guard
         if config.memory_limit is not None:
-            zero_state.set_memory_limit(MemoryLimit(zero_state))
+            names = {module: name for name, module in model.named_modules()}
+            stacks = find_stacks(choose_roles(model, config.capture_mode))
+            zero_state.limit_memory([[names[block] for block in s] for s in stacks], Promises)
         watch_optimizers()
         watch_data_assignments()
         interrupts.install()

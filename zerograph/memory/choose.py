@@ -11,7 +11,7 @@ So more memory never recomputes or sends more.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ from zerograph.schedule.nodes import LEAVING
 from zerograph.schedule.plan import Level
 
 # The share of a limit that is spent. The costs do not count every temporary of a kernel.
-SHARE_SPENT = 0.97
+SHARE_SPENT = 0.98
 # Repeating a pointwise op takes about as long as so many FLOPs, for each byte of its result.
 _FLOPS_PER_BYTE = 4
-# A copy to the host slows the compute that it hides behind by about this share of its own time.
+# A transfer slows the compute that it hides behind by about this share of its own time.
 _COPY_OVERHEAD = 0.05
+# The rates are assumed, so groups of micro-batches must be predicted to gain at least this.
+_LEAST_GAIN = 0.02
 
 
 class LevelCosts(NamedTuple):
@@ -68,19 +70,23 @@ class Choice(NamedTuple):
     options: list[Option]  # one for each block
     lazy_logits: bool
     free: np.ndarray  # the bytes that are left in each interval
+    bought: np.ndarray  # and those that were spent
     binds: bool  # whether something was too dear. If not, `free` may buy kept and postponed units.
 
 
-def options_of(costs: BlockCosts, rates: Rates, may_offload: bool) -> list[Option]:
+def options_of(
+    costs: BlockCosts, rates: Rates, may_offload: bool, offloads_anyway: bool = False
+) -> list[Option]:
     """List a block's options from the leanest on. No later one recomputes more."""
     richest = costs[min(costs)]
     options = []
     for level in sorted(costs, reverse=True):
         own = costs[level]
+        # A level that saves as much as another would only be one more graph to compile.
+        if options and level != min(costs) and own.saved in (options[-1].saved, richest.saved):
+            continue
         flops = own.recomputed + _FLOPS_PER_BYTE * max(0, richest.saved - own.saved)
         options.append(Option(level, False, *own[:3], flops / rates.flops))
-    if not may_offload:
-        return options
 
     def offloaded(option: Option) -> Option:
         copying = option.saved / rates.host_bandwidth
@@ -90,6 +96,8 @@ def options_of(costs: BlockCosts, rates: Rates, may_offload: bool) -> list[Optio
         backward = option.backward + 2 * option.saved
         return Option(option.level, True, 0, forward, backward, option.seconds + 2 * exposed)
 
+    if offloads_anyway or not may_offload:
+        return list(map(offloaded, options)) if offloads_anyway else options
     leanest, *richer = options
     # The results of matrix products would take too much of the host and its link.
     second = [offloaded(option) for option in richer if option.level is Level.ATTENTION]
@@ -107,7 +115,7 @@ def choose(
         overlap: What prefetch and overlapping reductions would add in each.
         logits: What logits that are not lazy would add in each.
     """
-    left = np.array(free, dtype=np.int64, ndmin=1)
+    left = np.array(free, dtype=float, ndmin=1)
     chosen = [block.options[0] for block in blocks]
     # An interval that has been too small for one purchase pays for no later one.
     is_full = np.zeros(len(left), dtype=bool)
@@ -122,7 +130,7 @@ def choose(
         return True
 
     if not buy(overlap):
-        return Choice(False, chosen, True, left, True)
+        return Choice(False, chosen, True, left, free - left, True)
     steps = sorted(
         (-gain, -position, step)
         for position, block in enumerate(blocks)
@@ -138,7 +146,59 @@ def choose(
             if buy(nbytes, slice(block.forward, block.backward + 1)):
                 chosen[-position] = new
     has_logits = not is_full.any() and buy(logits)
-    return Choice(True, chosen, not has_logits, left, not has_logits)
+    return Choice(True, chosen, not has_logits, left, free - left, not has_logits)
+
+
+class Traffic(NamedTuple):
+    """What one micro-batch takes when it runs alone and no unit is kept."""
+
+    compute_seconds: float
+    link_seconds: float
+    kept_bytes: int  # the budget that would keep and postpone all units
+    most_budget: float = math.inf
+
+
+def choose_group_size(
+    blocks: Sequence[Block],
+    free: ArrayLike,
+    overlap: ArrayLike,
+    micro_batches: int,
+    bytes_of_group: Callable[[int], int],
+    traffic: Traffic,
+    rates: Rates,
+) -> int:
+    """Choose how many of a step's micro-batches pass each block together.
+
+    Args:
+        blocks, free, overlap: Those of one micro-batch, as for `choose`.
+        micro_batches: How many there are.
+        bytes_of_group: What a group of a size takes beyond one micro-batch, at the leanest plan.
+        traffic: That of one micro-batch.
+        rates: The device's.
+    """
+
+    def seconds(size: int) -> float:
+        left = np.asarray(free) - (bytes_of_group(size) if size > 1 else 0)
+        if size > 1 and left.min() < 0:
+            return math.inf
+        grown = [
+            block._replace(options=[o._replace(saved=size * o.saved) for o in block.options])
+            for block in blocks
+        ]
+        choice = choose(grown, left, overlap)
+        budget = 0 if choice.binds else min(traffic.most_budget, choice.free.min())
+        # A unit that is kept and postponed is gathered and reduced once in a step.
+        share = min(1, budget / max(1, traffic.kept_bytes))
+        rounds = (1 - share) * -(-micro_batches // size) + share * 2 / 3
+        link = traffic.link_seconds * rounds / micro_batches
+        compute = traffic.compute_seconds + sum(option.seconds for option in choice.options)
+        is_hidden = choice.overlaps and not rates.transfers_use_cores
+        return max(compute, link) + _COPY_OVERHEAD * link if is_hidden else compute + link
+
+    sizes = {-(-micro_batches // groups) for groups in range(1, micro_batches + 1)}
+    times = {size: seconds(size) for size in sizes}
+    best = min(times, key=times.__getitem__)
+    return best if times[best] < (1 - _LEAST_GAIN) * times[1] else 1
 
 
 def _gains(options: Sequence[Option]) -> Iterator[float]:

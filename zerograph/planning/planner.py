@@ -37,9 +37,6 @@ from zerograph.schedule.verify import verify_segments, verify_update
 from zerograph.sharding.backend_traits import BackendTraits
 from zerograph.sharding.layout import Layout
 
-# The rest of the headroom is for fragmentation, longer sequences, and other processes.
-_SHARE_SPENT = 0.8
-
 
 @dataclass(frozen=True, eq=False)
 class SegmentedGraph:
@@ -78,9 +75,9 @@ class Planner:
         self.traits = traits
         self.trainable = frozenset(i for i, p in enumerate(model.parameters()) if p.requires_grad)
         self.budget = config.budget_bytes
-        self.offloads_activations = config.offload_activations
         self._own_passes = [(name_of_pass(own), resolve_pass(own)) for own in config.passes]
         self._requirements = GraphRequirements()
+        self._plans: dict[Hashable, Plan] = {}
         self._schedulers: dict[tuple[Any, ...], Scheduler] = {}
         # A budget that is too small, or a faulty pass, shows before the model is changed.
         scheduler = self.scheduler()
@@ -92,37 +89,41 @@ class Planner:
 
     def plan(self, coalescing: bool = False) -> Plan:
         """The plan for the budget, the trainable parameters, and the graphs seen so far."""
-        return self.scheduler(coalescing).plan
+        return self.plan_for(self.budget, coalescing)
 
-    def scheduler(self, coalescing: bool = False) -> Scheduler:
-        """Return the maker of that plan's schedules. It is one object for as long as it holds."""
-        budget = self.budget
+    def plan_for(
+        self, budget: int | None, coalescing: bool = False, *, with_sums: bool = False
+    ) -> Plan:
+        """Return the plan that a budget would give. That of 0 overlaps nothing, and keeps no buffer.
+
+        With `with_sums`, its shares have the sums of a group of micro-batches.
+        """
         # A limit has room for whole gradients only in a budget.
         coalescing &= bool(budget) or self.config.memory_limit is None
         # Without a budget, what the graphs need changes nothing.
-        requirements = GraphRequirements() if budget is None else self._requirements
+        requirements = self._requirements if budget else GraphRequirements()
+        requirements |= GraphRequirements(sums=with_sums)
         key = budget, coalescing, self.trainable, requirements
-        if key not in self._schedulers:
+        if key not in self._plans:
             memory_model = MemoryModel(
                 self.config, self.layout, self.traits, self.trainable, requirements
             )
-            if budget and self.config.memory_budget == "auto":
-                budget = max(budget, sum(memory_model.default().shares))
-            elif budget and budget != self.config.budget_bytes:
-                budget = max(budget, sum(memory_model.smallest().shares))
-            is_leanest = budget == 0 != self.config.budget_bytes
-            plan = (
-                memory_model.smallest()
-                if is_leanest
-                else spend_budget(memory_model, budget, coalescing)
-            )
-            equal = (
-                known
-                for known in self._schedulers.values()
-                if (known.plan, known.trainable) == (plan, self.trainable)
-            )
-            new = Scheduler(self.layout, plan, self.trainable, self._own_passes)
-            self._schedulers[key] = next(equal, new)
+            if budget == self.config.budget_bytes or budget is None:
+                self._plans[key] = spend_budget(memory_model, budget, coalescing)
+            elif budget:
+                is_auto = self.config.memory_budget == "auto" and self.config.memory_limit is None
+                least = memory_model.default() if is_auto else memory_model.smallest()
+                budget = max(budget, sum(least.shares))
+                self._plans[key] = spend_budget(memory_model, budget, coalescing)
+            else:
+                self._plans[key] = memory_model.smallest()
+        return self._plans[key]
+
+    def scheduler(self, coalescing: bool = False) -> Scheduler:
+        """Return the maker of the plan's schedules. It is one object for as long as that holds."""
+        key = self.plan(coalescing), self.trainable
+        if key not in self._schedulers:
+            self._schedulers[key] = Scheduler(self.layout, *key, self._own_passes)
         return self._schedulers[key]
 
     @functools.cached_property
@@ -133,16 +134,11 @@ class Planner:
         return schedule
 
     def set_budget(self, budget: int | None) -> None:
-        """Plan for this budget from now on. With 0, nothing overlaps and no idle buffer stays."""
         self.budget = budget
-
-    def spend_headroom(self, headroom: int) -> None:
-        """Set the budget that `"auto"` stands for, given what a step without one leaves free."""
-        self.budget = sum(self.plan().shares) + max(0, int(_SHARE_SPENT * headroom))
 
     def may_postpone(self, coalescing: bool) -> bool:
         """Whether a plan of this model may leave gradients unreduced between micro-steps."""
-        has_budget = self.budget is not None or self.config.memory_budget is not None
+        has_budget = self.config.memory_budget is not None or self.config.memory_limit is not None
         return coalescing or self.config.stage < 2 or has_budget or self._requirements.sums
 
     def cut(
@@ -174,11 +170,11 @@ class Planner:
         if self.config.offload_activations or self.config.memory_limit is not None:
             find_activations(segmented.graph, outputs, self.config.activation_threshold, names)
 
-    def lower(self, segmented: SegmentedGraph, offloads: bool | None = None) -> Segments:
+    def lower(self, segmented: SegmentedGraph, offloads: bool = False) -> Segments:
         """Return a graph's verified nodes. If it needs more than foreseen, the plan changes."""
         graph = ir.copy_of(segmented.graph)
         insert_buckets(graph, self.layout)
-        if self.offloads_activations if offloads is None else offloads:
+        if offloads:
             offload_activations(graph, segmented.direction)
         segments = Segments(segmented.direction, *read_nodes(graph))
         verify_segments(segments)
@@ -235,17 +231,20 @@ class SegmentsCache:
         graph: Hashable,
         params: tuple[int, ...],
         recomputed: bool,
+        offloads: bool,
         cut: Callable[[], SegmentedGraph],
     ) -> Segments:
         """Return the graph's segments for these parameters, and call `cut` if they are new."""
-        key = graph, params, recomputed, self._planner.offloads_activations
+        key = graph, params, recomputed, offloads
         if key not in self._segments:
             kind = graph, self._pattern(params)
             if kind not in self._templates:
                 self._templates[kind] = params, cut()
             first, template = self._templates[kind]
             own = template.renamed(dict(zip(first, params, strict=True)))
-            self._segments[key] = self._planner.lower(own.recomputed() if recomputed else own)
+            self._segments[key] = self._planner.lower(
+                own.recomputed() if recomputed else own, offloads
+            )
         return self._segments[key]
 
     def _pattern(self, params: Sequence[int]) -> Hashable:

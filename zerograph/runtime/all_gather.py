@@ -1,6 +1,7 @@
 """All-gathers the weights of a unit into a buffer, and releases them again."""
 
 import functools
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -98,6 +99,8 @@ class Gatherer:
         self._plan = plan
         self._keeps_edits = keeps_edits
         self._resident_pools: dict[int, BufferPool] = {}
+        # The latest units, until a memory limit has read them.
+        self.started: deque[int] = deque(maxlen=16)
         self._unit_in: dict[int, int] = {}
         self._stale_units: set[int] = set()
         # Buffers for the next gather of kept units, and the parameters prefilled in them.
@@ -145,6 +148,7 @@ class Gatherer:
         """Start the unit's all-gather, once the other ranks have agreed to it."""
         for request in self.requests_for(unit, algorithm):
             algorithm = cast(Algorithm, self._communicator.coordinator.take(request).algorithm)
+        self.started.append(unit)
         # A buffer outlives the mode of the forward that happened to fill it.
         with _torch.outside_autograd():
             pool = self._resident_pools.get(unit, self.pool)

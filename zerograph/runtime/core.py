@@ -1,6 +1,7 @@
 """One model's `Runtime`, with what happens at the start and the end of a forward or a backward."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -52,6 +53,19 @@ class Planning(Protocol):
     def make_room_for(self, order: ExecutionOrder) -> None: ...
 
 
+class MemoryHooks:
+    """What the runtime tells the owner of a budget that is measured."""
+
+    def exchange(self) -> None:
+        """Exchange the ranks' measurements. All ranks call this together."""
+
+    def end_backward(self) -> None:
+        """Note that a backward has finished its reductions."""
+
+    def after_barrier(self) -> None:
+        """Note that all ranks have met, and so can raise together."""
+
+
 class Runtime:
     """The gathered weights, gradients and schedules that a model's graphs and eager code share."""
 
@@ -62,7 +76,6 @@ class Runtime:
         params: Sequence[Tensor],
         sharder: Sharder,
         group_state: GroupState,
-        measure_budget: Callable[[], None],
         refresh: Callable[[], None],
     ) -> None:
         self.layout = layout = planner.layout
@@ -72,7 +85,8 @@ class Runtime:
         self._sharder = sharder
         self.group_state = group_state
         self.compile_log = CompileLog(communicator.rank)
-        self._measure_budget, self._refresh = measure_budget, refresh
+        self._refresh = refresh
+        self._memory: Callable[[], MemoryHooks | None] = lambda: None
         self._stays_whole = config.stage < 3
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
         self._ran_alone = False
@@ -125,6 +139,11 @@ class Runtime:
         return self.executor.schedules.plan
 
     @property
+    def planned(self) -> Plan:
+        """The plan that the next forward will adopt."""
+        return self._planner.scheduler(self.coalescing).plan
+
+    @property
     def trainable(self) -> frozenset[int]:
         return self.reducer.trainable
 
@@ -135,6 +154,34 @@ class Runtime:
     @property
     def is_postponing(self) -> bool:
         return self.reducer.postponing
+
+    @property
+    def memory(self) -> MemoryHooks:
+        return self._memory() or MemoryHooks()
+
+    def attach_memory(self, hooks: MemoryHooks) -> None:
+        self._memory = weakref.ref(hooks)
+
+    def has_gradients(self) -> bool:
+        with _torch.without_torch_function():
+            return any(master.grad is not None for master in self.params)
+
+    def pooled_bytes(self) -> int:
+        """Return the bytes of the buffers and unreduced sums that the plan pays for."""
+        pools = [self.gatherer.pool] if self._stays_whole else self.gatherer.pools
+        storages = (storage for pool in (*pools, self.reducer.pool) for storage in pool.storages)
+        sums = self.reducer.accumulator.nbytes * (self._planner.config.stage >= 2)
+        return sums + sum(storage.nbytes() for storage in storages)
+
+    def report_traffic(self, gathered: list[int], reduced: list[int]) -> None:
+        """Move the sizes of the latest all-gathers and reductions into these lists."""
+        units, shares = self.layout.units, self.plan.shares
+        while self.gatherer.started:
+            unit = units[self.gatherer.started.popleft()]
+            gathered += [unit.nbytes * self._planner.config.prefetch] * (not unit.packed)
+        while self.reducer.started:
+            nbytes = self.reducer.started.popleft()
+            reduced.append(nbytes + min(nbytes, shares.transfers))
 
     def set_trainable(self, trainable: frozenset[int]) -> None:
         self.reducer.trainable = trainable
@@ -175,6 +222,11 @@ class Runtime:
         try:
             with contextlib.nullcontext() if is_local else activity:
                 yield
+        except RankMismatchError:
+            # The rank that has raised may have told the others why.
+            for runtime in list(self.group_state.coordinator.models.values()):
+                runtime.memory.after_barrier()
+            raise
         finally:
             self._open_forwards -= 1
 
@@ -183,7 +235,7 @@ class Runtime:
         self.group_state.forwards += 1
         self.activations.finish_offloads()
         self.gatherer.detach()
-        self._adopt_plan()
+        self.adopt_plan()
         self.group_state.coordinator.uses = self.communicator.model
         self.edit_log.begin_forward(training=training)
         self._catch_up()
@@ -229,7 +281,7 @@ class Runtime:
             self.edit_log.begin_backward()
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
-            self._adopt_plan()
+            self.adopt_plan()
             # One that runs inside a forward, as for a gradient penalty, is of another kind.
             self.orders.begin(
                 "backward", (self.trainable, self.group_state.coordinator.phase), self.micro_batches
@@ -247,6 +299,7 @@ class Runtime:
             self.reducer.announce_unreduced()
         else:
             self.reducer.flush()
+        self.memory.end_backward()
         self.trim_pools()
 
     def abandon_backward(self) -> None:
@@ -259,6 +312,7 @@ class Runtime:
 
     def deliver_leftovers(self) -> None:
         self.handles.deliver_leftovers()
+        self.memory.after_barrier()
 
     def record_barrier(self) -> None:
         self.gatherer.dirty_tracker.record_barrier()
@@ -273,11 +327,8 @@ class Runtime:
 
     def run_graph(self, graph: Segments, inputs: list[Any]) -> list[Any]:
         """Run a captured graph. Under a budget, a new graph may have changed the plan."""
-        if (
-            self.plan.budget is not None
-            and self._planner.scheduler(self.coalescing).plan != self.plan
-        ):
-            self._adopt_plan()
+        if self.plan.budget is not None and self.planned != self.plan:
+            self.adopt_plan()
         return self.executor.call(graph, inputs)
 
     def shadow(self, request: CollectiveRequest) -> None:
@@ -294,7 +345,7 @@ class Runtime:
             elif request.kind == "read":
                 self._read(request)
             elif request.kind == "measure":
-                self._measure_budget()
+                self.memory.exchange()
             else:
                 self.reducer.shadow(request)
         self.trim_pools()
@@ -431,7 +482,8 @@ class Runtime:
                     "Call backward before the step, or run the forward again."
                 )
 
-    def _adopt_plan(self) -> None:
+    def adopt_plan(self) -> None:
+        """Switch to the planner's plan, which may happen in the middle of a forward."""
         schedules = self._planner.scheduler(self.coalescing)
         if schedules is not self.executor.schedules:
             self.executor.leave()

@@ -118,6 +118,9 @@ class GradAccumulator:
         self.unannounced: set[int] = set()
         self._params = params
         self._ever_added: set[int] = set()
+        self._sums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
+            weakref.WeakKeyDictionary()
+        )
         self._zeros: dict[torch.dtype, Tensor] = {}
         self._flush = weakref.WeakMethod(flush)
 
@@ -173,6 +176,15 @@ class GradAccumulator:
             )
         self.unannounced.update(started)
         self._ever_added.update(started)
+        if totals := [total for total, _ in started.values()]:
+            # A unit's sums are reduced or dropped together.
+            nbytes = sum(total.nbytes for total in totals)
+            self._sums[totals[0].untyped_storage()] = nbytes
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the sums that exist."""
+        return sum(self._sums.values())
 
     def expect(self, param: int) -> UnreducedGrad:
         """Make the gradient unreduced, as it is on another rank. This rank's sum may be zero."""

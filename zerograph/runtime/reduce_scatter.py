@@ -19,7 +19,7 @@ There is one exception. For `autograd.grad`, and for a parameter with gradient h
 into `Reducer.for_autograd`, and the parameter's handle returns it to autograd (handles.py).
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -66,6 +66,8 @@ class Reducer:
         # The gradients that no node has taken yet, by unit and parameter.
         self.buckets: dict[int, dict[int, Tensor]] = {}
         self.pool = BufferPool(communicator.device)
+        # The bytes of the latest reductions' gradients, until a memory limit has read them.
+        self.started: deque[int] = deque(maxlen=16)
         # Whether the running backward was told that more micro-steps follow.
         self.postponing = False
         # Parameters whose result autograd is to deliver, with what they have so far.
@@ -291,6 +293,7 @@ class Reducer:
                 # Hooks need their gradients now, though the schedule has no wait for that.
                 self.wait()
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
+            self.started.append(sum(self._layout.specs[param].nbytes for param in own.params))
             self._reduce(self._coordinator.take(own), now)
         if gradients:
             with _torch.outside_autograd():

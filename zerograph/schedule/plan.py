@@ -52,15 +52,7 @@ class MemoryPlan:
     budget: int | None
     lazy_logits: bool = False
     offloads: bool = False  # whether the saved tensors wait on the host
-    peak: int | None = None  # as predicted, if the model can be traced
-    seconds: float = 0.0
-    exposed: float = 0.0  # the seconds of those that the compute waits
-    group_size: int = 1  # how many micro-batches pass each block together
-
-    @property
-    def leanest(self) -> Level:
-        """The level of the blocks that save least."""
-        return max(self.levels.values(), default=Level.EVERYTHING)
+    peak: int | None = None  # as planned, once a step has been measured or simulated
 
 
 @dataclass(frozen=True)
