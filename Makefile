@@ -9,21 +9,36 @@ BIN := $(VENV)/bin
 GPU_PARTS := gpu-1b gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
 OUT ?= results
 
-.PHONY: demo test test-build quick lint benchmark gpu $(GPU_PARTS)
+# pyenv builds Python without profile-guided optimization, and tracing then takes a quarter longer.
+# So .venv gets the system's build of the same version, if that is complete and PYTHON is not given.
+VERSIONED = $(shell $(PYTHON) -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
+COMPLETE = /usr/bin/$(VERSIONED) /usr/include/$(VERSIONED)/Python.h /usr/lib/$(VERSIONED)/ensurepip
+HAS_SYSTEM_PYTHON = $(filter 3,$(words $(wildcard $(COMPLETE))))
+VENV_PYTHON = $(PYTHON)
+ifeq ($(origin PYTHON),file)
+VENV_PYTHON = $(if $(HAS_SYSTEM_PYTHON),/usr/bin/$(VERSIONED),$(PYTHON))
+endif
+
+# pip would compile every module that it installs. Python compiles those in use, and keeps them.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test pytest host-device quick lint benchmark gpu $(GPU_PARTS)
 
 demo: $(VENV)/.examples
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --nproc-per-node $(RANKS) \
 		--master-addr 127.0.0.1 --master-port $(PORT) examples/finetune.py $(ARGS)
 
+test:
+	$(MAKE) --jobs 2 lint pytest
+
 # A second worker fills the time in which the first runs one rank, or waits for one.
-test: $(VENV)/.test
-	$(MAKE) --jobs 2 lint test-build
+pytest: $(VENV)/.test host-device
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-# The tests start many processes. Where Python writes no bytecode, each would compile the source.
-test-build: $(VENV)/.test
+# It needs only torch, so it builds while pip installs the rest.
+host-device: | $(BIN)/torchrun
 	$(BIN)/python -m tests.hostcuda
-	$(BIN)/python -m compileall -q zerograph zerograph/passes/ zerograph/kernels/ benchmarks tests
 
 quick: $(VENV)/.test
 	$(BIN)/pytest --quick --ignore tests/gpu --numprocesses 2 --dist worksteal $(ARGS)
@@ -59,10 +74,10 @@ gpu-1b gpu-1b-of-8 gpu-1b-offload: gpu-%:
 		--contenders zerograph fsdp2-expert fsdp2-expert-chunked $(ARGS)
 
 $(BIN)/torchrun:
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(VENV_PYTHON) -m venv $(VENV)
+	$(INSTALL) "$(TORCH)"
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.examples $(VENV)/.test $(VENV)/.benchmarks: $(VENV)/.%: pyproject.toml | $(BIN)/torchrun
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@
