@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 def python(*arguments, cwd=ROOT, **environment):
     """Run Python, with the checkout importable unless told otherwise, and return its output."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+    environment["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "site")
     command = [sys.executable, *map(str, arguments)]
     options = {"capture_output": True, "text": True, "timeout": 600}
     done = subprocess.run(command, cwd=cwd, env=environment, **options)

@@ -20,6 +20,7 @@ from tests.launching import ROOT
 from tests.stacks import jobs
 from tests.stacks.jobs import tokenizer
 from tests.standins import trl_head
+from zerograph.hf import by_layer
 from zerograph.init import compile as compile_module
 
 FOLDER = Path(sys.argv[1])
@@ -164,7 +165,7 @@ def check_state_between_micro_batches():
     with mock.patch.object(compile_module, "MemoryLimit", lambda _: None):
         compare(with_a_global, read_the_global, memory_limit="auto")
     # As if a library's model did this: the group is undone, and runs again in turn.
-    with mock.patch.object(zerograph.hf.TrainerMixin, "_can_accumulate", lambda _: True):
+    with mock.patch.object(by_layer, "_can_accumulate", lambda _: True):
         compare(lambda base: base, carry_the_loss)
 
 

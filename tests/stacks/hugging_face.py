@@ -17,7 +17,6 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 import zerograph
-from tests.ranks import collect_seldom
 from tests.stacks import jobs
 from tests.standins import trl_head
 
@@ -29,6 +28,9 @@ def config_of(stage, is_captured=False):
     config = json.loads((FOLDER / "ds.json").read_text())
     config["zero_optimization"] |= {"stage": stage, "stage3_param_persistence_threshold": "auto"}
     config["zerograph"] = {**(config["zerograph"] if is_captured else {}), "backend": "eager"}
+    if is_captured:
+        # The budget has no room to keep a unit, so micro-batches are faster together.
+        config["zerograph"]["memory_budget"] = "36KiB"
     return config
 
 
@@ -63,6 +65,10 @@ def check(job, stage, is_captured):
     explanation = zerograph.explain(trainer.deepspeed)
     assert explanation.traffic["reductions"]
     assert not is_captured or (explanation.graphs and explanation.memory_plan.peak)
+    if is_captured and job.startswith(("trainer", "sft")):
+        # Eight micro-batches go in five groups, since the first one switches the model to training.
+        assert explanation.job.group_size == 2
+        assert explanation.traffic["reductions"] <= 5 * len(explanation.layout.units)
     # TRL saves no reference model, so a job that changes it resumes differently anywhere.
     if not job.endswith("sync"):
         with torch.compiler.set_stance("force_eager"):
@@ -127,7 +133,6 @@ def check_a_target_that_bf16_cannot_hold():
 if __name__ == "__main__":
     local_rank, FOLDER, *CASES = sys.argv[1:]
     FOLDER = Path(FOLDER)
-    collect_seldom()
     trl_head.use()
     assert local_rank == f"--local_rank={os.environ['LOCAL_RANK']}"
     deepspeed.init_distributed()

@@ -41,11 +41,9 @@ def main(folder, backend):
     from tests.gpu.test_quantized import import_libraries
 
     import_libraries()
-    from tests.ranks import collect_seldom
     from tests.stacks import jobs
     from tests.standins import trl_head
 
-    collect_seldom()
     if hostcuda.library is not None:
         trl_head.use()
     deepspeed.init_distributed()
