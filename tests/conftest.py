@@ -1,7 +1,7 @@
-import inspect
 import itertools
 import os
-from collections import defaultdict
+import random
+import re
 
 import pytest
 from hypothesis import settings
@@ -12,6 +12,8 @@ collect_seldom()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Inductor would build and load a trial program for each of the CPU's instruction sets.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# It would also start a pool of processes for each rank, each of which imports torch.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # A gloo thread that wakes would otherwise preempt the holder of its lock, and spin.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,60 +25,62 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run the tests that need no process")
 
 
+def pytest_configure(config):
+    for line in (
+        "shares_graphs: equal models in this module run the graphs that the first has traced",
+        "traces_anew: this test needs its own traces, though its module shares graphs",
+    ):
+        config.addinivalue_line("markers", line)
+
+
 def _has_twins(item):
     """Whether `stage` and `captured` vary independently."""
     varied = [mark.args[0] for mark in item.iter_markers("parametrize")]
     return "stage" in varied and "captured" in varied
 
 
-def _is_traced_loop(item):
-    """Whether this traces one of a test's many training loops, each of which has an eager twin."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("captured") and any(map(inspect.isfunction, params.values()))
-
-
 def _starts_processes(item):
     return "ranks" in item.fixturenames or item.get_closest_marker("processes") is not None
+
+
+def _default_size(item):
+    """Draw a case's number of ranks from its name and its parameters, whatever the other cases."""
+    others = sorted((name, value) for name, value in item.callspec.params.items() if name != "size")
+    text = re.sub(r" at 0x\w+", "", repr((item.function.seed, item.originalname, others)))
+    drawn = random.Random(text).choice((1, 2, 2, 2, 3)) if others else 2
+    return min(item.function.sizes, key=lambda size: abs(size - drawn))
+
+
+def _is_left_out(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.get_closest_marker("exhaustive"):
+        return True
+    # The eager twin of such a case runs the same stage without tracing.
+    if params.get("captured") and params.get("stage") in (0, 2) and _has_twins(item):
+        return True
+    # On cuda each number of ranks is a case of its own.
+    if not hasattr(item.function, "sizes") or item.path.parent.name == "gpu":
+        return False
+    return params["size"] != _default_size(item)
 
 
 def pytest_collection_modifyitems(config, items):
     """Tracing takes most of the time, and each rank does its own.
 
-    So by default a test's cases take turns at its numbers of ranks, every other loop runs
-    untraced only, and the slowest variations of other tests are left out.
+    So by default each case runs on one of its test's numbers of ranks, and the slowest variations
+    are left out.
     """
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=list(filter(_starts_processes, items)))
-        items[:] = itertools.filterfalse(_starts_processes, items)
-    if config.getoption("--exhaustive"):
-        return
-    tests = defaultdict(lambda: defaultdict(dict))
-    for item in items:
-        others = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-        size = others.pop("size", None)
-        # The eager twin of such a case runs the same stage without tracing.
-        if others.get("captured") and others.get("stage") in (0, 2) and _has_twins(item):
-            item.add_marker(pytest.mark.exhaustive)
-        # On cuda each number of ranks is a case of its own.
-        if size is not None and item.path.parent.name != "gpu":
-            tests[item.function][repr(others)][size] = item
-    for _, twins in itertools.groupby(filter(_is_traced_loop, items), lambda i: i.function):
-        loops = {}
-        for item in twins:
-            loop = next(filter(callable, item.callspec.params.values()))
-            if loops.setdefault(loop, len(loops)) % 2:
-                item.add_marker(pytest.mark.exhaustive)
-    left_out = {item for item in items if item.get_closest_marker("exhaustive")}
-    for cases in tests.values():
-        for by_size, turn in zip(cases.values(), itertools.cycle((2, 3, 2, 2, 1))):
-            chosen = min(by_size, key=lambda size: abs(size - turn))
-            left_out.update(item for size, item in by_size.items() if size != chosen)
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    for applies, leaves_out in (
+        (config.getoption("--quick"), _starts_processes),
+        (not config.getoption("--exhaustive"), _is_left_out),
+    ):
+        if applies:
+            config.hook.pytest_deselected(items=list(filter(leaves_out, items)))
+            items[:] = itertools.filterfalse(leaves_out, items)
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    ranks = Ranks("cpu")
+def ranks(request):
+    ranks = Ranks("cpu", [item for item in request.session.items if item.path.parent.name != "gpu"])
     yield ranks
-    ranks.stop()
+    ranks.close()

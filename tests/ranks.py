@@ -1,5 +1,6 @@
 """Runs test bodies on real ranks, which all tests share: gloo ranks on CPUs, and NCCL ranks."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -16,10 +17,10 @@ from datetime import timedelta
 import psutil
 import pytest
 import torch
+import torch._dynamo
 import torch.distributed as dist
 
-from tests import hostcuda, world
-from tests.gpu import spawned
+from tests import hostcuda, rank_parent, shared_graphs, world
 
 MOST_RANKS = 4
 SECONDS_A_TEST = 420
@@ -32,10 +33,12 @@ def collect_seldom():
     gc.set_threshold(100_000)
 
 
-def serve(rank, store_path, pipe, device="cpu"):
+def serve(rank, store_path, pipe, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     collect_seldom()
+    # For a line in its debug log, Dynamo flushes the CPU's caches and times each graph's guards.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
     world.DEVICE = torch.device(device)
     dist.init_process_group(
         "gloo" if device == "cpu" else "nccl",
@@ -46,13 +49,14 @@ def serve(rank, store_path, pipe, device="cpu"):
     )
     groups = {size: dist.new_group(list(range(size))) for size in range(1, MOST_RANKS + 1)}
     while True:
-        module, name, size, arguments = pipe.recv()
+        module, name, size, arguments, shares_graphs = pipe.recv()
         # Tests that collect garbage would go through all that earlier ones have cached.
         gc.collect()
         gc.freeze()
         try:
             torch.manual_seed(0)
-            with warnings.catch_warnings():
+            sharing = shared_graphs.within(module) if shares_graphs else contextlib.nullcontext()
+            with warnings.catch_warnings(), sharing:
                 warnings.simplefilter("ignore", FutureWarning)
                 body = getattr(importlib.import_module(module), name).body
                 body(world.World(groups[size]), **arguments)
@@ -66,39 +70,46 @@ def serve(rank, store_path, pipe, device="cpu"):
 
 
 class Ranks:
-    def __init__(self, device):
+    """The ranks of one device. `items` are the tests that will run on them."""
+
+    def __init__(self, device, items):
         self.device = device
-        self.processes, self.pipes = [], []
+        modules = sorted({item.module.__name__ for item in items if "ranks" in item.fixturenames})
+        context = multiprocessing.get_context("spawn")
+        self.to_parent, theirs = context.Pipe()
+        arguments = theirs, device, modules, torch.cuda.is_available()
+        self.parent = context.Process(target=rank_parent.serve, args=arguments)
+        self.parent.start()
+        theirs.close()
+        self.pids, self.pipes = [], []
 
     def start(self):
-        context, target = multiprocessing.get_context("spawn"), spawned.serve_on_cuda
-        if self.device == "cpu":
-            context, target = multiprocessing.get_context("forkserver"), serve
-            context.set_forkserver_preload(["tests.preloaded"])
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(MOST_RANKS):
-            ours, theirs = context.Pipe()
-            arguments = rank, os.path.join(self.folder.name, "store"), theirs
-            self.processes.append(context.Process(target=target, args=arguments))
-            self.processes[-1].start()
+        pairs = [multiprocessing.Pipe() for _ in range(MOST_RANKS)]
+        self.to_parent.send((os.path.join(self.folder.name, "store"), [pair[1] for pair in pairs]))
+        self.pids, self.pipes = self.to_parent.recv(), [pair[0] for pair in pairs]
+        for _, theirs in pairs:
             theirs.close()
-            self.pipes.append(ours)
 
     def stop(self):
-        for process in self.processes:
-            process.kill()
-            process.join()
-        if self.processes:
+        if self.pids:
+            self.to_parent.send((None, []))
+            self.pids, self.pipes = self.to_parent.recv(), []
             self.folder.cleanup()
-        self.processes, self.pipes = [], []
 
-    def run(self, module, name, size, arguments):
-        if not self.processes:
+    def close(self):
+        """End the ranks' parent too."""
+        self.stop()
+        self.parent.kill()
+        self.parent.join()
+
+    def run(self, module, name, size, arguments, shares_graphs=False):
+        if not self.pids:
             self.start()
         waiting, outcomes = self.pipes[:size], defaultdict(list)
         failures = outcomes["failed"]
         for pipe in waiting:
-            pipe.send((module, name, size, arguments))
+            pipe.send((module, name, size, arguments, shares_graphs))
         while waiting:
             ready = multiprocessing.connection.wait(waiting, 3 if failures else SECONDS_A_TEST)
             if not ready:
@@ -114,10 +125,7 @@ class Ranks:
             # Messages may be left on their way, which the next test must not receive.
             self.stop()
             pytest.fail(failures[0] if failures else "the ranks hang", pytrace=False)
-        if (
-            self.device == "cpu"
-            and psutil.Process(self.processes[0].pid).num_threads() > MOST_THREADS
-        ):
+        if self.device == "cpu" and psutil.Process(self.pids[0]).num_threads() > MOST_THREADS:
             self.stop()
         if outcomes["skipped"]:
             pytest.skip(outcomes["skipped"][0])
@@ -128,18 +136,29 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def on_ranks(*sizes):
-    """Run `body(world, ...)` on each of these numbers of ranks. In tests/gpu they are on cuda."""
+def _shares_graphs(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_exhaustive = request.config.getoption("--exhaustive")
+    return "shares_graphs" in marks and "traces_anew" not in marks and not is_exhaustive
+
+
+def on_ranks(*sizes, seed=0):
+    """Run `body(world, ...)` on each of these numbers of ranks. In tests/gpu they are on cuda.
+
+    Without --exhaustive, each case on CPUs draws one of the numbers. If a test's cases miss one
+    that they need, give another `seed`.
+    """
 
     def decorate(body):
         @functools.wraps(body)
-        def test(ranks, size, **arguments):
-            ranks.run(body.__module__, body.__name__, size, arguments)
+        def test(request, ranks, size, **arguments):
+            ranks.run(body.__module__, body.__name__, size, arguments, _shares_graphs(request))
 
-        names = ["ranks", "size", *list(inspect.signature(body).parameters)[1:]]
+        names = ["request", "ranks", "size", *list(inspect.signature(body).parameters)[1:]]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-        test.body = body
+        test.body, test.seed = body, seed
+        test.sizes = [size for size in sizes if isinstance(size, int)]
         return pytest.mark.parametrize("size", sizes)(test)
 
     return decorate

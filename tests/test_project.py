@@ -89,4 +89,4 @@ def test_only_capture_reaches_past_zero_state_into_the_runtime():
         nodes = ast.walk(ast.parse(path.read_text()))
         if any(isinstance(node, ast.Attribute) and node.attr == "runtime" for node in nodes):
             users.add(path.relative_to(source).parts[0])
-    assert users == {"capture", "runtime", "state.py"}
+    assert users == {"capture", "runtime", "state.py", "sharded_param.py"}

@@ -81,7 +81,7 @@ def test_each_gather_starts_a_block_ahead(world, breaks):
 @pytest.mark.parametrize("target", ["module", "closure"])
 @pytest.mark.parametrize("block", [Block, BreakInside], ids=["graph", "eager"])
 @pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_activation_checkpointing(world, reentrant, block, target):
     model = Checkpointed(reentrant, block, target)
     captured = PARTLY if block is BreakInside else True

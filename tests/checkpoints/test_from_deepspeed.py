@@ -52,7 +52,7 @@ def assert_weights(state, expected, tolerance=0):
 
 
 @pytest.mark.parametrize("name", CASES)
-@on_ranks(1, 2, 3, 4)
+@on_ranks(1, 2, 3, 4, seed=1)
 def test_the_engine_goes_on_as_deepspeed_did(world, name):
     case, engine = CASES[name], start(world, name, stage=(CASES[name].stage + 2) % 4)
     with pytest.warns(match=r"__main__\.Phase, __main__\.Settings"):

@@ -185,7 +185,7 @@ def sample_job(world, seed=0):
 
 
 @pytest.mark.parametrize("version", sorted(os.listdir(SAMPLES)))
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=5)
 def test_the_stored_sample_of_each_version_opens(world, version):
     """Each was saved on two ranks after three steps, with the weights of two steps later."""
     job = sample_job(world, seed=1)

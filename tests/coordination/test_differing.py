@@ -43,7 +43,7 @@ def routed_loss(model, step, rank, **options):
 
 
 @pytest.mark.parametrize("stage", range(4))
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=1)
 def test_towers_heads_orders_and_repeats(world, stage):
     world.check(Routed(), plain_loop(routed_loss), captured=False, stage=stage, window=3)
 

@@ -80,7 +80,7 @@ def assert_trains_alike(world, model, plain):
 
 
 @STAGES
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=2)
 def test_edits_of_a_parameter_that_differ_raise_until_it_is_overwritten(world, stage):
     model, plain = pair(world, stage=stage)
     with capture(False):

@@ -17,8 +17,9 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
-@pytest.fixture(scope="session")
-def ranks():
-    ranks = Ranks("cuda")
+@pytest.fixture(scope="package")
+def ranks(request):
+    items = [item for item in request.session.items if item.path.parent.name == "gpu"]
+    ranks = Ranks("cuda:0", items)
     yield ranks
-    ranks.stop()
+    ranks.close()

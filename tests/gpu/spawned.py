@@ -28,13 +28,6 @@ def become_cuda_rank(rank):
         hostcuda.install()
 
 
-def serve_on_cuda(rank, *arguments):
-    become_cuda_rank(rank)
-    from tests.ranks import serve
-
-    serve(rank, *arguments, device="cuda:0")
-
-
 if __name__ == "__main__":
     become_cuda_rank(os.environ.get("RANK", 0))
     del sys.argv[0]

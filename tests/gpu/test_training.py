@@ -32,6 +32,8 @@ from tests.world import (
 from zerograph.comm import launch_order
 from zerograph.sharding.mesh import MeshDim
 
+pytestmark = pytest.mark.shares_graphs
+
 LOOSE = {"tolerance": 1e-4}
 
 

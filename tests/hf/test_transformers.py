@@ -59,7 +59,7 @@ def loss_of(model, *key):
     "name",
     ["llama", *map(slow, ["mixtral", "mixtral loop", "t5"]), "gpt2", *map(slow, ["bert", "vit"])],
 )
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=8)
 def test_models(world, name):
     # Each world size takes another mix of packed and released parameters.
     threshold = {1: 10**5, 2: 0, 3: 60}[world.size]

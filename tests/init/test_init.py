@@ -72,7 +72,7 @@ def test_weights_equal_those_of_a_plain_construction(world, make):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bert"])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=4)
 def test_hugging_face_models(world, name):
     model, reference = assert_built_alike(world, lambda: build(name))
     assert_trains_alike(world, model, reference, plain_loop(loss_of, steps=1))

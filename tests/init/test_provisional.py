@@ -99,7 +99,7 @@ def test_its_parameters_may_change(world):
     [{"stage": 1}, {"precision": "bf16", "offload_param": "cpu"}, slow({"shard_size": 1})],
     ids=str,
 )
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=1)
 def test_compile_keeps_edits_references_and_an_optimizers_state(world, settings):
     model, reference = built(world, Stack)
     held, optimizers = list(model.parameters()), {}

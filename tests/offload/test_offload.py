@@ -85,7 +85,7 @@ def check(world, model, train, captured=False, **settings):
     ],
     ids=str,
 )
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_results_equal_one_process(world, kind, settings):
     check(world, Awkward(), clipped_loop(world, kind), **settings)
 

@@ -44,7 +44,7 @@ def sharded_pair(world, kind, reference, **settings):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("stage", [0, 2, 3])
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=1)
 def test_clipping_groups_closures_and_schedulers(world, stage, kind):
     reference = Awkward()
     model, ours = sharded_pair(world, kind, reference, stage=stage, gradient_clipping=0.3)

@@ -130,7 +130,7 @@ def check_clipping(world, source, loop, **settings):
         a_step_inside_a_step,
     ],
 )
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_the_configs_clipping_happens_once_in_a_step(world, loop):
     for source, stage in ((Stack(depth=2), 0), (Awkward(), 3)):
         check_clipping(world, source, loop, stage=stage)

@@ -132,7 +132,7 @@ def against_the_reference(world, model, loss=square, resume=False, **settings):
     ],
     ids=str,
 )
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=6)
 def test_it_equals_the_reference(world, settings):
     against_the_reference(world, Awkward(), **settings)
 

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import zerograph
 from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data, loss_of, plain_loop, runtime_of, whole
+from tests.world import PARTLY, capture, data, loss_of, plain_loop, runtime_of, whole
+
+pytestmark = pytest.mark.shares_graphs
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
@@ -131,7 +133,7 @@ def loop_of(backward):
 @pytest.mark.parametrize(
     "backward", [accumulate, two_forwards, retain_graph, evaluate_before_the_step]
 )
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=11)
 def test_common_loops(world, backward, captured):
     for stage in (2, 3):
         world.check(Stack(), loop_of(backward), captured, stage=stage)
@@ -153,6 +155,8 @@ def test_common_loops(world, backward, captured):
 )
 @on_ranks(2)
 def test_other_uses_of_autograd(world, backward, captured):
+    # A block that is called by itself under a checkpoint runs eagerly.
+    captured = PARTLY if captured and backward is checkpoint_from_outside else captured
     for stage in (0, 3):
         world.check(Stack(), loop_of(backward), captured, stage=stage, persistence_threshold=7)
 
@@ -177,7 +181,7 @@ def test_a_forward_that_fails_on_all_ranks(world):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=1)
 def test_clipping_and_parameter_groups(world, stage):
     def train(model, over_ranks):
         groups = [
@@ -234,7 +238,7 @@ def test_elementwise_optimizers_built_before_compile(world, name):
 
 
 @both_ways
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=19)
 def test_one_model_feeds_another(world, captured):
     world.check_two_models(lambda step, rank: (0, 1), captured)
 
@@ -258,6 +262,7 @@ def test_a_compiled_model_called_inside_another(world):
 
 
 @both_ways
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_dropped_model_is_freed(world, captured):
     model = world.compile(Stack(), hostile=False)

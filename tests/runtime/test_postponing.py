@@ -15,6 +15,8 @@ from tests.world import PARTLY, capture, data, micro_loop, postponing, runtime_o
 from zerograph.capture.lowering import KernelCache
 from zerograph.tensors.sharded_tensor import ShardedTensor
 
+pytestmark = pytest.mark.shares_graphs
+
 BLOCKS = ["no_sync", "coalesce"]
 ROOM = {"memory_budget": "1MiB"}
 
@@ -86,6 +88,7 @@ def test_bf16_gradients_add_up_in_fp32_as_they_do_unfused(world, stage):
     torch.testing.assert_close(*weights, atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_all_ways_to_step_share_their_graphs_and_kernels(world):
     model = world.compile(Stack(), memory_budget=7000)

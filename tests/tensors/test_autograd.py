@@ -11,6 +11,8 @@ from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import DISPATCHES_TO_SUBCLASSES, PARTLY, data, micro_loop, plain_loop, whole
 
+pytestmark = pytest.mark.shares_graphs
+
 
 class Net(Stack):
     def __init__(self):

@@ -14,6 +14,8 @@ from tests.models import Block, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, REFUSED, capture, data, loss_of, plain_loop, whole
 
+pytestmark = pytest.mark.shares_graphs
+
 STAGES = pytest.mark.parametrize("stage", [0, 2, 3])
 
 
@@ -140,6 +142,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("stage", [slow(0), slow(2), 3])
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_model_whose_parameters_change_is_compiled_again(world, stage):
     for name, change in CHANGES.items():

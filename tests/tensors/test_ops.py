@@ -15,6 +15,8 @@ from tests.models import Awkward, FewRows, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import DISPATCHES_TO_SUBCLASSES, data, loss_of, whole
 
+pytestmark = pytest.mark.shares_graphs
+
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 STAGES = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 
@@ -164,7 +166,7 @@ def both(model, plain, name, way_in, op):
 
 
 @STAGES
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=4)
 def test_reads_give_the_plain_values(world, stage):
     model, plain = pair(world, stage=stage)
     for read in READS:
@@ -174,7 +176,7 @@ def test_reads_give_the_plain_values(world, stage):
 
 
 @pytest.mark.parametrize("stage", [slow(0), slow(1), 2, 3])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=3)
 def test_edits_are_kept(world, stage):
     model, plain = pair(world, stage=stage)
     for position, edit in enumerate(EDITS + MATRIX_EDITS):

@@ -15,7 +15,7 @@ from tests.world import runtime_of
 
 
 @pytest.mark.parametrize("options", [None, {}, {"use_dora": True, "modules_to_save": ["norm"]}])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=4)
 def test_the_recipe_gives_the_merged_model_and_changes_nothing(world, options):
     model = build("llama")
     if options is not None:
