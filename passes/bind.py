@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from zerograph.passes import ir
-from zerograph.passes.markers import READ, REDUCE
+from zerograph.passes.markers import READ, REDUCE, add_term
 
 
 def handle_positions(graph: fx.Graph) -> list[int]:
@@ -52,8 +52,22 @@ def bind(module: fx.GraphModule, params: Mapping[int, int], dead: frozenset[str]
     for node in reduced:
         if node not in unused:
             node.target, node.args = ir.reduce, (node.args[0], param_of[_handle_of(node)])
+    _sum_tied_gradients(graph)
     graph.eliminate_dead_code(lambda node: node.target is ir.reduce or node.is_impure())
     return graph
+
+
+def _sum_tied_gradients(graph: fx.Graph) -> None:
+    """Reduce each parameter once, also where two of the graph's handles name the same one.
+
+    Dynamo has no guard against that, so a block with tied weights may run an untied block's graph.
+    """
+    latest: dict[Any, fx.Node] = {}
+    for node in ir.calls(graph, ir.reduce):
+        if (earlier := latest.get(node.args[1])) is not None:
+            add_term(node, earlier.args[0])
+            graph.erase_node(earlier)
+        latest[node.args[1]] = node
 
 
 def _drop_terms(graph: fx.Graph, zeros: set[fx.Node]) -> None:

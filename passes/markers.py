@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from zerograph.errors import UnsupportedError
 
@@ -58,3 +58,14 @@ _read.register_autograd(_differentiate, setup_context=_save_handle)
 
 READ = torch.ops.zerograph.read.default
 REDUCE = torch.ops.zerograph.reduce.default
+
+
+def add_term(marker: fx.Node, term: Any) -> None:
+    """Make a `reduce` marker take the sum of this term and its own gradient."""
+    terms = term, marker.args[0]
+    first, second = (each.meta["val"] for each in terms)  # type: ignore[union-attr]
+    with marker.graph.inserting_before(marker), first.fake_mode:
+        total = marker.graph.call_function(torch.ops.aten.add.Tensor, terms)
+        total.meta = {**marker.meta, "val": first + second}
+    total.meta.pop("tensor_meta", None)
+    marker.update_arg(0, total)

@@ -1,5 +1,6 @@
 """Splits the joint graph into forward and backward, such that no weight is saved."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from zerograph.errors import ScheduleError
 from zerograph.passes import ir
 from zerograph.passes.loss_op import CHUNKED_LOSS, LOGITS_ARGUMENT
 from zerograph.passes.make_repeatable import make_repeatable
-from zerograph.passes.markers import READ, REDUCE
+from zerograph.passes.markers import READ, REDUCE, add_term
 
 aten = torch.ops.aten
 
@@ -105,18 +106,10 @@ def _sum_before_reducing(graph: fx.Graph) -> None:
     for result in output.all_input_nodes:
         if result not in from_markers or result.target is REDUCE:
             continue
-        first, *others = sorted(markers_under(result), key=order.__getitem__)
-        total: Any = first.args[0]
-        for marker in others:
-            with graph.inserting_before(marker):
-                terms: Any = total, marker.args[0]
-                total = graph.call_function(aten.add.Tensor, terms)
-            values = [term.meta["val"] for term in terms]
-            with values[0].fake_mode:
-                total.meta = {**marker.meta, "val": values[0] + values[1]}
-            total.meta.pop("tensor_meta", None)
-            marker.update_arg(0, total)
-        output.replace_input_with(result, (first, *others)[-1])
+        markers = sorted(markers_under(result), key=order.__getitem__)
+        for earlier, marker in itertools.pairwise(markers):
+            add_term(marker, earlier.args[0])
+        output.replace_input_with(result, markers[-1])
     graph.eliminate_dead_code()
 
 
