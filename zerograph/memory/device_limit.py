@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from zerograph.memory.choose import SHARE_SPENT, Choice, Option, choose, options_of
@@ -33,6 +34,7 @@ from zerograph.schedule.plan import Level
 _TOLERANCE = 0.005
 # At most this share of the limit is kept free for the script's work on other data.
 _MOST_VARIATION = 0.05
+_limits: weakref.WeakValueDictionary[torch.device, "DeviceLimit"] = weakref.WeakValueDictionary()
 
 
 class Model(Protocol):
@@ -74,10 +76,6 @@ class DeviceLimit:
         uses_logits: Whether the script has been seen to need logits that were lazy.
     """
 
-    _of_device: weakref.WeakValueDictionary[torch.device, "DeviceLimit"] = (
-        weakref.WeakValueDictionary()
-    )
-
     def __init__(self, device: torch.device, rates: Rates) -> None:
         self.meter, self.rates, self.history = MemoryMeter(device), rates, History()
         self.models: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -98,7 +96,7 @@ class DeviceLimit:
     @classmethod
     def of(cls, device: torch.device, rates: Rates) -> "DeviceLimit":
         """Return the one for this device, which lives as long as any of its models."""
-        return cls._of_device.get(device) or cls._of_device.setdefault(device, cls(device, rates))
+        return _limits.get(device) or _limits.setdefault(device, cls(device, rates))
 
     @property
     def limit(self) -> int:
