@@ -336,12 +336,12 @@ def _return_inputs_of_heads(graph: fx.Graph, logits: dict[Any, Logits]) -> list[
             with graph.inserting_before(product):
                 # The script may edit hidden states that it gets too.
                 results[position] = _copy_of(found.operands[0])
-                results.append(graph.call_function(checksum, tuple(reads)))
+                results.append(graph.call_function(torch.ops.zerograph_ops.checksum, (reads,)))
     output.args = (tuple(results),)
     return heads
 
 
-def checksum(*weights: Tensor) -> Tensor:
+def checksum(weights: list[Tensor]) -> Tensor:
     """Add up the bits of each row in one pass, as integers, whose sums do not depend on order.
 
     The column sums of a few rows show whether columns have changed places.
@@ -352,3 +352,9 @@ def checksum(*weights: Tensor) -> Tensor:
         bits = torch.atleast_2d(weight.detach()).contiguous().view(word)
         sums += bits.sum(1, dtype=word).long(), bits[:64].sum(0, dtype=word).long()
     return torch.cat(sums)
+
+
+# As an op, it runs torch's own sums, which are faster than those that Inductor generates.
+torch.library.custom_op("zerograph_ops::checksum", checksum, mutates_args=()).register_fake(
+    checksum
+)

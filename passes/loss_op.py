@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from zerograph.kernels.cross_entropy import Transform, cross_entropy
-from zerograph.mm_accumulate import can_add_to
+from zerograph.mm_accumulate import add_product, can_add_to
 from zerograph.passes.measure_costs import OP_COSTS
 
 # Each chunk reads and writes the weight's whole gradient, which a GPU hides only behind many rows.
@@ -44,10 +44,8 @@ def summed_loss(
     bias = None if bias is None else bias.to(logits.dtype)
     wanted = [tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
     known = logits.detach().flatten(0, -2)
-    total: Tensor = CHUNKED_LOSS(hidden, weight, bias, known, targets, counted, *transform, wanted)[
-        0
-    ]
-    return total
+    results = CHUNKED_LOSS(hidden, weight, bias, known, targets, counted, *transform, wanted)
+    return results[0]  # type: ignore[no-any-return]
 
 
 @torch.library.custom_op("zerograph_ops::chunked_loss", mutates_args=())
@@ -86,19 +84,11 @@ def _chunked_loss(
             if not can_add_to(of_weight.dtype, gradient.dtype, gradient.device) and any(wanted[1:]):
                 gradient, mask = gradient.to(of_weight.dtype), mask.to(of_weight.dtype)
             if wanted[1]:
-                _add_product(of_weight, gradient.t(), inputs * mask[:, None], beta=int(start > 0))
+                add_product(of_weight, gradient.t(), inputs * mask[:, None], beta=int(start > 0))
             if wanted[2]:
-                _add_product(of_bias[None], mask[None], gradient, beta=1)
+                add_product(of_bias[None], mask[None], gradient)
             del gradient
     return total, of_hidden, of_weight, of_bias
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
-    """Add a product to an fp32 sum, without rounding it to the factors' dtype first."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=beta)
-    else:
-        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
 def _allocate(

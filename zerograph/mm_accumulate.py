@@ -42,6 +42,12 @@ def _has_mixed_products(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
+    """Add a product to a sum, without rounding it to the factors' dtype first."""
+    wider = {} if total.dtype == left.dtype else {"out_dtype": total.dtype}
+    torch.addmm(total, left, right, beta=beta, out=total, **wider)  # type: ignore[call-overload]
+
+
 def _allocate(left: Tensor, right: Tensor, *_: object) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[1])
 
@@ -50,11 +56,7 @@ def _product(left: Tensor, right: Tensor, place: int, transposed: bool) -> Tenso
     result, total = _allocate(left, right), (_sums.get() or {}).get(place)
     if total is None:
         return torch.mm(left, right, out=result)
-    total = total.t() if transposed else total
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    add_product(total.t() if transposed else total, left, right)
     return result
 
 

@@ -82,7 +82,7 @@ USES = [
 
 
 @pytest.mark.parametrize(
-    ("stage", "compiler"), [(3, "eager"), (0, "eager"), slow(2, "eager"), slow(3, "inductor")]
+    ("stage", "compiler"), [(3, "eager"), slow(0, "eager"), slow(2, "eager"), slow(3, "inductor")]
 )
 @on_ranks(2)
 def test_gradients_through_lazy_logits_are_the_plain_ones(world, stage, compiler):
@@ -98,6 +98,23 @@ def test_gradients_through_lazy_logits_are_the_plain_ones(world, stage, compiler
         world.check(Capped(), plain_loop(loss, steps=len(USES)), stage=stage, backend=compiler)
     assert kinds[-len(USES) :] == [LazyLogits] * len(USES)
     assert promises.uses.call_count == len(USES) - 1
+
+
+class UsesItsLogits(Capped):
+    def forward(self, x, labels):
+        loss, logits = super().forward(x, labels)
+        torch._dynamo.graph_break()
+        return loss + logits.square().mean(), logits
+
+
+@on_ranks(2)
+def test_the_forward_may_use_its_logits_after_a_graph_break(world):
+    model = UsesItsLogits()
+    model.blocks.requires_grad_(False)
+    model.head.bias.requires_grad_(False)
+    with always_lazy() as promises:
+        world.check(model, plain_loop(lambda *args: forward(*args)[0], steps=2))
+    assert promises.uses.call_count == 2
 
 
 @on_ranks(1)
@@ -146,7 +163,7 @@ def test_logits_outlast_a_step_only_with_their_weights_kept(world, stage):
             later.argmax()
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, slow(torch.no_grad), torch.inference_mode])
 @on_ranks(1)
 def test_a_forward_takes_no_room_for_logits_and_their_use_little_more(world, mode):
     def peak_of(function):
@@ -172,5 +189,5 @@ def test_a_forward_takes_no_room_for_logits_and_their_use_little_more(world, mod
 def test_the_checksum_sees_edits_and_makes_no_copy(width):
     weight = torch.randn(4096, width * 9).bfloat16()
     edits = weight.flip(0), weight.roll(4, 1), weight.index_fill(0, torch.tensor(999), 0)
-    assert not any(torch.equal(checksum(weight), checksum(edited)) for edited in edits)
-    assert window.peak_bytes(lambda: checksum(weight), torch.device("cpu")) < weight.nbytes / 5
+    assert not any(torch.equal(checksum([weight]), checksum([edited])) for edited in edits)
+    assert window.peak_bytes(lambda: checksum([weight]), torch.device("cpu")) < weight.nbytes / 5

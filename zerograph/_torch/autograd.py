@@ -165,16 +165,13 @@ def take_thread_state(devices: Iterable[str]) -> ThreadState:
     while (top := saved_tensor_hooks()) is not None:
         hooks.append(top)
         torch._C._autograd._pop_saved_tensors_default_hooks()
-    functions = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
     dispatches = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
     torch.clear_autocast_cache()
     return ThreadState(
         (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()),
         {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices},
         torch.is_autocast_cache_enabled(),
-        (hooks, functions, dispatches),
+        (hooks, _swap_function_modes([]), dispatches),
     )
 
 
@@ -186,13 +183,21 @@ def restore_thread_state(state: ThreadState) -> None:
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
     torch.set_autocast_cache_enabled(state.caches_casts)
-    hooks, functions, dispatches = map(reversed, state.stacks)
-    for pair in hooks:
+    hooks, functions, dispatches = state.stacks
+    for pair in reversed(hooks):
         torch._C._autograd._push_saved_tensors_default_hooks(*pair)
-    for mode in functions:
-        torch._C._push_on_torch_function_stack(mode)
-    for mode in dispatches:
+    for mode in reversed(dispatches):
         _python_dispatch._push_mode(mode)
+    _swap_function_modes(functions)
+
+
+def _swap_function_modes(modes: list[Any]) -> list[Any]:
+    """Put these function modes in force, outermost first, and return those that were."""
+    count = torch._C._len_torch_function_stack()
+    before = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+    return before[::-1]
 
 
 def sequence_number(node: Node) -> int:
@@ -232,18 +237,12 @@ def without_modes(kind: type) -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def _without_modes(kind: type) -> Iterator[None]:
-    def replace_stack(modes: Iterable[Any]) -> None:
-        for _ in range(torch._C._len_torch_function_stack()):
-            torch._C._pop_torch_function_stack()
-        for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
-
-    before = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
-    replace_stack(mode for mode in before if not isinstance(mode, kind))
+    before = _swap_function_modes([])
+    _swap_function_modes([mode for mode in before if not isinstance(mode, kind)])
     try:
         yield
     finally:
-        replace_stack(before)
+        _swap_function_modes(before)
 
 
 def outside_autograd() -> contextlib.AbstractContextManager[object]:

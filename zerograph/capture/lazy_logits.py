@@ -6,6 +6,7 @@ promise is an autograd node like any other, whose backward computes the product 
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ class _Recipe(NamedTuple):
         """Return the weights of the forward in the product's dtype, or raise if they are gone."""
         weights = kept or [_gather(param) for param in self.params]
         # No version counter sees a fused optimizer, an edit through `data`, or another rank's.
-        if not torch.equal(checksum(*weights), self.checksum):
+        if not torch.equal(checksum(weights), self.checksum):
             raise StaleScheduleError(
                 f"Under this 'memory_limit' the logits are computed at their first use, and "
                 f"'{self.params[0].spec.name}' is not what the forward had. Use them before the "
@@ -160,21 +161,19 @@ class _PromiseFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
-        recipe, nothing = ctx.recipe, [None] * len(ctx.recipe.params)
-        if gradient is None:
-            return None, None, *nothing
-        runtime = recipe.params[0].zero_state.runtime
-        runtime.enter_backward()
-        leaves = [t.detach().requires_grad_() for t in (*ctx.saved_tensors, *recipe.weights())]
-        with torch.enable_grad():
-            logits = recipe.logits(leaves[0], leaves[1:])
-        of_hidden, *of_weights = torch.autograd.grad(logits, leaves, gradient)
-        for param, of_weight, is_needed in zip(
-            recipe.params, of_weights, ctx.needs_input_grad[2:], strict=True
-        ):
-            if is_needed:
+        params, of_hidden = ctx.recipe.params, None
+        if gradient is not None:
+            runtime = params[0].zero_state.runtime
+            runtime.enter_backward()
+            with torch.enable_grad():
+                operands = *ctx.saved_tensors, *ctx.recipe.weights()
+                leaves = [operand.detach().requires_grad_() for operand in operands]
+                logits = ctx.recipe.logits(leaves[0], leaves[1:])
+            of_hidden, *of_weights = torch.autograd.grad(logits, leaves, gradient)
+            pairs = zip(params, of_weights, strict=True)
+            for param, of_weight in itertools.compress(pairs, ctx.needs_input_grad[2:]):
                 runtime.add_gradient(param.index, of_weight)
-        return None, of_hidden, *nothing
+        return None, of_hidden, *[None] * len(params)
 
 
 class LazyLogits(Tensor):

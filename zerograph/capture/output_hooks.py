@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from zerograph import _torch
+from zerograph.capture.lazy_logits import LazyLogits
 from zerograph.errors import UnsupportedError
 from zerograph.passes import ir
 from zerograph.passes.chunk_loss import example, first_node_of
@@ -155,7 +156,7 @@ class InnerOutputs:
             if outputs[position].grad_fn is not None
         }
         for position in self._sources.values():
-            if not _torch.has_own_dispatch(outputs[position]):
+            if not isinstance(outputs[position], LazyLogits):
                 outputs[position] = outputs[position].view_as(outputs[position])
         watches = {position: HookWatch(outputs[position]) for position in places}
 
@@ -197,7 +198,7 @@ class InnerOutputs:
 def _edge_of(output: Tensor) -> tuple[Any, int]:
     """Return the autograd node that an output's gradient goes to, and its place there."""
     # Lazy logits are no output of the graph's node, but the head's input is.
-    if _torch.has_own_dispatch(output) and output.grad_fn is not None:
+    if isinstance(output, LazyLogits) and output.grad_fn is not None:
         return output.grad_fn.next_functions[0]
     return output.grad_fn, output.output_nr
 
