@@ -265,7 +265,7 @@ def chunk_loss(module: fx.GraphModule, *, lazy: bool = False) -> list[Head]:
         records = example(node).requires_grad
         if found is None or records != example(node.args[0]).requires_grad or not (records or lazy):
             continue
-        if (loss := match_loss(found, *node.args, **node.kwargs)) is not None:
+        if (loss := match_loss(found, *node.args, **node.kwargs)) is not None:  # type: ignore[arg-type]
             _replace_call(node, loss)
             chunked.add(found.operands)
     logits = {node: found for node, found in known.items() if found.operands in chunked}

@@ -180,19 +180,19 @@ class LazyLogits(Tensor):
     """Logits that have a shape and a dtype, and get their values at their first use."""
 
     stands_in = True
-    _values: Tensor | _Promise
+    _logits: Tensor | _Promise
 
     @classmethod
     def of(cls, promise: _Promise, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         like = torch.empty(shape, dtype=dtype, device="meta")
         lazy = _torch.make_wrapper(cls, like, promise.hidden.device)
-        lazy._values = promise
+        lazy._logits = promise
         return lazy
 
     def _computed(self) -> Tensor:
-        if isinstance(self._values, _Promise):
-            self._values = self._values.compute(self)
-        return self._values
+        if isinstance(self._logits, _Promise):
+            self._logits = self._logits.compute(self)
+        return self._logits
 
     def _plain(self) -> Tensor:
         """Return the values as a plain tensor that autograd takes for a view of this one."""
@@ -214,8 +214,8 @@ class LazyLogits(Tensor):
         if func is ir.aten.to.dtype:
             return func.decompose(*args, **kwargs or {})  # type: ignore[attr-defined]
         is_widened = func is ir.aten._to_copy.default and kwargs == {"dtype": torch.float32}
-        if is_widened and isinstance(args[0]._values, _Promise):
-            return cls.of(args[0]._values, args[0].shape, torch.float32)
+        if is_widened and isinstance(args[0]._logits, _Promise):
+            return cls.of(args[0]._logits, args[0].shape, torch.float32)
         args, kwargs = _torch.tree_map_only(cls, cls._computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
