@@ -21,9 +21,12 @@ from tests.capture.test_loss_chunking import (
 from tests.hf.test_transformers import tokens
 from tests.ranks import on_ranks, slow
 from tests.world import data, plain_loop
-from zerograph.capture import backend
-from zerograph.capture.lazy_logits import LazyHeads, LazyLogits, Promises
+from zerograph.capture.lazy_logits import LazyHeads, LazyLogits
+from zerograph.capture.modules import module_state_of
+from zerograph.memory.device_limit import DeviceLimit
 from zerograph.passes.chunk_loss import checksum
+
+LIMIT = {"memory_limit": "1GiB"}
 
 
 class Capped(Classifier):
@@ -42,22 +45,21 @@ def forward(model, *key, length=5):
 
 @contextlib.contextmanager
 def always_lazy():
-    """Make all logits lazy, whatever the script does. Yield the promises, with their `uses`."""
-    promises, promise, compiled = Promises(mock.Mock()), LazyHeads.promise, backend.Frames.compiled
-    promises.uses = promises._on_use
+    """Make all logits lazy, whatever the script does. Yield a mock that counts their uses."""
+    uses, nbytes = mock.Mock(), LazyHeads.nbytes
 
-    def noting(heads, outputs, inputs, _):
-        promises.nbytes = heads.nbytes(inputs, fused=True)
-        return promise(heads, outputs, inputs, promises)
+    def noting(*args, **options):
+        uses.nbytes = nbytes(*args, **options | {"fused": True})
+        return uses.nbytes
 
     with (
         small_chunks(),
-        mock.patch.object(LazyHeads, "promise", noting),
-        mock.patch.object(
-            backend.Frames, "compiled", lambda *args, **_: compiled(*args, lazy_logits=True)
+        mock.patch.object(LazyHeads, "nbytes", noting),
+        mock.patch.multiple(
+            DeviceLimit, expects_lazy_logits=lambda *_: True, note_use_of_logits=uses
         ),
     ):
-        yield promises
+        yield uses
 
 
 def with_a_hook(loss, logits):
@@ -94,10 +96,12 @@ def test_gradients_through_lazy_logits_are_the_plain_ones(world, stage, compiler
         return USES[(step + rank) % len(USES)](loss, logits)
 
     kinds = []
-    with always_lazy() as promises:
-        world.check(Capped(), plain_loop(loss, steps=len(USES)), stage=stage, backend=compiler)
+    with always_lazy() as uses:
+        world.check(
+            Capped(), plain_loop(loss, steps=len(USES)), stage=stage, backend=compiler, **LIMIT
+        )
     assert kinds[-len(USES) :] == [LazyLogits] * len(USES)
-    assert promises.uses.call_count == len(USES) - 1
+    assert uses.call_count == len(USES) - 1
 
 
 class UsesItsLogits(Capped):
@@ -112,9 +116,9 @@ def test_the_forward_may_use_its_logits_after_a_graph_break(world):
     model = UsesItsLogits()
     model.blocks.requires_grad_(False)
     model.head.bias.requires_grad_(False)
-    with always_lazy() as promises:
-        world.check(model, plain_loop(lambda *args: forward(*args)[0], steps=2))
-    assert promises.uses.call_count == 2
+    with always_lazy() as uses:
+        world.check(model, plain_loop(lambda *args: forward(*args)[0], steps=2), **LIMIT)
+    assert uses.call_count == 2
 
 
 @on_ranks(1)
@@ -129,8 +133,8 @@ def test_lazy_logits_act_as_plain_ones(world):
         return of_loss, logits.grad, values, logits.data, model.head.weight.grad.abs().sum().item()
 
     plain = Capped()
-    model = world.compile(copy.deepcopy(plain))
     with always_lazy():
+        model = world.compile(copy.deepcopy(plain), **LIMIT)
         torch.testing.assert_close(run(model), run(plain))
 
 
@@ -138,23 +142,24 @@ def test_lazy_logits_act_as_plain_ones(world):
 @on_ranks(2)
 def test_logits_outlast_a_step_only_with_their_weights_kept(world, stage):
     plain = Capped()
-    model = world.compile(copy.deepcopy(plain), stage=stage)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     stale = pytest.raises(zerograph.StaleScheduleError, match=r"logits.*'head\.weight'")
-    with always_lazy() as promises:
+    with always_lazy() as uses:
+        model = world.compile(copy.deepcopy(plain), stage=stage, **LIMIT)
+        promises = module_state_of(model).zero_state.memory_limit.promises
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         outputs = [forward(model, index) for index in range(2)]
         sum(loss for loss, _ in outputs).backward()
         # A rank whose script has dropped its logits only joins the other's gather.
         logits = [logits for _, logits in outputs if world.rank == 0]
         del outputs
         assert promises.bytes_to_keep() == (4 * 11 * 7 if logits else 0)
-        promises.keep_weights()
-        assert promises.bytes_to_keep() == 0 and not promises.uses.called
         optimizer.step()
+        assert promises.bytes_to_keep() == 0 and not uses.called
         later = forward(model, 0)[1]
         for index, found in enumerate(logits):
             torch.testing.assert_close(found, forward(plain, index)[1])
-        optimizer.step()
+        with mock.patch.object(promises, "keep_weights"):
+            optimizer.step()
         with stale:
             later.argmax()
         later = forward(model, 0)[1]
@@ -170,16 +175,17 @@ def test_a_forward_takes_no_room_for_logits_and_their_use_little_more(world, mod
         return window.peak_bytes(function, torch.device("cpu"))
 
     plain, outputs = Capped(classes=512), []
-    model = world.compile(copy.deepcopy(plain), precision="bf16", hostile=False)
-    with always_lazy() as promises, mode():
-        for length in (4, 8):
-            forward(model, 0, length=length)
-        peak = peak_of(lambda: outputs.extend(forward(model, 0, length=4096)))
+    with always_lazy() as uses:
+        model = world.compile(copy.deepcopy(plain), precision="bf16", hostile=False, **LIMIT)
+        with mode():
+            for length in (4, 8):
+                forward(model, 0, length=length)
+            peak = peak_of(lambda: outputs.extend(forward(model, 0, length=4096)))
     size = 2 * 4096 * 512 * 2
     assert peak < size / 2
-    assert promises.nbytes == (size, 2 * size)
+    assert uses.nbytes == (size, 2 * size)
     loss, logits = outputs[0], outputs[1].float()
-    assert not promises.uses.called
+    assert not uses.called
     assert 2 * size < peak_of(logits.max) < 2.25 * size
     expected = forward(plain, 0, length=4096)
     torch.testing.assert_close((loss, logits), expected, atol=0.05, rtol=0.02)
