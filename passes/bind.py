@@ -93,7 +93,7 @@ def _drop_terms(graph: fx.Graph, zeros: set[fx.Node]) -> None:
 
 def reads_any(module: fx.GraphModule, dead: frozenset[str]) -> bool:
     """Whether the backward graph reads one of these tangents, and so needs zeros for it."""
-    graph = bind(module, dict.fromkeys(handle_positions(module.graph), 0), dead)
+    graph = bind(module, {position: position for position in handle_positions(module.graph)}, dead)
     return any(node.users for node in graph.find_nodes(op="placeholder") if node.name in dead)
 
 
