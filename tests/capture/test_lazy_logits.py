@@ -26,7 +26,7 @@ from zerograph.capture.modules import module_state_of
 from zerograph.memory.device_limit import DeviceLimit
 from zerograph.passes.chunk_loss import checksum
 
-LIMIT = {"memory_limit": "1GiB"}
+LIMIT = {"memory_limit": "1GiB", "capture": "model"}
 
 
 class Capped(Classifier):

@@ -174,6 +174,16 @@ def test_the_matcher_takes_the_same_losses_in_a_graph_and_in_eager_code(matching
     assert bool(shapes) == (name in CHUNKED)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_eager_code_without_gradients_chunks_any_logits(mode):
+    for name, is_chunked in {"a shift": True, "an edit": True, "smoothing": False}.items():
+        loss, labels = (CHUNKED | PLAIN)[name], tokens(0, length=5) % 11
+        with small_chunks() as shapes, mode():
+            found = in_eager_code(loss)(data(0, shape=(2, 5, 11)), labels)
+        torch.testing.assert_close(found, loss(data(0, shape=(2, 5, 11)), labels))
+        assert bool(shapes) == is_chunked
+
+
 @pytest.mark.parametrize("matching", [in_a_graph, in_eager_code])
 def test_the_heads_input_may_be_edited_before_the_loss(matching):
     def function(head, hidden, labels):

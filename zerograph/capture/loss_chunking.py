@@ -52,10 +52,10 @@ class LossChunking(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or not args:
             return func(*args, **kwargs)
         found = self._find(args[0])
+        if func is F.cross_entropy and not torch.is_grad_enabled():
+            return _without_gradient(*args, **kwargs)
         # A checkpoint's recomputation has no mode.
-        may_chunk = (
-            func is F.cross_entropy and torch.is_grad_enabled() and not user_hooks_saved_tensors()
-        )
+        may_chunk = func is F.cross_entropy and not user_hooks_saved_tensors()
         if found and may_chunk and (loss := chunk_loss.match_loss(found.logits, *args, **kwargs)):
             self._chunked.add(found.watches[0][0])
             return _reroutable(found, loss, args, kwargs)
@@ -93,6 +93,14 @@ class LossChunking(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         self._known.clear()
         super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+
+def _without_gradient(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Compute a cross entropy in chunks that read only the logits, so that any head will do."""
+    found = chunk_loss.head_of(logits, logits[..., :1], logits.new_empty(0, 1))
+    if found and (loss := chunk_loss.match_loss(found, logits, *args, **kwargs)):
+        return chunk_loss.loss_in_chunks(loss)
+    return F.cross_entropy(logits, *args, **kwargs)
 
 
 def _reroutable(found: _Followed, loss: chunk_loss.Loss, args: Any, kwargs: Any) -> Tensor:
