@@ -2,6 +2,8 @@
 
 import copy
 import operator
+import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 import zerograph
 from tests.capture.test_capture import graphs_compiled
 from tests.hf.test_transformers import DECODER, loss_of, tokens
+from tests.launching import python
 from tests.ranks import on_ranks, slow
 from tests.world import capture
 from zerograph.hf.adapter import HuggingFaceAdapter
 
-LIMIT = {"memory_limit": "1GiB"}
+LIMIT = {"memory_limit": "auto"}
 
 
 def llama(**settings):
@@ -23,13 +26,7 @@ def llama(**settings):
 
 
 def spy_on_checkpoints(model):
-    """Count the checkpoints of real tensors."""
-
-    def spy(function, *args):
-        spy.calls += type(args[0]) is torch.Tensor
-        return function(*args)
-
-    spy.calls = 0
+    spy = mock.Mock(side_effect=lambda function, *args: function(*args))
     model._set_gradient_checkpointing(True, spy)
     return spy
 
@@ -42,9 +39,11 @@ def test_the_flag_stays_and_its_blocks_are_plain_calls(world, reentrant):
             return over_ranks(lambda rank: loss_of(model, key, rank))
 
         if over_ranks == world.own:
-            zerograph.accumulate(model, loss_fn, [0, 1])
+            zerograph.accumulate(model, loss_fn, range(3))
+            # The first micro-batch runs alone, to be measured.
+            assert zerograph.explain(model).job.group_size == 2
         else:
-            (loss_fn(0) + loss_fn(1)).backward()
+            sum(map(loss_fn, range(3))).backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
     model = llama()
@@ -54,7 +53,7 @@ def test_the_flag_stays_and_its_blocks_are_plain_calls(world, reentrant):
     spy, before = spy_on_checkpoints(model), graphs_compiled()
     assert model.model.layers[0]._gradient_checkpointing_func is spy
     loss_of(model, 0, 0, world.rank).backward()
-    assert not spy.calls and graphs_compiled() == before
+    assert not spy.call_count and graphs_compiled() == before
 
 
 @on_ranks(1)
@@ -68,7 +67,7 @@ def test_a_block_that_no_plan_recomputes_keeps_its_checkpoint(world):
         spy = spy_on_checkpoints(model)
         with capture(False):
             call(model, tokens(0))
-        assert spy.calls == depth
+        assert spy.call_count == depth
 
 
 @on_ranks(1)
@@ -79,7 +78,7 @@ def test_diffusers_blocks_are_plain_calls(world):
     spy = spy_on_checkpoints(world.compile(model, **LIMIT))
     with capture(False):
         model(torch.ones(1, 4, 4, 4), torch.tensor([1]), torch.tensor([1])).sample.sum().backward()
-    assert model.is_gradient_checkpointing and not spy.calls
+    assert model.is_gradient_checkpointing and not spy.call_count
 
 
 @on_ranks(1)
@@ -121,3 +120,15 @@ def test_a_repeated_block_leaves_the_live_cache_alone(is_static):
         torch.testing.assert_close(block(*args, **kwargs), output, atol=0, rtol=0)
     assert cache.get_seq_length(1) == expected.get_seq_length(1) == 2 * tokens(0).shape[1]
     assert torch.equal(cache.layers[1].keys, expected.layers[1].keys)
+
+
+@pytest.mark.processes
+def test_no_library_is_imported_and_accelerate_may_come_later():
+    script = """
+        import sys, torch, zerograph
+        zerograph.compile(torch.nn.Linear(2, 2), zerograph.Config(backend="eager"))
+        assert sys.modules.keys().isdisjoint(("accelerate", "peft", "transformers"))
+        import accelerate
+        print(accelerate.Accelerator.prepare_model.__globals__["__name__"])
+    """
+    assert python("-c", textwrap.dedent(script)).strip() == "zerograph.hf.accelerate_prepare"

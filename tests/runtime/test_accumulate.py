@@ -1,6 +1,7 @@
 """`zerograph.accumulate` leaves the plain loop's gradients, and sends what one micro-batch does."""
 
 import copy
+import gc
 import random
 from functools import partial
 from unittest import mock
@@ -14,7 +15,7 @@ import transformers as hf
 from torch import nn
 
 import zerograph
-from benchmarks import window
+from benchmarks import allocator, window
 from tests.analysis.test_predictions import counted, offline
 from tests.factories import wide
 from tests.hf.test_transformers import DECODER, tokens
@@ -22,8 +23,9 @@ from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import by_layer_loop, capture, data, whole
 from zerograph import RankMismatchError, UnsupportedError
-from zerograph.analysis.memory_limit import MemoryLimit
+from zerograph.memory.limit import MemoryLimit
 from zerograph.offload.copy_engine import CopyStream
+from zerograph.quantities import parse_bytes
 
 
 def squared(model, batch):
@@ -537,7 +539,11 @@ def test_bad_arguments_are_named(world):
 def test_the_peak_and_the_traffic_are_predicted_and_a_limit_sizes_the_groups(world, limit, sizes):
     settings = {"backend": "eager", "persistence_threshold": 200, "memory_limit": limit}
     model, x = wide()
-    world.compile(model, hostile=False, single_messages=True, **settings)
+    # A limit counts all tensors of the process.
+    gc.collect()
+    others = allocator.live_bytes(world.device) - sum(p.nbytes for p in model.parameters())
+    own = {**settings, "memory_limit": limit and others + parse_bytes(limit)}
+    world.compile(model, hostile=False, single_messages=True, **own)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     shards, traffic = sum(p.to_local().nbytes for p in model.parameters()), {}
 

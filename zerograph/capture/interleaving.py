@@ -324,16 +324,6 @@ class Interleaver:
                     hooks.enter_context(node.register_prehook(functools.partial(turn_to, each)))
             yield
 
-    def inside(self, micro_batch: MicroBatch, function: Callable[[], int]) -> int:
-        """Call a function under a waiting micro-batch's autocast."""
-        own = _torch.take_thread_state(self._devices)
-        _torch.restore_thread_state(micro_batch.thread_state._replace(stacks=own.stacks))
-        try:
-            return function()
-        finally:
-            _torch.take_thread_state(self._devices)
-            _torch.restore_thread_state(own)
-
     def cancel(self) -> None:
         """Unwind the micro-batches that have not ended."""
         for each in reversed(self._started):

@@ -26,8 +26,7 @@ from zerograph.capture.module_state import (
     call_module,
     sees_weights,
 )
-from zerograph.capture.recomputation import find_stacks
-from zerograph.capture.regions import Role, choose_roles
+from zerograph.capture.regions import Role, choose_roles, find_stacks
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.forward_context import ForwardContext
