@@ -63,6 +63,14 @@ def test_ties_frozen_parts_and_repeats(world, threshold):
     world.check(Awkward(), plain_loop(steps=4), PARTLY, window=4, **options)
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks(2)
+def test_a_block_with_tied_weights_may_run_the_graph_of_an_untied_one(world, stage):
+    model = Stack(hidden=6)
+    model.blocks[2].down.weight = model.blocks[2].up.weight
+    world.check(model, plain_loop(), stage=stage, capture="blocks")
+
+
 @pytest.mark.parametrize("block", [Block, BreakInside])
 @pytest.mark.parametrize("target", ["module", "closure"])
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -142,7 +142,6 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("stage", [slow(0), slow(2), 3])
-@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_model_whose_parameters_change_is_compiled_again(world, stage):
     for name, change in CHANGES.items():
