@@ -21,7 +21,6 @@ from tests.stacks import jobs
 from tests.stacks.jobs import tokenizer
 from tests.standins import trl_head
 from zerograph.hf import by_layer
-from zerograph.init import compile as compile_module
 
 FOLDER = Path(sys.argv[1])
 # Seven micro-batches on each rank, so an epoch ends in a window of one. Lengths differ.
@@ -161,9 +160,7 @@ def check_state_between_micro_batches():
         weights = zerograph.full_state_dict(ours.model)
         torch.testing.assert_close(weights, stock.model.state_dict(), atol=1e-4, rtol=1e-4)
 
-    # Without the limit's planning, which takes long, a group would hold all micro-batches.
-    with mock.patch.object(compile_module, "MemoryLimit", lambda _: None):
-        compare(with_a_global, read_the_global, memory_limit="auto")
+    compare(with_a_global, read_the_global, memory_limit="auto")
     # As if a library's model did this: the group is undone, and runs again in turn.
     with mock.patch.object(by_layer, "_can_accumulate", lambda _: True):
         compare(lambda base: base, carry_the_loss)

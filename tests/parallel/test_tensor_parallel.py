@@ -1,7 +1,6 @@
 """Parameters that `parallelize_module` has split are sharded over the data-parallel group."""
 
 import copy
-import dataclasses
 import functools
 import warnings
 from unittest import mock
@@ -25,6 +24,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 import zerograph
+from tests.memory.steps import at_level
 from tests.parallel.models import Net, data_parallel, loss_of, mesh_of, parallelize
 from tests.ranks import on_ranks, slow
 from tests.world import (
@@ -37,7 +37,7 @@ from tests.world import (
     whole,
 )
 from zerograph import ConfigError, UnsupportedError, _torch
-from zerograph.lookup import zero_state_of
+from zerograph.memory.limit import MemoryLimit
 from zerograph.schedule.plan import Level
 
 
@@ -177,18 +177,14 @@ def test_experts_are_split_inside_the_data_parallel_group(world, captured):
 @pytest.mark.exhaustive
 @on_ranks(4)
 def test_ranks_with_other_memory_plans_run_the_same_collectives(world):
-    ranks, model = compiled(capture="blocks", memory_limit="1MiB")
-    limit, reference = zero_state_of(model).memory_limit, Net().to(world.device)
-    plan_for = limit._plan_for
-
-    def own_plan(*arguments):
-        sizes, plan = plan_for(*arguments)
-        assert plan.peak is not None and len(plan.levels) == 3
-        levels = dict.fromkeys(plan.levels, max(Level) if world.rank % 2 else min(Level))
-        return sizes, dataclasses.replace(plan, levels=levels, group_size=3 + world.rank % 2)
-
-    with mock.patch.object(limit, "_plan_for", own_plan):
+    ranks, model = compiled(capture="blocks", memory_limit="1GiB")
+    reference, level = Net().to(world.device), max(Level) if world.rank % 2 else min(Level)
+    with (
+        at_level(level),
+        mock.patch.object(MemoryLimit, "group_size", lambda *_: 3 + world.rank % 2),
+    ):
         zerograph.accumulate(model, lambda step: loss_of(model, step, ranks.rank), range(6))
+    assert list(zerograph.explain(model).memory_plan.levels.values()) == [level] * 3
     assert zerograph.explain(model).job.group_size == 3
     sum(ranks.mean(functools.partial(loss_of, reference, step)) for step in range(6)).backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):

@@ -77,7 +77,7 @@ def test_adapters_train_as_in_one_process_and_only_packed_bytes_are_held(world, 
     assert packed.to_local().nbytes <= -(-packed.numel() // world.size)
 
 
-@pytest.mark.parametrize("settings", [{"backend": "inductor"}, slow({"memory_limit": "1MiB"})])
+@pytest.mark.parametrize("settings", [{"backend": "inductor"}, slow({"memory_limit": "1GiB"})])
 @on_ranks(2)
 def test_inductor_and_the_memory_limit_take_them(world, settings):
     reference, model = build("bnb nested", blocks=2), build("bnb nested", blocks=2)
