@@ -42,7 +42,7 @@ def _choose(table, own, identity, arguments):
     leaves = tree_leaves(arguments)
     sizes = tuple(map(_size, leaves))
     if "shared" not in vars(own):
-        modules = (repr(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Module))
+        modules = (_structure(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Module))
         key = identity, sizes, *modules
         own.shared = key, table.setdefault(key, own)
     key, function = own.shared
@@ -50,6 +50,15 @@ def _choose(table, own, identity, arguments):
         # Dynamo now makes these sizes dynamic, which a later model would not start with.
         del table[key]
     return function
+
+
+def _structure(model):
+    """The classes and shapes in a model. `repr` would read its biases, and so gather them."""
+    with torch._C.DisableTorchFunction():
+        return tuple(
+            (name, type(module), *map(_size, module._parameters.values()))
+            for name, module in model.named_modules()
+        )
 
 
 def _size(value):

@@ -11,6 +11,8 @@ from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data, whole
 
+pytestmark = pytest.mark.shares_graphs
+
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
 
@@ -63,7 +65,7 @@ def test_a_frozen_weight_gets_its_master_when_it_trains(world, stage):
 
 
 @both_ways
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_autocast(world, captured):
     def train(model, over_ranks):
         # The oracle divides afterwards, as ranks do: a third of a loss rounds differently in bf16.

@@ -10,6 +10,8 @@ from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data, micro_loop, runtime_of
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def events_of(work):
     with torch.profiler.profile() as profiler:

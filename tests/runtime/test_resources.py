@@ -10,6 +10,8 @@ from tests.ranks import on_ranks, slow
 from tests.world import capture, data, micro_loop, plain_loop, runtime_of
 from zerograph.buffer_pool import BufferPool
 
+pytestmark = pytest.mark.shares_graphs
+
 
 @pytest.mark.parametrize("mode", [slow(window.MODES[0]), *window.MODES[1:]])
 @on_ranks(4)
@@ -20,7 +22,7 @@ def test_a_rank_peaks_under_one_model_size(world, mode):
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize(("stage", "sizes"), [(0, 2), slow(1, 2), (2, 2), (3, 3 - 2 / 8)])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=3)
 def test_a_step_sends_what_the_zero_paper_says(world, stage, sizes, captured):
     model = Stack(depth=8, hidden=12)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())

@@ -24,6 +24,8 @@ from zerograph.coordination.group_state import group_state_of
 from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute
 
+pytestmark = pytest.mark.shares_graphs
+
 USUAL = (0, 1, 2, 3, 4)
 
 
@@ -204,7 +206,7 @@ class Discarding(Stack):
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @pytest.mark.parametrize("threshold", [0, 7])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=1)
 def test_a_block_that_no_loss_depends_on_for_once_gets_no_gradient(world, stage, threshold):
     def loss(model, step, rank):
         return model(data(step, rank), (0, 1) if step == 3 else ()).square().mean()
@@ -252,6 +254,7 @@ class Shrinking(Stack):
         return x
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_rank_that_recompiles_in_the_middle_of_its_schedule_outlasts_the_timeout(world):
     build, slow = KernelCache._build, []

@@ -35,9 +35,11 @@ def backward(world, model, plain, key=0):
     world.mean(lambda rank: loss_of(plain, key, rank)).backward()
 
 
-def assert_alike(model, plain):
-    """The shards hold the plain values, and the next forward uses them."""
+def assert_alike(model, plain, ending=""):
+    """The shards whose names end so hold the plain values, and the next forward uses them."""
     for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        if not name.endswith(ending):
+            continue
         torch.testing.assert_close(whole(ours.detach()), theirs.detach(), msg=name)
         torch.testing.assert_close(whole(ours.grad), theirs.grad, msg=f"{name}.grad")
     with torch.no_grad():
@@ -184,7 +186,9 @@ def test_edits_are_kept(world, stage):
             for number, way_in in enumerate(WAYS_IN):
                 name = f"blocks.{number}.{'up' if position % 2 else 'down'}.weight"
                 both(model, plain, name, way_in, edit)
-        assert_alike(model, plain)
+        assert_alike(model, plain, "weight")
+    # No edit overwrites a bias, so harm to one still shows now.
+    assert_alike(model, plain)
 
 
 @pytest.mark.parametrize("seed", [slow(0), 1, slow(2), 3, slow(4), 5])
