@@ -4,10 +4,15 @@ import html.parser
 import itertools
 import json
 import sys
+from collections import Counter
 
 import pytest
 import sympy
+import torch
 import transformers as hf
+from torch import nn
+from torch._inductor.fx_passes import pad_mm
+from torch.nn import functional
 
 from tests import factories
 from tests.hf.test_transformers import build
@@ -24,7 +29,7 @@ EVERY_UNIT = {"zerograph": {"stage": 3, "persistence_threshold": 0, "backend": "
 def dump(tmp_path, capsys):
     def run(model, *flags, config=EVERY_UNIT, ranks=4, format="json"):
         (tmp_path / "ds.json").write_text(json.dumps(config))
-        name = f"tests.factories:{model}" if isinstance(model, str) and "/" not in model else model
+        name = f"tests.factories:{model}" if str(model).isidentifier() else model
         words = [name, "--config", tmp_path / "ds.json", "--world-size", ranks, "--format", format]
         main(["schedule", *map(str, [*words, "--device", "cpu", *flags])])
         output = capsys.readouterr().out
@@ -186,6 +191,74 @@ def test_eight_packed_experts_are_even_on_64_ranks(dump, tmp_path):
     assert step["memory"]["model_states_bytes"] == pytest.approx(16 * parameters / 64, rel=0.01)
     # Two gathers in bf16 and one reduction in fp32.
     assert step["traffic"]["sent_bytes_per_step"] < 8 * parameters
+
+
+class LatentAttention(nn.Module):
+    """Its values are narrower than its keys, as in DeepSeek-V3."""
+
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(8, 40)
+
+    def forward(self, x):
+        return functional.scaled_dot_product_attention(*self.project(x)[:, None].split(16, -1))
+
+
+def latent_attention():
+    return LatentAttention(), torch.ones(2, 4096, 8)
+
+
+def gpt2():
+    config = hf.GPT2Config(vocab_size=64, n_embd=16, n_layer=2, n_head=2, n_positions=4096)
+    config.use_cache, tokens = False, torch.ones(2, 4096, dtype=torch.long)
+    return hf.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens.clone()}
+
+
+@pytest.mark.parametrize("model", ["gpt2", "latent_attention"])
+def test_attention_on_a_gpu_has_neither_scores_nor_a_dense_mask(dump, model):
+    config = {"zerograph": {"stage": 3, "backend": "eager", "capture": "blocks"}}
+    step = dump(f"{__name__}:{model}", "--device", "cuda", config=config)
+    assert step["memory"]["peak_bytes"] < 4 * 4096**2, "the scores of one head"
+    assert "S**2" in step["formulas"]["flops_per_step"]
+    assert "S**2" not in step["formulas"]["peak_bytes"]
+
+
+def test_inductor_times_no_product_on_real_tensors(dump, monkeypatch):
+    for name in ("check_device", "has_triton", "is_mm_compute_bound"):
+        monkeypatch.setattr(pad_mm, name, lambda *_: True)
+    monkeypatch.setattr(pad_mm, "get_cached_should_pad", lambda key: pytest.fail("about to time"))
+    assert dump("few_rows", config={"zerograph": {"stage": 3}})["time"]["compute_seconds"] > 0
+
+
+def checkpointing_llama():
+    model, inputs = factories.llama(layers=4)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.config.use_cache = True
+    return model, inputs
+
+
+def test_a_limit_is_spent_in_place_of_the_models_checkpoints_and_cache(dump):
+    flags = "--seq", 1024, "--memory-limit", "36MiB"
+    step = dump(f"{__name__}:checkpointing_llama", *flags)
+    plan, levels = step["plan"], Counter(step["plan"]["blocks_save"].values())
+    assert 0.85 * 36 * 2**20 < step["memory"]["peak_bytes"] <= 36 * 2**20
+    assert plan["planned_peak_bytes"] == step["memory"]["peak_bytes"] and plan["lazy_logits"]
+    assert levels.total() == 4 and len(levels) > 1 and levels["input"] < 4
+
+
+@pytest.mark.exhaustive
+def test_a_larger_limit_is_never_slower_and_the_minimum_is_enough(dump):
+    def step(mib):
+        return dump("wide", "--batch", 256, "--memory-limit", f"{mib}MiB")
+
+    with pytest.raises(SystemExit, match=r"minimum for these inputs is (\d+) MiB") as caught:
+        step(1)
+    least = int(caught.value.code.split(" MiB")[1].split()[-1])
+    limits = [least, least + 4, least + 10, 4 * least]
+    steps = list(map(step, limits))
+    assert all(s["memory"]["peak_bytes"] <= mib << 20 for s, mib in zip(steps, limits, strict=True))
+    seconds = [each["time"]["step_seconds"] for each in steps]
+    assert seconds == sorted(seconds, reverse=True) and steps[-1]["plan"]["budget_bytes"]
 
 
 def test_images_need_not_be_square_but_need_a_size(dump, tmp_path):

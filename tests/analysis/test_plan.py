@@ -4,10 +4,12 @@ import json
 
 import pytest
 import sympy
+import torch
 import transformers as hf
 
 import zerograph
 from tests.hf.test_transformers import tokens
+from tests.models import Stack
 from tests.ranks import on_ranks
 from zerograph.analysis import trace
 from zerograph.analysis.settings_search import fewest_that_fit
@@ -21,6 +23,10 @@ MIB = 2**20
 def llama_config(layers=2):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 2}
     return hf.LlamaConfig(vocab_size=128, num_hidden_layers=layers, use_cache=False, **sizes)
+
+
+def long_stack():
+    return Stack(depth=16, width=16, hidden=16), torch.ones(1, 1, 2**14, 16)
 
 
 @pytest.fixture
@@ -84,6 +90,14 @@ def test_the_fewest_gpus_are_found_where_more_would_not_fit(fitting, unfit, node
     assert fewest_that_fit(fitting.__contains__, unfit, node_size) == expected
 
 
+@pytest.mark.exhaustive
+def test_activations_go_to_the_host_only_if_it_has_room(run):
+    flags = "--gpu h100 --device-memory 16MiB --world-size 1 --tokens-per-step 1 --host-memory"
+    model = "tests.analysis.test_plan:long_stack"
+    roomy, tight = (run("plan", f"{flags} {size}", model=model) for size in ("1GiB", "4MiB"))
+    assert roomy["plans"][0]["offloads_activations"] and not tight["plans"]
+
+
 def test_adapters_fit_where_the_whole_model_does_not(run):
     text = run(
         "plan", "--device cpu --device-memory 24MiB --seq 16 --world-size 1 --lora 4", "text"
@@ -134,7 +148,7 @@ def test_alternating_blocks_are_traced_for_five_periods(run, monkeypatch):
     folded = run("schedule", flags, model="tests.factories:alternating")
     model, _ = model_sources.build_model("tests.factories:alternating", None, None, False)
     layout = zerograph.sharding.layout.build_layout(model, zerograph.Config(), 4)
-    assert [len(fold.params) for fold in trace.find_folds(model, layout, {})] == [8]
+    assert [len(fold.params) for fold in trace.find_folds(model, layout)] == [8]
     monkeypatch.setattr(trace, "find_folds", lambda *_: [])
     assert folded == run("schedule", flags, model="tests.factories:alternating")
 

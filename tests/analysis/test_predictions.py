@@ -11,10 +11,15 @@ import torch
 import zerograph
 from benchmarks import window
 from tests import factories
+from tests.memory.steps import Limited, Wide, levels
 from tests.models import Awkward, BreakBetween, Checkpointed, Stack, Uncaptured, WeightEscapes
 from tests.ranks import on_ranks, slow
 from tests.world import capture, micro_loop, postponing, runtime_of
 from zerograph import cli
+from zerograph.analysis.assumptions import read_assumptions
+from zerograph.analysis.explain import explain_pieces
+from zerograph.commands.offline_schedule import build_planner
+from zerograph.sharding.footprint import ADAMW
 
 
 def counted(model, work):
@@ -28,7 +33,8 @@ def offline(world, name, micro_steps, settings, flags=""):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ds.json")
         path.write_text(json.dumps({"zerograph": {"stage": 3, **settings}}))
-        words = f"schedule tests.factories:{name} --world-size {world.size} --device cpu"
+        name = name if ":" in name else f"tests.factories:{name}"
+        words = f"schedule {name} --world-size {world.size} --device cpu"
         words += f" --config {path} --micro-steps {micro_steps} {flags}"
         return cli.explain_offline(cli.parse_arguments(words.split())).to_dict()
 
@@ -105,6 +111,25 @@ def test_peak_memory_under_inductor(world):
     assert_predicted(world, "wide", 2, backend="inductor")
 
 
+def many_tokens():
+    return Stack(Wide, depth=9), torch.ones(2048, 32)
+
+
+@on_ranks(2)
+def test_the_dump_foresees_the_plan_that_training_chooses_under_a_limit(world):
+    source, x = many_tokens()
+    settings = {"backend": "eager", "persistence_threshold": 200}
+    live = Limited(world, source, 20, **settings).train(lambda model, *_: model(x.clone()).sum())
+    if world.rank == 0:
+        rates = "--bandwidth 1GB/s --flops 50G --transfers-use-cores --memory-limit 20MiB"
+        step = offline(world, f"{__name__}:many_tokens", 1, settings, rates)
+        assert step["memory"]["peak_bytes"] == pytest.approx(live.peaks[-1], rel=0.1)
+        pairs = zip(
+            sorted(step["plan"]["blocks_save"].values()), sorted(levels(live.model)), strict=True
+        )
+        assert sum(ours != theirs for ours, theirs in pairs) <= 2, (step["plan"], live.report())
+
+
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize("budget", [slow(None), 9000])
 @on_ranks(2)
@@ -134,3 +159,11 @@ def test_a_live_model_has_every_rendering(world):
     assert json.loads(explanation.render("trace"))["traceEvents"]
     assert "all_gather" not in explanation.render(after_pass="cut_segments")
     assert "N = 2: world size" in explanation.formulas()
+
+
+def test_explaining_leaves_the_planner_as_it_is():
+    model, config = Stack(), zerograph.Config(memory_budget="1MiB", persistence_threshold=0)
+    planner = build_planner(model, config, "cpu", 2)
+    before, nothing = planner.plan(), {"forward": [], "backward": []}
+    explanation = explain_pieces(model, planner, nothing, read_assumptions(4), ADAMW, group_size=4)
+    assert planner.plan() == before != explanation.plan

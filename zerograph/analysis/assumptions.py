@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from zerograph.errors import ConfigError
@@ -24,7 +24,6 @@ class Assumptions:
         latency: The seconds that a collective takes beyond its bytes.
         transfers_use_cores: Whether a transfer takes its time at `bandwidth` from the compute, as
             on CPUs whose cores all compute.
-        uses_no_sync: Whether all micro-steps but the last run under `no_sync`.
         sizes: The values of the symbols in the inputs' shapes.
     """
 
@@ -37,7 +36,6 @@ class Assumptions:
     inter_node_bandwidth: float | None = None
     latency: float = 0.0
     transfers_use_cores: bool = False
-    uses_no_sync: bool = True
     sizes: Mapping[Any, int] = field(default_factory=dict)
 
 
@@ -74,10 +72,3 @@ def read_assumptions(
         optional("inter_node_bandwidth", inter_node_bandwidth, parse_bandwidth, "400Gbit/s"),
         optional("latency", latency, parse_seconds, "50us") or 0.0,
     )
-
-
-def usual_assumptions(device: str, micro_steps: int) -> Assumptions:
-    """Return the rates with which a live model weighs recomputation against transfers."""
-    if device == "cuda":
-        return read_assumptions(micro_steps)
-    return replace(read_assumptions(micro_steps, "1GB/s", "50GFLOP/s"), transfers_use_cores=True)

@@ -1,5 +1,6 @@
 """Puts an `Explanation` together, for a live model or an offline trace."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,9 @@ def explain_pieces(
     Without an order, the schedule is that for the pieces. What has not run is predicted. With
     orders, the pieces are those of a whole group of micro-batches, and else those of one.
     """
-    has_run, layout = any(pieces.values()), planner.layout
+    has_run, layout, update = any(pieces.values()), planner.layout, planner.update
+    # The orders may need room that the plan in force does not have yet.
+    planner = copy.copy(planner)
     ran: dict[Direction, Sequence[Piece]] = {}
     planned: dict[Direction, ExecutionOrder] = {}
     for direction, own in pieces.items():
@@ -59,7 +62,7 @@ def explain_pieces(
         scheduler,
         optimizer_states,
         sum(buffer.nbytes for buffer in model.buffers()),
-        planner.update,
+        update,
         group_size,
         1 if orders else group_size,
     )

@@ -8,7 +8,7 @@ kinds of blocks alternate, one period of them counts as a block.
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,8 +122,8 @@ class Fold:
         return chain
 
 
-def find_folds(model: nn.Module, layout: Layout, levels: Mapping[nn.Module, Any]) -> list[Fold]:
-    """The long runs of blocks with one type and level, equal parameters, and their own units."""
+def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
+    """The long runs of blocks with one type, equal parameters, and their own units."""
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
 
     def params_of(block: nn.Module) -> tuple[int, ...]:
@@ -134,7 +134,7 @@ def find_folds(model: nn.Module, layout: Layout, levels: Mapping[nn.Module, Any]
         if any(len(s.names) > 1 for s in specs) or all(layout.units[s.unit].packed for s in specs):
             return block
         frozen = [not parameter.requires_grad for parameter in block.parameters()]
-        return type(block), levels.get(block), [(spec.shape, spec.dtype) for spec in specs], frozen
+        return type(block), [(spec.shape, spec.dtype) for spec in specs], frozen
 
     folds: list[Fold] = []
     inside: set[nn.Module] = set()

@@ -40,7 +40,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     """Predict a step's nodes, memory, traffic and time for rank 0, which has the largest shards."""
     layout, ranks, config = job.layout, job.layout.world_size, job.config
     point = point_of(job, given)
-    events, tracker, departures = simulate(job, given.micro_steps, point, given.uses_no_sync)
+    events, tracker, departures = simulate(job, given.micro_steps, point)
     timing = time_step(events, point, given)
 
     kinds, on_host, on_disk = (

@@ -2,19 +2,17 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-from torch import nn
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from zerograph.analysis import formulas
 from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.formulas import BATCH, RANKS, Point
-from zerograph.analysis.memory_planning import MARGIN, MemoryPlanner, Traces
+from zerograph.analysis.memory_planning import MemoryPlanner, Step
+from zerograph.analysis.trace import Traces
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
-from zerograph.schedule.plan import MemoryPlan
 from zerograph.sharding.placement import Tier
 
 _LARGEST_MICRO_BATCH = 128
@@ -41,7 +39,7 @@ class Candidate:
     settings: Settings
     micro_batch: int
     micro_steps: int
-    plan: MemoryPlan
+    step: Step
     seconds: float
     host_bytes: int
 
@@ -61,13 +59,11 @@ class Search:
         host_limit: Those that it may offload.
     """
 
-    model: nn.Module
     traces: Traces
     planner_for: Callable[[Settings, int], Planner]
     given: Assumptions
     limit: int
     host_limit: int
-    has_host_link: bool
 
     def candidates(self, ranks: int, node_size: int, samples: int | None) -> list[Candidate]:
         """List the settings that fit, the fastest first. A step has `samples` a rank, if given."""
@@ -112,7 +108,7 @@ class Search:
 
     def _offloading(self) -> list[Settings]:
         both = Settings(offload_optimizer=True, offload_param=True)
-        return [Settings(offload_optimizer=True), both] if self.has_host_link else []
+        return [Settings(offload_optimizer=True), both] if self.traces.example.on_gpu else []
 
     def _best(self, settings: Settings, ranks: int, samples: int | None) -> Candidate | None:
         planner = self.planner_for(settings, ranks)
@@ -124,35 +120,31 @@ class Search:
         update = 2 * on_host / self.given.host_bandwidth
         for batch in _micro_batches(samples) if BATCH in self.given.sizes else [1]:
             steps = samples // batch if samples else 1
-            plan = memory.resized(self._sizes(batch), steps).fastest_grouping(self.limit, steps)
-            if plan is None:
+            if (step := memory.plan(self._sized(batch, steps), by_layer=True)) is None:
                 break
-            found = Candidate(settings, batch, steps, plan, plan.seconds + update, on_host)
+            found = Candidate(settings, batch, steps, step, step.seconds + update, on_host)
             if best is not None and found.speed < (1 + _LEAST_GAIN) * best.speed:
                 break
             best = found
         return best
 
     def _fits(self, planner: Planner) -> bool:
-        if not self._holds_states(planner):
-            return False
-        memory = self._memory_planner(planner).resized(self._sizes(1), self.given.micro_steps)
-        return memory.can_fit(self.limit)
+        given = self._sized(1, self.given.micro_steps)
+        return self._holds_states(planner) and self._memory_planner(planner).fits(given)
 
-    def _sizes(self, batch: int) -> Mapping[Any, int]:
-        return {s: batch if s is BATCH else size for s, size in self.given.sizes.items()}
+    def _sized(self, batch: int, micro_steps: int) -> Assumptions:
+        sizes = {s: batch if s is BATCH else size for s, size in self.given.sizes.items()}
+        return replace(self.given, sizes=sizes, micro_steps=micro_steps)
 
     def _memory_planner(self, planner: Planner) -> MemoryPlanner:
-        states = footprint_of(planner.config.optimizer, planner.layout, planner.trainable)
-        return MemoryPlanner(
-            self.model, planner, self.traces, self.given, states, has_host_link=self.has_host_link
-        )
+        host_room = self.host_limit - self._states(planner, "cpu")
+        return MemoryPlanner(planner, self.traces, self.limit, host_room)
 
     def _holds_states(self, planner: Planner) -> bool:
         if planner.config.offload_optimizer and offload_problem(planner.config.optimizer):
             return False
         fits_host = self._states(planner, "cpu") <= self.host_limit
-        return fits_host and self._states(planner, "device") * MARGIN <= self.limit
+        return fits_host and self._states(planner, "device") <= self.limit
 
     def _states(self, planner: Planner, tier: Tier) -> int:
         config, layout = planner.config, planner.layout

@@ -108,8 +108,8 @@ class Simulation(NamedTuple):
     departures: dict[Direction, Departure]
 
 
-def simulate(job: Job, micro_steps: int, point: Point, uses_no_sync: bool = True) -> Simulation:
-    """Run a steady step, in which all micro-steps but the last may be under `no_sync`."""
+def simulate(job: Job, micro_steps: int, point: Point) -> Simulation:
+    """Run a steady step, in which all micro-steps but the last run under `no_sync`."""
     rank, micro_steps = _Rank(job, point), -(-micro_steps // job.group_size)
     # Middle micro-steps are all alike, so one stands for them.
     starts = sorted({0, min(1, micro_steps - 1), micro_steps - 1})
@@ -118,7 +118,7 @@ def simulate(job: Job, micro_steps: int, point: Point, uses_no_sync: bool = True
     for _ in range(1 + bool(job.plan.kept or job.plan.budget is not None or has_frozen)):
         rank.begin_step()
         for start, end in zip(starts, [*starts[1:], micro_steps], strict=True):
-            rank.micro_step(start, end - start, postponing=uses_no_sync and end < micro_steps)
+            rank.micro_step(start, end - start, postponing=end < micro_steps)
         rank.phase = StepPart("update", micro_steps - 1, 1)
         rank.copies.update()
     return Simulation(rank.events, rank.tracker, rank.departures)

@@ -6,34 +6,37 @@ capture, and there are no values to run it on.
 
 import contextlib
 import functools
-import sys
+import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
+from zerograph.analysis.block_costs import Calls, find_calls
 from zerograph.analysis.folding import Fold, NotRegular, find_folds
-from zerograph.capture import lowering, recomputation
+from zerograph.capture.adapter import Adapter
 from zerograph.capture.input_casts import casts_for
 from zerograph.capture.loss_chunking import LossChunking
-from zerograph.capture.markers import READ
-from zerograph.capture.partition import partition
-from zerograph.capture.regions import Role, choose_roles
+from zerograph.capture.regions import Role, choose_roles, find_stacks
 from zerograph.errors import UnsupportedError, ZerographError
-from zerograph.passes import ir
+from zerograph.passes import ir, recompute
+from zerograph.passes.bind import bind, handle_positions
+from zerograph.passes.markers import READ
+from zerograph.passes.partition import partition
 from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import Level
 from zerograph.sharding.layout import ParamSpec
 
-CPU = torch.device("cpu")
 _CALL = "zerograph_block_call"
 
 
@@ -43,7 +46,7 @@ class Example:
 
     sizes: Mapping[Any, int]  # for each of the cost model's symbols, its value
     make: Callable[[Mapping[Any, Any]], tuple[tuple[Any, ...], dict[str, Any]]]
-    device: torch.device = CPU  # of the fake tensors
+    on_gpu: bool = False  # the fake tensors are on the host in any case
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +56,16 @@ class Trace:
     Attributes:
         guards: What the model's code and the compiler have assumed of the sizes.
         fixed: The sizes that they needed to equal the example's.
-        called: The blocks with a level that were traced.
-        with_levels: Partitions the same trace again. Equal levels must stay equal.
+        has_logits: Whether the outputs have logits that can be lazy.
+        variant: Partitions the same trace for a level of all blocks, with lazy logits or not.
     """
 
     graphs: list[SegmentedGraph]
+    calls: Calls
     guards: list[Any]
     fixed: Mapping[Any, int]
-    called: frozenset[nn.Module]
-    with_levels: Callable[[Mapping[nn.Module, Level]], "Trace"]
+    has_logits: bool
+    variant: Callable[[Level, bool], "Trace"]
 
     def holds_for(self, sizes: Mapping[Any, int]) -> bool:
         """Whether inputs of these sizes would give the same graphs."""
@@ -70,38 +74,41 @@ class Trace:
         return is_same and all(guard.xreplace(values) for guard in self.guards)
 
 
+class Traces:
+    """A model's traces. Each serves all sizes and layouts for which it holds."""
+
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        self.model, self.example = model, example
+        self._known: dict[Hashable, list[Trace]] = {}
+        self._found: dict[Hashable, Trace] = {}
+
+    def get(self, planner: Planner, sizes: Mapping[Any, int], level: Level, lazy: bool) -> Trace:
+        """Return the trace with all blocks at this level, and with lazy logits or not."""
+        units = tuple((unit.params, unit.packed) for unit in planner.layout.units)
+        if (key := (units, *sizes.items(), level, lazy)) not in self._found:
+            known = self._known.setdefault(units, [])
+            holding = (trace.variant(level, lazy) for trace in known if trace.holds_for(sizes))
+            if (trace := next((each for each in holding if each.holds_for(sizes)), None)) is None:
+                known.append(capture(self.model, replace(self.example, sizes=sizes), planner))
+                trace = known[-1].variant(level, lazy)
+            self._found[key] = trace
+        return self._found[key]
+
+
 class _Captured(BaseException):
     """Carries the graphs out of AOTAutograd, which would go on to compile and run them."""
 
 
-def capture(
-    model: nn.Module,
-    example: Example,
-    planner: Planner,
-    fold: bool = True,
-    levels: Mapping[nn.Module, Level] | None = None,
-    holds_outputs: bool = False,
-    lazy_logits: bool = False,
-) -> Trace:
-    """Trace a training step.
+def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = True) -> Trace:
+    """Trace a step of a plain model, which may be on the meta device.
 
-    Args:
-        model: A plain model, which may be on the meta device.
-        example: Its inputs.
-        planner: The model's.
-        fold: Whether one of a run of equal blocks is traced for all.
-        levels: How much each block recomputes.
-        holds_outputs: Whether the script keeps the forward's outputs during the backward.
-        lazy_logits: Whether a head's logits are left out of the outputs.
+    With `fold`, one of a run of equal blocks is traced for all.
     """
-    levels = levels or {}
-    folds = find_folds(model, planner.layout, levels) if fold else []
+    folds = find_folds(model, planner.layout) if fold else []
     symbolic = bool(example.sizes)
     while True:
         try:
-            return _capture(
-                model, example, planner, folds, symbolic, levels, holds_outputs, lazy_logits
-            )
+            return _capture(model, example, planner, folds, symbolic)
         except NotRegular:
             folds = []
         except ZerographError:
@@ -120,14 +127,7 @@ def capture(
 
 
 def _capture(
-    model: nn.Module,
-    example: Example,
-    planner: Planner,
-    folds: list[Fold],
-    symbolic: bool,
-    levels: Mapping[nn.Module, Level],
-    holds_outputs: bool,
-    lazy_logits: bool,
+    model: nn.Module, example: Example, planner: Planner, folds: list[Fold], symbolic: bool
 ) -> Trace:
     config, layout, mode = planner.config, planner.layout, _torch.fake_mode()
     # A size of 1 is never symbolic.
@@ -139,7 +139,7 @@ def _capture(
     params = [param for param in range(len(layout.specs)) if param not in skipped]
     tables = [t for module in model.modules() for t in (_torch.own_buffers(module), vars(module))]
     places = [(t, name) for t in tables for name, v in t.items() if isinstance(v, Tensor)]
-    with mode, example.device:
+    with mode:
         handles = [
             torch.empty(1, dtype=torch.float64, requires_grad=p in planner.trainable)
             for p in params
@@ -150,7 +150,7 @@ def _capture(
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         weights = {
-            param: functools.partial(_read, handle, layout.specs[param], example.device)
+            param: functools.partial(_read, handle, layout.specs[param])
             for param, handle in zip(params, handles, strict=True)
         }
         remaining = iter(tensors)
@@ -164,18 +164,23 @@ def _capture(
                 stack.callback(vars(model).update, forward=vars(model)["forward"])
             if (casts := casts_for(inputs, config.compute_dtype)) is not None:
                 stack.enter_context(casts)
+            if example.on_gpu:
+                stack.enter_context(_FusedAttention())
             chunking = stack.enter_context(LossChunking())
             stack.enter_context(tagger.watching())
             output = model(*args, **kwargs)
-            returned = [
-                t for t in tensors_in(output) if not (lazy_logits and chunking.can_be_lazy(t))
-            ]
-            return [_loss_of(output), *(tensor.detach() for tensor in returned if tensor.dim())]
+            returned = [t for t in Adapter.registered.tensors_in(output) if t.dim()]
+            # Only a graph that has both the head and the loss can leave the logits out.
+            are_logits[:] = [model not in roles and chunking.can_be_lazy(t) for t in returned]
+            return [_loss_of(output), *(tensor.detach() for tensor in returned)]
 
     def hand_out(joint: fx.GraphModule, inputs: Any, **options: Any) -> None:
         raise _Captured(joint, inputs, options)
 
-    tagger = _BlockTagger(levels)
+    roles = choose_roles(model, config.capture_mode)
+    stacks = [] if config.memory_limit is None else find_stacks(roles)
+    tagger = _BlockTagger([block for stack in stacks for block in stack])
+    are_logits: list[bool] = []
     fused = config.backend == "inductor"
     try:
         _torch.aot_trace(
@@ -184,12 +189,26 @@ def _capture(
         raise AssertionError("a loss that requires a gradient is always partitioned")
     except _Captured as captured:
         joint, joint_inputs, options = captured.args
-    regions = _regions_of_small_parameters(model, planner)
+    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+    regions, blocks = {}, {}
+    for name, module in model.named_modules():
+        if roles.get(module) is Role.REGION:
+            own = [number[parameter] for parameter in module.parameters()]
+            blocks |= dict.fromkeys(own, name) if module in tagger.blocks else {}
+            # Training runs a region as a graph of its own, even if it has only small parameters.
+            if all(layout.specs[param].unit in layout.packed_units for param in own):
+                regions |= dict.fromkeys(own, module)
 
-    def with_levels(levels: Mapping[nn.Module, Level]) -> Trace:
+    def variant(level: Level, lazy: bool) -> Trace:
+        return partitioned(level if stacks else Level.EVERYTHING, lazy and any(are_logits))
+
+    @functools.cache
+    def partitioned(level: Level, lazy: bool) -> Trace:
         own = fx.GraphModule(joint, ir.copy_of(joint.graph))
         own.graph.output_node().meta.update(joint.graph.output_node().meta)
-        tagger.apply(own.graph, levels)
+        tagger.apply(own.graph, level)
+        if lazy:
+            _leave_out(own.graph, options["num_fwd_outputs"], are_logits)
         with _torch.still_tracing(mode):
             forward, backward = partition(config.backend, own, joint_inputs, **options)
         names = _names_of(sizes, example) if symbolic else {}
@@ -201,33 +220,45 @@ def _capture(
             module: fx.GraphModule, direction: Direction, outputs: int | None
         ) -> SegmentedGraph:
             inputs = module.graph.find_nodes(op="placeholder")
-            positions = lowering.handle_positions(module.graph)
+            positions = handle_positions(module.graph)
             bound = {position: param_named[inputs[position].name] for position in positions}
-            traced = planner.cut(
-                lowering.bind(module, bound, frozenset()), direction, regions=regions
-            )
+            traced = planner.cut(bind(module, bound, frozenset()), direction, regions=regions)
             planner.measure(traced, outputs, names)
             graph = traced.graph
             for fold in folds:
                 graph = fold.unfold(graph, direction)
             return SegmentedGraph(graph, direction)
 
-        outputs = 1 if holds_outputs else options["num_fwd_outputs"]
-        graphs = [cut(forward, "forward", outputs), cut(backward, "backward", None)]
+        outputs = options["num_fwd_outputs"]
+        try:
+            graphs = [cut(forward, "forward", outputs), cut(backward, "backward", None)]
+        except NotRegular:
+            return capture(model, example, planner, fold=False).variant(level, lazy)
         guards = (guard.expr for guard in mode.shape_env.guards)
         return Trace(
             graphs,
+            find_calls(graphs, layout, blocks),
             [guard.xreplace(names) for guard in guards if guard.free_symbols <= names.keys()],
             {s: size for s, size in example.sizes.items() if s not in names.values()},
-            frozenset(tagger.called),
-            with_levels,
+            any(are_logits),
+            variant,
         )
 
-    return with_levels(levels)
+    return variant(Level.EVERYTHING, False)
 
 
-def _read(handle: Tensor, spec: ParamSpec, device: torch.device) -> Tensor:
-    weight: Tensor = READ(handle, spec.describe(device))
+def _leave_out(joint: fx.Graph, outputs: int, are_logits: Sequence[bool]) -> None:
+    """Return the loss in place of the logits, which are among the forward's last outputs."""
+    results: Any = list(_torch.tree_leaves(joint.output_node().args[0]))
+    first = outputs - len(are_logits)
+    for position in itertools.compress(range(first, outputs), are_logits):
+        results[position] = results[first - 1]
+    joint.output_node().args = (results,)
+    joint.eliminate_dead_code()
+
+
+def _read(handle: Tensor, spec: ParamSpec) -> Tensor:
+    weight: Tensor = READ(handle, spec.describe(handle.device))
     return weight if spec.model_parallel is None else spec.model_parallel.for_forward(weight)
 
 
@@ -253,63 +284,56 @@ def _refuse_sizes_from_data(graph: fx.Graph) -> None:
             raise _needs_data(f" in the shape of '{node.name}'")
 
 
-def tensors_in(output: Any) -> Iterator[Tensor]:
-    """Yield the tensors of a forward's output, with those in the layers of a Hugging Face cache."""
-    library = sys.modules.get("transformers.cache_utils")
-    for leaf in _torch.tree_leaves(output):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif library is not None and isinstance(leaf, library.Cache):
-            layers = vars(leaf).get("layers", ())
-            yield from tensors_in([*vars(leaf).values(), *map(vars, layers)])
+class _FusedAttention(TorchFunctionMode):
+    """Gives attention a fused kernel where only a GPU has one. A CPU would save all the scores."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **kwargs or {})
+        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+        # A fused kernel's dropout saves only a seed.
+        given = dict(zip(names, args, strict=False)) | (kwargs or {}) | {"dropout_p": 0.0}
+        query, key, value, mask = map(given.get, names[:4])
+        learns_mask = mask is not None and mask.requires_grad
+        is_special = learns_mask or query.shape[-1] != value.shape[-1]
+        if not is_special or query.dim() != 4 or query.shape[1] != key.shape[1]:
+            return func(**given)
+        if mask is not None:
+            mask = mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
+        return ir.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True)[0]
 
 
 class _BlockTagger:
     """Notes on each node of a trace which call of a block has made it."""
 
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self.called: list[nn.Module] = []
-        self._blocks = blocks
-        self._is_inside = False
+        self.blocks = set(blocks)
+        self._call: object = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for block in self._blocks:
+            for block in self.blocks:
                 stack.enter_context(block.register_forward_pre_hook(self._enter))
                 stack.enter_context(block.register_forward_hook(self._leave))
             yield
 
     def tag(self, node: fx.Node) -> None:
-        node.meta[_CALL] = len(self.called) - 1 if self._is_inside else None
+        node.meta[_CALL] = self._call
 
-    def apply(self, joint: fx.Graph, levels: Mapping[nn.Module, Level]) -> None:
+    def apply(self, joint: fx.Graph, level: Level) -> None:
         """Tag the nodes for the partitioner, as if each block were a graph of its own."""
         for node in joint.nodes:
-            if (call := node.meta.get(_CALL)) is None:
-                continue
-            if any(user.meta.get(_CALL, call) != call for user in node.users):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-            recomputation.tag(node, levels[self.called[call]])
+            if (call := node.meta.get(_CALL)) is not None:
+                if any(user.meta.get(_CALL, call) != call for user in node.users):
+                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                recompute.tag(node, level)
 
-    def _enter(self, block: nn.Module, _: Any) -> None:
-        self.called.append(block)
-        self._is_inside = True
+    def _enter(self, *_: Any) -> None:
+        self._call = object()
 
     def _leave(self, *_: Any) -> None:
-        self._is_inside = False
-
-
-def _regions_of_small_parameters(model: nn.Module, planner: Planner) -> dict[int, nn.Module]:
-    """Find the regions that have only small parameters, which training runs as their own graphs."""
-    layout = planner.layout
-    number = {parameter: i for i, parameter in enumerate(model.parameters())}
-    regions = {}
-    for module, role in choose_roles(model, planner.config.capture_mode).items():
-        params = [number[parameter] for parameter in module.parameters()]
-        if role is Role.REGION and all(layout.specs[p].unit in layout.packed_units for p in params):
-            regions.update(dict.fromkeys(params, module))
-    return regions
+        self._call = None
 
 
 class _Weights(dict[str, Any]):

@@ -3,8 +3,11 @@
 import argparse
 import contextlib
 import dataclasses
+import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,18 +16,22 @@ from zerograph.analysis.assumptions import Assumptions, read_assumptions
 from zerograph.analysis.explain import explain_pieces
 from zerograph.analysis.explanation import Explanation
 from zerograph.analysis.formulas import BATCH, SEQUENCE
-from zerograph.analysis.memory_planning import MemoryPlanner, Traces
-from zerograph.analysis.trace import capture
-from zerograph.commands import model_sources, parallel_plans
-from zerograph.commands.fused_kernels import assuming_fused_kernels
+from zerograph.analysis.memory_planning import MemoryPlanner
+from zerograph.analysis.trace import Traces, capture
+from zerograph.commands import model_sources
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
+from zerograph.hf import parallel_plans
+from zerograph.hf.tracing import as_in_training
 from zerograph.init import preflight
+from zerograph.memory.budget import auto_budget
 from zerograph.memory.device import SHARE_OF_FREE
+from zerograph.memory.limit import remedies
 from zerograph.memory.rates import GPUS, Gpu
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
+from zerograph.quantities import format_bytes
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
@@ -43,63 +50,58 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
     config = dataclasses.replace(config, **{n: v for n, v in flags.items() if v is not None})
     given = read_machine(arguments, arguments.micro_steps or micro_steps)
 
-    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+    batch, checkpointing = arguments.batch or batch, arguments.gradient_checkpointing
+    with traces_of(arguments, config, batch, checkpointing) as traces:
+        model, device = traces.model, device_of(arguments)
+        given = dataclasses.replace(given, sizes=traces.example.sizes)
+        facts: dict[str, Any] = {"subject": describe(arguments.model, given)}
+        preflight.check_model(model, config)
+        planner = build_planner(model, config, device, ranks)
+        if arguments.after_pass is not None:
+            planner.require_pass(arguments.after_pass)
+        if config.memory_limit is not None:
+            limit = limit_of(config, given, device)
+            memory = MemoryPlanner(planner, traces, limit, host_room=math.inf)
+            if (step := memory.plan(given, arguments.by_layer)) is None:
+                raise ConfigError(
+                    f"'memory_limit' is {format_bytes(limit)}, and the minimum for these inputs "
+                    f"is {math.ceil(memory.minimum(given) / 2**20)} MiB. {remedies(config)}"
+                )
+            return dataclasses.replace(step.explanation, subject=facts["subject"])
+        graphs = capture(model, traces.example, planner).graphs
+
+    pieces = {cut.direction: [planner.lower(cut, config.offload_activations)] for cut in graphs}
+    states = footprint_of(config.optimizer, planner.layout, planner.trainable)
+    can_group = arguments.by_layer and config.stage > 1 and config.capture != "model"
+    facts["group_size"] = given.micro_steps if can_group else 1
+    explanation = explain_pieces(model, planner, pieces, given, states, **facts)
+    # Without a device to measure, "auto" shows the first step, which has no budget.
+    if config.memory_budget != "auto" or given.device_memory is None:
+        return explanation
+    free = given.device_memory - explanation.to_dict()["memory"]["peak_bytes"]
+    planner.set_budget(auto_budget(planner, free))
+    return explain_pieces(model, planner, pieces, given, states, **facts)
+
+
+@contextlib.contextmanager
+def traces_of(
+    arguments: argparse.Namespace, config: Config, batch: int | None, checkpointing: bool
+) -> Iterator[Traces]:
+    """Build the model as training under this config would run it. Trace it inside the block."""
+    with warnings.catch_warnings(action="ignore"):
         model, example = model_sources.build_model(
             arguments.model,
-            arguments.batch or batch,
+            batch,
             arguments.seq,
-            arguments.gradient_checkpointing,
+            checkpointing,
             arguments.lora,
             arguments.load_in_4bit,
         )
-        stack.enter_context(assuming_fused_kernels(model))
-        given = dataclasses.replace(given, sizes=example.sizes)
-        stack.enter_context(parallel_plans.laid_out(model, config, arguments))
-        preflight.check_model(model, config)
-        device = device_of(arguments)
-        planner = build_planner(model, config, device, ranks)
-        optimizer_states = footprint_of(config.optimizer, planner.layout, planner.trainable)
-        if arguments.after_pass is not None:
-            planner.require_pass(arguments.after_pass)
-        can_group = arguments.by_layer and config.stage > 1 and config.capture != "model"
-        plan, group_size = None, given.micro_steps if can_group else 1
-        if config.memory_limit is not None:
-            traces, is_gpu = Traces(example.make), device == "cuda"
-            memory = MemoryPlanner(
-                model, planner, traces, given, optimizer_states, has_host_link=is_gpu
-            )
-            limit = limit_of(config, given, device)
-            plan = memory.fastest_grouping(limit, group_size) or memory.fastest(limit)
-            group_size = plan.group_size
-            planner.budget = plan.budget
-            planner.offloads_activations |= plan.offloads
-        trace = capture(
-            model,
-            example,
-            planner,
-            levels={model.get_submodule(n): v for n, v in plan.levels.items()} if plan else None,
-            lazy_logits=plan is not None and plan.lazy_logits,
-        )
-        pieces = {cut.direction: [planner.lower(cut)] for cut in trace.graphs}
-
-    subject = describe(arguments.model, given)
-
-    def explain() -> Explanation:
-        return explain_pieces(
-            model,
-            planner,
-            pieces,
-            given,
-            optimizer_states,
-            group_size=group_size,
-            memory_plan=plan,
-            subject=subject,
-        )
-
-    # Without a device to measure, "auto" shows the first step, which has no budget.
-    if config.memory_budget == "auto" and plan is None and given.device_memory is not None:
-        planner.spend_headroom(given.device_memory - explain().to_dict()["memory"]["peak_bytes"])
-    return explain()
+        with (
+            as_in_training(model, config),
+            parallel_plans.laid_out(model, config, arguments),
+        ):
+            yield Traces(model, dataclasses.replace(example, on_gpu=device_of(arguments) == "cuda"))
 
 
 def read_machine(arguments: argparse.Namespace, micro_steps: int) -> Assumptions:

@@ -7,20 +7,19 @@ import dataclasses
 import functools
 import json
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zerograph.analysis.formulas import SEQUENCE
-from zerograph.analysis.memory_planning import ACCUMULATING, Traces
+from zerograph.analysis.memory_planning import ACCUMULATING
 from zerograph.analysis.render import text
 from zerograph.analysis.settings_search import Candidate, Search, Settings
-from zerograph.commands import model_sources, offline_schedule, parallel_plans
-from zerograph.commands.fused_kernels import assuming_fused_kernels
+from zerograph.commands import offline_schedule
 from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
+from zerograph.hf import parallel_plans
 from zerograph.init import preflight
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes, format_seconds, parse_bytes
@@ -37,7 +36,7 @@ _SEARCHED = (
 
 def run(arguments: argparse.Namespace) -> str:
     """Search, write the file if one was asked for, and return what to print."""
-    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         result = _search(arguments, stack)
     if arguments.out is not None:
         if not result["plans"]:
@@ -62,11 +61,10 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
     host_limit = parse_bytes(arguments.host_memory or str(2 * (given.device_memory or limit)))
     if host_limit is None:
         raise ConfigError(f"--host-memory is '{arguments.host_memory}'. Set it to a size.")
-    model, example = model_sources.build_model(
-        arguments.model, None, arguments.seq, False, arguments.lora, arguments.load_in_4bit
-    )
-    stack.enter_context(parallel_plans.laid_out(model, reading.config, arguments))
-    preflight.check_model(model, dataclasses.replace(reading.config, stage=3))
+    config = dataclasses.replace(reading.config, stage=3, memory_limit=limit)
+    traces = stack.enter_context(offline_schedule.traces_of(arguments, config, None, False))
+    model, example = traces.model, traces.example
+    preflight.check_model(model, config)
     tokens = example.sizes.get(SEQUENCE, 1)
     samples = arguments.tokens_per_step and round(arguments.tokens_per_step / (ranks * tokens))
     if samples == 0:
@@ -92,12 +90,12 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
         sizes = dict(
             zip(batch_sizes.NAMES[1:], (found.micro_batch, found.micro_steps), strict=True)
         )
-        step_tokens, plan = ranks * found.micro_batch * found.micro_steps * tokens, found.plan
+        step_tokens, plan = ranks * found.micro_batch * found.micro_steps * tokens, found.step.plan
         return {
             **found.settings._asdict(),
             "micro_batch": found.micro_batch,
             "micro_steps": found.micro_steps,
-            "group_size": plan.group_size,
+            "group_size": found.step.explanation.job.group_size,
             "blocks_save": Counter(level.name.lower() for level in sorted(plan.levels.values())),
             "offloads_activations": plan.offloads,
             "lazy_logits": plan.lazy_logits,
@@ -113,8 +111,7 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
     given = dataclasses.replace(
         given, sizes=example.sizes, micro_steps=min(samples or 1, ACCUMULATING)
     )
-    traces, is_gpu = Traces(example.make, assuming_fused_kernels), device == "cuda"
-    space = Search(model, traces, planner_for, given, limit, host_limit, is_gpu)
+    space = Search(traces, planner_for, given, limit, host_limit)
     found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
     ep_size = max(1, arguments.ep // arguments.tp)
     fewest = (

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from zerograph import _torch
 from zerograph.config import Config
 from zerograph.errors import ConfigError
+from zerograph.hf.distributed_config import take_over_layout
 from zerograph.init import model_parallel
 
 _EVEN_ROUTING = "zerograph_even_routing"
@@ -67,7 +68,7 @@ def laid_out(model: Any, config: Config, arguments: argparse.Namespace) -> Itera
         except ValueError as error:
             raise ConfigError(f"transformers cannot split the model so: {error}") from None
         model.tie_weights()
-        _, group = model_parallel.take_over_from_transformers(model, config, None)
+        _, group = take_over_layout(model, config, None)
         assert group is not None
         model_parallel.mark_split_parameters(model, config, group)
         yield

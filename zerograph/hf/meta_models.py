@@ -1,0 +1,124 @@
+"""Builds the models of transformers and PEFT on the meta device, for the commands."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerograph.errors import ConfigError
+
+
+def build(source: str) -> Any:
+    """Build the model of a name on the hub, or of a folder."""
+    try:
+        import transformers
+    except ImportError:
+        raise ConfigError(f"Reading '{source}' needs transformers. Install it.") from None
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[0]
+        if "trust_remote_code" in str(error):
+            cause = "it needs code of its own, which is never run unasked."
+        raise ConfigError(
+            f"Cannot read the model '{source}': {cause} Give a Hugging Face name, a folder with "
+            "a config.json, or package.module:factory."
+        ) from None
+    config.use_cache = config.get_text_config().use_cache = False
+    with torch.device("meta"):
+        return _instantiate(transformers, config, source).train()
+
+
+def example_inputs(model: Any, source: str, most: int) -> tuple[Callable[..., Any], int | None]:
+    """Return a function from the batch size and any sequence length to `args` and `kwargs`.
+
+    With it comes the longest sequence up to `most` that the model takes, or `None` for images.
+    """
+    config = model.config
+    if model.main_input_name == "pixel_values" and (image := _image_shape(config)):
+        return lambda batch: ((torch.empty(batch, *image),), {}), None
+    if model.main_input_name != "input_ids":
+        raise ConfigError(
+            f"'{source}' takes '{model.main_input_name}', for which there is no example. "
+            "Give package.module:factory, which returns the model and its inputs."
+        )
+    longest = getattr(config, "max_position_embeddings", None) or most
+    name = type(model).__name__
+    predicts_tokens = model.can_generate() or name.endswith("MaskedLM")
+
+    def inputs(batch: Any, sequence: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        names = ["input_ids"] + ["labels"] * predicts_tokens
+        names += ["decoder_input_ids"] * config.is_encoder_decoder
+        return (), {n: torch.empty(batch, sequence, dtype=torch.long) for n in names}
+
+    return inputs, min(longest, most)
+
+
+def _image_shape(config: Any) -> tuple[int, ...] | None:
+    """Channels, height and width, if the config has them."""
+    size = getattr(config, "image_size", None)
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    shape: tuple[Any, ...] = (getattr(config, "num_channels", None), *sides)
+    return shape if all(isinstance(length, int) for length in shape) else None
+
+
+def _instantiate(transformers: Any, config: Any, source: str) -> Any:
+    """Build the class that the config names, or else the first kind of model of its type."""
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            # Like from_pretrained, this keeps the dtype that the config gives.
+            return kind._from_config(config)  # type: ignore[attr-defined]
+    tasks = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM", "CausalLM")
+    for auto in (*(f"AutoModelFor{task}" for task in tasks), "AutoModel"):
+        try:
+            return getattr(transformers, auto).from_config(config, trust_remote_code=False)
+        except ValueError:
+            continue
+    raise ConfigError(f"transformers has no model for '{source}'. Give package.module:factory.")
+
+
+def enable_checkpointing(model: nn.Module) -> None:
+    # transformers 6 drops the second name.
+    names = "activation_checkpointing_enable", "gradient_checkpointing_enable"
+    enable = next((getattr(model, name) for name in names if hasattr(model, name)), None)
+    if enable is None:
+        raise ConfigError(
+            "--gradient-checkpointing is for Hugging Face models. Use checkpoint in the model."
+        )
+    enable({"use_reentrant": False})
+
+
+def with_adapters(model: nn.Module, rank: int) -> nn.Module:
+    """Add LoRA adapters of this rank to all linear layers."""
+    try:
+        import peft
+    except ImportError:
+        raise ConfigError("--lora needs peft. Install it.") from None
+    with torch.device("meta"):
+        return peft.inject_adapter_in_model(
+            peft.LoraConfig(r=rank, target_modules="all-linear"), model
+        )
+
+
+def quantize(model: nn.Module, always: bool) -> None:
+    """Give the model 4-bit linear layers as transformers does, always or if its config asks."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if isinstance(settings, Mapping) and settings.get("load_in_4bit"):
+        nested = bool(settings.get("bnb_4bit_use_double_quant"))
+    elif always:
+        nested = True
+    else:
+        return
+    try:
+        from bitsandbytes.nn import Linear4bit
+    except ImportError:
+        raise ConfigError("A model in 4 bits needs bitsandbytes. Install it.") from None
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and layer is not head and name:
+            sizes, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
+            packed = Linear4bit(*sizes, layer.bias is not None, dtype, nested, "nf4", device="meta")
+            model.set_submodule(name, packed)
