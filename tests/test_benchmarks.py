@@ -1,10 +1,12 @@
 """The benchmark's harness and its contenders. No test here is timed."""
 
 import json
+import math
 
 import pytest
 import torch
 from torch.nn import functional
+from transformers import LlamaConfig
 
 from benchmarks import contenders
 from benchmarks.contenders import Setting
@@ -76,6 +78,21 @@ def test_the_measurements_that_use_private_names_find_them(tmp_path):
     moved = {case: figures["MiB moved"] for case, figures in results["zenflow"].items()}
     assert 0 < moved["ZenFlow"] < moved["plain offload"]
     assert "4096 ranks" in results["planning"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.processes
+def test_preferences_stays_inside_a_limit_that_the_other_contenders_would_fill(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2}
+    LlamaConfig(vocab_size=64, num_hidden_layers=8, **sizes).save_pretrained(tmp_path)
+    words = (
+        f"--measure preferences --seq 256 --rounds 1 --model {tmp_path} --out {tmp_path}".split()
+    )
+    python("-m", "benchmarks", *words, TORCH_COMPILE_DISABLE="1")
+    summary = json.loads((tmp_path / "benchmark.json").read_text())["preferences"]
+    ours, free, _ = summary["contenders"].values()
+    assert ours["peak_tensor_bytes"] <= ours["limit_bytes"] < 0.65 * free["peak_tensor_bytes"]
+    assert summary["losses_agree"] and ours["losses"][0] == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("contender", ["zerograph", "fsdp2-expert"])
