@@ -1,6 +1,9 @@
 """Speed against `memory_limit`, and the longest sequence that fits, beside the peers' settings."""
 
+import functools
 import gc
+import itertools
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,7 @@ import torch
 import zerograph
 from benchmarks import measure
 from benchmarks.contenders import Setting
-from benchmarks.measure import Runner
+from benchmarks.measure import runner_for
 
 MIB = 2**20
 LIMITS = 700, 500, 380, 260
@@ -26,6 +29,7 @@ _STOCK = {"FSDP2": ("fsdp2", False), "FSDP2, checkpointing": ("fsdp2", True)}
 _OURS = {"zerograph": ("zerograph", False), "zerograph, memory_limit": ("zerograph", False)}
 SEQUENCE_CASES = _OURS | PEERS | _STOCK
 _GRID = 128
+_TOO_LONG = 6144  # for the default model, and else the start of a search
 
 
 def _setting(setting: Setting, checkpointing: bool, limit: int | None = None) -> Setting:
@@ -36,68 +40,52 @@ def _setting(setting: Setting, checkpointing: bool, limit: int | None = None) ->
 def curve(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     """Step zerograph under each limit, and the expert with each of its settings, in turn."""
     ours = {"zerograph": None} | {f"{mib} MiB": mib * MIB for mib in LIMITS}
-    runners = {n: Runner("zerograph", model, _setting(setting, False, v)) for n, v in ours.items()}
-    runners |= {n: Runner(kind, model, _setting(setting, on)) for n, (kind, on) in PEERS.items()}
+    runners = {
+        n: runner_for("zerograph", model, _setting(setting, False, v)) for n, v in ours.items()
+    }
+    runners |= {
+        n: runner_for(kind, model, _setting(setting, on)) for n, (kind, on) in PEERS.items()
+    }
     results = measure.in_turn(runners, rounds)
     for name, limit in ours.items():
-        plan = zerograph.explain(runners[name].model).to_dict()["plan"]
-        results[name] |= {"limit_bytes": limit, "plan": plan}
+        results[name] |= {"limit_bytes": limit, "plan": runners[name].plan()}
     return results
 
 
 def longest_sequence(case: str, model: str | None, setting: Setting) -> dict[str, int]:
-    """Find the longest multiple of 128 tokens whose second step stays inside the limit.
+    """Find the longest multiple of 128 tokens whose steps stay inside the limit.
 
-    A peak grows in a line with the length. So two short runs give the length, and a third shows
-    that it fits. Under `memory_limit`, the length is the longest that zerograph accepts.
+    A peak grows in a line with the length. So two runs give the length, and a third shows that it
+    fits. Under `memory_limit` the two are too long, and their errors' minimums stand for the peaks.
     """
     kind, checkpointing = SEQUENCE_CASES[case]
     limit = SEQUENCE_LIMIT if "memory_limit" in case else None
 
-    def runner_at(length: int) -> Runner:
-        torch.compiler.reset()
-        own = replace(setting, workload=replace(setting.workload, sequence=length))
-        return Runner(kind, model, _setting(own, checkpointing, limit))
-
+    @functools.cache
     def peak_at(length: int) -> int:
+        torch.compiler.reset()
         gc.collect()
-        runner = runner_at(length)
-        runner.warm_up(steps=1)
-        runner.step()
-        return measure.largest(runner.peak_bytes)
-
-    if limit is None:
-        short, long = (512, 1024) if checkpointing else (256, 384)
-        low, high = peak_at(short), peak_at(long)
-        length = int(long + (SEQUENCE_LIMIT - high) / (high - low) * (long - short))
-    else:
-        length = _longest_accepted(runner_at(_GRID), setting.workload.batch)
-    length -= length % _GRID
-    while (peak := peak_at(length)) > SEQUENCE_LIMIT:
-        length -= _GRID * max(1, int(length * (1 - SEQUENCE_LIMIT / peak) / _GRID))
-    return {"tokens": length, "peak (MiB)": round(peak / MIB)}
-
-
-class _Accepted(BaseException):
-    """Ends a forward that has got past the planning."""
-
-
-def _longest_accepted(runner: Runner, batch: int) -> int:
-    def stop(*_: Any) -> None:
-        raise _Accepted
-
-    runner.model.register_forward_pre_hook(torch.compiler.disable(stop))
-    fits, too_long = 1, 512
-    while too_long - fits > 1:
-        middle = (fits + too_long) // 2
-        ids = torch.zeros(batch, middle * _GRID, dtype=torch.long, device=runner.setting.device)
+        own = replace(setting, workload=replace(setting.workload, sequence=length))
         try:
-            runner.model(input_ids=ids, labels=ids)
-        except _Accepted:
-            fits = middle
-        except zerograph.ConfigError:
-            too_long = middle
-    return fits * _GRID
+            runner = runner_for(kind, model, _setting(own, checkpointing, limit))
+            return runner.peak_after(3 if limit else 2)
+        except zerograph.ConfigError as error:
+            if (minimum := re.search(r"minimum [a-z ]+ is (\d+) MiB", str(error))) is None:
+                raise
+            return max(SEQUENCE_LIMIT + 1, int(minimum[1]) * MIB)
+
+    short, long = (512, 1024) if checkpointing else (256, 384)
+    if limit is not None:
+        short = next(n for i in itertools.count() if peak_at(n := _TOO_LONG << i) > limit)
+        long = short * 5 // 4
+    low, high = peak_at(short), peak_at(long)
+    length = int(long + (SEQUENCE_LIMIT - high) / (high - low) * (long - short))
+    length -= length % _GRID
+    while length > 0 and (peak := peak_at(length)) > SEQUENCE_LIMIT:
+        length -= _GRID * max(1, int(length * (1 - SEQUENCE_LIMIT / peak) / _GRID))
+    if length <= 0:
+        raise SystemExit(f"No sequence fits in {SEQUENCE_LIMIT // MIB} MiB with {case}.")
+    return {"tokens": length, "peak (MiB)": round(peak / MIB)}
 
 
 def draw_curve(results: dict[str, Any], path: Path) -> None:

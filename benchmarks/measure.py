@@ -24,6 +24,8 @@ from benchmarks.workloads import build_model, draw_batches
 
 # The first step compiles, and the second makes the optimizer's state and settles the buffers.
 WARM_UP_STEPS = 2
+# The plan for a `memory_limit` settles in the third step, which may compile once more.
+_WARM_UP_UNDER_A_LIMIT = 3
 
 
 class Runner:
@@ -45,8 +47,8 @@ class Runner:
         self.losses: list[float] = []
         self.sent_bytes: list[float] = []
         # Other contenders share the process, so each counts what its own calls leave and need.
-        self._held_bytes = self._step_bytes = 0
-        before = self._live_bytes()
+        self._held_bytes = self._step_bytes = self._most_bytes = self._warm_steps = 0
+        self._bytes_before = before = self._live_bytes()
         self.model = model = build_model(model_name, setting.workload, setting.device)
         self.vocabulary = model.config.vocab_size
         self.model_bytes = sum(parameter.nbytes for parameter in model.parameters())
@@ -62,7 +64,7 @@ class Runner:
         for _ in range(steps):
             self.step()
         self._held_bytes += self._live_bytes() - before
-        self._step_bytes = 0
+        self._step_bytes, self._warm_steps = 0, len(self.seconds)
 
     def step(self) -> None:
         device, workload = self.setting.device, self.setting.workload
@@ -81,26 +83,34 @@ class Runner:
         self.sent_bytes.append((self._sent() - sent) / dist.get_world_size())
         self.losses.append(loss.item())
         self._step_bytes = max(self._step_bytes, allocator.peak_bytes(device) - allocated)
+        self._most_bytes = max(self._most_bytes, allocator.peak_bytes(device) - self._bytes_before)
 
     @property
     def peak_bytes(self) -> int:
-        return self._held_bytes + self._step_bytes
+        """That of a steady step. A limit has the process to itself, and must hold in all steps."""
+        return self._most_bytes if self.has_limit else self._held_bytes + self._step_bytes
 
     def result(self) -> dict[str, Any]:
         workload = self.setting.workload
         result: dict[str, Any] = {
             "first_step_seconds": self.seconds[0],
-            "seconds": self.seconds[WARM_UP_STEPS:],
+            "seconds": self.seconds[self._warm_steps :],
             "losses": self.losses,
             "tokens_a_rank": workload.micro_steps * workload.batch * workload.sequence,
             "peak_tensor_bytes": self.peak_bytes,
         }
         if self.link:
-            result["sent_bytes"] = statistics.median(self.sent_bytes[WARM_UP_STEPS:])
+            result["sent_bytes"] = statistics.median(self.sent_bytes[self._warm_steps :])
             result["model_sizes_sent"] = result["sent_bytes"] / self.model_bytes
         if self.setting.device.type == "cuda":
             result["peak_gpu_bytes"] = result["peak_tensor_bytes"]
         return result
+
+    def peak_after(self, steps: int) -> int:
+        """Take so many steps, and return the largest rank's peak."""
+        self.warm_up(steps - 1)
+        self.step()
+        return largest(self.peak_bytes)
 
     def plan(self) -> dict[str, Any]:
         """What zerograph has chosen for the latest step."""
@@ -174,8 +184,9 @@ def in_turn(runners: Mapping[str, Runner | RunnerApart], rounds: int) -> dict[st
     if any(isinstance(runner, Runner) and runner.has_limit for runner in order):
         raise ValueError("A limit would count the other contenders' tensors. Use `runner_for`.")
     # Only once all are built: starting one peer changes globals that Dynamo guards on.
+    has_limit = any(isinstance(runner, RunnerApart) for runner in order)
     for runner in order:
-        runner.warm_up()
+        runner.warm_up(_WARM_UP_UNDER_A_LIMIT if has_limit else WARM_UP_STEPS)
     for number in range(rounds):
         first = number % len(order)
         for runner in order[first:] + order[:first]:

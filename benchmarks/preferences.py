@@ -21,7 +21,8 @@ def compare(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     """Step zerograph with and without the limit, and the expert with checkpointing, in turn."""
     if setting.workload.batch % 2:
         raise SystemExit("The rows of 'preferences' come in pairs. Give an even --batch.")
-    limit = int(SHARE_OF_FREE_PEAK * _free_peak(model, setting))
+    free_peak = measure.Runner("zerograph", model, setting, None, build).peak_after(2)
+    limit = int(SHARE_OF_FREE_PEAK * free_peak)
     checkpointing = replace(setting.workload, checkpointing=True)
     cases = {
         "zerograph": ("zerograph", replace(setting, options={"memory_limit": limit})),
@@ -35,13 +36,6 @@ def compare(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     results = measure.in_turn(runners, rounds)
     results["zerograph"] |= {"limit_bytes": limit, "plan": runners["zerograph"].plan()}
     return results
-
-
-def _free_peak(model: str | None, setting: Setting) -> int:
-    runner = measure.Runner("zerograph", model, setting, None, build)
-    runner.warm_up(steps=1)
-    runner.step()
-    return measure.largest(runner.peak_bytes)
 
 
 def build(name: str, policy: Any, setting: Setting) -> Step:
