@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import random
@@ -77,6 +78,11 @@ def pytest_collection_modifyitems(config, items):
         if applies:
             config.hook.pytest_deselected(items=list(filter(leaves_out, items)))
             items[:] = itertools.filterfalse(leaves_out, items)
+
+
+def pytest_collection_finish():
+    # A full collection would go through all imported libraries each time.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

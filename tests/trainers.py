@@ -285,6 +285,7 @@ def check_the_examples():
 
 if __name__ == "__main__":
     trl_head.use()
+    jobs.freeze_imports()
     check_the_trainer()
     check_a_memory_limit()
     check_state_between_micro_batches()

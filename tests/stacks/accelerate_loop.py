@@ -4,6 +4,7 @@ It runs under `zerograph run accelerate launch`. After the YAML's job it runs ot
 `DeepSpeedPlugin` describes, and then gives Accelerate a compiled model.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -96,6 +97,8 @@ def check_a_compiled_model():
 
 
 if __name__ == "__main__":
+    # Accelerate runs full collections, which would go through all imported libraries.
+    gc.freeze()
     with torch.compiler.set_stance("force_eager"):
         check(Accelerator, stage=3)
         del os.environ["ACCELERATE_CONFIG_DS_FIELDS"]

@@ -134,6 +134,7 @@ if __name__ == "__main__":
     local_rank, FOLDER, *CASES = sys.argv[1:]
     FOLDER = Path(FOLDER)
     trl_head.use()
+    jobs.freeze_imports()
     assert local_rank == f"--local_rank={os.environ['LOCAL_RANK']}"
     deepspeed.init_distributed()
     jobs.write_models(FOLDER)

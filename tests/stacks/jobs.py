@@ -1,5 +1,6 @@
 """Small jobs for the Trainer and for TRL, which load their model from a folder as users' do."""
 
+import gc
 import tempfile
 
 import datasets
@@ -28,6 +29,13 @@ ARGUMENTS = {
     "logging_steps": 1,
     "bf16": False,
 }
+
+
+def freeze_imports():
+    """Keep the libraries' objects out of the full collections that Accelerate runs for each job."""
+    # These load on first use.
+    assert trl.SFTTrainer and peft.LoraConfig and transformers.LlamaForCausalLM
+    gc.freeze()
 
 
 def tokenizer():

@@ -3,6 +3,7 @@
 It needs a `cuda` device. The two ranks share one, so each is a node of its own.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -96,6 +97,8 @@ def check(stage, strategy):
 
 
 if __name__ == "__main__":
+    # Lightning runs full collections, which would go through all imported libraries.
+    gc.freeze()
     os.environ["GROUP_RANK"] = os.environ["RANK"]
     with torch.compiler.set_stance("force_eager"):
         check(2, lambda: "deepspeed_stage_2")

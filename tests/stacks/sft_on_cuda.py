@@ -46,6 +46,7 @@ def main(folder, backend):
 
     if hostcuda.library is not None:
         trl_head.use()
+    jobs.freeze_imports()
     deepspeed.init_distributed()
     jobs.write_models(folder)
     _, expected, plain_calls = train(folder)
