@@ -4,31 +4,20 @@ import contextlib
 import copy
 import functools
 import os
+import random
 import shutil
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from zerograph.checkpoint import (
-    codec,
-    folders,
-    model_state,
-    optimizer_state,
-    randomness,
-    reading,
-    writing,
-)
+from zerograph.checkpoint import codec, folders, model_state, optimizer_state, reading, writing
 from zerograph.checkpoint.background import BackgroundSave
-from zerograph.checkpoint.collective import (
-    background_coordinator,
-    begin,
-    failing_on_all_ranks,
-    finish_at_next_call,
-)
+from zerograph.checkpoint.collective import begin, failing_on_all_ranks, in_background
 from zerograph.checkpoint.description import describe
 from zerograph.checkpoint.limits import require_bounded
 from zerograph.checkpoint.stored import Save, misfit
@@ -93,9 +82,7 @@ def save(
     if not background:
         _write(folder, part, keep, coordinator)
         return None
-    write = functools.partial(_write, folder, part, keep, background_coordinator(zero_state))
-    finish_at_next_call(zero_state, running := BackgroundSave(path, write))
-    return running
+    return in_background(zero_state, path, functools.partial(_write, folder, part, keep))
 
 
 def _write(folder: Path, part: writing.Part, keep: int, coordinator: Coordinator) -> None:
@@ -143,16 +130,8 @@ def load(
     model = unwrapped(model)
     path = Path(path).expanduser().absolute()
     communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
-    begin(
-        zero_state,
-        "zerograph.load",
-        path,
-        optimizer,
-        scheduler,
-        strict,
-        repr(keys),
-        uses_values=False,
-    )
+    arguments = optimizer, scheduler, strict, repr(keys)
+    begin(zero_state, "zerograph.load", path, *arguments, uses_values=False)
     unchanged = "Nothing was loaded."
     with failing_on_all_ranks(zero_state, unchanged):
         found = str(reading.locate(path)) if communicator.rank == 0 else None
@@ -163,7 +142,7 @@ def load(
         stored.verify(communicator.rank, communicator.size)
     with failing_on_all_ranks(zero_state, unchanged), torch.inference_mode(False), torch.no_grad():
         zero_state.reload_states()
-        # After a failed step it would only raise again.
+        # After a failed step, folding ZenFlow's state would only raise again.
         with contextlib.suppress(Exception):
             zero_state.fold_states()
         optimizers = optimizer_state.by_table(optimizer)
@@ -177,9 +156,8 @@ def load(
         extra, generators = stored.extra(communicator.rank), stored.decode(own.get("random"))
     for piece in pieces[not strict :]:
         # A rank has only its own experts.
-        if spare := piece.saved_names.difference(
-            *coordinator.all_gather_object(sorted(piece.names))
-        ):
+        names = coordinator.all_gather_object(sorted(piece.names))
+        if spare := piece.saved_names.difference(*names):
             raise misfit(stored, f"has '{min(spare)}', which is not here")
 
     _load_scheduler(zero_state, stored, _as_one(scheduler), unchanged)
@@ -189,7 +167,7 @@ def load(
         for piece in pieces:
             piece.apply()
         if random_state and generators is not None:
-            randomness.restore(generators, communicator.device)
+            _set_random_state(generators, communicator.device)
     # Weights alone do not mend an optimizer that has taken half a step.
     zero_state.set_damage(None if optimizer is not None or earlier == _HALF_LOADED else earlier)
     zero_state.gather_ahead("zerograph.load")
@@ -228,7 +206,7 @@ def _add_training(
         optimizer_state.collect(part, table, each, model)
     require_bounded(extra, "'extra'")
     part.state["extra"] = codec.encode(extra, "'extra'", keep)
-    part.state["random"] = codec.encode(randomness.capture(communicator.device), "random", keep)
+    part.state["random"] = codec.encode(_random_state(communicator.device), "random", keep)
     if scheduler is not None:
         state = codec.encode(scheduler.state_dict(), "The scheduler's state", keep)
         part.state["scheduler"] = {"class": type(scheduler).__name__, "state": state}
@@ -236,7 +214,7 @@ def _add_training(
         try:
             part.state["export"] = describe(model)._asdict()
         except Exception as error:
-            # That is no reason to lose a checkpoint.
+            # A model that cannot be exported must still get its checkpoint.
             part.state["export"] = {"error": f"{type(error).__name__}: {error}"}
 
 
@@ -251,3 +229,18 @@ def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any, unchang
         if scheduler is not None:
             scheduler.load_state_dict(before)
         raise
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    """Return the state of this rank's global random generators."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    state |= {"cpu": torch.get_rng_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)

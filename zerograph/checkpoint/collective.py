@@ -1,7 +1,9 @@
 """How the ranks begin a save, a load or an export together, and fail together."""
 
 import contextlib
+import functools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,16 @@ def begin(
             running.flush()
 
 
-def background_coordinator(zero_state: ZeroState) -> Coordinator:
+def in_background(
+    zero_state: ZeroState, path: Path, write: Callable[[Coordinator], None]
+) -> BackgroundSave:
+    """Start a save on a thread, for which the next `begin` waits. It is collective."""
+    write_all = functools.partial(write, _background_coordinator(zero_state))
+    running = _latest[zero_state.group_state] = BackgroundSave(path, write_all)
+    return running
+
+
+def _background_coordinator(zero_state: ZeroState) -> Coordinator:
     """Return the coordinator of the threads that save in the background. It is collective.
 
     Its control channel is a second one, so the threads' messages never cross training's, and a
@@ -56,13 +67,8 @@ def background_coordinator(zero_state: ZeroState) -> Coordinator:
     if not all(ranks.coordinator.all_gather_object(is_usable)) or known is None:
         channel = ControlChannel(ranks.communicator.group, timeout, follows_script=False)
         known = _beside[zero_state.group_state] = Coordinator(ranks.coordinator.ranks, channel)
-    assert known.channel is not None
-    known.doing, known.channel.watchdog.timeout = "the save", timeout
+    known.name_activity("the save", timeout)
     return known
-
-
-def finish_at_next_call(zero_state: ZeroState, running: BackgroundSave) -> None:
-    _latest[zero_state.group_state] = running
 
 
 def failing_on_all_ranks(

@@ -30,7 +30,7 @@ from zerograph.process_groups import backend_of
 # Nobody sends with this tag.
 _UNUSED_TAG = 720720
 _NEVER_FILLED = torch.empty(1, device="cpu")
-# How long a rank whose transfer has failed lets the neighbours of a dead rank name that.
+# How long a rank whose transfer has failed waits for a dead rank's neighbours to post its name.
 _NAMING_SECONDS = 12
 
 
@@ -54,7 +54,11 @@ class ControlChannel:
             self._tree = Tree(self._gloo)
             self._tree.connect()
         except RuntimeError as error:
-            raise RankMismatchError(desync.no_connection(dist.get_rank())) from error
+            raise RankMismatchError(
+                f"All ranks have called zerograph.compile, but rank {dist.get_rank()} cannot reach "
+                "the others over gloo. Set GLOO_SOCKET_IFNAME to the network interface that the "
+                "nodes share."
+            ) from error
         close = functools.partial(hang_up, self._gloo, self._tree.peers)
         departed = functools.partial(departed_among, self._gloo, self._tree.peers)
         self.watchdog = Watchdog(store, self._rank, ranks, timeout, close, departed, follows_script)
@@ -112,7 +116,11 @@ class ControlChannel:
             if (departed := watchdog.departed()) or time.monotonic() > deadline:
                 break
         if is_early and not departed:
-            watchdog.close(desync.connection_lost(self._global_rank, what, error))
+            watchdog.close(
+                f"While rank {self._global_rank} waited in {what}, its process group failed with "
+                f"{desync.summary(error)}. Check the network, and the other ranks' logs for an "
+                "earlier timeout."
+            )
         failure = watchdog.give_up(what, departed)
         # This process may host the store, from which the others are about to read the failure.
         time.sleep(0.3)
@@ -162,7 +170,11 @@ def _check_in(group: dist.ProcessGroup, timeout: float) -> dist.Store:
     if store.add("arrivals", 0) < group.size():
         ranks = dist.get_process_group_ranks(group)
         if absent := [rank for i, rank in enumerate(ranks) if not store.check([f"here/{i}"])]:
-            raise RankMismatchError(desync.absent_at_compile(dist.get_rank(), absent, timeout))
+            raise RankMismatchError(
+                f"After {timeout:g} s, {desync.listed(absent)} did not come, while rank "
+                f"{dist.get_rank()} waited in zerograph.compile. Call it on every rank, or raise "
+                "'timeout' if one is only slow."
+            )
     return store
 
 

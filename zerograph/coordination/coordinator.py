@@ -94,15 +94,24 @@ class Coordinator:
     @property
     def has_failed(self) -> bool:
         """Whether the other ranks are known to have got an error."""
-        return self.disagreed or (
-            self.channel is not None and self.channel.watchdog.failure is not None
-        )
+        return self.disagreed or bool(self.channel and self.channel.watchdog.failure)
+
+    def add_model(self, number: int, model: Participant, edit_log: EditLog) -> None:
+        self.models[number], self.edit_logs[number] = model, edit_log
+
+    def remove_model(self, number: int) -> None:
+        self.models.pop(number, None)
 
     def begin(self, phase: Phase, doing: str, timeout: float) -> None:
         """Record the phase that this rank enters, and what error messages should call it."""
         self.peers.begin(timeout)
-        self.phase, self.doing, self.disagreed, self.uses = phase, doing, False, None
+        self.phase, self.disagreed, self.uses = phase, False, None
         interrupts.note_activity(self)
+        self.name_activity(doing, timeout)
+
+    def name_activity(self, doing: str, timeout: float) -> None:
+        """Set what error messages call the next waits, and how long those may take."""
+        self.doing = doing
         if self.channel is not None:
             self.channel.watchdog.latest, self.channel.watchdog.timeout = doing, timeout
 
@@ -175,9 +184,8 @@ class Coordinator:
 
     def all_gather_object(self, value: Any) -> list[Any]:
         """Return every rank's value. All ranks must be known to make this call."""
-        return (
-            [value] if self.channel is None else self.channel.all_gather_object(self.doing, value)
-        )
+        channel = self.channel
+        return [value] if channel is None else channel.all_gather_object(self.doing, value)
 
     def waiting(
         self, what: str, interrupt: Callable[[], None] | None = None
@@ -271,7 +279,12 @@ class Coordinator:
                 # All ranks gather the new rows at their next forward.
                 member.shadow(late[model])
                 self._break_off(statuses)
-                raise RankMismatchError(desync.missed_edit(alone, member.describe(late[model])))
+                raise RankMismatchError(
+                    f"On {desync.listed(alone)}, the latest forward without gradients may have "
+                    "used old weights: another rank has written to its local shard, and only now "
+                    f"comes to {member.describe(late[model])}. After an edit through to_local(), "
+                    "call zerograph.invalidate(model) on every rank."
+                )
 
     def _break_off(self, statuses: Sequence[RankStatus]) -> bool:
         """End a negotiation that raises, and return whether that has dropped the gradients."""

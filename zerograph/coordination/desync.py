@@ -1,4 +1,4 @@
-"""The error messages for ranks that cannot go on together."""
+"""The error messages that say what each rank does, when they cannot go on together."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ _MOST_NAMED = 8
 
 _JOIN = "If a rank has fewer batches, loop over zerograph.join(model, batches)."
 _DROPPED = " The gradients are dropped, since they lack some ranks' parts."
-_EDIT_ALIKE = (
+EDIT_ALIKE = (
     "Make each edit on every rank with the same values, or on one rank inside "
     "zerograph.GatheredParameters(..., modifier_rank=0)."
 )
@@ -38,9 +38,7 @@ def out_of_step(
 ) -> str:
     """Build the message for ranks whose statuses cannot be reconciled."""
     (first_rank, first), *others = zip(ranks, statuses, strict=True)
-    if all(
-        (status.phase, status.doing) == (Phase.COLLECTIVE_CALL, first.doing) for status in statuses
-    ):
+    if {(each.phase, each.doing) for each in statuses} == {(Phase.COLLECTIVE_CALL, first.doing)}:
         rank, other = next((rank, status) for rank, status in others if status != first)
         facts, differing = first.facts or {}, other.facts or {}
         key = next(key for key in facts | differing if facts.get(key) != differing.get(key))
@@ -48,7 +46,7 @@ def out_of_step(
             return (
                 f"Rank {first_rank} and rank {rank} have edited or computed a sharded tensor "
                 f"differently, before {first.doing}. Each rank keeps only its own rows, so the "
-                f"result would mix them. {_EDIT_ALIKE} For values that differ by rank, use a plain "
+                f"result would mix them. {EDIT_ALIKE} For values that differ by rank, use a plain "
                 "tensor, such as torch.zeros(p.shape, device=p.device)."
             )
         return (
@@ -106,7 +104,7 @@ def edits_differ(
     if len({status.phase for status in statuses}) > 1:
         remedy += " Before an edit, call zerograph.barrier(model) if others may still evaluate."
     return (
-        f"The ranks have not edited {name} alike: {_sides(sides)}. {_EDIT_ALIKE} {remedy}"
+        f"The ranks have not edited {name} alike: {_sides(sides)}. {EDIT_ALIKE} {remedy}"
         + _DROPPED * dropped
     )
 
@@ -144,53 +142,18 @@ def timed_out(heartbeats: Mapping[int, Heartbeat | None], timeout: float) -> str
     )
 
 
-def silent_store(rank: int, what: str, timeout: float) -> str:
-    """Build the message for a timeout during which the heartbeats could not be read."""
-    return (
-        f"Rank {rank} waited for {timeout:g} s in {what}, and the process group's store does not "
-        "answer. Its host, which is rank 0 or the launcher, is stopped or cut off. "
-        "Look at that node."
-    )
-
-
 def departed(
     rank: int, what: str, gone: Mapping[int, Heartbeat | None], store_is_gone: bool
 ) -> str:
     """Build the message for ranks that have closed their connections."""
     fates = {
-        other: _fate(heartbeat)
-        if heartbeat and heartbeat.state == "exited"
-        else "has exited or died"
-        for other, heartbeat in gone.items()
+        other: _fate(last) if last and last.state == "exited" else "has exited or died"
+        for other, last in gone.items()
     }
     hint = ""
     if store_is_gone:
         hint = " The group's store is gone too, so its host, usually rank 0, was the first."
     return f"While rank {rank} waited in {what}, {_sides(fates)}.{hint} See its log. {_JOIN}"
-
-
-def absent_at_compile(rank: int, absent: Sequence[int], timeout: float) -> str:
-    """Build the message for ranks that never reached the group's first `compile`."""
-    return (
-        f"After {timeout:g} s, {_names(absent)} did not come, while rank {rank} waited in "
-        "zerograph.compile. Call it on every rank, or raise 'timeout' if one is only slow."
-    )
-
-
-def no_connection(rank: int) -> str:
-    """Build the message for ranks that have all arrived, and cannot connect to each other."""
-    return (
-        f"All ranks have called zerograph.compile, but rank {rank} cannot reach the others over "
-        "gloo. Set GLOO_SOCKET_IFNAME to the network interface that the nodes share."
-    )
-
-
-def connection_lost(rank: int, what: str, error: BaseException) -> str:
-    """Build the message for a collective that failed early although all ranks are alive."""
-    return (
-        f"While rank {rank} waited in {what}, its process group failed with {summary(error)}. "
-        "Check the network, and the other ranks' logs for an earlier timeout."
-    )
 
 
 def unreachable(name: str, rank: int) -> str:
@@ -201,65 +164,26 @@ def unreachable(name: str, rank: int) -> str:
     )
 
 
-def missed_edit(ranks: Sequence[int], purpose: str) -> str:
-    """Build the message for an edit that some ranks learn of after they have evaluated alone."""
-    return (
-        f"On {_names(ranks)}, the latest forward without gradients may have used old weights: "
-        f"another rank has written to its local shard, and only now comes to {purpose}. After an "
-        "edit through to_local(), call zerograph.invalidate(model) on every rank."
-    )
-
-
-def saved_alone(rank: int, absent: int) -> str:
-    """Build the message for a rank that pickles its shards while another does not."""
-    return (
-        f"Rank {rank} is saving only its own shards, and rank {absent} has not come to save the "
-        "others, so the file would lack most values. For one file with whole tensors, call "
-        "zerograph.full_state_dict(model) on all ranks and save its result. For a checkpoint with "
-        "the optimizer's state, call zerograph.save. For a file for each rank, save on all ranks "
-        "with no barrier or other collective between their saves."
-    )
-
-
-def saved_edits_differ() -> str:
-    """Build the message for ranks that pickle the shards of masters that they edited unalike."""
-    return (
-        "The ranks have not edited the model alike, so their files would hold a mixture of their "
-        f"weights. {_EDIT_ALIKE}"
-    )
-
-
-def no_batches(ranks: Sequence[int]) -> str:
-    """Build the message for ranks on which `join` has no batch to repeat."""
-    return (
-        f"zerograph.join got no batch at all on {_names(ranks)}, so it has none to repeat there. "
-        "Give every rank at least one."
-    )
-
-
 def _fate(heartbeat: Heartbeat) -> str:
-    return (
-        f"has exited with {heartbeat.text}"
-        if heartbeat.state == "exited"
-        else f"is {heartbeat.text}"
-    )
+    return f"{'has exited with' if heartbeat.state == 'exited' else 'is'} {heartbeat.text}"
 
 
 def _sides(texts: Mapping[int, str]) -> str:
-    """What each rank does, with the smallest parties first: they are usually at fault."""
+    """Say what each rank does. The fewest ranks come first, since they are usually at fault."""
     parties = defaultdict(list)
     for rank, text in texts.items():
         parties[text].append(rank)
     ordered = sorted(parties.items(), key=lambda party: len(party[1]))
     clauses = [
-        f"{'each of ' if len(ranks) > 1 else ''}{_names(ranks)} {text}" for text, ranks in ordered
+        f"{'each of ' if len(ranks) > 1 else ''}{listed(ranks)} {text}" for text, ranks in ordered
     ]
     if len(clauses) > _MOST_NAMED:
         clauses[_MOST_NAMED - 1 : -1] = ["..."]
     return "; ".join(clauses)
 
 
-def _names(ranks: Sequence[int]) -> str:
+def listed(ranks: Sequence[int]) -> str:
+    """Name some ranks, or the first few of many."""
     names = [f"rank {rank}" for rank in ranks[:_MOST_NAMED]]
     if len(ranks) > _MOST_NAMED:
         names.append(f"{len(ranks) - _MOST_NAMED} more")

@@ -36,6 +36,13 @@ class History:
     value: int = 0
     edits: int = 0
 
+    def record(self, value: int) -> None:
+        """Count an edit, after which the tensor has this hash."""
+        self.value, self.edits = value, self.edits + 1
+
+    def restart(self, value: int, edits: int = 0) -> None:
+        self.value, self.edits = value, edits
+
 
 class Evidence(NamedTuple):
     """What one rank knows of one tensor: its history's value, or a sketch, and a count of edits."""

@@ -22,14 +22,12 @@ _of_group: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupState"] = weakref.
 def group_state_of(group: dist.ProcessGroup, timeout: float) -> "GroupState":
     """Return the group's state, or a new one after a failure. All ranks call this together."""
     known = _of_group.get(group)
-    if known is None or (
-        known.coordinator.channel is not None and known.coordinator.channel.watchdog.is_closed()
-    ):
+    channel = None if known is None else known.coordinator.channel
+    if known is None or (channel and channel.watchdog.is_closed()):
         alone = group.size() == 1 or backend_of(group, "cpu") == "fake"
-        coordinator = Coordinator(
-            dist.get_process_group_ranks(group), None if alone else ControlChannel(group, timeout)
-        )
-        known = _of_group[group] = GroupState(coordinator)
+        channel = None if alone else ControlChannel(group, timeout)
+        known = GroupState(Coordinator(dist.get_process_group_ranks(group), channel))
+        _of_group[group] = known
     return known
 
 
@@ -69,7 +67,7 @@ class _Backward:
         nested: bool,
         coordinator: Coordinator,
     ) -> None:
-        # The engine holds the callback while a backward lives, so this dies if one fails.
+        # Autograd holds the callback while a backward lives, so this reference dies if one fails.
         self.finish: Callable[[], object] = weakref.ref(finish, on_failure)
         self.nested = nested
         self.shadowed, self.withdrawn = coordinator.shadowed, coordinator.withdrawn
@@ -123,9 +121,7 @@ class GroupState:
             raise
         else:
             coordinator.barrier()
-            self._deliver_leftovers()
-            if phase == Phase.BACKWARD_END:
-                self._note_gradients()
+            self._deliver(is_complete=phase == Phase.BACKWARD_END)
         finally:
             coordinator.phase = None
 
@@ -153,6 +149,11 @@ class GroupState:
             if coordinator.phase is not None:
                 coordinator.doing, coordinator.uses = before[1:]
 
+    def begin_forward(self, model_id: int) -> None:
+        """Record that an outermost forward of this model begins."""
+        self.forwards += 1
+        self.coordinator.uses = model_id
+
     def enter_backward(self, model_id: int, timeout: float) -> bool:
         """Record that a backward has reached a model, and return whether this is the first time."""
         nested = self.busy
@@ -175,7 +176,7 @@ class GroupState:
         assert backward is not None
         # The traceback of an error in here would keep the callback alive.
         backward.finish = lambda: None
-        entered = self._models(sorted(backward.entered))
+        entered = list(filter(None, map(coordinator.models.get, sorted(backward.entered))))
         if not backward.nested:
             more_follow = all(model.is_postponing for model in entered)
             coordinator.phase = Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END
@@ -189,29 +190,26 @@ class GroupState:
                 self._record_barrier()
             coordinator.phase = None
         self._backward = None
-        self._deliver_leftovers()
-        if is_complete:
-            self._note_gradients()
+        self._deliver(is_complete=is_complete)
 
     def _drop_zero_filled(self, backward: _Backward) -> None:
         """A reduction that all ranks announced and none needed must leave no gradient behind."""
         coordinator = self.coordinator
         coordinator.withdraw()
         if coordinator.withdrawn > backward.withdrawn:
-            for model in self._models(list(coordinator.models)):
+            for model in self._models():
                 model.drop_zero_filled()
 
-    def _record_barrier(self) -> None:
-        for model in self._models(list(self.coordinator.models)):
-            model.record_barrier()
-
-    def _note_gradients(self) -> None:
-        for model in self._models(list(self.coordinator.models)):
+    def _deliver(self, *, is_complete: bool) -> None:
+        """Run the hooks of gradients that only other ranks made, and note complete gradients."""
+        for model in self._models():
+            model.deliver_leftovers()
+        for model in self._models() if is_complete else ():
             model.note_gradients()
 
-    def _deliver_leftovers(self) -> None:
-        for model in self._models(list(self.coordinator.models)):
-            model.deliver_leftovers()
+    def _record_barrier(self) -> None:
+        for model in self._models():
+            model.record_barrier()
 
     def _on_failure(self, _: object) -> None:
         """Tell the other ranks of a failed backward before the script's handler can wait for them.
@@ -229,7 +227,7 @@ class GroupState:
         if backward is None or backward.finish() is not None:
             return
         self._backward = None
-        for model in self._models(list(coordinator.models)):
+        for model in self._models():
             model.abandon_backward()
         if backward.nested:
             return
@@ -253,17 +251,16 @@ class GroupState:
                 return
             raise
         withdrawn = coordinator.withdrawn - backward.withdrawn
-        counts = coordinator.all_gather_object(
-            (coordinator.shadowed - backward.shadowed, withdrawn)
-        )
+        shadowed = coordinator.shadowed - backward.shadowed
+        counts = coordinator.all_gather_object((shadowed, withdrawn))
         if any(each != (withdrawn, withdrawn) for each in counts):
             warnings.warn(
                 "A backward raised at different points on different ranks, so the gradients "
                 "of this step are dropped.",
                 stacklevel=1,
             )
-            for model in self._models(list(coordinator.models)):
+            for model in self._models():
                 model.drop_gradients()
 
-    def _models(self, numbers: list[int]) -> list[Model]:
-        return [m for number in numbers if (m := self.coordinator.models.get(number)) is not None]
+    def _models(self) -> list[Model]:
+        return list(self.coordinator.models.values())

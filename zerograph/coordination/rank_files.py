@@ -25,6 +25,7 @@ class Rendezvous:
     """Waits for the other ranks as it is pickled, and is loaded as an empty dict.
 
     Each pickled shard refers to it. A pickler saves an object once, so it waits once for a file.
+    All `members` must have the same `digest` of their edits then.
     """
 
     def __init__(
@@ -34,16 +35,15 @@ class Rendezvous:
         watchdog: Watchdog,
         timeout: float,
         kind: str,
+        digest: Callable[[], int],
     ) -> None:
         self._store = dist.PrefixStore(f"zerograph/saves/{kind}", group.get_group_store())
         self._rank, self._ranks = group.rank(), dist.get_process_group_ranks(group)
         self._others = [member for member in members if member != self._rank]
-        self._watchdog, self._timeout = watchdog, timeout
-        # A number that must be the same on all these ranks.
-        self.digest: Callable[[], int] = int
+        self._watchdog, self._timeout, self._digest = watchdog, timeout, digest
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        store, digest = self._store, str(self.digest()).encode()
+        store, digest = self._store, str(self._digest()).encode()
         absent = self._others
         try:
             # No rank gets more than one save ahead, so two keys for its digests are enough.
@@ -60,7 +60,10 @@ class Rendezvous:
         if absent:
             raise self._error(absent)
         if any(other != digest for other in digests):
-            raise RankMismatchError(desync.saved_edits_differ())
+            raise RankMismatchError(
+                "The ranks have not edited the model alike, so their files would hold a mixture of "
+                f"their weights. {desync.EDIT_ALIKE}"
+            )
         return OrderedDict, ()
 
     def _wait(self, number: int) -> list[int]:
@@ -82,5 +85,11 @@ class Rendezvous:
             time.sleep(min(0.05, 0.001 + (now - start) / 10))
 
     def _error(self, absent: Sequence[int]) -> CheckpointError:
-        own = self._ranks[self._rank]
-        return CheckpointError(desync.saved_alone(own, self._ranks[absent[-1]]))
+        return CheckpointError(
+            f"Rank {self._ranks[self._rank]} is saving only its own shards, and rank "
+            f"{self._ranks[absent[-1]]} has not come to save the others, so the file would lack "
+            "most values. For one file with whole tensors, call zerograph.full_state_dict(model) "
+            "on all ranks and save its result. For a checkpoint with the optimizer's state, call "
+            "zerograph.save. For a file for each rank, save on all ranks with no barrier or other "
+            "collective between their saves."
+        )

@@ -70,9 +70,9 @@ class RankStatus:
     pending: tuple[CollectiveRequest, ...] = ()
     facts: Any = None
     raised: str | None = None
-    # Those that the rank still has. Garbage collection differs, so they decide no agreement.
+    # The models that the rank still has. Garbage collection differs, so they are not compared.
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)
-    # Whether it has a Ctrl-C to raise at the end of this forward, or has raised one by itself.
+    # Whether the rank has a Ctrl-C to raise after this forward, or has raised one by itself.
     is_interrupted: bool = field(default=False, compare=False)
     # The model whose weights this phase uses, and the digest of each model that has edits.
     uses: int | None = field(default=None, compare=False)
@@ -135,19 +135,14 @@ def decide(statuses: Collection[RankStatus]) -> Decision | None:
     if phase == Phase.BACKWARD_END and not everyone:
         return None
     if sequences := frozenset(status.pending for status in due if status.pending):
-        if shadowable := frozenset(
-            sequence for sequence in sequences if sequence[0].kind != "exchange"
-        ):
+        if shadowable := frozenset(each for each in sequences if each[0].kind != "exchange"):
             sequences = shadowable
         elif not everyone or len({status.pending for status in due}) > 1:
             return None
         agreed_order = merge(sequences, descending=phase == Phase.BACKWARD)
         needed = {request.model for request in agreed_order}
-        return (
-            Decision(phase, agreed_order)
-            if all(needed <= {*status.models} for status in statuses)
-            else None
-        )
+        all_have_them = all(needed <= {*status.models} for status in statuses)
+        return Decision(phase, agreed_order) if all_have_them else None
     raised = [status.raised is not None for status in due]
     if any(raised) and not (everyone and all(raised)):
         return None

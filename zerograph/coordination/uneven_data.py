@@ -29,15 +29,17 @@ def with_repeats(
         )
     try:
         for batch in itertools.chain(batches, itertools.repeat(_NONE)):
-            group_state.assert_same_across_ranks(
-                "zerograph.join", timeout, {"'average'": repr(average)}
-            )
+            facts = {"'average'": repr(average)}
+            group_state.assert_same_across_ranks("zerograph.join", timeout, facts)
             have = coordinator.all_gather_object(batch is not _NONE)
             if not any(have):
                 return
             if last is _NONE and not all(have):
                 empty = [rank for rank, has in zip(coordinator.ranks, have, strict=True) if not has]
-                raise RankMismatchError(desync.no_batches(empty))
+                raise RankMismatchError(
+                    f"zerograph.join got no batch at all on {desync.listed(empty)}, so it has none "
+                    "to repeat there. Give every rank at least one."
+                )
             if batch is _NONE:
                 group_state.weight = 0.0
             else:

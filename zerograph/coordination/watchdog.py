@@ -183,14 +183,14 @@ class Watchdog:
         own = self._ranks[self._rank]
         heartbeats[own] = Heartbeat(self.exchanges, "waiting", what)
         if departed:
-            gone = {
-                self._ranks[position]: heartbeats[self._ranks[position]] for position in departed
-            }
-            return desync.departed(
-                own, what, gone, store_is_gone=self._store is None and departed != [0]
-            )
+            gone = {rank: heartbeats[rank] for rank in (self._ranks[at] for at in departed)}
+            return desync.departed(own, what, gone, self._store is None and departed != [0])
         if self._store_is_silent():
-            return desync.silent_store(own, what, self.timeout)
+            return (
+                f"Rank {own} waited for {self.timeout:g} s in {what}, and the process group's "
+                "store does not answer. Its host, which is rank 0 or the launcher, is stopped or "
+                "cut off. Look at that node."
+            )
         return desync.timed_out(heartbeats, self.timeout)
 
     def _post(self, heartbeat: Heartbeat) -> None:

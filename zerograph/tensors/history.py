@@ -77,7 +77,7 @@ def value_of(value: Any, dtype: torch.dtype | None = None) -> int:
 def set_to(tensor: Any, value: Any) -> None:
     """Record that the sharded tensor has got another tensor's values, whole or sharded."""
     if is_kept(tensor):
-        _write(tensor, _copied(tensor, value))
+        cell_of(tensor).record(_copied(tensor, value))
 
 
 def record(result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -85,11 +85,11 @@ def record(result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     if not is_kept(result):
         return
     if name in _COPY and len(args) > 1:
-        _write(result, _copied(result, args[1]))
+        cell_of(result).record(_copied(result, args[1]))
     elif name in _MOVE or (name in _CONVERT and result.dtype == args[0].dtype):
-        _write(result, value_of(args[0]))
+        cell_of(result).record(value_of(args[0]))
     elif name in _CONVERT:
-        _write(result, value_of([args[0], result.dtype]))
+        cell_of(result).record(value_of([args[0], result.dtype]))
     else:
         record_fill(result, name, args[1:] if name in _FILL else args, kwargs)
 
@@ -98,7 +98,7 @@ def record_fill(result: Any, name: str, args: Sequence[Any], kwargs: Mapping[str
     """Record values that follow from these arguments alone."""
     if is_kept(result):
         options = [value for key, value in kwargs.items() if key not in ("device", "out")]
-        _write(result, value_of([name, *args, *options]))
+        cell_of(result).record(value_of([name, *args, *options]))
 
 
 def record_each(
@@ -108,7 +108,7 @@ def record_each(
     if not any(is_kept(result) for result in results if result is not None):
         return
     if name.startswith(("_fused_", "_amp_")):
-        # Their plain operands are counters and flags on the device, which would take a wait.
+        # These ops' plain operands are counters and flags, and hashing them would wait for the GPU.
         args = [value for value in args if isinstance(value, list | tuple)]
         args = [values for values in args if values and isinstance(values[0], DTensor)]
         kwargs = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor)}
@@ -120,9 +120,9 @@ def record_each(
         if result is None:
             continue
         if name in _COPY:
-            _write(result, _copied(result, args[1][index]))
+            cell_of(result).record(_copied(result, args[1][index]))
         else:
-            _write(result, hash((shared, *[value_of(values[index]) for values in lists])))
+            cell_of(result).record(hash((shared, *[value_of(values[index]) for values in lists])))
 
 
 def as_facts(tensors: Iterable[Any]) -> dict[str, str]:
@@ -136,9 +136,3 @@ def _copied(target: Any, source: Any) -> int:
     # A rank's own file from stage 1 or 2 has the others' rows in the compute dtype only.
     dtype = target._origin.spec.dtype
     return value_of(source, dtype if dtype.is_floating_point else None)
-
-
-def _write(tensor: Any, value: int) -> None:
-    history = cell_of(tensor)
-    history.value = value
-    history.edits += 1

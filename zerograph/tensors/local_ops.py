@@ -136,9 +136,8 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
         return result and args[0]
     pairs = zip(references, result, strict=True)
     results = tuple(part if like is None else shards.like(like, part) for like, part in pairs)
-    history.record_each(
-        [r if isinstance(r, Shard) else None for r in results], op.name, args, kwargs
-    )
+    made = [each if isinstance(each, Shard) else None for each in results]
+    history.record_each(made, op.name, args, kwargs)
     return results
 
 
@@ -221,9 +220,8 @@ def reduction(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
     partials = shards.partial_results(tensor, reduce)
     if is_norm:
         return mark_whole(torch.linalg.vector_norm(partials, order), ())
-    return mark_whole(
-        partials.sum() if op.name in ("sum", "mean", "count_nonzero") else func(partials), ()
-    )
+    adds_up = op.name in ("sum", "mean", "count_nonzero")
+    return mark_whole(partials.sum() if adds_up else func(partials), ())
 
 
 def _norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> Any:

@@ -49,7 +49,7 @@ _OPERATORS = re.compile(
     r"__[ri]?(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)__"
     r"|__(eq|ne|lt|le|gt|ge|neg|pos|abs|invert)__"
 )
-# These work element by element, though their operators lack torch's tag for that.
+# These functions work element by element, though their operators lack torch's tag for that.
 _POINTWISE = re.compile(
     r"copy|fill|zero|constant|clone|contiguous|(zeros|ones|empty|full)_like|where"
     r"|masked_fill|isclose|isfinite|to|_to_copy|type_as|cpu|cuda|pin_memory|float|double|half"
@@ -70,11 +70,11 @@ _ATTRIBUTES = {
     **{("__get__", name): Kind.VIEW for name in _VIEW_ATTRIBUTES},
 }
 
-# These read only the shape, the dtype or the device of their second operand.
+# These methods read only the shape, the dtype or the device of their second operand.
 TAKE_A_TEMPLATE = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
-# These may put their result on another device.
+# These methods may put their result on another device.
 MAY_MOVE = frozenset({"to", "cpu", "cuda", "type_as"})
-# These refuse operands of different dtypes, so a master takes the dtype of 16-bit activations.
+# These ops refuse operands of different dtypes, so a master takes the dtype of 16-bit activations.
 NEED_ONE_DTYPE = re.compile(
     r"(bi)?linear\w*|(__r?)?matmul(__)?|(add|badd)?b?mm|(add)?mv|dot|einsum|tensordot|conv\w*"
     r"|(layer|group|rms)_norm|prelu"

@@ -266,7 +266,8 @@ def adopt_masters(zero_state: ZeroState) -> None:
             vars(master).update(_origin=origin, _link=Link(master), _shares_version=True)
             # The history begins with which master this is, and with its edits before a compile.
             cell = history.cell_of(master)
-            cell.value = hash((zero_state.all_ranks.communicator.model, sharded.index, cell.value))
+            model = zero_state.all_ranks.communicator.model
+            cell.restart(hash((model, sharded.index, cell.value)), cell.edits)
             sharded.track(cell)
             continue
         vars(master).pop("_history", None)
@@ -486,7 +487,7 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value
         origin, is_master = tensor._origin, shards.master_of(tensor) is tensor
         if is_master and whole.shape != tensor.shape and not origin.spec.is_own_expert:
-            # Its new elements are often random, so it gets rank 0's, as a new parameter does.
+            # A resized master's new elements are often random, so all ranks take rank 0's.
             origin.require_all_ranks(f"gives the shape {tuple(whole.shape)} to", of_model=True)
             whole = origin.sharder.from_first(origin.spec.name, whole)
         shards.rebind(tensor, shards.distribute(tensor, whole.detach()))

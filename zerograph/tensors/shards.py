@@ -300,11 +300,11 @@ def rendezvous_of(tensor: Shard) -> Rendezvous | None:
     kind = f"{communicator.model}/{len(members)}/{'weights' if sharded else 'others'}"
     known = _rendezvous.setdefault(communicator, {})
     if kind not in known:
-        watchdog, timeout = channel.watchdog, communicator.timeout
-        known[kind] = Rendezvous(communicator.group, members, watchdog, timeout, kind)
+        digest: Callable[[], int] = int
         if sharded is not None and not sharded.zero_state.splits_experts:
-            zero_state = weakref.proxy(sharded.zero_state)
-            known[kind].digest = lambda: zero_state.edit_digest
+            digest = functools.partial(getattr, weakref.proxy(sharded.zero_state), "edit_digest")
+        watchdog, timeout = channel.watchdog, communicator.timeout
+        known[kind] = Rendezvous(communicator.group, members, watchdog, timeout, kind, digest)
     return known[kind]
 
 
