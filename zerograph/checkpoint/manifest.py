@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from zerograph.checkpoint.folders import MANIFEST, naming, write_durably
 from zerograph.errors import CheckpointError
 
-# It grows when an older release could not read a save. Every release reads all earlier ones.
+# The format's version grows when an older release could not read a save. Older ones stay readable.
 VERSION = 3
 
 _FRAME = re.compile(rb'\{"crc32": "([0-9a-f]{8})", "content": (.*)\}\n', re.DOTALL)
@@ -66,7 +66,7 @@ class Manifest(NamedTuple):
             if any(name != Path(name).name for name in content["files"]):
                 raise damaged(path, "it lists a file outside its folder")
             files = {name: Seal(*seal) for name, seal in content["files"].items()}
-            # Each rank has written an index, so the files bound whatever counts the ranks.
+            # Each rank has written an index, so there are no more ranks than files.
             if not 0 < content["world_size"] <= len(files):
                 raise damaged(path, "its world size does not match its files")
             return cls(content["world_size"], files)

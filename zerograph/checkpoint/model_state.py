@@ -139,9 +139,8 @@ class Weights:
         for narrow in self._widened:
             narrow.widen()
         for parameter, key in self._parameters.values():
-            write_into(
-                parameter, read_shard(self._save, key, self._specs[id(parameter)], self._rank)
-            )
+            spec = self._specs[id(parameter)]
+            write_into(parameter, read_shard(self._save, key, spec, self._rank))
             torch.autograd.graph.increment_version(parameter)
             if (sharded := lookup(parameter)) is not None:
                 sharded.forget_edits()

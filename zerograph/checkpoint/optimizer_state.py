@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -101,36 +102,38 @@ class OptimizerState:
         theirs = (saved["family"], len(self._settings["groups"]))
         ours = (family_of(inner), len(inner.param_groups))
         if theirs != ours:
-            raise misfit(
-                save, "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
-            )
+            how = "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
+            raise misfit(save, how)
         entries = save.united(f"{table}_state")
         entries |= save.parts[zero_state.all_ranks.rank % len(save.parts)][f"{table}_state"]
         members = list(named_params_of(inner, model))
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
-        self._states: list[tuple[NamedParam, dict[str, Any]]] = []
-        # Each tensor to fill, with the function that reads its values.
-        self._reads: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        is_from_zenflow = "zenflow" in self._settings["own"]
+        self._states: dict[Tensor, dict[str, Any]] = {}
+        # Each entry of a state that `apply` fills, with the function that reads its values.
+        self._reads: list[tuple[dict[str, Any], str, Callable[[], Tensor]]] = []
+        # The moments to allocate, which get one file for each model under NVMe offload.
+        self._wanted: dict[ZeroState, list[offloaded_state.Wanted]] = defaultdict(list)
         for member in members:
-            if entries.get(member.name, {}).get("group") != member.group:
+            if (entry := entries.get(member.name, {})).get("group") != member.group:
                 raise misfit(
                     save, f"has no '{member.name}' in the optimizer's group {member.group}"
                 )
-            state = entries[member.name]["state"]
-            if "zenflow" in self._settings["own"]:
-                state = {key: value for key, value in state.items() if key not in left_out}
-            self._states.append((member, state))
-        if left_out and "zenflow" in self._settings["own"]:
+            dropped = left_out if is_from_zenflow else ()
+            self._prepare(member, {k: v for k, v in entry["state"].items() if k not in dropped})
+        for owner, wanted in self._wanted.items():
+            for (param, key, _), moment in offloaded_state.zeros(owner, wanted).items():
+                self._states[owner.params[param]][key] = moment
+        if left_out and is_from_zenflow:
             message = (
                 f"{save.folder} is from ZenFlow. What it had postponed is dropped without that."
             )
             warnings.warn(message, stacklevel=3)
-        self._prepare()
 
     def apply(self) -> None:
-        for buffer, read in self._reads:
-            write_into(buffer, read())
+        for state, name, read in self._reads:
+            write_into(state[name], read())
         inner = self._inner
         for group, saved in zip(inner.param_groups, self._settings["groups"], strict=True):
             for key, value in saved.items():
@@ -139,7 +142,7 @@ class OptimizerState:
                 if key not in _IMPLEMENTATION:
                     group[key] = value
         inner.state.clear()
-        inner.state.update({member.parameter: state for member, state in self._states if state})
+        inner.state.update({parameter: state for parameter, state in self._states.items() if state})
         if not any(isinstance(p, DTensor) for p in inner.state):
             # The optimizer's own step will run, on whole parameters.
             inner.state.update({p: self._update.own_state(s, p) for p, s in inner.state.items()})
@@ -148,46 +151,33 @@ class OptimizerState:
         if self._outer is not None:
             self._outer.load_own_state(self._settings["own"])
 
-    def _prepare(self) -> None:
-        """Decode the small values, and allocate a tensor for each sharded one."""
-        wanted: dict[ZeroState, list[tuple[offloaded_state.Wanted, dict[str, Any]]]] = {}
-        rows = []
-        for position, (member, saved) in enumerate(self._states):
-            state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
-            self._states[position] = member, state
-            specs = _state_specs(self._update, member, saved)
-            for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
-                (shape, dtype), spec = self._save.kind_of(key), specs.get(name, member.spec)
-                is_unpicked = name in zenflow_columns.UNPICKED
-                expected = spec and (spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape)
-                if member.sharded is None or spec is None or shape != expected:
-                    raise misfit(self._save, f"has '{key}' in the shape {shape}")
-                zero_state, param = member.sharded.zero_state, member.sharded.index
-                if is_unpicked:
-                    state[name] = self._allocate_unpicked(
-                        zero_state, spec, name, dtype, state["picked"]
-                    )
-                    read = functools.partial(self._read_unpicked, key, spec, state["picked"])
-                    rows.append((state, name, read))
-                    continue
-                rows.append(
-                    (state, name, functools.partial(read_shard, self._save, key, spec, self._rank))
-                )
-                there = self._inner.state.get(member.parameter, {}).get(name)
-                if name in specs:
-                    if dtype.is_floating_point != spec.master_dtype.is_floating_point:
-                        raise misfit(self._save, f"has '{key}' in {dtype}")
-                    state[name] = zeros(member.parameter, spec)
-                elif is_elementwise(name, there, member.parameter):
-                    state[name] = there
-                else:
-                    each = offloaded_state.Wanted(param, name, member.parameter.dtype)
-                    wanted.setdefault(zero_state, []).append((each, state))
-        for zero_state, own in wanted.items():
-            allocate = offloaded_state.zeros(zero_state, [each for each, _ in own])
-            for each, state in own:
-                state[each.key] = allocate[each]
-        self._reads = [(state[name], read) for state, name, read in rows]
+    def _prepare(self, member: NamedParam, saved: dict[str, Any]) -> None:
+        """Decode a parameter's small values, and find a tensor for each sharded one."""
+        parameter, specs = member.parameter, _state_specs(self._update, member, saved)
+        state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
+        self._states[parameter] = state
+        for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
+            (shape, dtype), spec = self._save.kind_of(key), specs.get(name, member.spec)
+            is_unpicked = name in zenflow_columns.UNPICKED
+            expected = spec and (spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape)
+            if member.sharded is None or spec is None or shape != expected:
+                raise misfit(self._save, f"has '{key}' in the shape {shape}")
+            zero_state, there = member.sharded.zero_state, self._inner.state.get(parameter, {})
+            read = functools.partial(read_shard, self._save, key, spec, self._rank)
+            if is_unpicked:
+                picked = state["picked"]
+                state[name] = self._allocate_unpicked(zero_state, spec, name, dtype, picked)
+                read = functools.partial(self._read_unpicked, key, spec, picked)
+            elif name in specs:
+                if dtype.is_floating_point != spec.master_dtype.is_floating_point:
+                    raise misfit(self._save, f"has '{key}' in {dtype}")
+                state[name] = zeros(parameter, spec)
+            elif is_elementwise(name, there.get(name), parameter):
+                state[name] = there[name]
+            else:
+                wanted = offloaded_state.Wanted(member.sharded.index, name, parameter.dtype)
+                self._wanted[zero_state].append(wanted)
+            self._reads.append((state, name, read))
 
     def _small(self, member: NamedParam, key: str, value: Any) -> Any:
         value, spec = self._save.decode(value), member.spec
@@ -203,9 +193,8 @@ class OptimizerState:
         own = zenflow_columns.OwnColumns(spec, self._rank)
         shape = own.shard_shape[0], int((~own.of(picked)).sum())
         device = zero_state.device if name == "pending" else "cpu"
-        return zenflow_columns.wrap_unpicked(
-            zero_state, spec, torch.empty(shape, dtype=dtype, device=device)
-        )
+        local = torch.empty(shape, dtype=dtype, device=device)
+        return zenflow_columns.wrap_unpicked(zero_state, spec, local)
 
     def _read_unpicked(self, key: str, spec: ParamSpec, picked: Tensor) -> Tensor:
         """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""

@@ -141,6 +141,6 @@ def _box(chunk: dict[str, Any]) -> Box:
 
 
 def _as_version_3(chunk: dict[str, Any]) -> dict[str, Any]:
-    """Before, a rank had one slice of a tensor. In version 1 that was along dimension 0."""
+    """Convert a chunk of version 2, which is a slice along `dim`, or of version 1, along 0."""
     box = box_of(chunk["shape"], chunk.get("dim", 0), (chunk["start"], chunk["rows"]))
     return chunk | {"offsets": [side.start for side in box], "sizes": [*map(len, box)]}

@@ -1,14 +1,14 @@
-"""Writes a save's files with torch's checkpoint writer.
+"""Writes a save's files, in the layout of `torch.distributed.checkpoint`.
 
 `dcp.save` would agree through the model's process group, where a dead rank is a silent hang and a
-background thread crosses training's collectives. So its steps are taken here, with none of that.
+background thread crosses training's collectives. Its writer would also keep a host copy of each
+tensor until the file ends. So only `.metadata` is left to torch.
 """
 
-import contextlib
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -16,8 +16,6 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint import planner
-from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -92,41 +90,18 @@ def index_name(rank: int) -> str:
 
 def write_part(folder: Path, part: Part) -> dict[str, Seal]:
     """Write this rank's tensors and its index of them."""
-    rank = part.rank
-    chunks = {(key, chunk.offsets): chunk for key, own in part.tensors.items() for chunk in own}
-    items = [
-        _item(key, values.dtype, shape, offsets, values.shape)
-        for (key, _), (values, shape, offsets) in chunks.items()
-    ]
-    writer = dcp.FileSystemWriter(folder)
-    # Copying ahead pins host memory for all that it writes, and in a new thread uses the first GPU.
-    writer.per_thread_copy_ahead = 0
-    sealing = writer.fs = _Sealing()
-    with folders.naming("write", folder):
-        # Each plan is named after its place in the list.
-        plans = writer.prepare_global_plan([dcp.SavePlan([])] * rank + [dcp.SavePlan(items)])
-        try:
-            results = writer.write_data(plans[rank], _Source(chunks)).wait()
-        except RuntimeError as error:
-            # torch.save puts an error of its own over the disk's.
-            raise sealing.failure or error from None
-    tensors = defaultdict(list)
-    for result in results:
-        chunk, place = chunks[_key_of(result.index)], result.storage_data
-        tensors[result.index.fqn].append(
-            {
-                "dtype": codec.name_of(chunk.values.dtype),
-                "shape": chunk.shape,
-                "offsets": chunk.offsets,
-                "sizes": chunk.values.shape,
-                "file": place.relative_path,
-                "offset": place.offset,
-                "length": place.length,
-            }
-        )
+    name, tensors = f"__{part.rank}_0.distcp", defaultdict(list)
+    with folders.naming("write", folder), _SealedFile(io.FileIO(folder / name, "wb")) as file:
+        for key, chunks in part.tensors.items():
+            for values, shape, offsets in chunks:
+                box = {"shape": shape, "offsets": offsets, "sizes": values.shape}
+                place = {"file": name, **file.save(values)}
+                tensors[key].append({"dtype": codec.name_of(values.dtype), **box, **place})
+        file.flush()
+        folders.sync(folder / name)
     index = json.dumps({"tensors": tensors, **part.state}).encode()
-    folders.write_durably(folder / index_name(rank), index)
-    return {**sealing.seals, index_name(rank): Seal.of([index])}
+    folders.write_durably(folder / index_name(part.rank), index)
+    return {name: file.seal, index_name(part.rank): Seal.of([index])}
 
 
 def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None:
@@ -143,51 +118,17 @@ def finish(folder: Path, seals: Sequence[Mapping[str, Seal]], keep: int) -> None
     for rank in range(len(seals)):
         index = json.loads((folder / index_name(rank)).read_bytes())["tensors"]
         for key, chunk in ((key, chunk) for key, own in index.items() for chunk in own):
-            dtype = codec.dtype_named(chunk["dtype"])
-            item = _item(key, dtype, chunk["shape"], chunk["offsets"], chunk["sizes"])
-            data: Any = item.tensor_data
-            tensors.setdefault(key, dcp.TensorStorageMetadata(data.properties, data.size, []))
-            tensors[key].chunks.append(data.chunk)
+            shape, offsets, sizes = (torch.Size(chunk[k]) for k in ("shape", "offsets", "sizes"))
+            properties = TensorProperties(codec.dtype_named(chunk["dtype"]))
+            tensors.setdefault(key, dcp.TensorStorageMetadata(properties, shape, []))
+            tensors[key].chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
             place = _torch.checkpoint_place(chunk["file"], chunk["offset"], chunk["length"])
-            results.append(WriteResult(item.index, chunk["length"], place))
+            results.append(WriteResult(MetadataIndex(key, offsets), chunk["length"], place))
     with folders.naming("write", folder / ".metadata"):
         _Finisher(folder).finish(dcp.Metadata(tensors), [results])
     everything[".metadata"] = Seal.of_file(folder / ".metadata")
     Manifest(len(seals), everything).write(folder)
     folders.commit(folder, keep)
-
-
-def _key_of(index: MetadataIndex) -> tuple[str, tuple[int, ...]]:
-    return index.fqn, tuple(index.offset or ())
-
-
-def _item(
-    key: str, dtype: torch.dtype, shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-) -> Any:
-    chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-    data = planner.TensorWriteData(chunk, TensorProperties(dtype), torch.Size(shape))
-    return dcp.WriteItem(MetadataIndex(key, offsets), planner.WriteItemType.SHARD, tensor_data=data)
-
-
-class _Source(dcp.DefaultSavePlanner):
-    def __init__(self, chunks: Mapping[tuple[str, tuple[int, ...]], Chunk]) -> None:
-        super().__init__()
-        self._chunks = chunks
-        self._copy: Tensor | None = None
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        # The writer keeps each tensor until its file ends. It has written the last one by now.
-        if self._copy is not None:
-            self._copy.untyped_storage().resize_(0)
-            self._copy = None
-        values = self._chunks[_key_of(write_item.index)].values
-        files.require_whole(values)
-        fills_storage = values.untyped_storage().nbytes() == values.nbytes
-        if not (values.is_cpu and values.is_contiguous() and fills_storage):
-            values = self._copy = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(
-                values.detach()
-            )
-        return values
 
 
 class _Finisher(dcp.FileSystemWriter):
@@ -196,31 +137,30 @@ class _Finisher(dcp.FileSystemWriter):
         return StorageMeta()
 
 
-class _Sealing(FileSystem):
-    """Computes each file's checksum as it is written."""
+class _SealedFile(io.BufferedWriter):
+    """A file of tensors, which computes its checksum as it is written."""
 
-    def __init__(self) -> None:
-        self.seals: dict[str, Seal] = {}
-        self.failure: OSError | None = None
+    seal = Seal(0, 0)
+    _failure: OSError | None = None
 
-    @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:  # type: ignore[override]
-        system, name = self, Path(path).name
+    def save(self, values: Tensor) -> dict[str, int]:
+        """Append a tensor as `torch.save` writes it, and return where it lies."""
+        files.require_whole(values)
+        start, values = self.seal.nbytes, values.detach()
+        fills_storage = values.untyped_storage().nbytes() == values.nbytes
+        if not (values.is_cpu and values.is_contiguous() and fills_storage):
+            values = torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
+        try:
+            torch.save(values, self)
+        except RuntimeError as error:
+            # torch.save puts an error of its own over the disk's.
+            raise self._failure or error from None
+        return {"offset": start, "length": self.seal.nbytes - start}
 
-        class Stream(io.BufferedWriter):
-            def write(self, data: Any) -> int:
-                system.seals[name] = system.seals[name].followed_by(data)
-                try:
-                    return super().write(data)
-                except OSError as error:
-                    system.failure = error
-                    raise
-
-            def fileno(self) -> int:
-                # The writer asks for this in order to sync, and has not flushed.
-                self.flush()
-                return super().fileno()
-
-        self.seals[name] = Seal(0, 0)
-        with Stream(io.FileIO(path, mode)) as stream:
-            yield stream
+    def write(self, data: Any) -> int:
+        self.seal = self.seal.followed_by(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self._failure = error
+            raise

@@ -264,9 +264,8 @@ class DcpSave(ForeignSave):
                 self._values.append(places[name, ()])
                 value = unpickling.load_torch(*places[name, ()])
             *parents, last = (metadata.get("planner_data") or {}).get(name, (name,))
-            functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)[last] = (
-                value
-            )
+            parent = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
+            parent[last] = value
         return dict(_with_lists(tree))
 
     def _place(self, folder: Path, info: unpickling.Record) -> _Place:

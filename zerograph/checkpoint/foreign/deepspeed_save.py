@@ -377,7 +377,7 @@ class DeepSpeedSave(ForeignSave):
             states = [inner["state"].get(key, {}) for key in settings["params"]]
             sizes = [tensor.numel() for tensor in ([stored] if is_flat else stored)]
             if sum(sizes) != sum(member.parameter.numel() for member in own) or not is_flat:
-                # Some versions leave these out of the groups, and some do not.
+                # Only some releases of DeepSpeed leave frozen and empty parameters out.
                 trained = [m for m in own if m.parameter.requires_grad and m.parameter.numel()]
                 own = own if len(own) == len(sizes) and not is_flat else trained
             if sum(sizes) != sum(member.parameter.numel() for member in own):

@@ -212,7 +212,7 @@ class ForeignSave(Save):
         if len(names) == 1 or not saved:
             return
         tensors = {name: self._tensors[entries[name]["parameter"]] for name in saved}
-        # One of them may be the master, and the others its 16-bit copy.
+        # One name may have the master, and the others its 16-bit copy.
         source = max(saved, key=lambda name: tensors[name].dtype.itemsize)
         for name in names:
             if name not in entries or (

@@ -35,21 +35,6 @@ from zerograph.sharding.boxes import Extent, box_of, slices_of
 
 _BLOCK = 2**22
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_DTYPES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Untyped": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-}
 
 
 class LazyTensor(ABC):
@@ -107,7 +92,7 @@ class FileTensor(LazyTensor):
         with folders.naming("read", path), path.open("rb") as file:
             length = lead + self._span() * width
             pages = mmap.mmap(file.fileno(), length, offset=start - lead, access=mmap.ACCESS_COPY)
-        # They are copied as bytes, since a distributed checkpoint does not align its tensors.
+        # The values are copied as bytes, since a distributed checkpoint does not align its tensors.
         strides = [stride * width for stride in self.strides]
         mapped = torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
         data = mapped.as_strided((*self.shape, width), (*strides, 1))[part]
@@ -218,34 +203,23 @@ def _data_in(record: Record) -> Any:
     return record.arguments or {}
 
 
-class _Window(io.RawIOBase):
+class _Window(io.BufferedIOBase):
     """A range of a file, which reads as a file of its own."""
 
     def __init__(self, file: IO[bytes], path: Path, start: int, length: int) -> None:
         self._file, self._position = file, 0
         self.path, self.start, self.length = path, start, length
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = max(0, (0, self._position, self.length)[whence] + offset)
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int | None = -1) -> bytes:
         left = max(0, self.length - self._position)
         self._file.seek(self.start + self._position)
-        data = self._file.read(left if size < 0 else min(size, left))
+        data = self._file.read(left if size is None or size < 0 else min(size, left))
         self._position += len(data)
         return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
     def is_archive(self) -> bool:
         self.seek(0)
@@ -332,7 +306,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> _Storage:
         _, kind, key, _, count, *_ = pid
-        dtype = _STORAGE_DTYPES[kind.origin.rpartition(".")[2].removesuffix("Storage")]
+        name = kind.origin.rpartition(".")[2].replace("Untyped", "Byte")
+        dtype = torch.serialization.StorageType(name).dtype
         return self.storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
 
 
