@@ -87,9 +87,7 @@ class Config:
 
     stage: int = field(default=3, metadata=rules.STAGE)
     precision: Precision | None = field(default=None, metadata=rules.DTYPE)
-    torch_autocast: Literal["bf16", "fp16"] | None = field(
-        default=None, metadata=rules.one_of("bf16", "fp16", None)
-    )
+    torch_autocast: Literal["bf16", "fp16"] | None = field(default=None, metadata=rules.AUTOCAST)
     backend: Backend = field(default="inductor", metadata=rules.one_of("inductor", "eager"))
     capture: Capture = field(default="auto", metadata=rules.one_of("auto", "blocks", "model"))
     memory_budget: int | str | None = field(default=None, metadata=rules.BUDGET)
@@ -207,20 +205,20 @@ class Config:
         }
 
 
-_RULES = {each.name: each.metadata for each in dataclasses.fields(Config)}
-FIELDS = tuple(_RULES)
-# These may differ between the ranks.
+RULES = {each.name: each.metadata for each in dataclasses.fields(Config)}
+FIELDS = tuple(RULES)
+# The fields that may differ between the ranks.
 PATHS = "nvme_path", "param_nvme_path"
 
 
 def expected_of(name: str, value: Any) -> str | None:
     """Say what a field should be if this value is invalid, and return `None` if it is valid."""
-    rule = _RULES[name]
+    rule = RULES[name]
     return None if rule["is_valid"](value) else rule["expected"]
 
 
 def contradictions(values: Mapping[str, Any]) -> list[str]:
-    """What is wrong between fields, at any number of ranks."""
+    """List the values that contradict each other, at any number of ranks."""
     problems = []
     precision, gradients = values.get("precision"), values.get("grad_accum_dtype")
     if {precision, gradients} == {"bf16", "fp16"}:

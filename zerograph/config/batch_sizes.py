@@ -7,7 +7,7 @@ NAMES = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumula
 
 
 class Batches(NamedTuple):
-    """The sizes are `None` if the config gives neither."""
+    """The three sizes. `whole` and `micro` are `None` if the config gives neither."""
 
     whole: int | None
     micro: int | None
@@ -15,7 +15,7 @@ class Batches(NamedTuple):
 
 
 def solve(fields: Mapping[str, Any], ranks: int) -> Batches:
-    """The nearest sizes that multiply."""
+    """Return the sizes nearest to the config's for which whole = micro x micro_steps x ranks."""
     whole, micro, steps = map(fields.get, NAMES)
     if whole and not micro:
         micro = max(1, whole // (ranks * (steps or 1)))
@@ -26,7 +26,7 @@ def solve(fields: Mapping[str, Any], ranks: int) -> Batches:
 
 
 def problems_with(fields: Mapping[str, Any], ranks: int) -> list[str]:
-    """Why the sizes do not multiply on this many ranks."""
+    """Say why the config's batch sizes do not fit this many ranks."""
     whole, micro, steps = map(fields.get, NAMES)
     if whole in (None, solve(fields, ranks).whole):
         return []

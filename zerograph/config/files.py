@@ -11,7 +11,7 @@ from zerograph.errors import ConfigError
 
 _LARGEST = 2**20
 _DEEPEST = 32
-# After any comments of the kind that both have, YAML's block style starts with none of these.
+# Hjson starts with a bracket or a slash, after any `#` comments. YAML's block style never does.
 _HJSON_START = re.compile(r"(?:\s|#[^\n]*)*+[{\[/]")
 
 
@@ -112,7 +112,7 @@ def _yaml(text: str, path: Path) -> Any:
     try:
         loader = Loader(text)
         root = loader.get_single_node()
-        # Aliases can make a few lines stand for billions.
+        # YAML's aliases can make a few lines stand for billions of values.
         _measure(root, children, path)
         return root and loader.construct_document(root)
     except ConfigError:

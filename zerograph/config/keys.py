@@ -3,20 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from zerograph.config import FIELDS, values
-from zerograph.config.values import (
-    Expected,
-    anything,
-    count,
-    dtype,
-    flag,
-    is_unset,
-    names,
-    number,
-    word,
-)
-
-Parser = Callable[[Any], Any]
+from zerograph.config import FIELDS, RULES, values
+from zerograph.config.values import Expected, Parser, dtype, flag, is_unset, names, number, word
 
 
 class Sets(NamedTuple):
@@ -29,7 +17,7 @@ class Sets(NamedTuple):
 class Hint(NamedTuple):
     """A key that changes no result."""
 
-    parse: Parser = anything
+    parse: Parser = values.anything
 
 
 class Feature(NamedTuple):
@@ -54,7 +42,7 @@ class Recipe(NamedTuple):
 Table = Mapping[str, "Sets | Hint | Feature | Switch | Recipe | Table"]
 
 
-def _hints(keys: str, parse: Parser = anything) -> dict[str, Hint]:
+def _hints(keys: str, parse: Parser = values.anything) -> dict[str, Hint]:
     return dict.fromkeys(keys.split(), Hint(parse))
 
 
@@ -62,8 +50,13 @@ def _features(keys: str, is_on: Callable[[Any], bool]) -> dict[str, Feature]:
     return dict.fromkeys(keys.split(), Feature(is_on))
 
 
-def _same(keys: str, parse: Parser) -> dict[str, Sets]:
-    return {key: Sets(key, parse) for key in keys.split()}
+def _sets(field: str) -> Sets:
+    return Sets(field, RULES[field]["parse"])
+
+
+def _same(fields: str) -> dict[str, Sets]:
+    """Return the keys that have their fields' names."""
+    return {field: _sets(field) for field in fields.split()}
 
 
 def _switches(block: Mapping[str, Any]) -> Iterator[bool]:
@@ -78,12 +71,12 @@ def _switches(block: Mapping[str, Any]) -> Iterator[bool]:
 
 
 def _switched_on(value: Any) -> bool:
-    """Of a block that is off until something in it says otherwise."""
+    """Whether a feature is on whose block needs an entry such as `enabled` to switch it on."""
     return any(_switches(value)) if isinstance(value, Mapping) else flag(value)
 
 
 def _present(value: Any) -> bool:
-    """Of a block that is on by being there."""
+    """Whether a feature is on whose block switches it on unless an entry says otherwise."""
     return all(_switches(value)) if isinstance(value, Mapping) else flag(value)
 
 
@@ -146,38 +139,33 @@ _OFFLOAD_HINTS = {
     **_hints("pin_memory pipeline_read pipeline_write fast_init super_offload", flag),
 }
 _OFFLOAD_OPTIMIZER: Table = {
-    "device": Sets("offload_optimizer", word),
-    "nvme_path": Sets("nvme_path", anything),
-    "ratio": Sets("offload_ratio", number),
+    "device": _sets("offload_optimizer"),
+    "nvme_path": _sets("nvme_path"),
+    "ratio": _sets("offload_ratio"),
     **_OFFLOAD_HINTS,
 }
 _OFFLOAD_PARAM: Table = {
-    "device": Sets("offload_param", word),
-    "nvme_path": Sets("param_nvme_path", anything),
+    "device": _sets("offload_param"),
+    "nvme_path": _sets("param_nvme_path"),
     **_hints("ratio", number),
     **_OFFLOAD_HINTS,
 }
-_ZENFLOW_FIELDS = {
-    **_same("select_strategy", word),
-    **_same("overlap_step", flag),
-    **_same("topk_ratio auto_ratio", number),
-    **_same("select_interval update_interval full_warm_up_rounds steps_per_epoch", count),
-}
 _ZENFLOW: Table = {
-    "enabled": Sets("zenflow", flag),
-    **_ZENFLOW_FIELDS,
+    "enabled": _sets("zenflow"),
+    **_same("select_strategy select_interval steps_per_epoch topk_ratio"),
+    **_same("update_interval auto_ratio overlap_step full_warm_up_rounds"),
     **_hints("offload", flag),
     **_hints("pt_reserved_cores_perc", number),
 }
 
-# Each may also be written with the prefix `stage3_`.
+# Each key may also be written with the prefix `stage3_`.
 _ZERO: Table = {
-    "stage": Sets("stage", count),
-    "param_persistence_threshold": Sets("persistence_threshold", count),
+    "stage": _sets("stage"),
+    "param_persistence_threshold": _sets("persistence_threshold"),
     "zero_hpz_partition_size": Sets("hpz_partition_size", _group_size),
     "mics_shard_size": Sets("shard_size", _group_size),
-    "zero_quantized_weights": Sets("quantized_weights", flag),
-    "zero_quantized_gradients": Sets("quantized_gradients", flag),
+    "zero_quantized_weights": _sets("quantized_weights"),
+    "zero_quantized_gradients": _sets("quantized_gradients"),
     "leaf_module": dict.fromkeys(
         ("classes", "names", "name_suffixes"), Sets("leaf_modules", names)
     ),
@@ -209,9 +197,8 @@ _ZERO: Table = {
 
 _SCALING = {
     "loss_scale": Sets("loss_scale", _loss_scale),
-    **_same("min_loss_scale", number),
-    **_same("initial_scale_power loss_scale_window hysteresis", count),
-    **_same("consecutive_hysteresis", flag),
+    **_same("min_loss_scale initial_scale_power loss_scale_window"),
+    **_same("hysteresis consecutive_hysteresis"),
 }
 SCALING_FIELDS = frozenset(_SCALING)
 
@@ -227,33 +214,16 @@ _BF16: Table = {
 }
 
 _LOOP: Table = {
-    **_same("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps", count),
-    **_same("dataloader_drop_last managed_gradient_accumulation", flag),
-    **_same("communication_data_type", dtype),
+    **_same("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
+    **_same("dataloader_drop_last managed_gradient_accumulation communication_data_type"),
     "gradient_clipping": Sets("gradient_clipping", _clipping),
     "optimizer": Recipe("optimizer"),
     "scheduler": Recipe("scheduler"),
 }
 
-_OWN: Table = {
-    **_same(" ".join(FIELDS), anything),
-    **_LOOP,
-    **_SCALING,
-    **_same("stage persistence_threshold prefetch", count),
-    **_same("shard_size hpz_partition_size ranks_per_node", count),
-    **_same("quantized_weights quantized_gradients offload_activations direct_io zenflow", flag),
-    **_same("offload_ratio", number),
-    **_same("activation_threshold", count),
-    **_ZENFLOW_FIELDS,
-    **_same("precision torch_autocast grad_accum_dtype", dtype),
-    **_same("timeout", number),
-    "memory_budget": Sets("memory_budget", lambda v: "auto" if values.is_auto(v) else v),
-    "memory_limit": Sets("memory_limit", lambda v: "auto" if values.is_auto(v) else v),
-}
-
 KEYS: Table = {
     **_LOOP,
-    "zerograph": _OWN,
+    "zerograph": {**_same(" ".join(FIELDS)), **_LOOP, **_SCALING},
     "zero_optimization": {**_ZERO, **{f"stage3_{key}": use for key, use in _ZERO.items()}},
     "bf16": _BF16,
     "bfloat16": _BF16,
@@ -264,7 +234,7 @@ KEYS: Table = {
         **_features("fp16_master_weights_and_grads", flag),
     },
     "data_types": {
-        **_same("grad_accum_dtype", dtype),
+        **_same("grad_accum_dtype"),
         **_features("param_dtype buffer_dtype keep_in_fp32_modules", bool),
     },
     **_hints("steps_per_print gradient_predivide_factor data_parallel_size", number),

@@ -13,7 +13,7 @@ from zerograph import lr_schedulers
 from zerograph.config import values
 from zerograph.errors import bad_value, shown
 
-# These choose between DeepSpeed's implementations of one algorithm.
+# These parameters choose between DeepSpeed's implementations of one algorithm.
 _IMPLEMENTATION = ("torch_adam", "fp32_optimizer_states", "set_grad_none")
 _ADAM_ALIASES = ("adam", "fusedadam", "cpuadam", "deepspeedcpuadam")
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
@@ -152,7 +152,7 @@ def tidy(
 
 
 def resolve(name: str, block: Mapping[str, Any], problems: list[str]) -> Resolved | None:
-    """What building from the block takes, or `None` with the reasons among the problems."""
+    """Return the block's class and arguments, or `None` with the reasons added to `problems`."""
     known = len(problems)
     recipe, clipping = tidy(name, block, name, problems)
     if clipping:
@@ -169,7 +169,7 @@ def resolve(name: str, block: Mapping[str, Any], problems: list[str]) -> Resolve
                 f"'{name}.type' is {shown(recipe['type'])}: {error}. Install {library}."
             )
             return None
-        # Their signatures have no types, and "auto" means the default.
+        # These libraries' signatures have no types, and "auto" means the default.
         given = recipe["params"].items()
         recipe["params"] = {k: v for k, v in given if k == "lr" or not values.is_unset(v)}
     if kind is None:
@@ -203,12 +203,12 @@ def _entries(block: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
-    """Those after the first, which takes the parameters or the optimizer."""
+    """Return a constructor's parameters after the first, which is the model's or the optimizer."""
     return dict(list(inspect.signature(kind).parameters.items())[1:])
 
 
 def _argument(value: Any, parameter: inspect.Parameter) -> Any:
-    """The value as the type that the parameter declares."""
+    """Convert the value to the type that the parameter declares."""
     declared = str(parameter.annotation).lower()
     if isinstance(value, list | tuple):
         return tuple(_argument(member, parameter) for member in value)

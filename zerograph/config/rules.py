@@ -1,23 +1,27 @@
-"""The values that the fields of `Config` accept. Each field has its rule as its metadata."""
+"""The values that the fields of `Config` accept, and how a file writes them.
+
+Each field has its rule as its metadata.
+"""
 
 import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from zerograph.config.values import Parser, anything, count, dtype, flag, is_auto, number, word
 from zerograph.quantities import parse_bytes
 
 Rule = Mapping[str, Any]
 
 
-def rule(is_valid: Callable[[Any], bool], expected: str) -> Rule:
-    """Pair a check with the words that follow "Set it to" in the error for an invalid value."""
-    return {"is_valid": is_valid, "expected": expected}
+def rule(is_valid: Callable[[Any], bool], expected: str, parse: Parser = anything) -> Rule:
+    """Join a check, the words after "Set it to" in its error, and the parser of a file's value."""
+    return {"is_valid": is_valid, "expected": expected, "parse": parse}
 
 
-def one_of(*choices: str | None) -> Rule:
+def one_of(*choices: str | None, parse: Parser = word) -> Rule:
     *others, last = map(repr, choices)
-    return rule(lambda value: value in choices, f"{', '.join(others)} or {last}")
+    return rule(lambda value: value in choices, f"{', '.join(others)} or {last}", parse)
 
 
 def _is_positive(value: Any) -> bool:
@@ -41,26 +45,28 @@ def _is_recipe(value: Any) -> bool:
     )
 
 
-SWITCH = rule(lambda v: type(v) is bool, "true or false")
-DTYPE = one_of("fp32", "bf16", "fp16", None)
+SWITCH = rule(lambda v: type(v) is bool, "true or false", flag)
+DTYPE = one_of("fp32", "bf16", "fp16", None, parse=dtype)
+AUTOCAST = one_of("bf16", "fp16", None, parse=dtype)
 TIER = one_of("cpu", "nvme", None)
 
-STAGE = rule(lambda v: type(v) is int and 0 <= v <= 3, "0, 1, 2 or 3")
-COUNT = rule(lambda v: type(v) is int and v >= 0, "an integer, 0 or more")
-POSITIVE = rule(_is_positive, "an integer, 1 or more")
-SIZE = rule(lambda v: v is None or _is_positive(v), POSITIVE["expected"])
-INTERVAL = rule(lambda v: v == "auto" or _is_positive(v), f"{POSITIVE['expected']}, or 'auto'")
-EXPONENT = rule(lambda v: type(v) is int and 0 <= v <= 126, "an integer, 0 to 126")
+STAGE = rule(lambda v: type(v) is int and 0 <= v <= 3, "0, 1, 2 or 3", count)
+COUNT = rule(lambda v: type(v) is int and v >= 0, "an integer, 0 or more", count)
+POSITIVE = rule(_is_positive, "an integer, 1 or more", count)
+SIZE = rule(lambda v: v is None or _is_positive(v), POSITIVE["expected"], count)
+INTERVAL = rule(lambda v: v == "auto" or _is_positive(v), "an integer, 1 or more, or 'auto'", count)
+EXPONENT = rule(lambda v: type(v) is int and 0 <= v <= 126, "an integer, 0 to 126", count)
 
-AMOUNT = rule(_is_amount, "a finite number, 0 or more")
-OPTIONAL_AMOUNT = rule(lambda v: v is None or _is_amount(v), AMOUNT["expected"])
-SECONDS = rule(lambda v: _is_amount(v) and v > 0, "a positive number of seconds")
-SHARE = rule(lambda v: _is_amount(v) and v <= 1, "a number from 0 to 1")
-POSITIVE_SHARE = rule(lambda v: _is_amount(v) and 0 < v <= 1, "a number above 0, up to 1")
+AMOUNT = rule(_is_amount, "a finite number, 0 or more", number)
+OPTIONAL_AMOUNT = rule(lambda v: v is None or _is_amount(v), AMOUNT["expected"], number)
+SECONDS = rule(lambda v: _is_amount(v) and v > 0, "a positive number of seconds", number)
+SHARE = rule(lambda v: _is_amount(v) and v <= 1, "a number from 0 to 1", number)
+POSITIVE_SHARE = rule(lambda v: _is_amount(v) and 0 < v <= 1, "a number above 0, up to 1", number)
 
 BUDGET = rule(
     lambda v: v in (None, "auto") or parse_bytes(str(v)) is not None,
     "a number of bytes, a size such as '20GiB', 'auto' or None",
+    lambda v: "auto" if is_auto(v) else v,
 )
 PATH = rule(lambda v: v is None or isinstance(v, str | os.PathLike), "the path of a folder")
 RECIPE = rule(_is_recipe, "a block with a 'type' and 'params'")

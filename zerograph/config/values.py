@@ -2,8 +2,10 @@
 
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
+
+Parser = Callable[[Any], Any]
 
 _DTYPES = {
     "fp32": ("fp32", "float32", "float"),
@@ -13,7 +15,7 @@ _DTYPES = {
 
 
 class Expected(Exception):
-    """A value will not do. The message completes 'Set it to ...'."""
+    """A parser refuses a value. The message completes 'Set it to ...'."""
 
 
 def word(value: Any) -> str:
