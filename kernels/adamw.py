@@ -38,7 +38,7 @@ class GradScale(NamedTuple):
 
     @classmethod
     def known(cls, divisor: float, device: torch.device) -> "GradScale":
-        """For a step that the host has decided to take."""
+        """Return the scale of a step that the host has decided to take."""
         return cls(*(torch.full([], x, dtype=torch.float32, device=device) for x in (divisor, 0)))
 
 
@@ -66,7 +66,7 @@ def update_in_torch(
     work = [(s, count) for s, count in zip(shards, counts, strict=True) if s and s.master.numel()]
     _fused([(s, count) for s, count in work if s.gradient.dtype == s.master.dtype], settings, scale)
     for shard, count in work:
-        # One at a time, since fp32 copies of all 16-bit gradients would undo their saving.
+        # 16-bit gradients are widened one at a time, since copies of all would undo their saving.
         if shard.gradient.dtype != shard.master.dtype:
             _fused([(shard._replace(gradient=shard.gradient.float()), count)], settings, scale)
     if copies := [(shard.copy, shard.master) for shard, _ in work if shard.copy is not None]:

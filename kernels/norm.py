@@ -9,12 +9,12 @@ from torch import Tensor
 
 from zerograph.kernels.dispatch import suits_triton, upload
 
-# Few enough that a sum of them in fp32 stays accurate, and that a cast of them takes little room.
+# So many elements are summed at a time: their fp32 sum stays accurate, and their cast is small.
 _RUN = 2**20
 
 
 def squared_norms(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    """One in float64 for each tensor, and 0 for `None`. It does not wait for a GPU."""
+    """Return each tensor's squared norm in float64, and 0 for `None`, with no wait for a GPU."""
     fast: list[Tensor | None] = [None] * len(tensors)
     on_host = [0.0] * len(tensors)
     on_gpu: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)

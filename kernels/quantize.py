@@ -17,7 +17,7 @@ SMALLEST = 1e-36
 
 
 class Packets(NamedTuple):
-    """Within a row, both are contiguous."""
+    """Quantized blocks. Within a row, the codes and the scales are each contiguous."""
 
     codes: Tensor  # uint8, [..., rows, blocks, bytes]
     scales: Tensor  # fp32, [..., rows, blocks]

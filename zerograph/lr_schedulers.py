@@ -40,30 +40,31 @@ class _Scheduler(LRScheduler):
         return self.get_lr()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes DeepSpeed's as well, which has only `last_batch_iteration`."""
+        """Load a state dict, or DeepSpeed's, which has only `last_batch_iteration`."""
         state = dict(state_dict)
         iteration = state.pop("last_batch_iteration", None)
         super().load_state_dict(state)
         self.step(self.last_batch_iteration if iteration is None else iteration)
 
 
-class _Warmup(_Scheduler):
-    """Moves each group's rate between a low and a high one."""
+class WarmupLR(_Scheduler):
+    """Warms up, and stays at the highest rate, which by default is the optimizer's."""
 
     def __init__(
         self,
         optimizer: Optimizer,
-        lows: list[float],
-        highs: list[float],
-        warmup_num_steps: int,
-        warmup_type: str,
-        last_batch_iteration: int,
+        warmup_min_lr: float | Sequence[float] = 0.0,
+        warmup_max_lr: float | Sequence[float] | None = None,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
     ) -> None:
+        self.min_lrs = _for_each_group(optimizer, "warmup_min_lr", warmup_min_lr)
+        self.max_lrs = _for_each_group(optimizer, "warmup_max_lr", warmup_max_lr)
         if warmup_type not in ("log", "linear"):
             raise ConfigError(bad_value("warmup_type", warmup_type, "'log' or 'linear'"))
         if warmup_num_steps < 0:
             raise ConfigError(bad_value("warmup_num_steps", warmup_num_steps, "0 or more"))
-        self.min_lrs, self.max_lrs = lows, highs
         self.warmup_num_steps = max(2, warmup_num_steps)
         self.warmup_type = warmup_type
         super().__init__(optimizer, last_batch_iteration)
@@ -83,25 +84,6 @@ class _Warmup(_Scheduler):
 
     def _afterwards(self, t: int) -> list[float]:
         return list(self.max_lrs)
-
-
-class WarmupLR(_Warmup):
-    """Warms up, and stays at the highest rate, which by default is the optimizer's."""
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        warmup_min_lr: float | Sequence[float] = 0.0,
-        warmup_max_lr: float | Sequence[float] | None = None,
-        warmup_num_steps: int = 1000,
-        warmup_type: str = "log",
-        last_batch_iteration: int = -1,
-    ) -> None:
-        lows = _for_each_group(optimizer, "warmup_min_lr", warmup_min_lr)
-        highs = _for_each_group(optimizer, "warmup_max_lr", warmup_max_lr)
-        super().__init__(
-            optimizer, lows, highs, warmup_num_steps, warmup_type, last_batch_iteration
-        )
 
 
 class WarmupDecayLR(WarmupLR):
@@ -126,7 +108,7 @@ class WarmupDecayLR(WarmupLR):
         return self._between(max(0, (self.total_num_steps - t) / length))
 
 
-class WarmupCosineLR(_Warmup):
+class WarmupCosineLR(WarmupLR):
     """Warms up to the optimizer's rate, and falls along a cosine to a share of it."""
 
     def __init__(
@@ -142,9 +124,8 @@ class WarmupCosineLR(_Warmup):
         self.total_num_steps, self.cos_min_ratio = total_num_steps, cos_min_ratio
         highs = _for_each_group(optimizer, "lr", None)
         lows = [warmup_min_ratio * high for high in highs]
-        super().__init__(
-            optimizer, lows, highs, warmup_num_steps, warmup_type, last_batch_iteration
-        )
+        rest = warmup_num_steps, warmup_type, last_batch_iteration
+        super().__init__(optimizer, lows, highs, *rest)
 
     def _afterwards(self, t: int) -> list[float]:
         length, floor = max(1, self.total_num_steps - self.warmup_num_steps), self.cos_min_ratio

@@ -56,7 +56,7 @@ def lazy_gloo(
 
 
 def urgent_nccl_options(timeout: timedelta) -> Any:
-    """For a group whose kernels go ahead of the compute that is queued."""
+    """Return the options of a group whose kernels go ahead of the compute that is queued."""
     options = cast(Any, dist).ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout
     return options

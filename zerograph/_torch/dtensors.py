@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from zerograph._torch.tensors import aten_overloads, without_torch_function
 
-# What gives or writes a view, and has no operator of its name that says so.
+# The attributes and methods that give or write a view, and have no ATen op that says so.
 _ALIASING = "data", "T", "H", "__getitem__", "__setitem__", "cuda"
 
 

@@ -40,7 +40,7 @@ class LaunchOrder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-        # It runs nothing, and waits for each collective. One communicator needs none.
+        # This stream runs nothing, and waits for each collective. One communicator needs none.
         self._stream: torch.cuda.Stream | None = None
 
     def add(self, group: dist.ProcessGroup) -> None:

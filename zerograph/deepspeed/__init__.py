@@ -1,4 +1,5 @@
 """DeepSpeed's interface, at DeepSpeed's paths: `import zerograph.deepspeed as deepspeed`."""
+# ruff: noqa: F401
 
 from zerograph.deepspeed import (
     accelerator,
@@ -23,25 +24,5 @@ __version__ = "0.20.3+zerograph"
 __version_major__, __version_minor__, __version_patch__ = 0, 20, 3
 
 dist = comm
-
-__all__ = [
-    "DeepSpeedEngine",
-    "accelerator",
-    "add_config_arguments",
-    "checkpoint",
-    "checkpointing",
-    "comm",
-    "dist",
-    "get_accelerator",
-    "init_distributed",
-    "initialize",
-    "log_dist",
-    "logger",
-    "moe",
-    "ops",
-    "runtime",
-    "utils",
-    "zero",
-]
 
 aliases.explain_missing_names()

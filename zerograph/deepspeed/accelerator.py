@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import os
+import resource
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from zerograph import free_memory
 
 
 class CpuAccelerator:
@@ -17,18 +16,14 @@ class CpuAccelerator:
     def device_name(self, device_index: int | None = None) -> str:
         return "cpu"
 
-    def current_device_name(self) -> str:
-        return "cpu"
-
-    def current_device(self) -> int | str:
-        """What `Tensor.to` takes for this rank's device."""
-        return "cpu"
+    # `Tensor.to` takes the current device, so on the host that is no number.
+    current_device = current_device_name = device_name
 
     def device(self, device_index: int | None = None) -> Any:
         return contextlib.nullcontext()
 
     def set_device(self, device_index: int) -> None:
-        """There is only one."""
+        """The host is a single device."""
 
     def device_count(self) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -39,14 +34,10 @@ class CpuAccelerator:
     def is_available(self) -> bool:
         return True
 
-    def is_bf16_supported(self) -> bool:
-        return True
-
-    def is_fp16_supported(self) -> bool:
-        return True
+    is_bf16_supported = is_fp16_supported = is_available
 
     def on_accelerator(self, tensor: Tensor) -> bool:
-        return tensor.device.type == self.device_name()
+        return tensor.is_cpu
 
     def pin_memory(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -57,7 +48,7 @@ class CpuAccelerator:
     manual_seed_all = manual_seed
 
     def synchronize(self, device_index: int | None = None) -> None:
-        """Nothing runs behind the caller's back."""
+        """The host has no asynchronous work to wait for."""
 
     def empty_cache(self) -> None:
         """torch caches no host memory."""
@@ -66,10 +57,12 @@ class CpuAccelerator:
         """The peak is the operating system's, and stays."""
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        return free_memory.in_use(torch.device("cpu"))
+        import psutil
+
+        return int(psutil.Process().memory_info().rss)
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
-        return free_memory.peak(torch.device("cpu"))
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 

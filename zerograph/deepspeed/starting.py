@@ -68,9 +68,8 @@ def initialize(
         to_build = {name: value for name, value in fields.items() if given.get(name) is None}
         problems = batch_sizes.problems_with(fields, ranks) + from_config.problems_in(to_build)
         if training_data is not None:
-            problems += dataloader.problems_with(
-                training_data, batch_sizes.solve(fields, ranks), ranks
-            )
+            batches = batch_sizes.solve(fields, ranks)
+            problems += dataloader.problems_with(training_data, batches, ranks)
         return problems
 
     reading = read(_choose_config(args, config, config_params), review)
@@ -175,7 +174,7 @@ def _dry_run(
     if optimizer is None:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         if settings.optimizer is not None and settings.optimizer["type"] == "Muon":
-            # Its groups follow from the parameters' shapes and names, and it allocates nothing.
+            # Muon's groups follow from the parameters' shapes and names, and it allocates nothing.
             stand_ins = list(model.parameters()) if parameters is None else parameters
         stand_in = from_config.build_optimizer(settings.optimizer, stand_ins, scheduler, names)
     elif isinstance(optimizer, torch.optim.Optimizer):

@@ -28,7 +28,7 @@ _ASIDE = "_zerograph_aside"
 
 
 def assign(model: nn.Module, config: Config, group: dist.ProcessGroup) -> Assignment:
-    """Stage 0 splits nothing."""
+    """Choose this rank's experts of each layer. Stage 0 splits none."""
     assignment = {}
     for path, layer in model.named_modules():
         if not isinstance(layer, MoE) or not config.stage:

@@ -75,7 +75,7 @@ class MoE(nn.Module):
         if (capacity := self._capacity(len(assignments))) is not None:
             starts = (counts.cumsum(0) - counts)[destinations]
             dropped = torch.arange(len(assignments), device=assignments.device) - starts >= capacity
-            # Those go last, and are cut off below. A mask would wait for the GPU.
+            # Dropped assignments go last, and are cut off below. A mask would wait for the GPU.
             assignments = assignments[dropped.byte().argsort(stable=True)]
             taken = counts.clamp(max=capacity)
         sent, run = self._arrange(taken)
@@ -127,6 +127,6 @@ class MoE(nn.Module):
 
 
 def _run_experts(experts: list[nn.Module], tokens: Tensor, counts: list[int]) -> Tensor:
-    # One without tokens runs too, so its gradient is zero and not None at any `ep_size`.
+    # An expert without tokens runs too, so its gradient is zero and not None at any `ep_size`.
     results = [expert(own) for expert, own in zip(experts, tokens.split(counts), strict=True)]
     return torch.cat([result[0] if isinstance(result, tuple) else result for result in results])

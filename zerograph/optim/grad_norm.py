@@ -15,7 +15,7 @@ from zerograph.kernels.norm import squared_norms
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ZeroState
 
-# As in torch's `clip_grad_norm_`.
+# torch's `clip_grad_norm_` adds this to the norm.
 _CLIPPING_EPS = 1e-6
 
 

@@ -124,8 +124,14 @@ class ShardedUpdate(TorchUpdate):
         """
         if not self.runs_in_slices():
             return super().redirect(closure)
-        name = type(self.optimizer).__name__
-        for member in self.members_with_gradients():
+        # A member that cannot be stepped must raise before the gradients are clipped.
+        self.members_with_gradients()
+        return twin_of(self.optimizer, param_groups=[]), functools.partial(self.run_after, closure)
+
+    def members_with_gradients(self) -> list[Member]:
+        """List the members that this step updates, or raise if it cannot update one."""
+        members, name = super().members_with_gradients(), type(self.optimizer).__name__
+        for member in members:
             if member.sharded is None and isinstance(member.parameter, DTensor):
                 raise UnsupportedError(
                     f"In {name}, {member.spec.name} is a DTensor of no compiled model. Give it an "
@@ -136,7 +142,7 @@ class ShardedUpdate(TorchUpdate):
                     f"{name} needs the other ranks to update '{member.spec.name}', so it cannot "
                     "step inside a backward. Step after it."
                 )
-        return twin_of(self.optimizer, param_groups=[]), functools.partial(self.run_after, closure)
+        return members
 
     def run_after(self, closure: Closure) -> Any:
         """Call the script's closure, and then update all parameters that have gradients."""

@@ -27,7 +27,7 @@ KEYS = (
     *("picked", "selection", "column_steps"),
     *("postponed", "postponed_steps", "postponed_size", "pending", "pending_shrink"),
 )
-# These are matrices of the columns that are not picked.
+# The keys of the state's matrices of the columns that are not picked.
 UNPICKED = "postponed", "pending"
 
 

@@ -31,7 +31,7 @@ class FusedAdam(torch.optim.Adam):
 
 
 class DeepSpeedCPUAdam(FusedAdam):
-    """The same. It runs where the parameters are."""
+    """`FusedAdam` with other arguments. It runs wherever the parameters are."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """The optimizer that `initialize` returns."""
 
-import types
+from types import SimpleNamespace
 from typing import Any
 
 import zerograph
@@ -14,9 +14,7 @@ class DeepSpeedOptimizer(zerograph.Optimizer):
     def loss_scaler(self) -> Any:
         """A view of the loss scale's state."""
         scale = self._scale
-        return types.SimpleNamespace(
-            cur_scale=scale.value, loss_scale=scale.value, dynamic=scale.dynamic
-        )
+        return SimpleNamespace(cur_scale=scale.value, loss_scale=scale.value, dynamic=scale.dynamic)
 
     @property
     def dynamic_loss_scale(self) -> bool:
@@ -25,7 +23,7 @@ class DeepSpeedOptimizer(zerograph.Optimizer):
     @property
     def parameter_offload(self) -> Any:
         """The hooks that TRL removes while it generates, and adds again. There are none here."""
-        return types.SimpleNamespace(
+        return SimpleNamespace(
             module=unwrapped(self._model),
             forward_hooks=[],
             backward_hooks=[],

@@ -39,7 +39,7 @@ class RepeatingLoader:
 
 
 def problems_with(dataset: Any, batches: Batches, ranks: int) -> list[str]:
-    """Why no loader can be made of this."""
+    """List why no loader can be made of this dataset."""
     problems = [] if batches.micro else [NO_BATCH_SIZE]
     is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     is_stream = isinstance(dataset, IterableDataset)

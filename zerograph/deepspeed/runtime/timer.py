@@ -32,6 +32,5 @@ class ThroughputTimer:
         """As in DeepSpeed, this is minus infinity until a step was timed."""
         if not (self.total_elapsed_time and self.batch_size):
             return float("-inf")
-        return (
-            self.batch_size * (self.global_step_count - self.start_step) / self.total_elapsed_time
-        )
+        timed_steps = self.global_step_count - self.start_step
+        return self.batch_size * timed_steps / self.total_elapsed_time

@@ -26,7 +26,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    """The mean over the ranks. Inside a coalescing block, this rank's own unreduced sum."""
+    """Return the mean gradient, or inside a coalescing block this rank's own unreduced sum."""
     fragment = _Fragment(param)
     if (unreduced := fragment.unreduced()) is not None:
         return _widened(unreduced)
@@ -48,7 +48,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Any:
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
-    """It reaches the master, and the weight that the next forward computes with."""
+    """Overwrite the master, and so the weight that the next forward computes with."""
     fragment = _Fragment(param)
     fragment.write(fragment.master, fragment.rows_of(value), value)
 
@@ -73,7 +73,7 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
-    """It is collective while the reduction waits."""
+    """Return the gradient's shard. That is collective if its reduction was postponed."""
     return _flat(_Fragment(param).gradient())
 
 
@@ -120,7 +120,7 @@ class _Fragment:
         return self.master.grad if unreduced is None else unreduced.finished()
 
     def new_gradient(self) -> Tensor:
-        """An uninitialised one in place of `p.grad`, and of all that waits in it."""
+        """Put an uninitialised gradient in the place of `p.grad` and its postponed sums."""
         self.master.grad = self.sharded.new_gradient()
         return self.master.grad
 

@@ -1,4 +1,5 @@
 """`deepspeed.runtime.zero`."""
+# ruff: noqa: F401
 
 from zerograph import unwrap_model_for_generation
 from zerograph.deepspeed.runtime.zero import offload_config, partition_parameters
@@ -8,13 +9,3 @@ from zerograph.deepspeed.runtime.zero.partition_parameters import (
     ZeroParamStatus,
     register_external_parameter,
 )
-
-__all__ = [
-    "GatheredParameters",
-    "Init",
-    "ZeroParamStatus",
-    "offload_config",
-    "partition_parameters",
-    "register_external_parameter",
-    "unwrap_model_for_generation",
-]

@@ -66,9 +66,8 @@ class Init(zerograph.Init):
         if module is not None:
             with self:
                 for member in module.modules():
-                    for name, parameter in list(
-                        member.named_parameters(recurse=False, remove_duplicate=False)
-                    ):
+                    own = member.named_parameters(recurse=False, remove_duplicate=False)
+                    for name, parameter in list(own):
                         member.register_parameter(name, parameter)
                     for name, child in list(member.named_children()):
                         member.register_module(name, child)
@@ -146,7 +145,7 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
 def add_attributes(model: nn.Module) -> None:
     """Give a model at stage 3 the `ds_` attributes by which libraries know its parameters."""
     _describe(zero_state_of(model).params)
-    # It lists the parameters of other modules that were registered for this one, which are none.
+    # DeepSpeed's method lists other modules' parameters that this one uses. None is registered.
     vars(model)["ds_external_parameters"] = tuple
 
 
