@@ -8,10 +8,8 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.config import Backend
-from zerograph.passes.bind import bind, handle_positions, reads_any, signature
+from zerograph.passes.bind import signature
 from zerograph.schedule.nodes import Kernel
-
-__all__ = ["KernelCache", "bind", "handle_positions", "reads_any"]
 
 
 class KernelCache:
