@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.capture.adapter import Adapter
 from zerograph.capture.interleaving import Interleaver, MicroBatch, edited_buffer
 from zerograph.capture.modules import capture_by_blocks, module_state_of
 from zerograph.coordination import desync
@@ -32,8 +33,6 @@ Batch = TypeVar("Batch")
 Call = Callable[[], Tensor]
 
 _DOING = "zerograph.accumulate"
-# Their hooks keep what they see in context variables, of which each micro-batch has its own.
-_LIBRARIES = "transformers.", "peft."
 # How long an error waits to be told to ranks that may be stuck in a collective of `loss_fn`.
 _REPORT_SECONDS = 30
 
@@ -186,7 +185,8 @@ def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
         return False
     hooks = (hook for module in model.modules() for hook in _torch.forward_hooks(module))
     origins = (getattr(h, "__module__", None) or "" for h in hooks if not _torch.is_hook_of_plan(h))
-    has_hooks = not all(origin.startswith(_LIBRARIES) for origin in origins)
+    known = Adapter.registered.packages_with_hooks
+    has_hooks = not all(origin.partition(".")[0] in known for origin in origins)
     has_hooks |= any(any(_torch.gradient_hooks(parameter)) for parameter in zero_state.params)
     if has_hooks or _torch.has_global_module_hooks():
         zero_state.compile_log.plain_loop("a hook of the script's would see them out of order")

@@ -151,10 +151,10 @@ def is_unguarded_attribute(name: str, value: object) -> bool:
     return answer
 
 
-def _answer_for_attribute(context: Any) -> None:
+def _answer_for_attribute(_: object) -> None:
     from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
-    variables = _translator(context).symbolic_locals
+    variables = _translator().symbolic_locals
     value, name = variables["value"], variables["name"].as_python_constant()
     # `isinstance` would look at the value.
     if issubclass(type(value), LazyVariableTracker) and not value.is_realized():
@@ -181,18 +181,21 @@ def traced_under_mode(mode: object, body: Callable[..., Any]) -> Callable[..., A
     return wrapper
 
 
-def _push_mode(context: Any) -> None:
-    translator = _translator(context)
+def _push_mode(_: object) -> None:
+    translator = _translator()
     mode = translator.symbolic_locals["entered"]
     translator.symbolic_torch_function_state.push_torch_function_mode(mode)
 
 
-def _pop_mode(context: Any) -> None:
-    _translator(context).symbolic_torch_function_state.pop_torch_function_mode()
+def _pop_mode(_: object) -> None:
+    _translator().symbolic_torch_function_state.pop_torch_function_mode()
 
 
-def _translator(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+def _translator() -> Any:
+    """Return Dynamo's interpreter of the function that it is tracing or inlining now."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tx
 
 
 def is_compiler_code(code: types.CodeType) -> bool:

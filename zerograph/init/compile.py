@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.adapter import Adapter
 from zerograph.capture.lazy_logits import Promises
 from zerograph.capture.module_state import ParameterSetGuard
 from zerograph.capture.modules import install, module_state_of, uninstall
@@ -72,7 +73,7 @@ def compile(
     """
     config = read_config(config)
     preflight.check_uncompiled(model)
-    config, process_group = model_parallel.take_over_from_transformers(model, config, process_group)
+    config, process_group = Adapter.registered.take_over_layout(model, config, process_group)
     preflight.check_model(model, config, list(_provisional))
     preflight.check_leaves(model, config)
     for message in preflight.idle_offloads(config):
