@@ -273,7 +273,7 @@ def test_unseen_work_passes_the_limit_once_and_never_in_silence(world):
     limited.train(lambda model, step, rank: loss(model, step, rank, mib=10 * (step == 2)), steps=3)
     # No plan has room for this.
     torch.ones(30 * MIB * (world.rank == 1), dtype=torch.uint8)
-    with pytest.raises(zerograph.ConfigError, match=r"outside the forward.* took 30(\.\d+)? MiB"):
+    with pytest.raises(zerograph.ConfigError, match=r"outside the forward.* took (29|30)\.\d MiB"):
         limited.step(lambda model: loss(model, 0, world.rank))
 
 

@@ -7,7 +7,7 @@ It starts from the leanest plan, and buys in an order that does not depend on ho
 3. logits that are computed in the forward;
 4. kept and postponed units, with all that is left.
 
-So more memory never recomputes or sends more.
+So more memory never takes more time to recompute, and never sends more.
 """
 
 import math
@@ -23,6 +23,7 @@ from zerograph.schedule.plan import Level
 
 # The share of a limit that is spent. The costs do not count every temporary of a kernel.
 SHARE_SPENT = 0.98
+_UNUSED = 0.06
 # Repeating a pointwise op takes about as long as so many FLOPs, for each byte of its result.
 _FLOPS_PER_BYTE = 4
 # A transfer slows the compute that it hides behind by about this share of its own time.
@@ -105,7 +106,11 @@ def options_of(
 
 
 def choose(
-    blocks: Sequence[Block], free: ArrayLike, overlap: ArrayLike = 0, logits: ArrayLike = 0
+    blocks: Sequence[Block],
+    free: ArrayLike,
+    overlap: ArrayLike = 0,
+    logits: ArrayLike = 0,
+    limit: float = math.inf,
 ) -> Choice:
     """Spend the free memory of one forward and backward, which is cut into intervals.
 
@@ -114,23 +119,25 @@ def choose(
         free: The bytes that the leanest plan leaves free at the peak of each interval.
         overlap: What prefetch and overlapping reductions would add in each.
         logits: What logits that are not lazy would add in each.
+        limit: The memory limit, of which little should go unused.
     """
     left = np.array(free, dtype=float, ndmin=1)
     chosen = [block.options[0] for block in blocks]
-    # An interval that has been too small for one purchase pays for no later one.
+    # An interval that has been too small for one purchase pays for no smaller ones, which a larger
+    # limit would take back, unless much of it would then go unused.
     is_full = np.zeros(len(left), dtype=bool)
 
     def buy(nbytes: ArrayLike, during: slice = slice(None)) -> bool:
         wanted = np.asarray(nbytes)
-        too_small = (wanted > 0) & (is_full[during] | (wanted > left[during]))
+        is_closed = is_full[during] & (left[during] <= _UNUSED * limit)
+        too_small = (wanted > 0) & (is_closed | (wanted > left[during]))
         if too_small.any():
             is_full[during] |= too_small
             return False
         left[during] -= wanted
         return True
 
-    if not buy(overlap):
-        return Choice(False, chosen, True, left, free - left, True)
+    overlaps = buy(overlap)
     steps = sorted(
         (-gain, -position, step)
         for position, block in enumerate(blocks)
@@ -146,7 +153,7 @@ def choose(
             if buy(nbytes, slice(block.forward, block.backward + 1)):
                 chosen[-position] = new
     has_logits = not is_full.any() and buy(logits)
-    return Choice(True, chosen, not has_logits, left, free - left, not has_logits)
+    return Choice(overlaps, chosen, not has_logits, left, free - left, not has_logits)
 
 
 class Traffic(NamedTuple):

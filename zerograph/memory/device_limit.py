@@ -254,7 +254,9 @@ class DeviceLimit:
         if lean or not self._binds:
             levels = {Level.INPUT} if lean else {min(levels), Level.INPUT}
         costs = {level: block.costs.at(block.sizes, level) for level in levels}
-        return options_of(costs, self.rates, block.may_offload, block.offloads_anyway)
+        return options_of(
+            costs, self.rates, block.may_offload and not block.is_last, block.offloads_anyway
+        )
 
     def _choose(self, forecast_with: Callable[..., Forecast]) -> tuple[Forecast, Choice, int]:
         """Return a forecast, the choice for it, and the bytes that the pools may then take."""
@@ -263,10 +265,12 @@ class DeviceLimit:
         free -= np.minimum(forecast.variation, _MOST_VARIATION * self.limit)
         has_logits = self.uses_logits and (forecast.logits + forecast.overlap <= free).all()
         if has_logits:
-            choice = choose(forecast.blocks, free - forecast.logits, forecast.overlap)
+            choice = choose(
+                forecast.blocks, free - forecast.logits, forecast.overlap, 0, self.limit
+            )
             choice = choice._replace(lazy_logits=False, bought=choice.bought + forecast.logits)
         else:
-            choice = choose(forecast.blocks, free, forecast.overlap, forecast.logits)
+            choice = choose(forecast.blocks, free, forecast.overlap, forecast.logits, self.limit)
         if choice.binds and not self._binds:
             self._binds = True
             return self._choose(forecast_with)
@@ -280,9 +284,7 @@ class DeviceLimit:
         for program in self.history.with_call(run.kind, call.key):
             plans.append(self._choose(functools.partial(program.forecast, run, call)))
         for forecast, choice, _ in plans:
-            for key, block, option in zip(
-                forecast.keys, forecast.calls, choice.options, strict=True
-            ):
+            for (key, block), option in zip(forecast.calls.items(), choice.options, strict=True):
                 known = self._expected.get(key)
                 if known is None or (option.level, option.offloads) > known.option[:2]:
                     self._expected[key] = _Expected(block, option, forecast.entries[key])

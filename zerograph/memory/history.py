@@ -33,6 +33,7 @@ class BlockCall(NamedTuple):
     sizes: tuple[int, ...]
     may_offload: bool = False
     offloads_anyway: bool = False
+    is_last: bool = False  # of its stack, whose input would be needed again at once
 
 
 @dataclasses.dataclass(eq=False)
@@ -175,8 +176,7 @@ class Forecast(NamedTuple):
     """The rest of a run at the leanest plan, from one call's interval on.
 
     Attributes:
-        keys: Those of the calls that `blocks` describes.
-        calls: What each of them is expected to be called with.
+        calls: For each of the `blocks`, by its key, what it will be called with if that is known.
         needed: The bytes in each interval, at most.
         pooled: Those of them that are in the pools.
         variation: What other data may add to them.
@@ -185,8 +185,7 @@ class Forecast(NamedTuple):
         entries: For each call, the most that is expected beside the plan's own bytes.
     """
 
-    keys: list[Hashable]
-    calls: list[BlockCall | None]
+    calls: dict[Hashable, BlockCall | None]
     blocks: list[Block]
     needed: np.ndarray
     pooled: np.ndarray
@@ -293,51 +292,45 @@ class Program:
         then, start = nearest.run.calls, nearest.run.calls[key].forward
         count = len(nearest.net) - start
         now = run.calls if run is not None else {}
-        keys: list[Hashable] = []
-        calls: list[BlockCall | None] = []
-        blocks, planned = [], np.zeros(count)
+        current = now[key].block if now else None
+        calls: dict[Hashable, BlockCall | None] = {}
+        blocks, saved, transient, guessed = [], np.zeros(count), np.zeros(count), np.zeros(count)
         # Blocks that this program lacks stay to its end.
-        planned += sum(c.option.saved for c in now.values() if c.key not in then and not c.backward)
+        saved += sum(c.option.saved for c in now.values() if c.key not in then and not c.backward)
         for old, size in zip(then.values(), sizes, strict=True):
             first = old.forward - start
             last = count - 1 if old.backward is None else old.backward - start
             if old.block is None or last < 0 or (first < 0 and old.key not in now):
                 continue
+            into = transient
             if first < 0:
                 option = now[old.key].option
             else:
-                # Blocks that had this call's costs then have its costs now.
-                block = now[key].block if now and _alike(old.block, then[key].block) else None
-                if block is not None:
-                    ladder = options(block := block._replace(may_offload=old.block.may_offload))
-                elif size == old.size:
-                    ladder = options(block := old.block)
-                else:
-                    ladder = [_scaled(each, size / old.size) for each in options(old.block)]
-                keys.append(old.key)
-                calls.append(block)
+                # Blocks that had the current call's costs then have its costs now.
+                is_alike = current is not None and old.block[:2] == (then[key].block or ())[:2]
+                block = old.block if size == old.size else None
+                block = current._replace(is_last=old.block.is_last) if is_alike else block  # type: ignore[union-attr]
+                ladder = options(block or old.block)
+                if block is None:
+                    ladder, into = [_scaled(each, size / old.size) for each in ladder], guessed
+                calls[old.key], option = block, ladder[0]
                 blocks.append(Block(ladder, first, last))
-                option = ladder[0]
-                planned[first] += option.forward
-            planned[max(0, first) : last + 1] += option.saved
-            planned[last] += option.backward * (old.backward is not None)
+                into[first] += option.forward
+            saved[max(0, first) : last + 1] += option.saved
+            into[last] += option.backward * (old.backward is not None)
 
         lean, overlapping, real, least, pooled, variation = self._envelopes(key, start, sizes)
+        later = {k: c.forward - start for k, c in then.items() if c.forward >= start}
         return Forecast(
-            keys,
             calls,
             blocks,
-            entry + planned + lean,
+            entry + saved + transient + guessed + lean,
             pooled,
             variation,
             overlapping - lean,
             real - overlapping,
-            int(entry + (planned + least).max()),
-            {
-                k: entry + int(lean[c.forward - start])
-                for k, c in then.items()
-                if c.forward >= start
-            },
+            int(entry + (saved + transient + least).max()),
+            {k: entry + int(lean[at]) for k, at in later.items()},
         )
 
     def _envelopes(self, key: Hashable, start: int, sizes: np.ndarray) -> list[np.ndarray]:
@@ -411,10 +404,6 @@ class History:
 def _highest_rise(record: _Record) -> float:
     entry = next(iter(record.run.calls.values())).entry
     return float((record.net[record.is_exact] - entry).max(initial=0))
-
-
-def _alike(first: BlockCall, second: BlockCall | None) -> bool:
-    return second is not None and first[:2] == second[:2]
 
 
 def _scaled(option: Option, ratio: float) -> Option:

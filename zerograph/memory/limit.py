@@ -192,8 +192,8 @@ class MemoryLimit(MeasuredBudget):
         if name in self.blocks and costs is not None:
             is_large = self._can_offload() and size >= self.planner.config.activation_threshold
             anyway = is_large and self.planner.config.offload_activations
-            may = is_large and name not in self._lasts and self._host_has_room(size)
-            block = BlockCall(costs, sizes, may, anyway)
+            may = is_large and self._host_has_room(size)
+            block = BlockCall(costs, sizes, may, anyway, name in self._lasts)
         call = self.device.begin_call((self.runtime.communicator.model, name), size, block)
         self._note_overlap()
         if isinstance(name, str) and block is not None:
