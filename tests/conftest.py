@@ -85,6 +85,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    # Triton would report its frozen objects as leaks.
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def ranks(request):
     ranks = Ranks("cpu", [item for item in request.session.items if item.path.parent.name != "gpu"])

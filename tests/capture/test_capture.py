@@ -21,6 +21,8 @@ from tests.ranks import on_ranks
 from tests.world import PARTLY, REFUSED, data, on_dimension_0, plain_loop, runtime_of
 from zerograph.capture.lowering import KernelCache
 
+pytestmark = pytest.mark.shares_graphs
+
 DEPTH = 12
 BROKEN = {
     "none": lambda: Stack(Block, DEPTH),
@@ -42,6 +44,7 @@ def graphs_compiled():
 
 
 @pytest.mark.parametrize("breaks", BROKEN)
+@pytest.mark.traces_anew
 @on_ranks(1, 2, 3)
 def test_graph_breaks_cost_no_communication(world, breaks):
     before = graphs_compiled()
@@ -92,6 +95,7 @@ def test_activation_checkpointing(world, reentrant, block, target):
     assert explanation.traffic["reductions"] == 2 * 5
 
 
+@pytest.mark.traces_anew
 @on_ranks(2, 3)
 def test_lengths_that_change_and_differ_compile_twice(world):
     def loss(model, step, rank):
@@ -105,6 +109,7 @@ def test_lengths_that_change_and_differ_compile_twice(world):
     assert graphs_compiled() - before == 2
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_invalidate_plans_again_with_the_same_kernels(world):
     model = world.compile(Stack(depth=8), capture="model")
@@ -168,6 +173,7 @@ def test_a_returned_view_of_a_weight_outlives_its_buffer(world):
     assert torch.equal(view, reference(data(0))[0])
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_training_step_under_the_users_own_torch_compile(world):
     def loss(model, x):

@@ -12,6 +12,8 @@ from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from tests.world import data, plain_loop
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def halving(self, x):
     return nn.functional.linear(x, self.weight, self.bias) / 2

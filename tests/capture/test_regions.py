@@ -19,6 +19,8 @@ from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_o
 from zerograph.capture import backend
 from zerograph.capture.regions import Role, choose_roles
 
+pytestmark = pytest.mark.shares_graphs
+
 
 class Unwilling(Stack):
     @torch.compiler.disable
@@ -44,6 +46,7 @@ def test_long_stacks_of_composite_blocks_are_regions():
     assert not roles_in(Unwilling(depth=8), "blocks")
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_tracing_and_cutting_do_not_grow_with_the_depth(world):
     counts = []
@@ -64,6 +67,7 @@ def test_ties_frozen_parts_and_repeats(world, threshold):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_block_with_tied_weights_may_run_the_graph_of_an_untied_one(world, stage):
     model = Stack(hidden=6)
@@ -85,6 +89,7 @@ def test_checkpointed_blocks_are_compiled_and_gathered_once_a_pass(world, reentr
     assert explanation.traffic["reductions"] == 4 * 5
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_a_recomputation_gets_its_forwards_graph_after_other_lengths(world):
     def loss(model, step, rank):
@@ -125,6 +130,7 @@ def test_hugging_face_models(world, name):
     world.check(build(name), loop, window=4, capture="blocks", persistence_threshold=40)
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_hugging_face_checkpointing_leaves_no_block_outside_a_graph(world):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"num_hidden_layers": 8}))

@@ -97,7 +97,7 @@ def check(stage, strategy):
 
 
 if __name__ == "__main__":
-    # Lightning runs full collections, which would go through all imported libraries.
+    # The memory limit runs full collections, which would go through all imported libraries.
     gc.freeze()
     os.environ["GROUP_RANK"] = os.environ["RANK"]
     with torch.compiler.set_stance("force_eager"):
