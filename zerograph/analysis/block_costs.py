@@ -101,7 +101,8 @@ def with_options(
 
 def _joined(computes: Sequence[fx.Node]) -> Cost:
     """Return the cost of segments that run one after the other."""
-    cost, *others = [compute.meta["cost"]() for compute in computes] or [Cost()]
+    costs: list[Cost] = [compute.meta["cost"]() for compute in computes]
+    cost, *others = costs or [Cost()]
     for own in others:
         cost = cost._replace(
             flops=cost.flops + own.flops,

@@ -190,7 +190,8 @@ def _capture(
     except _Captured as captured:
         joint, joint_inputs, options = captured.args
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
-    regions, blocks = {}, {}
+    regions: dict[int, nn.Module] = {}
+    blocks: dict[int, str] = {}
     for name, module in model.named_modules():
         if roles.get(module) is Role.REGION:
             own = [number[parameter] for parameter in module.parameters()]
@@ -292,7 +293,7 @@ class _FusedAttention(TorchFunctionMode):
             return func(*args, **kwargs or {})
         names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
         # A fused kernel's dropout saves only a seed.
-        given = dict(zip(names, args, strict=False)) | (kwargs or {}) | {"dropout_p": 0.0}
+        given: Any = dict(zip(names, args, strict=False)) | (kwargs or {}) | {"dropout_p": 0.0}
         query, key, value, mask = map(given.get, names[:4])
         learns_mask = mask is not None and mask.requires_grad
         is_special = learns_mask or query.shape[-1] != value.shape[-1]
