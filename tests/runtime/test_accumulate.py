@@ -27,6 +27,8 @@ from zerograph.memory.limit import MemoryLimit
 from zerograph.offload.copy_engine import CopyStream
 from zerograph.quantities import parse_bytes
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def squared(model, batch):
     return model(batch).float().square().mean()
@@ -532,6 +534,7 @@ def test_bad_arguments_are_named(world):
         zerograph.accumulate(model, model, [], group_size=0)
 
 
+@pytest.mark.traces_anew
 @pytest.mark.parametrize(
     ("limit", "sizes"), [(None, [8]), ("4.5MiB", range(2, 8)), slow("1GiB", [1])]
 )

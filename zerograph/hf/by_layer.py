@@ -48,7 +48,7 @@ def training_step(
     training.waiting.append(step)
     if not trainer.accelerator.sync_gradients:
         return torch.zeros((), device=trainer.args.device)
-    loss = _accumulate(trainer, training, scale)
+    loss: Tensor = _accumulate(trainer, training, scale)
     if update is not None:
         update()
     return loss
