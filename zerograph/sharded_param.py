@@ -80,8 +80,7 @@ class ShardedParam:
 
     def forget_edits(self) -> None:
         """Record that all ranks have overwritten the master's shards from one source."""
-        history = self.zero_state.runtime.edit_log.histories[self.index]
-        history.value, history.edits = hash((self.index,)), 0
+        self.zero_state.runtime.edit_log.histories[self.index].restart(hash((self.index,)))
 
     def new_gradient(self) -> Tensor:
         """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""

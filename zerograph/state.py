@@ -398,7 +398,7 @@ class ZeroState:
         """Give up the masters, so that another `ZeroState` can take them."""
         del _zero_states[self._number]
         # A traceback may keep this alive on some ranks, where it would count later backwards too.
-        self.coordinator.models.pop(self.communicator.model, None)
+        self.coordinator.remove_model(self.communicator.model)
         if self.memory_limit is not None:
             self.memory_limit.close()
         self.runtime.free_buffers()

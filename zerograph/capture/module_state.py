@@ -225,7 +225,8 @@ class ModuleState:
         """Run the forward of an eager parent or of a region, whose own class is `base`."""
         context = self.zero_state.context
         if self.role is Role.EAGER_PARENT:
-            if not (self.is_root and torch.is_grad_enabled()) or context.is_eager:
+            may_chunk = torch.is_grad_enabled() or self.zero_state.memory_limit is not None
+            if not (self.is_root and may_chunk) or context.is_eager:
                 output = base.forward(module, *args, **kwargs)
                 self._let_others_catch_up(module)
                 return output

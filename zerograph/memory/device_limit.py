@@ -85,7 +85,7 @@ class DeviceLimit:
         self.uses_logits = self.is_measuring = False
         self.passes = 0
         self._expected: dict[Hashable, _Expected] = {}
-        self._lazy_logits = self._binds = self._has_compiled = False
+        self._lazy_logits = self._binds = self._has_compiled = self._is_evaluating = False
         self._in_backward: Call | None = None
         # The pools' bytes at the latest reading, and the real logits' in this run.
         self._pooled = self._logits = 0
@@ -171,7 +171,8 @@ class DeviceLimit:
                 )
 
     def note_use_of_logits(self) -> None:
-        self.uses_logits = True
+        """Note that the latest logits are needed. Those of an evaluation say nothing of training."""
+        self.uses_logits |= not self._is_evaluating
 
     def note_compiling(self) -> None:
         """Note that the compiler has run, whose own tensors must not count for later runs."""
@@ -248,10 +249,12 @@ class DeviceLimit:
 
     # Planning
 
-    def options(self, block: BlockCall, *, lean: bool = False) -> Sequence[Option]:
+    def options(
+        self, block: BlockCall, *, lean: bool = False, every: bool = False
+    ) -> Sequence[Option]:
         """List a block's options. Levels between the ends are partitioned once a limit binds."""
         levels = block.costs.levels
-        if lean or not self._binds:
+        if lean or not (every or self._binds):
             levels = {Level.INPUT} if lean else {min(levels), Level.INPUT}
         costs = {level: block.costs.at(block.sizes, level) for level in levels}
         return options_of(
@@ -320,7 +323,8 @@ class DeviceLimit:
     def expects_lazy_logits(self, peak: int) -> bool:
         """Whether logits that take so many bytes would be lazy now."""
         allocated = self.meter.allocated()
-        if not torch.is_grad_enabled():
+        self._is_evaluating = not torch.is_grad_enabled()
+        if self._is_evaluating:
             # The plain loss makes two copies of them in fp32.
             return allocated + 5 * peak > self.room
         if self.is_planned:

@@ -30,6 +30,8 @@ from zerograph.schedule.plan import Level, MemoryPlan, Plan, smallest_budget
 # A predicted peak must be this far above the limit to raise. A closer one is left to the meter.
 _CERTAIN = 1.1
 _MARGIN = 1.02
+# The seconds that a collective takes beyond its bytes.
+_LATENCY = 50e-6
 
 
 class _Graph(NamedTuple):
@@ -292,16 +294,16 @@ class MemoryLimit(MeasuredBudget):
         sent = passes * sum(unit.nbytes for unit in layout.units) * (ranks - 1) / ranks
         kept = _pools_of(self.planner.plan_for(sys.maxsize))
         spare = math.inf if most is None else most - sum(self.planner.plan_for(None).shares)
-        sizes = []
+        link = sent / rates.bandwidth + passes * len(layout.units) * _LATENCY * (ranks > 1)
+        sizes, options = [], functools.cache(functools.partial(device.options, every=True))
         for program in programs:
-            forecast = program.forecast_next(entry, size, functools.cache(device.options))
+            forecast = program.forecast_next(entry, size, options)
             leanest = [block.options[0] for block in forecast.blocks]
             # Each micro-batch that waits also holds a block's input and its gradient.
-            waiting = 2 * max((o.saved for b in forecast.blocks for o in b.options[:2]), default=0)
+            inputs = (min(o.saved or math.inf for o in b.options) for b in forecast.blocks)
+            waiting = 2 * max(filter(math.isfinite, inputs), default=0)
             each = program.retained(size) + sum(option.saved for option in leanest) + waiting
-            traffic = Traffic(
-                3 * program.flops(size) / rates.flops, sent / rates.bandwidth, kept, max(0, spare)
-            )
+            traffic = Traffic(3 * program.flops(size) / rates.flops, link, kept, max(0, spare))
             sizes.append(
                 choose_group_size(
                     forecast.blocks,

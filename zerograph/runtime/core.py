@@ -131,8 +131,7 @@ class Runtime:
             else:
                 tracker = self.gatherer.dirty_tracker
                 self.edit_log = ReplicaLog(layout.specs, params, communicator.rank, tracker)
-        group_state.coordinator.models[communicator.model] = self
-        group_state.coordinator.edit_logs[communicator.model] = self.edit_log
+        group_state.coordinator.add_model(communicator.model, self, self.edit_log)
 
     @property
     def plan(self) -> Plan:
@@ -232,11 +231,10 @@ class Runtime:
 
     def begin_forward(self, scope: frozenset[int], *, training: bool) -> None:
         """Start an outermost forward, of a module that has these units."""
-        self.group_state.forwards += 1
         self.activations.finish_offloads()
         self.gatherer.detach()
         self.adopt_plan()
-        self.group_state.coordinator.uses = self.communicator.model
+        self.group_state.begin_forward(self.communicator.model)
         self.edit_log.begin_forward(training=training)
         self._catch_up()
         self.orders.begin(
