@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import re
 import textwrap
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import zerograph
 from tests.capture.test_capture import graphs_compiled
 from tests.hf.test_transformers import DECODER, loss_of, tokens
-from tests.launching import python
+from tests.launching import ROOT, python
 from tests.ranks import on_ranks, slow
 from tests.world import capture
 from zerograph.hf.adapter import HuggingFaceAdapter
@@ -132,3 +133,13 @@ def test_no_library_is_imported_and_accelerate_may_come_later():
         print(accelerate.Accelerator.prepare_model.__globals__["__name__"])
     """
     assert python("-c", textwrap.dedent(script)).strip() == "zerograph.hf.accelerate_prepare"
+
+
+def test_no_other_package_looks_the_libraries_up():
+    """import-linter sees only import statements."""
+    lookup = re.compile(
+        r"(modules\W+(get)?|import_module)\W+(accelerate|diffusers|peft|tr(l|ansf))"
+    )
+    sources = (*ROOT.glob("zerograph/**/*.py"), *ROOT.glob("passes/*.py"))
+    found = {path.parent.name for path in sources if lookup.search(path.read_text())}
+    assert found == {"deepspeed", "hf"}

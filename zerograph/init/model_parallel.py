@@ -4,7 +4,6 @@ See [Note: a second mesh dimension] in sharding/model_parallel.py.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -12,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.capture.adapter import Adapter
 from zerograph.comm.communicator import is_own_mesh
 from zerograph.comm.subgroups import group_of
 from zerograph.config import Config
@@ -22,10 +20,6 @@ from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, ModelParallel
 
 # transformers' names for the mesh dimensions of its FSDP2.
 _DATA_PARALLEL = "dp_replicate", "fsdp", "efsdp"
-
-
-def take_over_from_transformers(model: nn.Module, *settings: Any) -> Any:
-    return Adapter.registered.take_over_layout(model, *settings)
 
 
 def mark_split_parameters(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
