@@ -117,13 +117,13 @@ class ShardedUpdate(TorchUpdate):
         # On whole parameters, the optimizer's own loop runs.
         return any(isinstance(p, DTensor) and lookup(p) for p in parameters_of(self.optimizer))
 
-    def redirect(self, closure: Closure) -> tuple[Optimizer, Closure]:
+    def redirect(self, closure: Closure, is_compiled: bool) -> tuple[Optimizer, Closure]:
         """Give the optimizer's own loop no parameter, and run the update as its closure.
 
         So the user's step hooks still run before and after it.
         """
         if not self.runs_in_slices():
-            return super().redirect(closure)
+            return super().redirect(closure, is_compiled)
         # A member that cannot be stepped must raise before the gradients are clipped.
         self.members_with_gradients()
         return twin_of(self.optimizer, param_groups=[]), functools.partial(self.run_after, closure)

@@ -115,6 +115,12 @@ def watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    return _prepare_step(optimizer, args, kwargs, _torch.is_under_torch_compile())
+
+
+@torch.compiler.disable
+def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    """Return the arguments with which the optimizer's `step` is to go on, if they are others."""
     given = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
     update, closure = update_of(optimizer), given
     models: list[ZeroState] = []
@@ -127,7 +133,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         require_supported(optimizer)
     if given is not None and models:
         closure = functools.partial(_run_closure, optimizer, models, given)
-    stepped, closure = update.redirect(closure)
+    stepped, closure = update.redirect(closure, is_compiled)
     if given is None:
         _begin_update(optimizer, models)
     trace_as_dtensors(True)
@@ -144,6 +150,12 @@ def _run_closure(
 ) -> Any:
     """Run the script's closure, and then complete and clip the gradients that it has made."""
     loss = closure()
+    _after_closure(optimizer, models)
+    return loss
+
+
+@torch.compiler.disable
+def _after_closure(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
     for zero_state in models:
         config, update = zero_state.config, update_of(optimizer)
         # The ranks agree a second time only if the rest of the step may take collectives.
@@ -152,7 +164,6 @@ def _run_closure(
         else:
             zero_state.before_update()
     _begin_update(optimizer, models)
-    return loss
 
 
 def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
@@ -163,6 +174,7 @@ def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
     history.begin_step(optimizer)
 
 
+@torch.compiler.disable
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     history.end_step()
     trace_as_dtensors(False)
@@ -205,10 +217,9 @@ def _review_config(optimizer: Optimizer, zero_state: ZeroState) -> None:
         )
     if zero_state.optimizer_states is None and any(p.state != p.gradient for p in placements):
         message = f"A plain {name} does not apply 'offload_optimizer'. {_WRAP}."
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=6)
 
 
-@torch.compiler.disable
 def _clip_once(optimizer: Optimizer, zero_state: ZeroState, limit: float) -> None:
     """Clip the model's complete gradients, unless another optimizer has in this step."""
     with_gradients = {id(p) for p in zero_state.params if p.grad is not None}

@@ -102,14 +102,15 @@ class TorchUpdate(Update):
                 managed_step(optimizer)
         self.count_edits()
 
-    def redirect(self, closure: Closure) -> tuple[Optimizer, Closure]:
+    def redirect(self, closure: Closure, is_compiled: bool) -> tuple[Optimizer, Closure]:
         """Return the optimizer and the closure with which the optimizer's `step` is to go on.
 
         torch's foreach loops have temporaries for all parameters of a group at once. So they get
         a twin whose groups are slices, and read their settings from the optimizer's groups.
+        A step under `torch.compile` would be compiled again for each new twin.
         """
         optimizer = self.optimizer
-        if not self._has_torchs_loop() or _torch.is_under_torch_compile():
+        if is_compiled or not self._has_torchs_loop():
             return optimizer, closure
         most, groups = slice_elements(parameters_of(optimizer)), []
         for group in optimizer.param_groups:
