@@ -70,6 +70,7 @@ def test_under_a_limit_a_step_takes_little_memory_and_gives_the_same_bits(world,
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot trace the foreach ops there")
 @on_ranks(2)
 def test_a_large_model_is_sliced_without_a_limit_unless_its_step_is_compiled(world):
     model = world.compile(Stack(depth=2))
