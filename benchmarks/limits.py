@@ -85,7 +85,10 @@ def longest_sequence(case: str, model: str | None, setting: Setting) -> dict[str
         length -= _GRID * max(1, int(length * (1 - SEQUENCE_LIMIT / peak) / _GRID))
     if length <= 0:
         raise SystemExit(f"No sequence fits in {SEQUENCE_LIMIT // MIB} MiB with {case}.")
-    return {"tokens": length, "peak (MiB)": round(peak / MIB)}
+    # An error's minimum has a margin, so a longer sequence may fit too.
+    while limit is not None and peak_at(length + _GRID) <= limit:
+        length += _GRID
+    return {"tokens": length, "peak (MiB)": round(peak_at(length) / MIB)}
 
 
 def draw_curve(results: dict[str, Any], path: Path) -> None:

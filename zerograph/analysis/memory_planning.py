@@ -106,7 +106,8 @@ class MemoryPlanner:
             return None
         overlap = self._predict(given, _leanest(blocks, self._plain, group_size)).peaks - lean.peaks
         while room > 0:
-            choice = choose.choose(list(blocks.values()), room - lean.peaks, overlap)
+            free = room - lean.peaks
+            choice = choose.choose(list(blocks.values()), free, overlap, limit=self._limit)
             options = dict(zip(blocks, choice.options, strict=True))
             budget = self._plain if choice.overlaps else 0
             step = self._predict(given, _Trial(budget, options, group_size))
