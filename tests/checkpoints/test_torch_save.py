@@ -21,6 +21,8 @@ from tests.ranks import on_ranks
 from tests.world import capture, loss_of, plain_loop, runtime_of
 from zerograph.coordination import rank_files
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def through_a_file(state):
     file = io.BytesIO()

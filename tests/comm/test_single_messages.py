@@ -11,6 +11,8 @@ from tests.ranks import on_ranks
 from tests.world import Late, data, loss_of, micro_loop, plain_loop, runtime_of
 from zerograph.sharding.layout import build_layout
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def even_stack():
     return Stack(hidden=12)

@@ -28,6 +28,8 @@ from zerograph import ConfigError, UnsupportedError
 from zerograph.deepspeed import accelerate_support, utils
 from zerograph.deepspeed.ops.adam import FusedAdam
 
+pytestmark = pytest.mark.shares_graphs
+
 ADAM = {"type": "Adam", "params": {"lr": 0.02, "eps": 0.1}}
 
 

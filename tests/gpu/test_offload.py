@@ -14,6 +14,8 @@ from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data
 
+pytestmark = pytest.mark.shares_graphs
+
 ACTIVATIONS = {"offload_activations": True, "activation_threshold": 1}
 
 

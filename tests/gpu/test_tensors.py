@@ -13,6 +13,8 @@ from tests.ranks import on_ranks, slow
 from tests.tensors import test_autograd, test_ops
 from tests.world import capture, data, loss_of, plain_loop
 
+pytestmark = pytest.mark.shares_graphs
+
 
 @pytest.mark.parametrize("settings", [{"stage": 2}, {"stage": 3, "offload_param": "cpu"}], ids=str)
 @on_ranks(2)

@@ -37,14 +37,22 @@ pytestmark = pytest.mark.shares_graphs
 LOOSE = {"tolerance": 1e-4}
 
 
-@pytest.mark.parametrize(
-    ("settings", "captured"),
-    [*(({"stage": stage}, False) for stage in range(4)), ({"persistence_threshold": 20}, True)],
-    ids=str,
-)
+@pytest.mark.parametrize("stage", range(4))
 @on_ranks(2, 4)
-def test_awkward_parameters(world, settings, captured):
-    world.check(Awkward(), plain_loop(late_loss), captured, window=3, **LOOSE, **settings)
+def test_awkward_parameters(world, stage):
+    world.check(Awkward(), plain_loop(late_loss), False, window=3, stage=stage, **LOOSE)
+
+
+@pytest.mark.parametrize("captured", [False, slow(True)])
+@on_ranks(4)
+def test_small_parameters_travel_packed(world, captured):
+    loop = plain_loop(late_loss)
+    world.check(Awkward(), loop, captured, window=3, persistence_threshold=20, **LOOSE)
+
+
+@on_ranks(2)
+def test_awkward_parameters_in_a_graph(world):
+    world.check(Awkward(), plain_loop(late_loss), window=3, persistence_threshold=20, **LOOSE)
 
 
 @on_ranks(2, 4)

@@ -27,6 +27,8 @@ from zerograph.schedule.nodes import Reload, WaitReload
 from zerograph.schedule.verify import verify_segments
 from zerograph.sharding import portions
 
+pytestmark = pytest.mark.shares_graphs
+
 HOST, NVME = {"offload_optimizer": "cpu"}, {"offload_optimizer": "nvme"}
 STREAMED = {"offload_update": "device"}
 ACTIVATIONS = {"offload_activations": True, "activation_threshold": 1}

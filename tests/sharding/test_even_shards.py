@@ -34,6 +34,8 @@ from zerograph.comm.transports import Transport
 from zerograph.deepspeed import utils
 from zerograph.sharding import layout
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def through_a_file(state):
     torch.save(state, file := io.BytesIO())
@@ -74,7 +76,7 @@ def test_the_shards_in_rank_order_are_those_of_torch_chunk(shape, ranks, draws):
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=2)
 def test_training_equals_one_process(world, stage, captured):
     model = world.check(FewRows(), plain_loop(), captured, stage=stage)
     dims = {name: p.placements[0].dim for name, p in model.blocks[0].named_parameters()}
@@ -120,7 +122,7 @@ def test_narrow_formats_on_a_padded_transport(world, settings):
 
 
 @pytest.mark.parametrize("tier", ["cpu", "nvme"])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=2)
 def test_offload(world, tier):
     check(world, FewRows(), clipped_loop(world), offload_optimizer=tier, offload_param=tier)
 
@@ -157,7 +159,7 @@ def test_a_checkpoint_loads_on_other_dimensions(world, tmp_path, before, after, 
 @pytest.mark.parametrize(
     "settings", [{"wrap": False}, {}, {"offload_optimizer": "cpu"}, ZENFLOW], ids=str
 )
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=3)
 def test_state_dicts_that_each_rank_saved_on_dimension_0(world, settings):
     with on_dimension_0():
         old = Job(world, FewRows, exact=False, **settings).train(3)

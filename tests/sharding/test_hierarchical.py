@@ -18,6 +18,8 @@ from zerograph.comm.transports import Coalesced, Transport
 from zerograph.kernels.quantize import quantize_in_torch
 from zerograph.runtime import all_gather
 
+pytestmark = pytest.mark.shares_graphs
+
 HPZ, HYBRID = {"hpz_partition_size": 2}, {"shard_size": 2}
 QUANTIZED = {"quantized_weights": True, "quantized_gradients": True}
 

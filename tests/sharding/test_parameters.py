@@ -13,6 +13,8 @@ from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, use_transport, whole
 from zerograph.comm.transports import Coalesced, Transport
 
+pytestmark = pytest.mark.shares_graphs
+
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
 
@@ -49,7 +51,7 @@ def test_the_transports_for_gpus_and_large_worlds(world, transport):
 
 
 @pytest.mark.parametrize("captured", [slow(True), False], ids=["graph", "eager"])
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=4)
 def test_stock_layers(world, captured):
     world.check(StockLayers(), plain_loop(), captured)
 
@@ -65,7 +67,7 @@ def test_a_head_that_the_loss_ignores_gets_no_gradient(world, graph_break):
 
 
 @both_ways
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_freezing_and_unfreezing_later(world, captured):
     def loss(model, step, rank):
         model.blocks[0].requires_grad_(step > 0)
