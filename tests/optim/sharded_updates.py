@@ -14,7 +14,7 @@ from zerograph import _torch
 MATRICES = (12, 8), (11, 7), (4, 4), (1, 9), (2, 30), (20, 3), (8, 8), (6, 1)
 TENSORS = *MATRICES, (), (7,), (1,), (6, 4, 5), (1, 9, 4), (2, 1, 12), (5, 3, 2, 2)
 # The first is whole blocks on 2 and 3 ranks, and the last is too small for 8 bits.
-BLOCKS = (96, 64), (67, 64), (2, 2304), (2, 3, 1280), (4099,), (5, 7)
+BLOCKS = (96, 64), (67, 64), (2, 2304), (2, 3, 1280), (2, 4, 768), (4099,), (5, 7)
 
 
 class Tensors(nn.Module):
