@@ -22,6 +22,9 @@ _INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "c
 _DROPOUTS = ("native_dropout", "native_dropout_backward")
 # These read their inputs one element at a time, so the inputs need not be stored.
 _LOOPS = ("sum", "mean", "amax", "amin", "max", "var_mean", "any", "cat", "gather", "slice_scatter")
+# Where the factors begin among a product's tensors. torch's formulas for these ops assert that the
+# inner sizes are equal, which two symbolic sizes may be in value only.
+_LEFT_FACTOR = {aten.mm: 0, aten.bmm: 0, aten._scaled_mm: 0, aten.addmm: 1, aten.baddbmm: 1}
 # How often each collective sends all but this rank's share of its tensor.
 _PASSES_AROUND = {
     "all_reduce": 2,
@@ -172,12 +175,17 @@ class _Meter:
             return self.attention_flops(op.name(), tensors)
         if node.target is PRODUCT or (op is not None and "grouped_mm" in op.name()):
             return self.product_flops(op.name(), tensors)
-        if (packet := getattr(op, "overloadpacket", None)) not in flop_registry:
+        if (packet := getattr(op, "overloadpacket", None)) in _LEFT_FACTOR:
+            return self.product_flops(op.name(), tensors[_LEFT_FACTOR[packet] :])
+        if packet not in flop_registry:
             return 0
-        # The registry's formulas for products take neither `out_dtype` nor factors by position.
-        given = tensors if op.name().partition(".")[0].endswith("mm") else list(values.values())
-        args, out = _torch.tree_map_only(Tensor, self.shape, (given, node.meta.get("val")))
-        return flop_registry[packet](*args, out_val=out)
+        given = list(values.values()), node.meta.get("val")
+        args, out = _torch.tree_map_only(Tensor, self.shape, given)
+        try:
+            return flop_registry[packet](*args, out_val=out)
+        except Exception:
+            # A library's formula may compare sizes, or need tensors. That must not stop training.
+            return 0
 
     def product_flops(self, name: str, tensors: list[Tensor]) -> Formula:
         """Those of a product, or of the two that the backward of a grouped one has."""

@@ -1,0 +1,29 @@
+"""The cost model counts FLOPs on symbolic sizes, however those are written."""
+
+import pytest
+import sympy
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from zerograph.passes.measure_costs import _Meter
+
+LENGTH = sympy.Symbol("s", positive=True, integer=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "flops"),
+    [
+        (torch.mm, [(3, 8), (8, 5)], 240),
+        (torch.addmm, [(5,), (3, 8), (8, 5)], 240),
+        (torch.bmm, [(2, 3, 8), (2, 8, 5)], 480),
+        (torch.baddbmm, [(5,), (2, 3, 8), (2, 8, 5)], 480),
+        (torch.conv1d, [(2, 3, 8), (5, 3, 1)], 480),
+    ],
+)
+def test_sizes_that_are_equal_only_in_value(op, shapes, flops):
+    graph = make_fx(op, tracing_mode="fake")(*map(torch.empty, shapes)).graph
+    meter = _Meter(graph, None, False, {})
+    # So Qwen3-VL's merger of patches writes the inner size of its left factor.
+    merged = 2 * (LENGTH // (LENGTH // 4))
+    meter.shape = lambda t: [*t.shape[:-1], merged if t.shape[-1] == 8 else t.shape[-1]]
+    assert sum(map(meter.flops, graph.nodes)).subs(LENGTH, 16) == flops
