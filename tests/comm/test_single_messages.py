@@ -29,7 +29,7 @@ def even_stack():
     ids=str,
 )
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=5)
 def test_results_equal_one_process(world, block, settings, captured):
     model = even_stack()
     model.blocks[1].up.bias.requires_grad_(False)

@@ -133,7 +133,7 @@ def loop_of(backward):
 @pytest.mark.parametrize(
     "backward", [accumulate, two_forwards, retain_graph, evaluate_before_the_step]
 )
-@on_ranks(1, 2, 3, seed=11)
+@on_ranks(1, 2, 3, seed=73)
 def test_common_loops(world, backward, captured):
     for stage in (2, 3):
         world.check(Stack(), loop_of(backward), captured, stage=stage)

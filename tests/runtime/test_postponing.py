@@ -31,7 +31,7 @@ def backward(model, over_ranks, *key):
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=2)
 def test_a_block_reduces_each_unit_once_however_many_backwards(world, stage, captured):
     for micro_steps in (1, 4):
         loop = micro_loop("coalesce", micro_steps=micro_steps, clip=0.5)

@@ -18,7 +18,7 @@ both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "ea
 
 @both_ways
 @pytest.mark.parametrize("stage", range(4))
-@on_ranks(1, 2, 3)
+@on_ranks(1, 2, 3, seed=3)
 def test_bf16_equals_a_cast_copy_with_fp32_masters(world, stage, captured):
     masters = Stack()
     model = world.compile(

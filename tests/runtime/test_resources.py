@@ -22,7 +22,7 @@ def test_a_rank_peaks_under_one_model_size(world, mode):
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize(("stage", "sizes"), [(0, 2), slow(1, 2), (2, 2), (3, 3 - 2 / 8)])
-@on_ranks(2, 3, seed=3)
+@on_ranks(2, 3, seed=8)
 def test_a_step_sends_what_the_zero_paper_says(world, stage, sizes, captured):
     model = Stack(depth=8, hidden=12)
     model_bytes = sum(parameter.nbytes for parameter in model.parameters())

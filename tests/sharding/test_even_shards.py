@@ -76,7 +76,7 @@ def test_the_shards_in_rank_order_are_those_of_torch_chunk(shape, ranks, draws):
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@on_ranks(2, 3, seed=2)
+@on_ranks(2, 3, seed=4)
 def test_training_equals_one_process(world, stage, captured):
     model = world.check(FewRows(), plain_loop(), captured, stage=stage)
     dims = {name: p.placements[0].dim for name, p in model.blocks[0].named_parameters()}

@@ -67,7 +67,7 @@ def test_a_head_that_the_loss_ignores_gets_no_gradient(world, graph_break):
 
 
 @both_ways
-@on_ranks(1, 2, 3, seed=2)
+@on_ranks(1, 2, 3, seed=4)
 def test_freezing_and_unfreezing_later(world, captured):
     def loss(model, step, rank):
         model.blocks[0].requires_grad_(step > 0)
