@@ -8,7 +8,7 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.config import Backend
-from zerograph.passes.bind import signature
+from zerograph.passes.markers import signature
 from zerograph.schedule.nodes import Kernel
 
 

@@ -9,10 +9,8 @@ from torch import fx
 
 from zerograph.errors import ConfigError, ScheduleError
 from zerograph.passes import ir
-from zerograph.passes.adapt_to_start import adapt_to_start
-from zerograph.passes.build_graph import build_graph
-from zerograph.passes.pipeline import PIPELINE, Pass, read_nodes
-from zerograph.passes.plan_update import plan_gathers
+from zerograph.passes.gathers import plan_gathers
+from zerograph.passes.pipeline import PIPELINE, Pass, adapt_to_start, build_graph, read_nodes
 from zerograph.schedule.nodes import Compute, Direction, Schedule, Start
 from zerograph.schedule.order import ExecutionOrder, guess_order
 from zerograph.schedule.plan import Plan
