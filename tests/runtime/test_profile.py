@@ -48,6 +48,9 @@ def test_products_add_to_the_waiting_sums_themselves(world, backend):
     loop = micro_loop("no_sync", steps=2, lr=0.2)
     model = world.check(Stack(ThreeWays, depth=2), loop, stage=1, backend=backend)
     runtime_of(model).gatherer.wait_for_all()
-    events = events_of(lambda: micro_loop("no_sync", steps=1)(model, world.own))
+    with torch.profiler.profile() as profiler:
+        micro_loop("no_sync", steps=1)(model, world.own)
+    products = [event for event in profiler.events() if event.name == "zerograph_ops::product"]
+    inside = Counter(child.name for event in products for child in event.cpu_children)
     # Of three micro-steps, the first makes the sums. A weight that is read twice is left out.
-    assert events["aten::addmm_"] == 2 * 2 * 3
+    assert inside["aten::addmm"] == 2 * 2 * 3
