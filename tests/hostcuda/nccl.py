@@ -46,6 +46,9 @@ def _on_the_groups_stream(collective):
             _streams[group.group_name] = torch.cuda.Stream()
         stream = _streams[group.group_name]
         stream.wait_stream(torch.cuda.current_stream())
+        # NCCL gathers a tensor of any shape into a flat one, as Accelerate has it do.
+        if collective.__name__ in ("all_gather_single", "_allgather_base"):
+            args = (*(tensor.view(-1) for tensor in args[:2]), *args[2:])
         with torch.cuda.stream(stream):
             collective(group, *args, **kwargs)
         return _Work(stream.record_event(), tensors)
