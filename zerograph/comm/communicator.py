@@ -1,8 +1,9 @@
-"""The one place through which a model's collectives go."""
+"""The `Communicator`, through which all of a model's collectives go, and its reductions' plan."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -15,12 +16,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from zerograph import _torch
 from zerograph.buffer_pool import BufferPool
 from zerograph.comm import launch_order
-from zerograph.comm.reduction_stages import ReductionStage, Scatter
 from zerograph.comm.subgroups import Lease, lease_group
-from zerograph.comm.transports import FlatBuffer, Transport, choose_transport
+from zerograph.comm.transports import (
+    AllReduce,
+    FlatBuffer,
+    QuantizedHop,
+    ReductionStage,
+    Scatter,
+    Transport,
+    choose_transport,
+)
 from zerograph.config import Config
 from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.requests import CollectiveRequest
+from zerograph.kernels.accumulate import accumulate
 from zerograph.process_groups import backend_of
+from zerograph.sharding.backend_traits import GRADIENT_FORMAT
+from zerograph.sharding.layout import Layout, ParamSpec
 from zerograph.sharding.mesh import MeshDim
 
 _NO_TIMEOUT = timedelta(days=1)
@@ -286,3 +298,150 @@ def _wait(works: Sequence[Any], timeout: timedelta | None) -> None:
             work.wait(timeout)
         elif work is not None:
             work.wait()
+
+
+class ReductionPlan:
+    """Builds the collectives that reduce one unit.
+
+    They are a reduce-scatter or int4 all-to-alls, and then an all-reduce across replicas.
+
+    Attributes:
+        stages: The collectives of the sharded gradients, in order.
+        beside: The all-reduces of the gradients that are not sharded.
+        terms: For each parameter, the tensors that will add up to its shard of the sum.
+        scales: For each parameter, the factor that turns that sum into the mean.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        request: CollectiveRequest,
+        gradients: Mapping[int, Tensor],
+        communicator: Communicator,
+        pool: BufferPool,
+    ) -> None:
+        self.stages: list[ReductionStage] = []
+        self.terms: dict[int, list[Tensor]] = {param: [] for param in gradients}
+        self.scales = dict.fromkeys(gradients, 1 / communicator.size)
+        self._unscaled = set(gradients)
+        self._specs, self._unit = layout.specs, layout.units[request.unit]
+        self._communicator, self._pool = communicator, pool
+        sharding = self._unit.sharding
+        whole = {p: [g] for p, g in gradients.items() if not self._specs[p].sharded and g.numel()}
+        self.beside = self._all_reduce(sharding.data_parallel_group, whole, gradients)
+        for stage in self.beside:
+            stage.fill()
+        if sharded := {p: g for p, g in gradients.items() if self._specs[p].travels}:
+            (self._quantized if request.algorithm == "int4" else self._scatter)(sharded)
+            if sharding.replicate_group.size > 1:
+                sums = {param: self.terms[param] for param in sharded}
+                self.stages += self._all_reduce(sharding.replicate_group, sums, gradients)
+
+    def _prescale(self, params: Collection[int]) -> float:
+        """Return the factor that the next stage must apply, or 1 if an earlier one has."""
+        if self._unscaled.isdisjoint(params):
+            return 1
+        self._unscaled.difference_update(params)
+        scale = self._communicator.traits.prescale(self._communicator.size)
+        self.scales.update((param, self.scales[param] / scale) for param in params)
+        return scale
+
+    def _all_reduce(
+        self, mesh_dim: MeshDim, terms: Mapping[int, list[Tensor]], gradients: Mapping[int, Tensor]
+    ) -> list[AllReduce]:
+        dtypes = {p: self._communicator.traits.dtype_summed(gradients[p].dtype) for p in terms}
+        stages = []
+        for dtype in dict.fromkeys(dtypes.values()):
+            params = [param for param in terms if dtypes[param] == dtype]
+            inputs = [terms[param] for param in params]
+            transport = self._communicator.reducing_over(mesh_dim)
+            stage = AllReduce(transport, inputs, self._prescale(params), dtype, self._pool)
+            self.terms.update(zip(params, stage.terms, strict=True))
+            stages.append(stage)
+        return stages
+
+    def _scatter(self, gradients: Mapping[int, Tensor]) -> None:
+        scale = self._prescale(gradients)
+        if self._unit.single_message and len(gradients) > 1:
+            groups, flats = [list(gradients)], [self._pack(gradients, scale)]
+        else:
+            groups, flats = [[param] for param in gradients], self._flatten(gradients, scale)
+        transport = self._communicator.reducing_over(self._unit.sharding.shard_group)
+        stage = Scatter(transport, flats, self._pool)
+        for group, terms in zip(groups, stage.terms, strict=True):
+            if len(group) == 1:
+                self.terms[group[0]] = terms
+                continue
+            chunks = [self._specs[param].chunk for param in group]
+            by_param = zip(*(term.split_with_sizes(chunks) for term in terms), strict=True)
+            self.terms.update(zip(group, map(list, by_param), strict=True))
+        self.stages.append(stage)
+
+    def _flatten(self, gradients: Mapping[int, Tensor], scale: float) -> list[FlatBuffer]:
+        """Flatten each gradient into rank order. Those that need a copy go into one buffer."""
+        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
+        staged = {
+            param: (
+                (self._specs[param].chunk * size,),
+                traits.staged_dtype(self._specs[param], g.dtype),
+            )
+            for param, g in gradients.items()
+            if traits.needs_staging(self._specs[param], g.dtype)
+        }
+        messages = dict(zip(staged, self._pool.empty_many(list(staged.values())), strict=True))
+
+        copies, paddings = [], []
+        for param, message in messages.items():
+            gradient = gradients[param]
+            views = self._specs[param].matching_views(gradient, message)
+            copies += [(destination, source) for source, destination in views]
+            if gradient.numel() < len(message):
+                paddings.append(message[gradient.numel() :])
+        accumulate(copies, scale, overwrite=True)
+        if paddings:
+            _torch.foreach_zero_(paddings)
+        return [
+            FlatBuffer(
+                messages.get(param, gradient).contiguous().view(-1), self._specs[param].chunk, param
+            )
+            for param, gradient in gradients.items()
+        ]
+
+    def _pack(self, gradients: Mapping[int, Tensor], scale: float) -> FlatBuffer:
+        """Interleave small gradients in one message, so that each rank's rows are together."""
+        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
+        chunk = sum(self._specs[param].chunk for param in gradients)
+        # Small gradients that waited are wider than those that did not.
+        common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
+        sources: Sequence[Tensor] = [
+            _in_rank_order(self._specs[param], g if g.dtype == common else g.to(common))
+            for param, g in gradients.items()
+        ]
+        if scale != 1:
+            sources = _torch.foreach_mul(list(sources), scale)
+        message = self._pool.empty((size, chunk), traits.dtype_sent(common))
+        _torch.chunk_cat(list(sources), 0, size, out=message)
+        return FlatBuffer(message.view(-1), chunk, next(iter(gradients)))
+
+    def _quantized(self, gradients: Mapping[int, Tensor]) -> None:
+        flats = self._flatten(gradients, scale=1)
+        rows = self._unit.sharding.shard_group.size
+        for mesh_dim in self._unit.sharding.hops:
+            hop = QuantizedHop(self._communicator.reducing_over(mesh_dim), flats, rows, self._pool)
+            flats, rows = [hop.sums], rows // mesh_dim.size
+            self.stages.append(hop)
+        start = 0
+        for param in gradients:
+            chunk = self._specs[param].chunk
+            self.terms[param] = [hop.sums.data[start : start + chunk]]
+            start += GRADIENT_FORMAT.block * GRADIENT_FORMAT.blocks(chunk)
+
+
+def _in_rank_order(spec: ParamSpec, gradient: Tensor) -> Tensor:
+    """Return the gradient as a tensor whose chunks along dimension 0 are the ranks' shards."""
+    if spec.dim == 0:
+        return gradient.contiguous()
+    flat = gradient.new_zeros(spec.chunk * spec.sharding.shard_group.size)
+    for source, destination in spec.matching_views(gradient, flat):
+        destination.copy_(source)
+    return flat

@@ -8,10 +8,10 @@ A backward graph never returns a parameter's gradient to autograd. It takes this
   (eager.py).
 - When the backward turns to the next unit, the schedule's nodes empty the bucket.
 - If the plan postpones the unit and more micro-steps follow, an `Accumulate` node adds the gradient
-  to this rank's unreduced sum, which is `p.grad` itself (grad_accumulation.py). That sum goes with
-  the last micro-step.
-- Otherwise there is a `ReduceScatter` node. `ReductionPlan` builds its collectives
-  (comm/reduction_stages.py), and the `Communicator` launches them on the reduction stream.
+  to this rank's unreduced sum, an `UnreducedGrad` in `p.grad` itself. That sum is reduced with the
+  last micro-step.
+- Otherwise there is a `ReduceScatter` node. `ReductionPlan` builds its collectives, and the
+  `Communicator` launches them on the reduction stream (comm/communicator.py).
 - At its `WaitReductions` node, the sum is scaled to a mean and added to the sharded `p.grad`. If
   that is on the host, an `Offload` node takes it there.
 
@@ -19,9 +19,12 @@ There is one exception. For `autograd.grad`, and for a parameter with gradient h
 into `Reducer.for_autograd`, and the parameter's handle returns it to autograd (handles.py).
 """
 
+import re
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,16 +32,213 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.buffer_pool import BufferPool, front, view
-from zerograph.comm.communicator import Communicator, Transfer
-from zerograph.comm.reduction_stages import ReductionPlan
+from zerograph.comm.communicator import Communicator, ReductionPlan, Transfer
 from zerograph.coordination.requests import CollectiveRequest, Kind
-from zerograph.kernels.accumulate import accumulate_sums
+from zerograph.errors import UnsupportedError
+from zerograph.kernels.accumulate import Pair, accumulate, accumulate_sums
 from zerograph.mm_accumulate import can_add_to
 from zerograph.offload.copy_engine import CopyEngine, CopyRequest, DeviceToHostQueue
-from zerograph.runtime.grad_accumulation import GradAccumulator, UnreducedGrad
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import Algorithm
+
+# The tensor methods and attributes that an `UnreducedGrad` answers without its values.
+_METADATA = re.compile(
+    r"is_\w+|shape|size|stride|dim|ndim|ndimension|numel|nelement|nbytes|element_size|itemsize"
+    r"|dtype|device|layout|untyped_storage|storage_offset|data_ptr|requires_grad_?|grad_fn|grad"
+    r"|names|_base|_version|__len__|__hash__"
+)
+
+
+class UnreducedGrad(Tensor):
+    """This rank's unsharded, unreduced sum, together with what `p.grad` held before.
+
+    It is `p.grad` while the reduction is postponed. So `zero_grad` drops the sum as it would any
+    gradient, and code that computes with it, such as clipping, gets the finished mean.
+
+    Attributes:
+        local: The sum as a plain tensor, or `None` once it has been reduced.
+        reduced: The part that needs no reduction, which in the end is the whole gradient.
+    """
+
+    local: Tensor | None
+    reduced: Tensor | None
+    stands_in = True
+    _flush: Callable[[], Callable[[], None] | None]
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        local: Tensor,
+        reduced: Tensor | None,
+        flush: weakref.WeakMethod[Callable[[], None]],
+    ) -> "UnreducedGrad":
+        # It has no values of its own, so that `local` can move to another tier.
+        unreduced = _torch.make_subclass(cls, local.new_empty(()).expand(shape))
+        unreduced.local, unreduced.reduced, unreduced._flush = local, reduced, flush
+        return unreduced
+
+    def finished(self) -> Tensor:
+        """Return the mean over the ranks. This is collective while the sum is unreduced."""
+        if self.local is not None and (flush := self._flush()) is not None:
+            flush()
+        if self.local is not None or self.reduced is None:
+            raise UnsupportedError(
+                "This gradient was taken from its parameter while its reduction was postponed. "
+                "Read p.grad after a backward outside no_sync, or after the coalescing block."
+            )
+        return self.reduced
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("full_tensor", "to_local", "redistribute", "placements", "device_mesh"):
+            return getattr(self.finished(), name)
+        raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        if self.local is None:
+            return repr(self.reduced)
+        return f"UnreducedGrad(shape={tuple(self.local.shape)}, dtype={self.local.dtype})"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = func.__name__
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        if _METADATA.fullmatch(name):
+            with _torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        if name in ("zero_", "_foreach_zero_"):
+            for tensor in _torch.tree_leaves(args):
+                for part in (tensor.local, tensor.reduced) if isinstance(tensor, cls) else [tensor]:
+                    if part is not None:
+                        part.zero_()
+            return args[0]
+        args, kwargs = _torch.tree_map_only(cls, cls.finished, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # Autograd adds the gradient of a use outside the model, such as a weight penalty.
+        if func is torch.ops.aten.add_.Tensor and isinstance(args[0], cls) and not kwargs:
+            unreduced, term = args
+            earlier = unreduced.reduced
+            unreduced.reduced = term.clone() if earlier is None else earlier.add_(term)
+            return unreduced
+        args, kwargs = _torch.tree_map_only(cls, cls.finished, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class GradAccumulator:
+    """Adds up one model's gradients locally while their reductions are postponed.
+
+    Attributes:
+        unannounced: The parameters whose postponement the other ranks do not know of yet.
+    """
+
+    def __init__(self, layout: Layout, params: Sequence[Tensor], flush: Callable[[], None]) -> None:
+        self._specs = layout.specs
+        self.unannounced: set[int] = set()
+        self._params = params
+        self._ever_added: set[int] = set()
+        self._sums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._zeros: dict[torch.dtype, Tensor] = {}
+        self._flush = weakref.WeakMethod(flush)
+
+    def of(self, param: int) -> UnreducedGrad | None:
+        """Return the parameter's gradient if it is unreduced."""
+        gradient = self._params[param].grad
+        waits = isinstance(gradient, UnreducedGrad) and gradient.local is not None
+        return gradient if waits else None  # type: ignore[return-value]
+
+    def among(self, params: Iterable[int]) -> set[int]:
+        """Return those of the parameters whose gradients are unreduced."""
+        return {
+            param for param in self._ever_added.intersection(params) if self.of(param) is not None
+        }
+
+    def added_already(self, total: Tensor) -> Tensor:
+        """Return zeros without memory, in place of a term that a kernel has added to this sum."""
+        if total.dtype not in self._zeros:
+            self._zeros[total.dtype] = total.new_zeros(())
+        return self._zeros[total.dtype].expand(total.shape)
+
+    def is_placeholder(self, term: Tensor) -> bool:
+        """Whether `added_already` has made this."""
+        zero = self._zeros.get(term.dtype)
+        return zero is not None and term.untyped_storage() is zero.untyped_storage()
+
+    def add(self, gradients: Mapping[int, Tensor]) -> None:
+        """Add a term to this rank's sum of each of these parameters."""
+        first: list[Pair] = []
+        later: list[Pair] = []
+        started = {}
+        for param, gradient in gradients.items():
+            earlier, dtype = self._params[param].grad, self._specs[param].grad_dtype
+            if isinstance(earlier, UnreducedGrad):
+                if earlier.local is not None:
+                    later.append((earlier.local, gradient))
+                    continue
+                earlier = earlier.reduced
+            total = gradient
+            if earlier is not None and not isinstance(earlier, DTensor):
+                # All ranks hold this whole, so it can go through the mean again.
+                total, earlier = earlier, None
+                later.append((total, gradient))
+            elif gradient.dtype != dtype or not _torch.is_sole_owner(gradient):
+                total = gradient.new_empty(gradient.shape, dtype=dtype)
+                first.append((total, gradient))
+            started[param] = total, earlier
+        accumulate(first, overwrite=True)
+        self._add_terms(later)
+        for param, (total, earlier) in started.items():
+            self._params[param].grad = UnreducedGrad.of(
+                self._specs[param].full_shape, total, earlier, self._flush
+            )
+        self.unannounced.update(started)
+        self._ever_added.update(started)
+        if totals := [total for total, _ in started.values()]:
+            # A unit's sums are reduced or dropped together.
+            nbytes = sum(total.nbytes for total in totals)
+            self._sums[totals[0].untyped_storage()] = nbytes
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the sums that exist."""
+        return sum(self._sums.values())
+
+    def expect(self, param: int) -> UnreducedGrad:
+        """Make the gradient unreduced, as it is on another rank. This rank's sum may be zero."""
+        master = self._params[param]
+        if self.of(param) is None:
+            spec = self._specs[param]
+            self.add({param: torch.zeros(spec.shape, dtype=spec.grad_dtype, device=master.device)})
+        self.unannounced.discard(param)
+        return cast(UnreducedGrad, master.grad)
+
+    def close(self, params: Iterable[int], last: Mapping[int, Tensor]) -> dict[int, UnreducedGrad]:
+        """Add the `last` terms to these parameters' sums, and return the completed sums."""
+        closed = {param: self.expect(param) for param in params}
+        terms = []
+        for param, unreduced in closed.items():
+            assert unreduced.local is not None
+            if param in last:
+                terms.append((unreduced.local, last[param]))
+            if unreduced.reduced is not None and not isinstance(unreduced.reduced, DTensor):
+                # On a rank that began to wait later, this is part of the sum.
+                unreduced.local.add_(unreduced.reduced)
+                unreduced.reduced = None
+        self._add_terms(terms)
+        return closed
+
+    def _add_terms(self, pairs: Iterable[Pair]) -> None:
+        accumulate(pair for pair in pairs if not self.is_placeholder(pair[1]))
 
 
 @dataclass
@@ -72,7 +272,7 @@ class Reducer:
         self.postponing = False
         # Parameters whose result autograd is to deliver, with what they have so far.
         self.for_autograd: dict[int, Tensor | None] = {}
-        # Those among them that `autograd.grad` asks for, on any rank.
+        # The parameters among those that `autograd.grad` asks for, on any rank.
         self.autograd_grad_params: set[int] = set()
         # Whether the running backward is a call of `autograd.grad`.
         self.in_autograd_grad = False
@@ -100,19 +300,40 @@ class Reducer:
             bucket = self.buckets.setdefault(unit, {})
             if param not in bucket or self.accumulator.is_placeholder(bucket[param]):
                 bucket[param] = gradient
-            # A gradient may be another op's too.
+            # Another op may read the same gradient tensor, which then must not change.
             elif _torch.is_sole_owner(bucket[param]):
                 bucket[param].add_(gradient)
             else:
                 bucket[param] = bucket[param] + gradient
 
-    def reduce(self, unit: int, algorithm: Algorithm) -> None:
-        """Start reducing the unit's bucket, together with the sums of earlier micro-steps."""
-        self._empty_bucket(unit, algorithm)
+    def reduce(self, unit: int, algorithm: Algorithm | None) -> None:
+        """Start reducing the unit's bucket, together with the sums of earlier micro-steps.
+
+        Without an `algorithm`, only the gradients that autograd is to deliver are reduced now.
+        """
+        gradients = self.buckets.pop(unit, None)
+        if not gradients:
+            return
+        if any(reduction.unit == unit for reduction in self._running):
+            self.wait()
+        ahead, own = self.requests_for(unit, gradients.keys(), self.unreduced_in(unit), algorithm)
+        if ahead is not None:
+            self._reduce(self._coordinator.take(ahead), {})
+            self.wait()
+        if own is not None:
+            if algorithm is None:
+                # Hooks need their gradients now, though the schedule has no wait for that.
+                self.wait()
+            now = {param: gradients.pop(param) for param in own.params if param in gradients}
+            self.started.append(sum(self._layout.specs[param].nbytes for param in own.params))
+            self._reduce(self._coordinator.take(own), now)
+        if gradients:
+            with _torch.outside_autograd():
+                self.accumulator.add(gradients)
 
     def accumulate(self, unit: int) -> None:
         """Add the unit's bucket to this rank's unreduced sums."""
-        self._empty_bucket(unit, None)
+        self.reduce(unit, None)
 
     def sum(self, unit: int) -> None:
         """Add the bucket's terms to the unreduced sums, and leave the bucket to its node.
@@ -181,21 +402,17 @@ class Reducer:
 
     def announce_unreduced(self) -> None:
         """Tell all ranks which gradients are postponed here, so that all see the same `None`s."""
-        if params := tuple(sorted(self.accumulator.unannounced)):
-            self.shadow(
-                self._coordinator.take(
-                    CollectiveRequest("announce_unreduced", self._communicator.model, params=params)
-                )
-            )
+        self._tell_all_ranks("announce_unreduced", self.accumulator.unannounced)
 
     def drop_zero_filled(self) -> None:
         """Reset to `None` the gradients to which every rank contributed only zeros."""
-        if params := tuple(sorted(self._zero_filled)):
-            self.shadow(
-                self._coordinator.take(
-                    CollectiveRequest("drop_zero_filled", self._communicator.model, params=params)
-                )
-            )
+        self._tell_all_ranks("drop_zero_filled", self._zero_filled)
+
+    def _tell_all_ranks(self, kind: Kind, params: Set[int]) -> None:
+        if params:
+            model = self._communicator.model
+            request = CollectiveRequest(kind, model, params=tuple(sorted(params)))
+            self.shadow(self._coordinator.take(request))
 
     def fills_grad_directly(self) -> bool:
         """Whether the running backward adds to `p.grad`, with no hook on any gradient."""
@@ -278,27 +495,6 @@ class Reducer:
             self._params[param].grad = None
             self._zero_filled.discard(param)
 
-    def _empty_bucket(self, unit: int, algorithm: Algorithm | None) -> None:
-        gradients = self.buckets.pop(unit, None)
-        if not gradients:
-            return
-        if any(reduction.unit == unit for reduction in self._running):
-            self.wait()
-        ahead, own = self.requests_for(unit, gradients.keys(), self.unreduced_in(unit), algorithm)
-        if ahead is not None:
-            self._reduce(self._coordinator.take(ahead), {})
-            self.wait()
-        if own is not None:
-            if algorithm is None:
-                # Hooks need their gradients now, though the schedule has no wait for that.
-                self.wait()
-            now = {param: gradients.pop(param) for param in own.params if param in gradients}
-            self.started.append(sum(self._layout.specs[param].nbytes for param in own.params))
-            self._reduce(self._coordinator.take(own), now)
-        if gradients:
-            with _torch.outside_autograd():
-                self.accumulator.add(gradients)
-
     def _request(
         self,
         unit: int,
@@ -326,17 +522,12 @@ class Reducer:
             gradients[param] = unreduced.local.to(specs[param].grad_dtype)
         if lacking := [param for param in request.params if param not in gradients]:
             nbytes = max(specs[param].nbytes for param in lacking)
-            zeros = torch.zeros(
-                nbytes, dtype=torch.uint8, device=self.pool.device
-            ).untyped_storage()
+            zeros = torch.zeros(nbytes, dtype=torch.uint8, device=self.pool.device)
+            storage, is_asked = zeros.untyped_storage(), request.kind == "reduce_for_autograd"
             for param in lacking:
-                gradients[param] = view(zeros, specs[param].dtype, 0, specs[param].shape)
-                if request.kind == "reduce_for_autograd" or any(
-                    _torch.gradient_hooks(self._params[param])
-                ):
-                    self.return_through_autograd(
-                        param, for_autograd_grad=request.kind == "reduce_for_autograd"
-                    )
+                gradients[param] = view(storage, specs[param].dtype, 0, specs[param].shape)
+                if is_asked or any(_torch.gradient_hooks(self._params[param])):
+                    self.return_through_autograd(param, for_autograd_grad=is_asked)
         return flushed
 
     def _reduce(self, request: CollectiveRequest, gradients: dict[int, Tensor]) -> None:
@@ -389,7 +580,7 @@ class Reducer:
         if unreduced is None and param in self.for_autograd:
             self.for_autograd[param] = gradient
         elif (still_unreduced := self.accumulator.of(param)) is not None:
-            # Other ranks sent this, and this rank's own sum waits on.
+            # Other ranks have sent this mean, and this rank's own sum stays postponed.
             still_unreduced.reduced = gradient
         else:
             master.grad = gradient
