@@ -16,11 +16,15 @@ import torch
 from torch import nn
 
 from zerograph.checkpoint import codec, folders, model_state, optimizer_state, reading, writing
-from zerograph.checkpoint.background import BackgroundSave
-from zerograph.checkpoint.collective import begin, failing_on_all_ranks, in_background
-from zerograph.checkpoint.description import describe
-from zerograph.checkpoint.limits import require_bounded
+from zerograph.checkpoint.codec import require_bounded
+from zerograph.checkpoint.collective import (
+    BackgroundSave,
+    begin,
+    failing_on_all_ranks,
+    in_background,
+)
 from zerograph.checkpoint.stored import Save, misfit
+from zerograph.checkpoint.tensor_files import describe
 from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import CheckpointError, ConfigError, ZerographError, bad_value

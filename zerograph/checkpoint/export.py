@@ -10,9 +10,16 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import reading
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
-from zerograph.checkpoint.description import Description, Piece, cut, describe, needs_its_own_method
 from zerograph.checkpoint.model_state import key_of, specs_of
-from zerograph.checkpoint.tensor_files import Kind, TensorFiles
+from zerograph.checkpoint.tensor_files import (
+    Description,
+    Kind,
+    Piece,
+    TensorFiles,
+    cut,
+    describe,
+    needs_its_own_method,
+)
 from zerograph.errors import CheckpointError
 from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.sharding.mesh import MeshDim

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.manifest import MANIFEST, Manifest, Seal, damaged, parsing
+from zerograph.checkpoint.folders import MANIFEST, Manifest, Seal, damaged, parsing
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import index_name
 from zerograph.sharding.boxes import Box, Extent, assemble, box_of

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from zerograph import _torch
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.manifest import Manifest, Seal
+from zerograph.checkpoint.folders import Manifest, Seal
 from zerograph.errors import CheckpointError
 from zerograph.offload import files
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.capture.modules import uninstalled
-from zerograph.checkpoint.description import Description, Piece
+from zerograph.checkpoint.tensor_files import Description, Piece
 from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.quantized.modules import named_codecs

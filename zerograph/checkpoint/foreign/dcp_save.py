@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import unpickling
 from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
 from zerograph.checkpoint.foreign.unpickling import FileTensor, LazyTensor
-from zerograph.checkpoint.manifest import damaged, parsing
 from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Box, Extent, assemble, box_of, overlap

@@ -26,6 +26,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import unpickling
 from zerograph.checkpoint.foreign.foreign_save import (
     ForeignSave,
@@ -34,7 +35,6 @@ from zerograph.checkpoint.foreign.foreign_save import (
     unwrapped_name,
 )
 from zerograph.checkpoint.foreign.unpickling import FileTensor, LazyTensor, Record
-from zerograph.checkpoint.manifest import damaged, parsing
 from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import misfit
 from zerograph.errors import CheckpointError

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.description import Description
+from zerograph.checkpoint.folders import parsing
 from zerograph.checkpoint.foreign import unpickling
 from zerograph.checkpoint.foreign.unpickling import LazyTensor
-from zerograph.checkpoint.manifest import parsing
 from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
 from zerograph.checkpoint.stored import Save, misfit
+from zerograph.checkpoint.tensor_files import Description
 from zerograph.errors import CheckpointError
 from zerograph.optim.update import is_elementwise
 from zerograph.sharding.boxes import Extent

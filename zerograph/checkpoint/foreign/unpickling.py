@@ -28,8 +28,8 @@ import torch
 from torch import Tensor
 
 from zerograph.checkpoint import folders
-from zerograph.checkpoint.limits import require_bounded
-from zerograph.checkpoint.manifest import damaged
+from zerograph.checkpoint.codec import require_bounded
+from zerograph.checkpoint.folders import damaged
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Extent, box_of, slices_of
 

@@ -10,9 +10,9 @@ import torch
 
 import zerograph
 from zerograph.checkpoint import codec, export, folders
+from zerograph.checkpoint.codec import require_bounded
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.foreign.deepspeed_save import COUNTERS, LATEST
-from zerograph.checkpoint.limits import require_bounded
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.lookup import zero_state_of
