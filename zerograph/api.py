@@ -17,8 +17,7 @@ from zerograph.analysis.assumptions import (
     DEFAULT_HOST_BANDWIDTH,
     read_assumptions,
 )
-from zerograph.analysis.explain import explain_pieces
-from zerograph.analysis.explanation import Explanation
+from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.coordination.uneven_data import with_repeats
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.lookup import unwrapped, zero_state_of

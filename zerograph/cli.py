@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -40,9 +40,8 @@ def _tokens(text: str) -> int:
     return count
 
 
-def _add_job_arguments(command: argparse.ArgumentParser) -> None:
+def _add_job_arguments(add: Callable[..., object]) -> None:
     """Add the model and the machine, which `schedule` and `plan` both take."""
-    add = command.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, or package.module:factory")
     add("--config", type=Path, metavar="FILE", help="a DeepSpeed config file (default: stage 3)")
     add("--world-size", type=_positive, required=True, metavar="N", help="the number of ranks")
@@ -70,11 +69,16 @@ def _add_job_arguments(command: argparse.ArgumentParser) -> None:
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="zerograph", description=zerograph.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=zerograph.__version__)
-    summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("schedule", help=summary, description=summary, allow_abbrev=False)
-    _add_job_arguments(command)
-    add = command.add_argument
+
+    def command(name: str, summary: str) -> Callable[..., object]:
+        """Add a command, and return the function that adds its arguments."""
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return own.add_argument
+
+    summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
+    add = command("schedule", summary)
+    _add_job_arguments(add)
     add(
         "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
     )
@@ -87,24 +91,19 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--formulas", action="store_true", help="add the formulas to the text")
     add("--after-pass", metavar="NAME", help="show the graph as this pass leaves it")
 
-    summary = "search the settings and the micro-batch for the fastest step that fits"
-    command = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
-    _add_job_arguments(command)
-    add = command.add_argument
+    add = command("plan", "search the settings and the micro-batch for the fastest step that fits")
+    _add_job_arguments(add)
     add("--tokens-per-step", type=_tokens, metavar="T", help="of all ranks together, such as 4M")
     add("--host-memory", metavar="SIZE", help="for a rank's offload (default: twice the device's)")
     add("--out", type=Path, metavar="FILE", help="write the best settings as a config file")
     add("--format", choices=("text", "json"), default="text")
 
-    summary = "print what a config file resolves to, and what becomes of each key"
-    command = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
-    add = command.add_argument
+    add = command("check", "print what a config file resolves to, and what becomes of each key")
     add("file", type=Path, metavar="FILE", help="a DeepSpeed config, as JSON, Hjson or YAML")
     add("--world-size", type=_positive, metavar="N", help="also work out the batch sizes")
     add("--format", choices=("text", "json"), default="text")
-    summary = "write a checkpoint's weights as safetensors, with no GPU or ranks"
-    command = commands.add_parser("export", help=summary, description=summary, allow_abbrev=False)
-    add = command.add_argument
+
+    add = command("export", "write a checkpoint's weights as safetensors, with no GPU or ranks")
     add(
         "checkpoint", type=Path, metavar="CHECKPOINT", help="the path that zerograph.save was given"
     )
@@ -113,8 +112,8 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--key", help="the entry to export from an FSDP2 checkpoint that has several models")
 
     summary = "run a command in which `import deepspeed` and the deepspeed launcher are zerograph's"
-    command = commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
-    command.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
+    add = command("run", summary)
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
     return parser.parse_args(words)
 
 

@@ -13,7 +13,7 @@ from tests import graphs
 from tests.graphs import BLOCKS, graph_of, planner_for
 from tests.ranks import slow
 from zerograph.analysis.assumptions import read_assumptions
-from zerograph.analysis.explain import explain_pieces
+from zerograph.analysis.explanation import explain_pieces
 from zerograph.sharding.footprint import ADAMW
 
 

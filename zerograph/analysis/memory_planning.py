@@ -16,12 +16,10 @@ import numpy as np
 
 from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.block_costs import Call, costs_of, with_options
-from zerograph.analysis.explain import explain_pieces
-from zerograph.analysis.explanation import Explanation
+from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.analysis.formulas import Point
-from zerograph.analysis.prediction import point_of
+from zerograph.analysis.prediction import point_of, step_seconds, time_step
 from zerograph.analysis.simulation import Event, simulate
-from zerograph.analysis.timing import step_seconds, time_step
 from zerograph.analysis.trace import Trace, Traces
 from zerograph.memory import choose
 from zerograph.memory.rates import Rates
