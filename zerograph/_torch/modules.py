@@ -1,6 +1,5 @@
 """The private interfaces of modules: their tables, hooks and classes."""
 
-import collections
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -34,13 +33,6 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def own_modules(module: nn.Module) -> dict[str, Any]:
     """The module's live table of children, repeated ones included."""
     return module._modules
-
-
-def hide_hooks(module: nn.Module, keep: Callable[[Any], bool]) -> None:
-    """Give the module new tables with fewer hooks. The caller has its `vars`, to put them back."""
-    for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
-        hooks = vars(module)[name].items()
-        vars(module)[name] = collections.OrderedDict(pair for pair in hooks if keep(pair[1]))
 
 
 def reset_method(module: nn.Module) -> Callable[[], None] | None:

@@ -12,9 +12,8 @@ from zerograph.config import Config
 from zerograph.schedule.nodes import Formula
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT, WEIGHT_FORMAT, BackendTraits
 from zerograph.sharding.footprint import OptimizerFootprint
-from zerograph.sharding.layout import Layout, ParamSpec, picked_columns
+from zerograph.sharding.layout import Layout, ParamSpec, Tier, picked_columns
 from zerograph.sharding.mesh import MeshDim
-from zerograph.sharding.placement import Tier
 
 RANKS, BATCH, SEQUENCE = sympy.symbols("N B S", positive=True, integer=True)
 BANDWIDTH, FLOP_RATE, HOST_BANDWIDTH, DISK_BANDWIDTH = sympy.symbols("W F H D", positive=True)

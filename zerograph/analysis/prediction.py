@@ -33,8 +33,7 @@ from zerograph.schedule.nodes import (
     WaitReductions,
     WaitReload,
 )
-from zerograph.sharding.layout import Layout
-from zerograph.sharding.placement import Tier
+from zerograph.sharding.layout import Layout, Tier
 
 _WAITS_FOR = {Wait.op: AllGather.op, WaitReductions.op: ReduceScatter.op, WaitReload.op: Reload.op}
 TRANSFERS = AllGather.op, ReduceScatter.op

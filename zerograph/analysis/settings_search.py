@@ -13,7 +13,7 @@ from zerograph.analysis.memory_planning import MemoryPlanner, Step
 from zerograph.analysis.trace import Traces
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
-from zerograph.sharding.placement import Tier
+from zerograph.sharding.layout import Tier
 
 _LARGEST_MICRO_BATCH = 128
 _MOST_RANKS = 1 << 14

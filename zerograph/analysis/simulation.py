@@ -41,9 +41,8 @@ from zerograph.schedule.order import ExecutionOrder
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import BackendTraits, gather_buffers
 from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
-from zerograph.sharding.layout import Layout
+from zerograph.sharding.layout import Layout, Tier
 from zerograph.sharding.mesh import Algorithm
-from zerograph.sharding.placement import Tier
 from zerograph.sharding.portions import STAGED
 
 

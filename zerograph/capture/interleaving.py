@@ -37,16 +37,21 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
-from zerograph.capture.module_attributes import Change, ModuleAttributes, Place, is_same
-from zerograph.capture.module_tensors import (
+from zerograph.capture.micro_batch_state import (
     MOST_COPIED_ELEMENTS,
+    Change,
+    Generators,
+    ModuleAttributes,
+    Place,
+    Stream,
     TensorWatch,
+    is_same,
+    is_same_stream,
     may_edit_buffers,
     running_statistics,
     tensors_of,
 )
 from zerograph.capture.modules import module_state_of
-from zerograph.capture.random_streams import Generators, Stream, is_same_stream
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError
 from zerograph.forward_context import ForwardContext

@@ -22,8 +22,7 @@ from zerograph.optim.optimizer import Optimizer
 from zerograph.optim.sharded_update import zeros
 from zerograph.optim.torch_update import TorchUpdate
 from zerograph.optim.update import is_elementwise
-from zerograph.sharding.layout import ParamSpec
-from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.layout import ON_DEVICE, ParamSpec
 from zerograph.state import ShardedParam, ZeroState, lookup
 
 # How an optimizer computes, which is up to the job that loads.

@@ -4,27 +4,25 @@ import argparse
 import contextlib
 import dataclasses
 import math
-import pkgutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import nn
 
-from zerograph import _torch
 from zerograph.analysis.assumptions import Assumptions, read_assumptions
 from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.analysis.formulas import BATCH, SEQUENCE
 from zerograph.analysis.memory_planning import MemoryPlanner
-from zerograph.analysis.trace import Example, Traces, capture
+from zerograph.analysis.trace import Traces, capture
+from zerograph.commands import model_sources
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
-from zerograph.hf import meta_models, parallel_plans
-from zerograph.hf.tracing import as_in_training
+from zerograph.hf import parallel_plans
+from zerograph.hf.meta_models import as_in_training
 from zerograph.init import preflight
 from zerograph.memory.budget import auto_budget
 from zerograph.memory.device import SHARE_OF_FREE
@@ -33,7 +31,6 @@ from zerograph.memory.rates import GPUS, Gpu
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
-from zerograph.quantized.modules import pack_model
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
 
@@ -91,7 +88,7 @@ def traces_of(
 ) -> Iterator[Traces]:
     """Build the model as training under this config would run it. Trace it inside the block."""
     with warnings.catch_warnings(action="ignore"):
-        model, example = build_model(
+        model, example = model_sources.build_model(
             arguments.model,
             batch,
             arguments.seq,
@@ -156,91 +153,3 @@ def describe(source: str, given: Assumptions) -> str:
     return ", ".join(
         [name_of(source), *(f"{labels[symbol]} {n:,}" for symbol, n in given.sizes.items())]
     )
-
-
-DEFAULT_BATCH = 1
-DEFAULT_SEQUENCE = 2048
-
-
-def build_model(
-    source: str,
-    batch: int | None,
-    sequence: int | None,
-    checkpointing: bool,
-    lora: int | None = None,
-    in_4_bits: bool = False,
-) -> tuple[nn.Module, Example]:
-    """Build a Hugging Face name or folder, or `package.module:factory`, on the meta device."""
-    if ":" in source and not Path(source).exists():
-        model, example = _from_factory(source, batch, sequence)
-    else:
-        model, example = _from_hub(source, batch or DEFAULT_BATCH, sequence)
-    if checkpointing:
-        meta_models.enable_checkpointing(model)
-    meta_models.quantize(model, always=in_4_bits)
-    model = model if lora is None else meta_models.with_adapters(model, lora)
-    pack_model(model, torch.device("cpu"), None)
-    return model, example
-
-
-def _from_hub(source: str, batch: int, sequence: int | None) -> tuple[nn.Module, Example]:
-    model = meta_models.build(source)
-    inputs, usual = meta_models.example_inputs(model, source, DEFAULT_SEQUENCE)
-    sizes = {BATCH: batch} if usual is None else {BATCH: batch, SEQUENCE: sequence or usual}
-    return model, Example(sizes, lambda given: inputs(*(given[symbol] for symbol in sizes)))
-
-
-def _from_factory(name: str, batch: int | None, sequence: int | None) -> tuple[nn.Module, Example]:
-    try:
-        factory = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import '{name}': {error}. Check the name.") from None
-
-    # Each parameter goes to the meta device as it is registered, before anything fills it.
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if type(parameter) is nn.Parameter and not parameter.is_meta:
-            empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-            vars(empty).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, empty)
-
-    try:
-        with register_module_parameter_registration_hook(to_meta):
-            made = factory()
-    except RuntimeError as error:
-        if "meta" not in str(error).lower():
-            raise
-        # It reads its weights, or moves them to a device, so it must have real ones.
-        made = factory()
-    if not (isinstance(made, tuple | list) and len(made) > 1 and isinstance(made[0], nn.Module)):
-        raise ConfigError(f"'{name}' must return a model and its example inputs.")
-    model, given = made[0], made[1] if len(made) == 2 else tuple(made[1:])
-    if len(made) == 3 and isinstance(made[1], tuple | list) and isinstance(made[2], Mapping):
-        inputs = tuple(made[1]), dict(made[2])
-    elif isinstance(given, Mapping):
-        inputs = (), dict(given)
-    else:
-        inputs = tuple(given) if isinstance(given, tuple | list) else (given,), {}
-    return model, _resizable(inputs, {BATCH: batch, SEQUENCE: sequence})
-
-
-def _resizable(inputs: Any, asked: Mapping[Any, int | None]) -> Example:
-    """Make example inputs resizable. The first tensor's dimensions give batch and sequence."""
-    tensors = [t for t in _torch.tree_leaves(inputs) if isinstance(t, Tensor) and t.dim()]
-    found = {BATCH: tensors[0].shape[0]} if tensors else {}
-    if tensors and tensors[0].dim() == (3 if tensors[0].is_floating_point() else 2):
-        found[SEQUENCE] = tensors[0].shape[1]
-    if asked[SEQUENCE] and SEQUENCE not in found:
-        raise ConfigError("The example inputs have no sequence dimension. Leave out --seq.")
-
-    def make(sizes: Mapping[Any, Any]) -> Any:
-        def resize(tensor: Tensor) -> Tensor:
-            shape = list(tensor.shape)
-            for dimension, symbol in enumerate(found):
-                if shape[dimension : dimension + 1] != [found[symbol]]:
-                    break
-                shape[dimension] = sizes[symbol]
-            return torch.empty(shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
-
-        return _torch.tree_map_only(Tensor, resize, inputs)
-
-    return Example({symbol: asked[symbol] or size for symbol, size in found.items()}, make)

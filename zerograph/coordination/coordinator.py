@@ -45,7 +45,7 @@ from zerograph.errors import OffloadError, RankMismatchError, ZerographError
 
 
 class Participant(Protocol):
-    """What the coordinator needs of each model in the process group."""
+    """What the coordinator and the `GroupState` need of each model's runtime."""
 
     def shadow(self, request: CollectiveRequest) -> None:
         """Take part in a collective that only other ranks need."""
@@ -58,6 +58,28 @@ class Participant(Protocol):
 
     def drop_gradients(self) -> None:
         """Forget all gradients."""
+
+    @property
+    def is_postponing(self) -> bool:
+        """Whether the running backward was told that more micro-steps follow."""
+
+    def end_backward(self) -> None:
+        """Send the remaining gradients, and release the gathered units."""
+
+    def abandon_backward(self) -> None:
+        """Forget the gradients of a backward that raised."""
+
+    def drop_zero_filled(self) -> None:
+        """Reset to `None` the gradients to which every rank contributed only zeros."""
+
+    def deliver_leftovers(self) -> None:
+        """Run the gradient hooks of parameters that only other ranks' backwards reached."""
+
+    def record_barrier(self) -> None:
+        """Record that all ranks are at the same point of the script."""
+
+    def note_gradients(self) -> None:
+        """Record that all ranks have ended a backward, with complete gradients."""
 
 
 class Coordinator:

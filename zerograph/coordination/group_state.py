@@ -4,7 +4,6 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
 
 import torch.distributed as dist
 
@@ -29,32 +28,6 @@ def group_state_of(group: dist.ProcessGroup, timeout: float) -> "GroupState":
         known = GroupState(Coordinator(dist.get_process_group_ranks(group), channel))
         _of_group[group] = known
     return known
-
-
-class Model(Participant, Protocol):
-    """What the end of a backward needs of each model's runtime."""
-
-    @property
-    def is_postponing(self) -> bool:
-        """Whether the running backward was told that more micro-steps follow."""
-
-    def end_backward(self) -> None:
-        """Send the remaining gradients, and release the gathered units."""
-
-    def abandon_backward(self) -> None:
-        """Forget the gradients of a backward that raised."""
-
-    def drop_zero_filled(self) -> None:
-        """Reset to `None` the gradients to which every rank contributed only zeros."""
-
-    def deliver_leftovers(self) -> None:
-        """Run the gradient hooks of parameters that only other ranks' backwards reached."""
-
-    def record_barrier(self) -> None:
-        """Record that all ranks are at the same point of the script."""
-
-    def note_gradients(self) -> None:
-        """Record that all ranks have ended a backward, with complete gradients."""
 
 
 class _Backward:
@@ -262,5 +235,5 @@ class GroupState:
             for model in self._models():
                 model.drop_gradients()
 
-    def _models(self) -> list[Model]:
+    def _models(self) -> list[Participant]:
         return list(self.coordinator.models.values())

@@ -21,8 +21,7 @@ from zerograph.config.reader import ConfigLike
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
-from zerograph.hf.by_layer import from_all_ranks
-from zerograph.hf.script_code import script_callbacks
+from zerograph.hf.by_layer import from_all_ranks, script_callbacks
 from zerograph.init.compile import compile_around
 from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config

@@ -14,8 +14,7 @@ from zerograph.config import Config
 from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.offload import files
 from zerograph.offload.copy_engine import CopyEngine
-from zerograph.sharding.layout import Layout, ParamSpec
-from zerograph.sharding.placement import Tier
+from zerograph.sharding.layout import Layout, ParamSpec, Tier
 
 
 def folder_of(config: Config, *, masters: bool) -> files.Folder:

@@ -16,7 +16,7 @@ from zerograph.optim.torch_update import TorchUpdate
 from zerograph.optim.update import Update, members_of, parameters_of
 from zerograph.optim.zenflow import ZenFlowUpdate
 from zerograph.sharding.footprint import OptimizerFootprint
-from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.layout import ON_DEVICE
 from zerograph.state import ZeroState, lookup
 
 # The first that replaces an optimizer's class is its update.

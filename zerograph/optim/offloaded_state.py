@@ -13,7 +13,7 @@ from zerograph import _torch
 from zerograph.offload import files, storage_tiers
 from zerograph.optim import zenflow_columns
 from zerograph.optim.update import is_elementwise
-from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.layout import ON_DEVICE
 from zerograph.state import ZeroState
 
 

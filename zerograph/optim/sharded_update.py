@@ -29,9 +29,8 @@ from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.optim.torch_update import Closure, TorchUpdate
 from zerograph.optim.update import Member, parameters_of, twin_of
 from zerograph.sharding.footprint import OptimizerFootprint
-from zerograph.sharding.layout import ParamSpec
+from zerograph.sharding.layout import ON_DEVICE, ParamSpec
 from zerograph.sharding.mesh import MeshDim
-from zerograph.sharding.placement import ON_DEVICE
 from zerograph.state import ShardedParam, lookup
 from zerograph.tensors.sharded_tensor import ShardedTensor
 

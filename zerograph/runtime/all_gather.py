@@ -25,9 +25,8 @@ from zerograph.offload.copy_engine import CopyEngine, WaitFunction
 from zerograph.runtime.dirty_tracking import DirtyTracker
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import WEIGHT_FORMAT
-from zerograph.sharding.layout import Layout, Unit
+from zerograph.sharding.layout import ON_DEVICE, Layout, Unit
 from zerograph.sharding.mesh import Algorithm
-from zerograph.sharding.placement import ON_DEVICE
 
 
 @dataclass

@@ -22,8 +22,7 @@ from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
 from zerograph.offload import storage_tiers
 from zerograph.runtime.reduce_scatter import Reducer
-from zerograph.sharding.layout import Layout
-from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.layout import ON_DEVICE, Layout
 
 PARAM_IDS_PER_MODEL = 1 << 24
 

@@ -22,8 +22,7 @@ from zerograph.schedule.nodes import (
     WaitReload,
 )
 from zerograph.schedule.plan import GradientTally, widening
-from zerograph.sharding.layout import Layout
-from zerograph.sharding.placement import ON_DEVICE
+from zerograph.sharding.layout import ON_DEVICE, Layout
 from zerograph.sharding.portions import STAGED
 
 

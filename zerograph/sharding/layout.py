@@ -1,4 +1,4 @@
-"""Where each parameter lies: its unit, its place in that unit's buffer, and each rank's shard.
+"""Where each parameter lies: its unit, its place in that unit's buffer, its shards and their tier.
 
 The layout follows from the model, the config and the world size alone, so all ranks agree on it.
 """
@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -17,8 +17,44 @@ from zerograph.config import DTYPES, Config
 from zerograph.sharding.boxes import Box
 from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
 from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, ModelParallel
-from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement, choose_placements
 from zerograph.sharding.units import CODECS_MARK, Use, find_experts, find_uses
+
+Tier = Literal["device", "cpu", "nvme"]
+
+
+class OffloadPlacement(NamedTuple):
+    """The storage tiers of one parameter. Its update runs where its gradient is."""
+
+    master: Tier = "device"
+    gradient: Tier = "device"
+    state: Tier = "device"
+    mirrored: bool = False  # whether the device keeps this rank's rows in the compute dtype
+
+
+ON_DEVICE = OffloadPlacement()
+
+
+def choose_placements(
+    config: Config, sizes: Sequence[int], trained: Sequence[bool]
+) -> list[OffloadPlacement]:
+    """Place parameters of these sizes, in model order. Those of size 0 stay on the device."""
+    master: Tier = (config.stage == 3 and config.offload_param) or "device"
+    state: Tier = (config.stage > 0 and config.offload_optimizer) or "device"
+    moved = OffloadPlacement(master, "device", state)
+    if state != "device" and config.offload_update == "host" and not config.zenflow:
+        stays = master == "device"
+        moved = OffloadPlacement(
+            "cpu" if stays else master, "cpu", state, stays and config.stage == 3
+        )
+
+    left = config.offload_ratio * sum(s for s, trains in zip(sizes, trained, strict=True) if trains)
+    placements = []
+    for size, trains in zip(sizes, trained, strict=True):
+        moves = trains and size <= 2 * left
+        left -= size * moves
+        placements.append(ON_DEVICE if not size else moved if moves else OffloadPlacement(master))
+    return placements
+
 
 # Generated kernels assume aligned inputs, and NCCL is fastest on them.
 _ALIGNMENT = 256

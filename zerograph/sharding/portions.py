@@ -3,8 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from zerograph.sharding.layout import Layout
-from zerograph.sharding.placement import ON_DEVICE, OffloadPlacement
+from zerograph.sharding.layout import ON_DEVICE, Layout, OffloadPlacement
 
 # One is read, one is updated, and one is written.
 STAGED = 3
