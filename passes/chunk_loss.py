@@ -22,7 +22,7 @@ from zerograph.passes import ir
 from zerograph.passes.loss_op import summed_loss
 from zerograph.passes.markers import READ
 
-# Below these, the logits are no large part of a step's memory.
+# With fewer classes or logits than these, the logits are no large part of a step's memory.
 FEWEST_CLASSES, FEWEST_LOGITS = 256, 1 << 19
 
 _CASTS = "float", "to", "type_as", "contiguous", "clone"
@@ -172,7 +172,7 @@ class Loss(NamedTuple):
     """A call of `cross_entropy` that can be computed in chunks."""
 
     logits: Logits
-    dtype: torch.dtype  # of the logits as the call got them
+    dtype: torch.dtype  # the logits' dtype, as the call got them
     target: Any
     ignore_index: int
     reduction: str
@@ -241,8 +241,8 @@ class Head(NamedTuple):
     """How one of a graph's results follows from the head's input, which is returned for it."""
 
     result: int
-    handles: tuple[int, ...]  # the positions of the weight's and the bias's among the inputs
-    dtypes: tuple[torch.dtype, torch.dtype]  # of the product, and of the result
+    handles: tuple[int, ...]  # where the weight's and the bias's handles are among the inputs
+    dtypes: tuple[torch.dtype, torch.dtype]  # the product's dtype, and the result's
     steps: tuple[Step, ...]
     numel: int | torch.SymInt
 

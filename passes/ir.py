@@ -24,7 +24,7 @@ PARAMETER_FIELDS = "weights", "gradients", "absorbs"
 # The key in `meta` under which an op of ours has the operator that it runs, with fake arguments.
 WRAPPED_CALL = "zerograph_wrapped_call"
 
-# The hub's builds of flash-attn have these words in their namespaces only.
+# Words in the names of attention ops. The hub's builds of flash-attn have them in their namespaces.
 _ATTENTION = "scaled_dot_product", "flash_attention", "flash_attn", "flex_attention"
 _PRODUCTS = (
     *("mm", "addmm", "bmm", "baddbmm", "convolution", "quantized_linear"),
@@ -70,7 +70,6 @@ def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
 
 
 def field(node: fx.Node, name: str) -> Any:
-    """A field of a schedule node."""
     return node.kwargs[name]
 
 

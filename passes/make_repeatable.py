@@ -37,7 +37,7 @@ class _Call(NamedTuple):
         return [results] if isinstance(results, Tensor) else list(results)
 
 
-# By their descriptions, which are equal in every process, as Inductor's cache needs them to be.
+# The wrapped calls, by descriptions that are equal in every process, as Inductor's cache needs.
 _calls: dict[str, _Call] = {}
 
 

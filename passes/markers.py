@@ -77,7 +77,6 @@ def add_term(marker: fx.Node, term: Any) -> None:
 
 
 def handle_positions(graph: fx.Graph) -> list[int]:
-    """Which of the graph's inputs are handles."""
     return [
         position
         for position, node in enumerate(graph.find_nodes(op="placeholder"))

@@ -80,7 +80,7 @@ def explain(
 
     Args:
         model: A compiled model.
-        micro_steps: In the step to predict. All but the last run under `no_sync`.
+        micro_steps: How many the predicted step has. All but the last run under `no_sync`.
         bandwidth: What a rank sends, in bytes a second or as `"400Gbit/s"`.
         flops: What a rank computes in a second.
         device_memory: What the predicted peak should fit into.

@@ -156,7 +156,7 @@ class ThreadState(NamedTuple):
     grad_modes: tuple[bool, bool]
     autocast: dict[str, tuple[bool, torch.dtype]]
     caches_casts: bool
-    stacks: tuple[list[Any], ...]  # of saved-tensor hooks, function modes and dispatch modes
+    stacks: tuple[list[Any], ...]  # the saved-tensor hooks, function modes and dispatch modes
 
 
 def take_thread_state(devices: Iterable[str]) -> ThreadState:

@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize, stateless
 
 
 def has_global_module_hooks() -> bool:
-    """Whether a hook is registered on all modules."""
     return bool(nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
 
 
@@ -21,7 +20,6 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def set_own_parameters(module: nn.Module, table: dict[str, Any]) -> None:
-    """Give the module another table of parameters."""
     vars(module)["_parameters"] = table
 
 
@@ -72,7 +70,7 @@ def forward_hooks(module: nn.Module) -> list[Any]:
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's own table of them."""
+    """The module's live table of forward pre-hooks."""
     return module._forward_pre_hooks
 
 

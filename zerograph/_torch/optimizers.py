@@ -25,7 +25,6 @@ def muon_rate_factor(group: Mapping[str, Any], rows: int, columns: int) -> float
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether this optimizer has hooks of its own around its step."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 

@@ -20,7 +20,7 @@ class Assumptions:
     """The machine's rates, and the step's sizes.
 
     Attributes:
-        inter_node_bandwidth: That of a rank's link to other nodes, if it is a limit of its own.
+        inter_node_bandwidth: The rate of a rank's link to other nodes, if that is a further limit.
         latency: The seconds that a collective takes beyond its bytes.
         transfers_use_cores: Whether a transfer takes its time at `bandwidth` from the compute, as
             on CPUs whose cores all compute.

@@ -57,8 +57,8 @@ class Sent(NamedTuple):
     """The bytes that a rank sends.
 
     Attributes:
-        far: Those that are for ranks on other nodes.
-        crossing: Those that pass its own link to other nodes. NCCL's rings carry each byte into a
+        far: The bytes that are for ranks on other nodes.
+        crossing: The bytes on its own link to other nodes. NCCL's rings carry each byte into a
             node once, and spread that over the links of the node's ranks.
     """
 
@@ -132,7 +132,6 @@ def update_bytes(layout: Layout, traits: BackendTraits, footprint: OptimizerFoot
 
 
 def secondary_bytes(layout: Layout) -> int:
-    """Return the bytes of hpZ's secondary shards."""
     return sum(
         u.nbytes // u.sharding.secondary_group.size
         for u in layout.units

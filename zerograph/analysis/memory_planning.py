@@ -59,10 +59,9 @@ class MemoryPlanner:
     """Plans the steps of one model and layout inside a limit.
 
     Args:
-        planner: The model's, which stays as it is.
-        traces: The model's.
+        planner: The model's planner, which stays as it is.
         limit: The bytes that a rank may take on its device.
-        host_room: Those that it may pin on the host for activations.
+        host_room: The bytes that it may pin on the host for activations.
     """
 
     def __init__(self, planner: Planner, traces: Traces, limit: int, host_room: float) -> None:
@@ -85,7 +84,7 @@ class MemoryPlanner:
         return self._plan(given, size) or alone
 
     def fits(self, given: Assumptions) -> bool:
-        """Whether any plan does."""
+        """Whether any plan stays inside the limit."""
         is_roomy = self._predict(given, _Trial(self._plain)).peak <= self._spendable
         return is_roomy or self.minimum(given) <= self._limit
 

@@ -57,7 +57,7 @@ class Timing:
     compute: float
     communication: float
     copies: float
-    formula: Formula  # of the step's time, for as long as the critical path stays the same
+    formula: Formula  # the step's time, for as long as the critical path stays the same
 
     @property
     def exposed(self) -> float:
@@ -107,7 +107,6 @@ def time_step(events: Sequence[Event], point: Point, given: Assumptions) -> Timi
 
 
 def step_seconds(events: Sequence[Event], point: Point, given: Assumptions) -> float:
-    """Return the step's time alone."""
     return _length(_run(events, point, given)[1], events)
 
 

@@ -56,7 +56,7 @@ class Search:
     Attributes:
         planner_for: Lays the model out with these settings on so many ranks.
         limit: The bytes that a rank may take on its device.
-        host_limit: Those that it may offload.
+        host_limit: The bytes that it may offload.
     """
 
     traces: Traces

@@ -61,7 +61,7 @@ class Job:
     buffer_bytes: int = 0
     update: UpdateSchedule = field(default_factory=UpdateSchedule)
     group_size: int = 1  # how many micro-batches pass each block together
-    repeats: int = 1  # for how many of those each piece stands
+    repeats: int = 1  # for how many micro-batches each piece stands
 
     @property
     def plan(self) -> Plan:
@@ -87,14 +87,14 @@ class Event:
     unit: int | None = None
     params: tuple[int, ...] = ()
     sent: Formula = 0
-    far: Formula = 0  # what of that leaves the node
+    far: Formula = 0  # the sent bytes that leave the node
     crossing: Formula = 0  # this rank's share of what its node sends to others
     via: str = ""
     flops: Formula = 0
-    recomputed: Formula | None = None  # what of that repeats the forward, if any op does
-    what: str = ""  # that a copy moves
-    moved: Formula = 0  # to or from the host
-    disk: Formula = 0  # read or written
+    recomputed: Formula | None = None  # the FLOPs that repeat the forward, if any op does
+    what: str = ""  # the kind of tensor that a copy moves
+    moved: Formula = 0  # the bytes copied to or from the host
+    disk: Formula = 0  # the bytes read from or written to NVMe
     hidden: bool = False  # whether it runs beside the next step
     memory: Mapping[str, int] = field(default_factory=dict)
 
@@ -253,7 +253,7 @@ def _computes_of(graph: Segments) -> tuple[list[Compute], tuple[int, ...]]:
 
 class _Reduction(NamedTuple):
     unit: int
-    dtypes: Mapping[int, torch.dtype]  # of each parameter's gradient
+    dtypes: Mapping[int, torch.dtype]  # each parameter's gradient dtype
     buffers: list[int]
     held: int  # the bytes of gradients that it reads
 
@@ -269,7 +269,7 @@ class _Gradients:
         # The parameters with a sharded gradient, and those with an unreduced sum.
         self.reduced: set[int] = set()
         self._unreduced: set[int] = set()
-        # Those whose terms in the buckets have been added to their sums.
+        # The parameters whose terms in the buckets have been added to their sums.
         self._summed: set[int] = set()
         self._running: list[_Reduction] = []
         # The parameters of the latest reduction, and those among them that had a gradient before.
@@ -437,7 +437,7 @@ class _Weights:
 
 
 class Copies:
-    """Notes the events of one rank."""
+    """Notes the events of one rank's copies between the device, the host and NVMe."""
 
     def __init__(self, job: "Job", tracker: MemoryTracker, note: Callable[..., None]) -> None:
         self._job, self._specs, self._tracker, self._note = job, job.layout.specs, tracker, note
@@ -477,7 +477,7 @@ class Copies:
             if len(self._leaving) > LEAVING:
                 self._tracker.add("activations", self._leaving.popleft(), times=-1)
         elif isinstance(node, Reload) and self._leaving:
-            # They have not left yet.
+            # These activations have not left the device yet.
             self._tracker.add("activations", moved - self._leaving.pop())
             moved = 0
         elif isinstance(node, Reload):

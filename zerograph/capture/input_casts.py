@@ -32,7 +32,7 @@ _PRODUCTS = (
 )
 # A norm takes its input in the dtype of its weights or statistics.
 _NORMS = "layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"
-# These write into their first operand or a copy of it, and want their source in its dtype.
+# These ops write into their first operand or a copy of it, and want their source in its dtype.
 _WRITES = tuple(
     f"{name}{suffix}"
     for name in (
@@ -41,7 +41,7 @@ _WRITES = tuple(
     )
     for suffix in ("", "_")
 )
-# torch lacks type promotion for these.
+# torch lacks type promotion for these ops.
 _PROMOTED = (
     *("huber_loss", "binary_cross_entropy", "cross_entropy", "nll_loss"),
     *("lerp", "cdist", "cross", "linalg_cross", "grid_sample"),

@@ -64,8 +64,8 @@ class _Habits:
 
     Attributes:
         is_known: Whether a micro-batch has run alone to show that, or need not.
-        edited: The name of one that they edit in place.
-        read_by_address: The ids of those that some kernel reads in a way that may be a write.
+        edited: The name of a buffer that they edit in place.
+        read_by_address: The ids of buffers that some kernel reads in a way that may be a write.
     """
 
     is_known: bool

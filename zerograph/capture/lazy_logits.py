@@ -30,7 +30,7 @@ _WITHOUT_VALUES = (
     *("size", "dim", "numel", "is_floating_point", "element_size", "__len__"),
     *("float", "retain_grad"),
 )
-# These must get the promise itself, which is where its gradient arrives.
+# These functions must get the promise itself, which is where its gradient arrives.
 _AUTOGRAD = "register_hook", "grad", "backward"
 
 
@@ -77,7 +77,7 @@ class _Recipe(NamedTuple):
 
     head: Head
     params: list[ShardedParam]
-    checksum: Tensor  # of the weights as that forward used them
+    checksum: Tensor  # the weights' checksum, as that forward used them
 
     def weights(self, kept: list[Tensor] | None = None) -> list[Tensor]:
         """Return the weights of the forward in the product's dtype, or raise if they are gone."""

@@ -22,8 +22,8 @@ from zerograph.runtime.eager import user_hooks_saved_tensors
 class _Followed(NamedTuple):
     logits: chunk_loss.Logits
     summed_loss: Callable[..., Tensor] | None = None  # if a captured graph has read the weight
-    versions: tuple[int, ...] = ()  # of the head's operands
-    # One for each tensor from the head's result to this one, with the number of its steps.
+    versions: tuple[int, ...] = ()  # the version counters of the head's operands
+    # A watch for each tensor from the head's result to this one, with the number of its steps.
     watches: tuple[tuple[HookWatch, int], ...] = ()
 
 

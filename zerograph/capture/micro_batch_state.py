@@ -263,7 +263,6 @@ class Generators:
         self._members = [_adapt(each) for each in distinct if type(each) is not random.SystemRandom]
 
     def current(self) -> Stream:
-        """Return the generators' states."""
         return [member.get_state() for member in self._members]
 
     def swap(self, stream: Stream | None) -> Stream | None:

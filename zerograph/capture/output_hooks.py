@@ -71,9 +71,9 @@ def reroutable(
     """Return losses whose gradients go through `sources` if a watched tensor gets a hook.
 
     Args:
-        losses: As they were computed, past the sources.
+        losses: The losses as they were computed, whose gradients bypass the sources.
         sources: The tensors of which they are functions.
-        watches: Those of the tensors that the losses' gradients pass by.
+        watches: The watches on the tensors that the losses' gradients pass by.
         values: Returns the values of the sources, with `None` for those that are gone.
         plain_losses: Computes the losses from those values.
     """

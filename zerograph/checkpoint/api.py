@@ -123,8 +123,8 @@ def load(
         path: What `save` was given, or one of the saves in it. Or a checkpoint of DeepSpeed's or
             FSDP2's, whose `extra` is all that it has beside the model and the optimizer.
         model: A compiled model.
-        optimizer: With the same parameters in the same groups.
-        scheduler: Of the same class.
+        optimizer: An optimizer with the saved one's parameters, in the same groups.
+        scheduler: A scheduler of the saved one's class.
         strict: Whether the model and the checkpoint must have the same names.
         random_state: Whether torch's, NumPy's and Python's generators are restored.
         keys: Which entries to load from an FSDP2 checkpoint that has several models, optimizers or

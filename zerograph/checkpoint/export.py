@@ -37,8 +37,8 @@ def export(
 
     Args:
         model: A compiled model.
-        folder: Where to.
-        dtype: For the floating parameters. By default the masters'.
+        folder: The folder to write.
+        dtype: The dtype of the floating parameters. By default it is the masters'.
     """
     zero_state = zero_state_of(model, provisional=True)
     model, folder = unwrapped(model), Path(folder).expanduser()

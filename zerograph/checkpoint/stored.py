@@ -17,7 +17,6 @@ class Save(ABC):
     """A complete save, open for reading. Call `verify`, then `fit`, and then read.
 
     Attributes:
-        folder: Where it lies.
         parts: What each rank wrote beside its tensors, as in our format's `rank-R.json`.
     """
 

@@ -26,8 +26,8 @@ Piece = tuple[str, Geometry | None]  # a tensor in the files, as all of the mode
 class Description(NamedTuple):
     """An export's files and names as plain data, so that a checkpoint can store them."""
 
-    stem: str  # of the files of tensors
-    files: dict[str, str]  # the others, with their text
+    stem: str  # the start of the tensor files' names
+    files: dict[str, str]  # the other files, with their text
     only: dict[str, str] | None  # the names to write, each with what it is to be called
     left_out: list[str]
     # The tensors that a library stores otherwise, with the name and the place of each piece.
@@ -42,7 +42,6 @@ class Description(NamedTuple):
 
 
 def cut(whole: Tensor, geometry: Geometry | None) -> Tensor:
-    """Return a piece of a tensor."""
     if geometry is None:
         return whole
     shape, strides, offset = geometry

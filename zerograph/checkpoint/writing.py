@@ -43,8 +43,8 @@ class Part:
     """The tensors and plain data that one rank writes.
 
     Attributes:
-        rank: Among all ranks of the model.
-        data_parallel_rank: In its data-parallel group.
+        rank: The writer's position among all ranks of the model.
+        data_parallel_rank: Its position in its data-parallel group.
         is_in_first_group: Whether that group writes what tensor parallelism replicates.
     """
 

@@ -23,9 +23,9 @@ class Sharder:
     """Converts between one model's whole tensors and their shards.
 
     Attributes:
-        communicator: The data-parallel group's.
-        all_ranks: That of all ranks with a part of the model. Without tensor or expert parallelism
-            it is the same.
+        communicator: The data-parallel group's communicator.
+        all_ranks: The communicator of all ranks with a part of the model. Without tensor or expert
+            parallelism it is the same.
     """
 
     def __init__(

@@ -251,7 +251,7 @@ class QuantizedHop(ReductionStage):
     numbers are this rank's place in the hop, modulo the hop's size.
 
     Attributes:
-        sums: Those rows, as the input of a next hop.
+        sums: The summed rows, as the input of a next hop.
     """
 
     def __init__(

@@ -56,14 +56,14 @@ class Config:
             `"device"`, through which the state is streamed.
         offload_param: At stage 3, keep the masters on the `"cpu"` or on `"nvme"`.
         offload_activations: Keep large saved tensors on the host until the backward needs them.
-        activation_threshold: The bytes from which one is large.
+        activation_threshold: The bytes from which a saved tensor is large.
         nvme_path: The folder for the files.
-        param_nvme_path: Another one for the masters.
+        param_nvme_path: Another folder for the masters' files.
         direct_io: Read and write the files past the page cache.
         zenflow: Update each matrix's most important columns at every step, and the rest later.
         topk_ratio: The share of the columns that are picked.
         select_strategy: Whether `select_interval` counts `"step"`s or `"epoch"`s.
-        select_interval: From one selection to the next.
+        select_interval: The steps or epochs from one selection of columns to the next.
         steps_per_epoch: `None` takes it from the engine's data loader, or else 100.
         update_interval: The steps from one update on the host to the next, or `"auto"`.
         auto_ratio: The share of the matrices that must be due for that.
@@ -77,7 +77,7 @@ class Config:
         consecutive_hysteresis: Whether any clean step restarts that count, or only growth.
         min_loss_scale: An overflow that would halve this scale raises.
         optimizer: What to build if none is given: `{"type": "AdamW", "params": {"lr": 1e-4}}`.
-        scheduler: The same for the learning rate's scheduler.
+        scheduler: The learning rate's scheduler to build, in the same form.
         train_batch_size: For the engine: the product of the next two and the number of ranks.
         train_micro_batch_size_per_gpu: The samples in one rank's forward.
         gradient_accumulation_steps: The micro-steps in one optimizer step.
@@ -167,7 +167,6 @@ class Config:
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
-        """The dtype that `precision` names."""
         return DTYPES[self.precision] if self.precision else None
 
     @property

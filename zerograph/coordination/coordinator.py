@@ -89,10 +89,10 @@ class Coordinator:
         ranks: The group's members, by their global ranks.
         channel: The connection to the other ranks, or `None` if there are none.
         peers: The ranks with which this one splits a model by tensor or expert parallelism.
-        edit_logs: By model. See [Note: edits that differ by rank] in edits.py.
+        edit_logs: Each model's log. See [Note: edits that differ by rank] in edits.py.
         uses: The model whose weights this rank's phase uses, if any.
         shadowed: How many collectives this rank has joined without needing them.
-        withdrawn: How many of those it had announced itself.
+        withdrawn: How many of the shadowed collectives it had announced itself.
         disagreed: Whether the latest negotiation raised, which it does on all ranks.
     """
 

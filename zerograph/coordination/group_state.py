@@ -123,7 +123,6 @@ class GroupState:
                 coordinator.doing, coordinator.uses = before[1:]
 
     def begin_forward(self, model_id: int) -> None:
-        """Record that an outermost forward of this model begins."""
         self.forwards += 1
         self.coordinator.uses = model_id
 

@@ -42,7 +42,7 @@ class _Group:
         self._store = dist.PrefixStore("zerograph/raised", group.get_group_store())
         self._peers = [peer for peer in range(group.size()) if peer != group.rank()]
         self._is_gloo = backend_of(group, "cpu") == "gloo"
-        self._count = 0  # of this rank's failures
+        self._count = 0  # how often this rank has failed
         self._comparing: threading.Thread | None = None
         self.failure: str | None = None
 

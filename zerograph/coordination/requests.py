@@ -13,14 +13,14 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal[
     "gather",
-    "read",  # of one master outside a forward, whose index is the request's `unit`
+    "read",  # an all-gather of one master outside a forward, whose index is the request's `unit`
     "reduce",  # into `p.grad`
     "reduce_for_autograd",  # into the result of `autograd.grad`
     "announce_unreduced",  # some rank has postponed these parameters' reductions
     "drop_zero_filled",  # some rank, and perhaps every rank, gave these only zeros
     "mark_stale",  # these parameters were edited on some rank
-    "mark_stale_late",  # the same, found by a forward that other ranks may have run alone
-    "measure",  # the free memory
+    "mark_stale_late",  # such edits, found by a forward that other ranks may have run alone
+    "measure",  # an exchange of the ranks' free memory
     "exchange",  # tokens between experts, which no rank can shadow
 ]
 _USE_WEIGHTS = "gather", "read", "mark_stale", "mark_stale_late"
@@ -33,8 +33,8 @@ class CollectiveRequest(NamedTuple):
     model: int
     unit: int = 0
     params: tuple[int, ...] = ()
-    postponed: tuple[int, ...] = ()  # those of `params` whose postponed gradients go along
-    algorithm: str = ""  # of a gather or a reduction, from its node
+    postponed: tuple[int, ...] = ()  # the parameters whose postponed gradients go along
+    algorithm: str = ""  # a gather's or a reduction's algorithm, from its node
 
     @property
     def key(self) -> tuple[Kind, int, int]:
@@ -50,9 +50,9 @@ class Phase(enum.IntEnum):
     FORWARD_START = enum.auto()
     FORWARD = enum.auto()
     BACKWARD = enum.auto()
-    DELIVERY = enum.auto()  # of gradients to hooks or to `autograd.grad`
-    MICRO_STEP_END = enum.auto()  # of a backward that more may follow
-    BACKWARD_END = enum.auto()  # of one after which `p.grad` is complete
+    DELIVERY = enum.auto()  # gradients go to hooks or to `autograd.grad`
+    MICRO_STEP_END = enum.auto()  # the end of a backward that more may follow
+    BACKWARD_END = enum.auto()  # the end of a backward after which `p.grad` is complete
     FLUSH = enum.auto()
     COLLECTIVE_CALL = enum.auto()  # something that all ranks must do alike
 
@@ -89,7 +89,7 @@ class Decision(NamedTuple):
 class DirtyState(NamedTuple):
     """What a rank knows of writes to local shards of one model, which leave no history."""
 
-    touched: bool  # after an evaluation, in a way that may be an edit or a read
+    touched: bool  # whether a shard was edited, or perhaps only read, after an evaluation
     ran_alone: bool  # its latest forward took no other rank, and it knows of no edit since
 
 

@@ -31,7 +31,7 @@ class HuggingFaceAdapter(Adapter):
         "transformers",
         "trl",
     )
-    # Their hooks keep what they see in context variables, of which each micro-batch has its own.
+    # These packages' hooks keep what they see in context variables, which no micro-batches share.
     packages_with_hooks = "peft", "transformers"
 
     take_over_layout = staticmethod(distributed_config.take_over_layout)

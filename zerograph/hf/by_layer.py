@@ -41,7 +41,7 @@ def training_step(
     """Run a micro-batch, or under a memory limit all those of a step when the last one comes.
 
     Args:
-        trainer: One whose model is compiled.
+        trainer: A trainer whose model is compiled.
         step: Its own `training_step`, bound to the micro-batch.
         scale: What `accelerator.backward` does to a loss before the backward.
         update: What `accelerator.backward` does after a step's last backward.

@@ -18,7 +18,7 @@ from zerograph.config.reader import ConfigLike, read_config
 from zerograph.errors import ConfigError
 from zerograph.init.blocks import InitBlock
 
-# Without it, transformers reads all tensors ahead, on threads.
+# Without this variable, transformers reads all tensors ahead, on threads.
 _ONE_BY_ONE = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -37,7 +37,7 @@ def from_pretrained(
     Args:
         model_class: Such as `AutoModelForCausalLM`.
         name_or_path: What its `from_pretrained` takes.
-        config: zerograph's.
+        config: zerograph's config.
         process_group: As for `zerograph.compile`.
         model_config: What `from_pretrained` calls `config`.
         adapt: Changes the model before it is compiled, as `peft.get_peft_model` does.

@@ -27,7 +27,7 @@ from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config
 from zerograph.optim.grad_norm import clip_gradients
 
-# In each of the Trainer's checkpoints.
+# The folder for the shards in each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
 
 
@@ -127,7 +127,7 @@ class TrainerMixin:
         return self._compiled_model()
 
     def autocast_smart_context_manager(self: Any, cache_enabled: bool | None = True) -> Any:
-        """As under DDP, unless the config has a precision."""
+        """Use autocast as under DDP, unless the config has a precision."""
         config = module_state_of(self._compiled_model()).zero_state.config  # type: ignore[union-attr]
         if config.precision is None and self.args.bf16:
             return torch.autocast(self.args.device.type, torch.bfloat16)

@@ -87,8 +87,6 @@ def all_present(
     """Put the other ranks' experts back for a while. It is collective.
 
     Args:
-        model: A compiled model.
-        sharder: The model's.
         whole: Gives the whole value of a parameter or buffer of one of this rank's experts.
         keep: Copies such a value of another rank's to where it is wanted.
     """

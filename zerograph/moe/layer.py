@@ -21,13 +21,13 @@ class MoE(nn.Module):
     Args:
         hidden_size: The width of a token.
         expert: Maps `[tokens, hidden_size]` to `[tokens, width]`. Each expert starts as a copy.
-        num_experts: How many.
+        num_experts: How many copies of `expert` the layer has.
         ep_size: Runs of this many ranks split the experts, and send each other their tokens.
         k: How many experts a token goes to. With more than one, their weights add up to 1.
         capacity_factor: If given, an expert takes at most this many times its even share of a
             rank's tokens. First choices go first, then earlier tokens.
-        eval_capacity_factor: The same in evaluation mode.
-        min_capacity: The fewest that a capacity lets through.
+        eval_capacity_factor: The capacity factor in evaluation mode.
+        min_capacity: The fewest tokens that a capacity lets through.
     """
 
     def __init__(

@@ -52,7 +52,7 @@ class ActivationOffloader:
 
     Attributes:
         enabled: Whether the running forward offloads.
-        is_used: Whether any has.
+        is_used: Whether any forward has offloaded.
     """
 
     def __init__(self, copy_engine: CopyEngine, threshold: int) -> None:

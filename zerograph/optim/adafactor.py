@@ -34,7 +34,7 @@ class _Work:
 
     member: Member
     state: dict[str, Any]
-    weight: float = 0.0  # of this step in the running means
+    weight: float = 0.0  # this step's weight in the running means
     factors: dict[int, Tensor] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)
 

@@ -112,9 +112,9 @@ class _Task:
 
     Attributes:
         moments: Its elementwise state, with room for what this step adds.
-        fresh: The keys of those that the step adds.
+        fresh: The keys of the moments that the step adds.
         before: The rest of its state, from which each run starts.
-        after: The same, as the runs leave it.
+        after: That rest of its state, as the runs leave it.
     """
 
     parameter: Tensor

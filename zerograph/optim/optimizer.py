@@ -59,11 +59,11 @@ class Optimizer(torch.optim.Optimizer):
             default the config's is built.
 
     Attributes:
-        optimizer: The one inside.
-        gradient_clipping: The config's, unless it is changed on all ranks.
+        optimizer: The wrapped optimizer.
+        gradient_clipping: The config's largest norm, unless it is changed on all ranks.
         grad_norm: The latest step's global norm, unscaled and before clipping.
         step_was_skipped: Whether the latest step found a gradient that is not finite.
-        skipped_steps: How many have. Reading any of these three may wait for the GPU.
+        skipped_steps: How many steps were skipped. Reading these three may wait for the GPU.
         steps_per_epoch: For ZenFlow's selections, unless the config has it.
     """
 

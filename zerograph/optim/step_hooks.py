@@ -43,7 +43,7 @@ _WRAP = "Step through zerograph.Optimizer(model, optimizer)"
 class _Clipping(NamedTuple):
     """A model's latest clipping."""
 
-    reductions: int  # that the model had run by then
+    reductions: int  # how many reductions the model had run by then
     stepped: set[int]  # the ids of the parameters that have been stepped since
 
 

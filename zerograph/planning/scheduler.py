@@ -17,7 +17,7 @@ from zerograph.schedule.plan import Plan
 from zerograph.schedule.verify import verify
 from zerograph.sharding.layout import Layout
 
-# A step has a handful. Editing single parameters between steps makes more.
+# A step has a handful of schedules. Editing single parameters between steps makes more.
 _MOST_SCHEDULES = 128
 
 
@@ -125,5 +125,5 @@ def _check_own(name: str, graph: Any, context: ir.Context, before: Schedule) -> 
 
 
 def _computes(schedule: Schedule) -> list[tuple[tuple[int, ...], ...]]:
-    # The model's code decides their order.
+    # The model's code decides the order of the computes, so no pass may change it.
     return [(node.weights, node.gradients) for node in schedule.nodes if isinstance(node, Compute)]

@@ -45,7 +45,7 @@ class ParamCodec:
 
     Attributes:
         name: The format, the shape and a digest of all settings, by which graphs refer to it.
-        shape: Of the weight that the bytes stand for.
+        shape: The shape of the weight that the bytes stand for.
         fields: The offset, shape and dtype of each tensor in the bytes.
     """
 

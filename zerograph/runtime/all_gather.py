@@ -175,7 +175,6 @@ class Gatherer:
         self._communicator.wait(transfer)
 
     def wait(self, unit: int) -> GatheredUnit:
-        """Wait for the unit's all-gather."""
         held = self.held[unit]
         held.is_waited_for = True
         self._complete(held)

@@ -25,7 +25,7 @@ class DirtyTracker:
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._params = params
         self._versions: dict[int, tuple[int, int]] = {}
-        # These count as dirty until all ranks know: another rank's shard may have changed.
+        # Parameters that count as dirty until all ranks know: a peer's shard may have changed.
         self._unconfirmed: set[int] = set()
         self._generations = [0] * len(params)
         self._evaluated = self._touched_since = False
@@ -50,7 +50,6 @@ class DirtyTracker:
             self._generations[param] += 1
 
     def mark_all_dirty(self) -> None:
-        """Treat every master as edited."""
         self._unconfirmed.update(range(len(self._params)))
 
     def maybe_dirty(self, params: Iterable[int]) -> list[int]:

@@ -131,7 +131,7 @@ class _WeightNote(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]
     versions: Versions
-    spec: Any = None  # of the DTensor around it
+    spec: Any = None  # the spec of the DTensor around the view, if any
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):

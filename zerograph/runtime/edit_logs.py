@@ -82,7 +82,6 @@ class EditLog:
         """Note that all ranks have changed the masters together, as in an optimizer's step."""
 
     def of_masters(self) -> int:
-        """Hash the masters' histories."""
         return hash(tuple(map(_value, self.histories)))
 
     def _look(self, doing: str | None) -> None:

@@ -33,7 +33,6 @@ def is_handle(value: object) -> bool:
 
 
 def param_id_of(handle: Tensor) -> int:
-    """Read the parameter id in a handle."""
     known: int | None = vars(handle).get("zerograph_param_id")
     return int(handle.item()) if known is None else known
 

@@ -295,7 +295,6 @@ class Reducer:
         self.pool.set_limit(None if plan.budget is None else plan.shares.transfers)
 
     def add(self, unit: int, gradients: Mapping[int, Tensor]) -> None:
-        """Add gradients to their unit's bucket."""
         for param, gradient in gradients.items():
             bucket = self.buckets.setdefault(unit, {})
             if param not in bucket or self.accumulator.is_placeholder(bucket[param]):

@@ -75,13 +75,13 @@ class TensorExecutor(Executor):
         values = {value: inputs[value] for value in graph.inputs_used}
         inputs.clear()
         if self._activations.is_used:
-            # The forward was planned apart, and may have taken others for large.
+            # The forward was planned apart, and may have offloaded tensors that have no `Reload`.
             planned = {v for node in graph.nodes if isinstance(node, Reload) for v in node.inputs}
             values.update({v: self._activations.wait(values[v]) for v in values.keys() - planned})
         try:
             self.run_graph(graph, values)
         except Exception:
-            # The others count on what was agreed. A second error would hide the first.
+            # Other ranks count on the agreed collectives. A second error would hide the first.
             self.is_exact = False
             self.leave()
             with contextlib.suppress(Exception):

@@ -27,10 +27,10 @@ class Cost(NamedTuple):
 
     flops: Formula = 0
     peaks: tuple[Formula, ...] = ()  # the candidates for its highest point
-    growth: Formula = 0  # of the activations, by its end
+    growth: Formula = 0  # the bytes that the activations have grown by at its end
     recomputed: Formula | None = None  # the FLOPs that repeat the forward's, if any op does
-    saved_inputs: Formula = 0  # what of a forward's growth is its graph's inputs
-    sent: Formula = 0  # in the model's own collectives, as of tensor parallelism
+    saved_inputs: Formula = 0  # the bytes of a forward's growth that are its graph's inputs
+    sent: Formula = 0  # the bytes sent in the model's own collectives, as of tensor parallelism
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class Reload(Copy):
 
 
 class WaitReload(Copy):
-    """Wait until it is there."""
+    """Wait for a `Reload` of activations or of optimizer state."""
 
     op = "wait_reload"
 
@@ -216,11 +216,11 @@ class Start(NamedTuple):
     """The state in which a forward or a backward begins."""
 
     held: frozenset[int] = frozenset()  # the units that are gathered, or on their way
-    arriving: frozenset[int] = frozenset()  # those of them that are on their way
+    arriving: frozenset[int] = frozenset()  # the held units whose gathers are in flight
     secondaries: frozenset[int] = frozenset()  # the units that have hpZ's secondary shards
     postponing: bool = False  # whether more micro-steps follow this backward
-    backward_follows: bool = False  # this forward
-    micro_batches: int = 1  # that pass each unit together
+    backward_follows: bool = False  # whether a backward follows this forward
+    micro_batches: int = 1  # how many micro-batches pass each unit together
 
 
 @dataclass(frozen=True)

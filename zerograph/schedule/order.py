@@ -31,7 +31,7 @@ class UnitUse(NamedTuple):
     units: frozenset[int]
     reads: frozenset[int] = _NONE  # the units whose weights it reads
     started: frozenset[int] = _NONE  # the parameters for which it computes a gradient, or a term
-    finished: frozenset[int] = _NONE  # those whose gradients it adds to their buckets
+    finished: frozenset[int] = _NONE  # the parameters whose gradients it adds to their buckets
 
 
 @dataclass(frozen=True, eq=False)

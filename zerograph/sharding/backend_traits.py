@@ -22,7 +22,7 @@ class BackendTraits:
     name: str
     padded: bool  # whether all ranks' pieces must be full
     sums: bool  # whether gradients are added on the way, in the dtype in which they are sent
-    dtype: torch.dtype | None = None  # that the config asks gradients to travel in
+    dtype: torch.dtype | None = None  # the config's `communication_data_type`
 
     def configured(self, config: Config) -> "BackendTraits":
         """Return these traits with the config's `communication_data_type`."""
@@ -53,7 +53,7 @@ class BackendTraits:
         return needs_padding or self.dtype_sent(gradient) != gradient or self.dtype == torch.float16
 
     def staged_dtype(self, spec: ParamSpec, gradient: torch.dtype) -> torch.dtype:
-        """The dtype of that copy."""
+        """The dtype of the copy that `needs_staging` asks for."""
         return gradient if spec.sharding.quantized_gradients else self.dtype_sent(gradient)
 
     def inbox_rows(self, world_size: int) -> int:
@@ -107,7 +107,7 @@ class QuantizationFormat(NamedTuple):
         return -(-elements // self.block)
 
     def nbytes(self, chunks: Iterable[int]) -> int:
-        """Of the packet that holds one rank's shards of these sizes."""
+        """The bytes of the packet that holds one rank's shards of these sizes."""
         return sum(map(self.blocks, chunks)) * (self.block * self.bits // 8 + 4)
 
 

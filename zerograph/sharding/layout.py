@@ -70,15 +70,15 @@ class ParamSpec:
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
-    dtype: torch.dtype  # of the whole weight, as compute sees it
-    master_dtype: torch.dtype  # of the shard, while it trains
-    grad_dtype: torch.dtype  # in which its gradient accumulates
+    dtype: torch.dtype  # the whole weight's dtype, as compute sees it
+    master_dtype: torch.dtype  # the shard's dtype, while it trains
+    grad_dtype: torch.dtype  # the dtype in which its gradient accumulates
     unit: int
     offset: int  # bytes into the unit's buffer
     sharded: bool
     sharding: ShardingSpec
     placement: OffloadPlacement = ON_DEVICE
-    dim: int = 0  # along which it is sharded
+    dim: int = 0  # the dimension along which it is sharded
     # The format and the shape of the quantized weight whose bytes it holds, as in "nf4 64x32".
     quantized: str | None = None
     # With this, `shape` and all that follows from it describe this rank's part of the parameter.
@@ -217,8 +217,8 @@ class Unit:
     name: str
     params: tuple[int, ...]
     nbytes: int
-    packed: bool  # small parameters from all over the model
-    tied: bool  # read from several places in the model
+    packed: bool  # whether it holds small parameters from all over the model
+    tied: bool  # whether several places in the model read it
     sharding: ShardingSpec
     single_message: bool = False  # whether its shards are copied together, to travel as one
 

@@ -17,11 +17,9 @@ class MeshDim(NamedTuple):
     stride: int = 1
 
     def position(self, rank: int) -> int:
-        """Return the rank's position in its group."""
         return rank // self.stride % self.size
 
     def members(self, rank: int) -> range:
-        """Return the ranks of the rank's group."""
         first = rank - self.position(rank) * self.stride
         return range(first, first + self.size * self.stride, self.stride)
 

@@ -67,7 +67,6 @@ class ModelParallel:
 
     @functools.cached_property
     def part_shape(self) -> tuple[int, ...]:
-        """The shape of this rank's part."""
         return tuple(sum(map(len, runs)) for runs in self._runs(self._coordinate))
 
     @property

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from zerograph.sharding.layout import ON_DEVICE, Layout, OffloadPlacement
 
-# One is read, one is updated, and one is written.
+# The portions with a staging buffer: one is read, one is updated, and one is written.
 STAGED = 3
 
-# In elements. A portion begins at a multiple of the least, which suits direct I/O in any dtype.
+# A portion's elements. It begins at a multiple of the least, which suits direct I/O in any dtype.
 _LEAST, _MOST = 2**16, 2**24
 _USUAL_COUNT = 48
 

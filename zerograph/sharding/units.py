@@ -11,9 +11,9 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PARAMETER_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 # The attribute by which a module says that it is a leaf, whatever the config lists.
 LEAF_MARK = "_zerograph_leaf"
-# The one by which a list of experts says over how many ranks they are split.
+# The attribute by which a list of experts says over how many ranks they are split.
 EXPERTS_MARK = "_zerograph_ep_size"
-# The one by which a module names the codec of each of its packed weights.
+# The attribute by which a module names the codec of each of its packed weights.
 CODECS_MARK = "_zerograph_codecs"
 
 

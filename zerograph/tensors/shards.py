@@ -77,7 +77,6 @@ class Origin:
         return replace(self, spec=spec)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        """Return this rank's part of a whole tensor."""
         return self.spec.shard_of(whole, self.sharder.communicator.rank)
 
     def require_all_ranks(self, verb: str, *tensors: Tensor, of_model: bool = False) -> None:

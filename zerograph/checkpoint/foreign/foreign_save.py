@@ -58,7 +58,7 @@ class ForeignSave(Save):
     Attributes:
         weights: The model's state dict, with lazy tensors.
         buffers: The names among those that are known not to be parameters.
-        frozen: Those that are known not to train.
+        frozen: The parameters that are known not to train.
         wrapper_state: The loss scale and the skipped steps, as `Optimizer.own_state` has them.
         scheduler: The scheduler's state, if there is one.
         script_state: What `extra` returns, with lazy tensors.

@@ -145,7 +145,6 @@ class Record:
 
 
 def load_pickle(path: Path) -> Any:
-    """Read a plain pickle."""
     with _reading(path, 0, None) as file:
         return _interpreted(_Unpickler(io.BytesIO(file.read()), path).load(), path)
 

@@ -28,7 +28,7 @@ class DeepSpeedEngine(Wrapper):
 
     Attributes:
         micro_steps: How often `step` was called.
-        global_steps: How many of those were at a boundary, skipped ones included.
+        global_steps: How many of those calls were at a boundary, skipped ones included.
     """
 
     def __init__(

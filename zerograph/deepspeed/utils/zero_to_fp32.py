@@ -63,7 +63,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
 
     Args:
         checkpoint_dir: What `save_checkpoint` was given.
-        tag: By default the one in `latest`.
+        tag: The checkpoint's tag. By default it is read from `latest`.
         exclude_frozen_parameters: Whether to leave out those that did not train.
         lazy_mode: Whether each tensor stays in the files until its `contiguous()` is called.
     """
