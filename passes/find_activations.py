@@ -1,3 +1,3 @@
 """Moved to offload.py."""
 
-from zerograph.passes.offload import Activations, find_activations  # noqa: F401
+from zerograph.passes.offload import find_activations  # noqa: F401

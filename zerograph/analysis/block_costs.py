@@ -11,7 +11,7 @@ from torch import fx
 from zerograph.analysis.formulas import Point
 from zerograph.memory.choose import LevelCosts
 from zerograph.passes import ir
-from zerograph.passes.find_activations import Activations
+from zerograph.passes.offload import Activations
 from zerograph.planning.planner import SegmentedGraph
 from zerograph.schedule.nodes import Compute, Cost, Direction
 from zerograph.sharding.layout import Layout

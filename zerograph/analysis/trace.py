@@ -29,8 +29,7 @@ from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role, choose_roles, find_stacks
 from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.passes import ir, recompute
-from zerograph.passes.bind import bind, handle_positions
-from zerograph.passes.markers import READ
+from zerograph.passes.markers import READ, bind, handle_positions
 from zerograph.passes.partition import partition
 from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.schedule.nodes import Direction
