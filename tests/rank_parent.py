@@ -62,8 +62,8 @@ def _preload(device, modules):
         # The module's own tests will report it.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
-    # The first trace loads much of the compiler. A backward would start the device's thread.
-    with torch.set_grad_enabled(device == "cpu"):
+    # The first trace loads much of the compiler. After a backward, autograd may refuse a fork.
+    with torch.no_grad():
         torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2))
     torch._dynamo.reset()
     # A full collection would go through all of this each time.
