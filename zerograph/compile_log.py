@@ -55,9 +55,10 @@ class CompileLog:
         self.traces += 1
         self._log("Compiling a graph again, %s, since 'memory_limit' has chosen that.", name)
 
-    def broken_block(self, label: str) -> None:
+    def broken_block(self, label: str, cause: str) -> None:
         """Log that a kind of block is no single graph."""
-        self._log("%s is no single graph, so 'memory_limit' checkpoints it as a whole.", label)
+        message = "%s is no single graph, so 'memory_limit' can only checkpoint it as a whole: %s"
+        self._log(message, label, cause)
 
     def plain_loop(self, cause: str) -> None:
         """Log once why `accumulate` runs the micro-batches one after the other."""

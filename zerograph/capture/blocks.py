@@ -22,8 +22,10 @@ from zerograph.state import ZeroState
 Run = Callable[[Any, Any], Any]
 
 
-def run_as_one_graph(zero_state: ZeroState, name: str, run: Callable[[], Any]) -> tuple[bool, Any]:
-    """Return whether the block is one graph, and its output if it has run.
+def run_as_one_graph(
+    zero_state: ZeroState, name: str, run: Callable[[], Any]
+) -> tuple[list[Any], str | None]:
+    """Return a list with the block's output if it has run, and why it is no single graph, if so.
 
     Dynamo finds a graph break while it traces, before any of the block's code has run.
     """
@@ -32,11 +34,11 @@ def run_as_one_graph(zero_state: ZeroState, name: str, run: Callable[[], Any]) -
         try:
             with _torch.error_on_graph_break():
                 output = [run()]
-        except _torch.tracing_errors():
+        except _torch.tracing_errors() as error:
             if context.block is None:
                 raise
-            return False, []
-        return len(zero_state.read_eagerly) == eager_reads, output
+            return [], " ".join(line.strip() for line in str(error).splitlines()[:2])
+    return output, None if len(zero_state.read_eagerly) == eager_reads else "it runs eagerly"
 
 
 class WholeBlock:

@@ -285,12 +285,12 @@ class ModuleState:
         zero_state, run = self.zero_state, functools.partial(self._run_compiled, call, kind, module)
         is_captured = not (zero_state.context.is_eager or _torch.runs_eagerly())
         if is_captured and kind not in self._frames.broken:
-            is_one_graph, output = run_as_one_graph(
+            output, cause = run_as_one_graph(
                 zero_state, self.name, functools.partial(run, args, kwargs, whole=True)
             )
-            if not is_one_graph:
+            if cause is not None:
                 self._frames.broken.add(kind)
-                zero_state.compile_log.broken_block(self.label)
+                zero_state.compile_log.broken_block(self.label, cause)
             if output:
                 return output[0]
 
