@@ -278,7 +278,7 @@ class ModuleState:
             _torch.oldest_graph_first(),
             self._adapter.around_region(module, kind, args, kwargs) as arguments,
         ):
-            return self._compiled(call, (kind, whole))(kind, module, *arguments)
+            return self._compiled(call, (kind, whole))(kind.forward, module, *arguments)
 
     def _run_block(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a block at the level that the memory limit chooses."""
@@ -450,16 +450,17 @@ def call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return type(module)._zerograph_forward(module, *args, **kwargs)  # type: ignore[attr-defined]
 
 
-def call_instance_forward(kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def call_instance_forward(_: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """The forward that is set on the instance, with the module's hooks."""
     return module._call_impl(*args, **kwargs)
 
 
-def _call_region(base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return base.forward(module, *args, **kwargs)
+def _call_region(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Dynamo cannot look `forward` up on a class under `allow_in_graph`, as diffusers' blocks are."""
+    return forward(module, *args, **kwargs)
 
 
-def _call_loss(kind: type, head: Any, args: Any, kwargs: Any) -> Tensor:
+def _call_loss(_: Any, head: Any, args: Any, kwargs: Any) -> Tensor:
     return summed_loss(args[0], head.weight, head.bias, *args[1:])
 
 

@@ -329,13 +329,11 @@ def _subclass(base: Any, attributes: tuple[tuple[str, str], ...], has_limit: boo
             return module_state.enter(call_forward, self, args, kwargs)
         if not torch.compiler.is_dynamo_compiling():
             module_state.admit_thread()
-        if module_state.role is None:
-            # In a module that traced code has made, torch 2.11 cannot trace `base.forward`.
+        role = module_state.role
+        if role in (None, Role.INLINE) or (role is Role.REGION and torch.compiler.is_compiling()):
+            # Dynamo cannot trace `base.forward` for a class under `allow_in_graph`, nor on torch
+            # 2.11 in a module that traced code has made.
             return super(_Sharded, self).forward(*args, **kwargs)  # type: ignore[misc]
-        if module_state.role is Role.INLINE or (
-            module_state.role is Role.REGION and torch.compiler.is_compiling()
-        ):
-            return base.forward(self, *args, **kwargs)
         return module_state.run_apart(base, self, args, kwargs)
 
     @functools.wraps(base.__init__)
