@@ -1,6 +1,7 @@
 """What a rank holds on its device."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from benchmarks import window
 from tests.gpu.watching import allocated
 from tests.hf.test_transformers import tokens
 from tests.launching import python
+from tests.memory.steps import Limited, check, llama
 from tests.models import Stack
 from tests.ranks import on_ranks
+from tests.standins import by_address, flash_attention
 from tests.world import capture, data, whole
 
 ON_FAKE_RANKS = """
@@ -56,29 +59,52 @@ def test_the_peak_as_one_of_eight_ranks(tmp_path):
     assert len(peaks) == 3 and all(0.25 < float(peak) < 0.7 for peak in peaks), peaks
 
 
+def of_rows(*rows):
+    return lambda model, step, rank: model(data(step, rank, shape=(rows[step], 64))).mean()
+
+
 @pytest.mark.parametrize(("mib", "offloads"), [(24, False), (13, True)])
 @on_ranks(2)
-def test_a_memory_limit_holds_with_equal_results(world, mib, offloads):
-    torch.manual_seed(0)
-    source, x = Stack(depth=12, width=64, hidden=128), data(world.rank, shape=(4096, 64))
+def test_a_memory_limit_holds_with_the_default_adamw_and_equal_results(world, mib, offloads):
+    source, loss = Stack(depth=12, width=64, hidden=128), of_rows(*[4096] * 4)
+    adamw = lambda parameters: torch.optim.AdamW(parameters, lr=0.01, eps=0.1)  # noqa: E731
+    limited = check(world, source, loss, mib, optimizer=adamw, tolerance=1e-4)
+    assert zerograph.explain(limited.model).memory_plan.offloads == offloads
 
-    def train(**settings):
-        before, model = allocated(), copy.deepcopy(source)
-        world.compile(model, **settings)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
-        def steps():
-            for _ in range(2):
-                model(x).mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+@on_ranks(1)
+def test_a_limit_is_spent_behind_a_peak_counter_that_the_script_never_resets(world):
+    rows = 2048, 2048, 2048, 3000, 1500, 3000
+    limited, loss = Limited(world, Stack(depth=12, width=64, hidden=128), 16), of_rows(*rows)
+    torch.cuda.reset_peak_memory_stats()
+    reset = torch.cuda.reset_peak_memory_stats
+    with mock.patch.object(torch.cuda, "reset_peak_memory_stats", wraps=reset) as resets:
+        for step in range(len(rows)):
+            result = loss(limited.model, step, 0)
+            saved = allocated() - limited.before
+            result.backward()
+            peak = torch.cuda.max_memory_allocated() - limited.before
+            assert peak <= limited.nbytes and (step < 2 or saved > 0.65 * limited.nbytes)
+            # Only a size that has not been measured needs the counter.
+            assert resets.call_count == (0, 0, 0, 1, 2, 2)[step]
+            limited.optimizer.step()
+            limited.optimizer.zero_grad()
+    assert peak > 0.85 * limited.nbytes
 
-        return model, allocated() - before + window.peak_bytes(steps, world.device)
 
-    (plain, free), (model, peak) = train(), train(memory_limit=f"{mib}MiB")
-    assert peak <= mib * 2**20 < free, (peak, free)
-    assert zerograph.explain(model).memory_plan.offloads == offloads
-    torch.testing.assert_close(*map(zerograph.full_state_dict, (model, plain)))
+@on_ranks(1)
+def test_a_limit_holds_with_flash_attention_and_kernels_that_launch_by_address(world):
+    source = llama(layers=6, vocabulary=256)
+    flash_attention.use(source)
+    by_address.use(source)
+
+    def loss(model, step, rank):
+        ids = tokens(step, rank, length=128)
+        mask = torch.ones_like(ids)
+        mask[0, 100 + step :] = 0
+        return model(input_ids=ids, attention_mask=mask, labels=ids).loss
+
+    check(world, source, loss, 8, tolerance=1e-4)
 
 
 @on_ranks(2)

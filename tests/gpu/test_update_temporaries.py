@@ -13,9 +13,6 @@ from tests.ranks import on_ranks
 from tests.world import whole
 from zerograph.optim import update
 
-# It gives slices of one matrix's shard.
-LIMIT = "8MiB"
-
 
 def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -64,7 +61,9 @@ def test_under_a_limit_a_step_takes_little_memory_and_gives_the_same_bits(world,
         state = {n: {k: whole(v) for k, v in own.items()} for n, own in saved["state"].items()}
         return peak, saved["param_groups"], (zerograph.full_state_dict(model), state)
 
-    (free, groups, expected), (peak, own_groups, found) = train(), train(memory_limit=LIMIT)
+    # The ranks must cut equal slices, whatever their limits.
+    free, groups, expected = train()
+    peak, own_groups, found = train(memory_limit=("8MiB", "1GiB")[world.rank])
     assert peak < 0.5 * shards < 0.9 * shards < free, (peak, free, shards)
     assert own_groups == groups
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -38,8 +38,8 @@ T = TypeVar("T")
 MANAGED = "_zerograph_managed"
 # A GPU takes longer for a foreach op on so many elements than the host takes to launch it.
 _SLICE_ELEMENTS = 64 << 20
-# A slice has at most one element for so many bytes of the memory limit.
-_LIMIT_PER_ELEMENT = 512
+# Under a memory limit, a step has at least so many slices. The ranks' limits may differ.
+_FEWEST_SLICES = 16
 
 
 class Step(NamedTuple):
@@ -142,8 +142,10 @@ def _model_order(member: Member) -> tuple[int, int]:
 def slice_elements(parameters: Iterable[Tensor]) -> int:
     """Return how many elements of these parameters a step may have temporaries for at once."""
     sharded = next(filter(None, map(lookup, parameters)), None)
-    limit = sharded and sharded.zero_state.config.limit_bytes
-    return min(_SLICE_ELEMENTS, limit // _LIMIT_PER_ELEMENT) if limit else _SLICE_ELEMENTS
+    if sharded is None or sharded.zero_state.memory_limit is None:
+        return _SLICE_ELEMENTS
+    elements = sum(spec.chunk or spec.numel for spec in sharded.zero_state.layout.specs)
+    return min(_SLICE_ELEMENTS, elements // _FEWEST_SLICES)
 
 
 def in_slices(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
