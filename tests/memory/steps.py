@@ -116,7 +116,6 @@ def check(world, source, loss, mib, steps=4, optimizer=sgd, tolerance=1e-5, **se
     for name, parameter in limited.model.named_parameters():
         found = parameter.detach().full_tensor().cpu()
         torch.testing.assert_close(found, expected[name], atol=tolerance, rtol=tolerance)
-    if __import__("os").environ.get("SHOW"): print(limited.report())
     return limited
 
 

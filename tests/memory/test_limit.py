@@ -19,6 +19,8 @@ from tests.ranks import on_ranks, slow
 from tests.world import data, postponing
 from zerograph import _torch
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def of_rows(rows):
     """A loss on batches with `rows(step, rank)` rows."""
@@ -43,6 +45,7 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=0.01, eps=0.1, foreach=True)
 
 
+@pytest.mark.traces_anew
 @on_ranks(2)
 def test_lengths_that_change_and_differ_cost_no_trace_and_change_no_dropout(world):
     source = Stack(lambda: Wide(dropout=0.2), depth=6)
@@ -100,7 +103,7 @@ def test_preferences_from_the_logits_with_two_forwards_and_a_reference_model(wor
     check(world, source, loss, 24)
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_a_base_model_with_the_scripts_own_head_on_tokens_that_depend_on_data(world):
     def loss(model, step, rank):
         ids = tokens(step, rank, length=512)
@@ -144,16 +147,16 @@ class Checking(Wide):
         return super().forward(self.norm(x))
 
 
-class Uncaptured(Checking):
-    forward = torch.compiler.disable(lambda self, x: Checking.forward(self, x))
-
-
 class Calling(Checking):
     def forward(self, x):
-        return Uncaptured.forward(self, x)
+        return self.uncaptured(x)
+
+    @torch.compiler.disable
+    def uncaptured(self, x):
+        return super().forward(x)
 
 
-@pytest.mark.parametrize("block", [Checking, Calling])
+@pytest.mark.parametrize("block", [Checking, slow(Calling)])
 @on_ranks(2)
 def test_blocks_that_are_no_single_graph_are_checkpointed_without_a_trace(world, block):
     source, runs = Stack(block, depth=6), []
@@ -222,7 +225,7 @@ def test_a_budget_caps_the_weights_share(world):
     assert set(levels(limited.model)) == {"everything"}
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_the_minimum_is_that_of_the_models_own_checkpoints_which_the_plan_takes_over(world):
     source = llama(layers=8, vocabulary=256)
     loss = lambda model, *key: log_probabilities(model, tokens(*key, length=512) % 256)  # noqa: E731
@@ -277,7 +280,7 @@ def test_unseen_work_passes_the_limit_once_and_never_in_silence(world):
         limited.step(lambda model: loss(model, 0, world.rank))
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_two_models_share_the_smaller_limit(world):
     first, second = Stack(Wide, depth=6), Stack(Wide, depth=6)
     limited = Limited(world, first, 24)

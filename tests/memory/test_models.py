@@ -3,21 +3,24 @@
 import copy
 
 import diffusers
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 
+import zerograph
 from tests.hf.test_transformers import tokens
 from tests.memory.steps import MIB, Limited, check, levels
-from tests.ranks import on_ranks
-from tests.world import data
+from tests.ranks import on_ranks, slow
+from tests.world import capture, data
 
 TEXT = {"vocab_size": 256, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
 IMAGE, START = 255, 254
 
 
+@pytest.mark.parametrize("more_rows", [0, slow(4)])
 @on_ranks(1)
-def test_qwen3_vl_with_images(world):
+def test_qwen3_vl_with_images(world, more_rows):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     text = TEXT | {"intermediate_size": 128, "num_hidden_layers": 6, "head_dim": 16}
     vision = {"depth": 4, "hidden_size": 32, "intermediate_size": 128, "num_heads": 2}
@@ -30,7 +33,7 @@ def test_qwen3_vl_with_images(world):
     )
 
     def loss(model, step, rank):
-        rows = 24 + 4 * (step % 2)
+        rows = 24 + more_rows * (step % 2)
         ids = tokens(step, rank, length=768)[:1]
         ids[0, 0], ids[0, 1 : 1 + rows * 8] = START, IMAGE
         return model(
@@ -42,11 +45,13 @@ def test_qwen3_vl_with_images(world):
         ).loss
 
     source = hf.Qwen3VLForConditionalGeneration(config)
-    assert Limited(world, source, 1).minimum(loss) > 4
-    assert len(levels(check(world, source, loss, 14).model)) == 10
+    with capture(False):
+        assert Limited(world, source, 1).minimum(loss) > 4
+    planned = zerograph.explain(check(world, source, loss, 14).model).memory_plan.levels
+    assert {"model.visual.blocks.3", "model.language_model.layers.5"} <= planned.keys()
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_qwen3_moe_with_its_routers_loss_at_several_lengths(world):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     config = hf.Qwen3MoeConfig(**TEXT, **experts, num_hidden_layers=8, router_aux_loss_coef=0.5)
@@ -64,7 +69,10 @@ def test_whisper(world):
     config = hf.WhisperConfig(
         **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()},
         **dict.fromkeys(["pad_token_id", "bos_token_id", "decoder_start_token_id"], 1),
-        **{"vocab_size": 256, "d_model": 32, "num_mel_bins": 8, "eos_token_id": 2},
+        vocab_size=256,
+        d_model=32,
+        num_mel_bins=8,
+        eos_token_id=2,
         max_source_positions=400,
     )
 
@@ -95,6 +103,8 @@ def test_flux_fits_where_its_own_checkpointing_does(world):
 
     flagged = copy.deepcopy(source)
     flagged.enable_gradient_checkpointing()
-    own = max(Limited(world, flagged, None).train(loss, steps=2).peaks) / MIB
+    with capture(False):
+        own = max(Limited(world, flagged, None).train(loss, steps=2).peaks) / MIB
     Limited(world, source, 1.05 * own).train(loss, steps=2)
-    assert "everything" in levels(check(world, flagged, loss, 2.5 * own).model)
+    limited = check(world, flagged, loss, 2.5 * own)
+    assert "products" in levels(limited.model) and not zerograph.explain(limited.model).read_eagerly

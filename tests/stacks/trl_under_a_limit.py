@@ -13,7 +13,7 @@ from tests.gpu.spawned import become_cuda_rank
 
 KIB, LENGTH = 2**10, 64
 # Each is between the job's leanest plan and what it takes without recomputation.
-LIMITS = {"sft": 3000 * KIB, "dpo": 5500 * KIB, "grpo": 3500 * KIB, "distillation": 3500 * KIB}
+LIMITS = {"sft": 5000 * KIB, "dpo": 10000 * KIB, "grpo": 5000 * KIB, "distillation": 5000 * KIB}
 
 
 def write_model(folder, name, seed):

@@ -9,11 +9,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from zerograph._torch.autograd import saved_tensor_hooks
+from zerograph._torch.autograd import saved_tensor_hooks, without_modes
 from zerograph._torch.modules import has_global_module_hooks
 
 # Dynamo
@@ -264,6 +265,7 @@ def compiling_later(mode: Any) -> Iterator[None]:
         still_tracing(mode),
         preserve_rng_state(),
         _disable_current_modes(),
+        without_modes(TorchFunctionMode),
     ):
         yield
 

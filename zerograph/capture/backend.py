@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,153 +13,20 @@ from torch import fx
 from zerograph import _torch
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import LazyHeads, Promises
-from zerograph.capture.lowering import KernelCache
 from zerograph.capture.output_hooks import InnerOutputs
+from zerograph.capture.variants import Variant, Variants
 from zerograph.config import Backend
-from zerograph.memory.block_costs import GraphCosts, input_bytes
+from zerograph.memory.block_costs import input_bytes
 from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
-from zerograph.passes.bind import bind, handle_positions, reads_any
 from zerograph.passes.chunk_loss import chunk_loss
 from zerograph.passes.markers import READ
-from zerograph.passes.partition import optimize, partition
-from zerograph.passes.recompute import tag_forward
-from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.core import refuse_double_backward
 from zerograph.runtime.eager import around_graph, attach
 from zerograph.runtime.handles import is_handle, param_id_of
-from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState, resolve_param_ids
-
-Graphs = tuple[fx.GraphModule, fx.GraphModule]
-
-
-class _CompiledGraph:
-    """The forward or the backward of a captured graph."""
-
-    def __init__(self, module: fx.GraphModule, backend: Backend, outputs: int | None) -> None:
-        """A forward has `outputs`, and saves the rest of its results."""
-        self.module = module
-        self.direction: Direction = "backward" if outputs is None else "forward"
-        self._outputs = outputs
-        self.positions = handle_positions(module.graph)
-        self._dead: frozenset[str] = frozenset()
-        self._offloads = False
-        self._kernels = KernelCache(backend)
-        self._without_parameters: dict[frozenset[str], Kernel] = {}
-        self.reads_any = functools.cache(functools.partial(reads_any, module))
-
-    def prepare(self, dead: frozenset[str] = frozenset(), *, offloads: bool) -> None:
-        """Say for the next call which tangents are `None`, and whether activations are offloaded."""
-        self._dead, self._offloads = dead, offloads
-
-    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        dead, self._dead = self._dead, frozenset()
-        if not self.positions:
-            return self.plain_kernel(dead)(inputs)
-        zero_state, params = resolve_param_ids(
-            param_id_of(inputs[position]) for position in self.positions
-        )
-        if self.direction == "backward":
-            zero_state.runtime.enter_backward()
-        return zero_state.runtime.run_graph(self.segments(zero_state, params, dead), inputs)
-
-    def segments(
-        self, zero_state: ZeroState, params: tuple[int, ...], dead: frozenset[str]
-    ) -> Segments:
-        is_backward = self.direction == "backward"
-        accumulates = is_backward and zero_state.planner.may_postpone(zero_state.runtime.coalescing)
-
-        def cut() -> SegmentedGraph:
-            if is_backward:
-                zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
-            graph = bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
-            segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
-            zero_state.planner.measure(segments, self._outputs)
-            return segments
-
-        recomputed = self.direction == "forward" and zero_state.context.recomputes_region
-        offloads = self._offloads or zero_state.config.offload_activations
-        return zero_state.segments.get((self, dead, accumulates), params, recomputed, offloads, cut)
-
-    def plain_kernel(self, dead: frozenset[str]) -> Kernel:
-        if dead not in self._without_parameters:
-            graph = bind(self.module, {}, dead)
-            self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
-        return self._without_parameters[dead]
-
-
-class _Variant:
-    """A Dynamo graph, compiled for one level of recomputation, and with lazy logits or without.
-
-    Attributes:
-        outputs: How many of the forward's results are not saved tensors.
-        read_by_backward: The positions of the handles whose weights the backward reads.
-        partition_at: Partitions the same joint graph for another level, if it was kept.
-    """
-
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        inputs: Sequence[Any],
-        param_ids: Mapping[int, int],
-        backend: Backend,
-        level: Level,
-        keeps_joint: bool,
-    ) -> None:
-        self.backward: _CompiledGraph | None = None
-        # A graph that needs no backward is not partitioned, and saves nothing.
-        self.outputs = sys.maxsize
-        self.read_by_backward: list[int] = []
-        self._tangents: dict[str, int] | None = None
-
-        def split(joint: fx.GraphModule, *args: Any, **options: Any) -> Graphs:
-            def partition_at(level: Level, joint: fx.GraphModule = joint) -> Graphs:
-                tag_forward(joint.graph, level)
-                return partition(backend, joint, *args, **options)
-
-            if keeps_joint:
-                kept = _copy_of(joint)
-                self.partition_at = lambda level: partition_at(level, _copy_of(kept))
-            forward, backward = partition_at(level)
-            self.backward = _CompiledGraph(backward, backend, outputs=None)
-            self.outputs = options["num_fwd_outputs"]
-            read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}
-            placeholders = forward.graph.find_nodes(op="placeholder")
-            self.read_by_backward = [
-                _torch.input_position(n) for n in placeholders if n.name in read
-            ]
-            return forward, backward
-
-        def compile_forward(forward: fx.GraphModule, _: Any) -> Any:
-            compiled = self.forward = _CompiledGraph(forward, backend, self.outputs)
-            # Kernels are built now, while Dynamo can still take the guards that they add.
-            if compiled.positions:
-                placeholders = forward.graph.find_nodes(op="placeholder")
-                positions = (_torch.input_position(placeholders[p]) for p in compiled.positions)
-                compiled.segments(*resolve_param_ids(param_ids[p] for p in positions), frozenset())
-            else:
-                compiled.plain_kernel(frozenset())
-            return _torch.boxed(compiled)
-
-        self.run = _torch.aot_compile(
-            module,
-            inputs,
-            decompose=backend == "inductor",
-            partition=split,
-            forward=compile_forward,
-            backward=lambda *_: _torch.boxed(self.backward),  # type: ignore[arg-type]
-            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
-        )
-
-    def tangents_of(self, node: Any) -> dict[str, int]:
-        """Return each tangent's place among the gradients of a call's autograd node."""
-        if self._tangents is None and self.backward is not None:
-            self._tangents = _torch.tangent_positions(self.backward.module.graph, node)
-            _torch.allow_retain_graph(node)
-        return self._tangents or {}
 
 
 class _CapturedGraph:
@@ -179,116 +45,62 @@ class _CapturedGraph:
         self._others = [position for position in range(len(inputs)) if position not in param_ids]
         self._inner_outputs = InnerOutputs(module)
         self._returned_weights = _returned_weights(module.graph)
-        self._variants: dict[tuple[Level, bool], _Variant] = {}
-        self._costs: dict[bool, GraphCosts] = {}
-        self._heads: LazyHeads | None = None
+        self._heads = self._variants = None
         zero_state = resolve_param_ids(param_ids.values())[0] if has_limit and param_ids else None
         if zero_state is None or (limit := zero_state.memory_limit) is None:
             chunk_loss(module, lazy=False)
-            self._plain = _Variant(module, inputs, param_ids, backend, Level.EVERYTHING, False)
+            self._plain = Variant(module, inputs, param_ids, backend, Level.EVERYTHING, False)
             return
-        self._module, self._heads = module, LazyHeads(module)
-        self._fake_mode, self._fakes = _torch.fake_inputs(inputs)
-        sizes = enumerate(self._fakes)
-        self._symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
         name = zero_state.context.block
-        self._is_block = name is not None
-        is_lazy = self._may_be_lazy(zero_state) and limit.device.expects_lazy_logits(
-            self._logits_bytes(
-                [
-                    _torch.size_formula(v, {}) if at in self._symbols else v
-                    for at, v in enumerate(inputs)
-                ]
-            )[1]
-        )
-        self._plain = self._compile(limit.likely_level(name), is_lazy, param_ids)
+        self._variants = Variants(module, inputs, backend, is_block=name is not None)
+        self._heads, is_lazy = LazyHeads(module) if name is None else None, False
+        if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
+            is_lazy = limit.device.expects_lazy_logits(logits[1])
+        self._variants.compile(limit.likely_level(name), is_lazy, param_ids)
 
-    def _compile(self, level: Level, is_lazy: bool, param_ids: Mapping[int, int]) -> _Variant:
-        module = _copy_of(self._module)
-        chunk_loss(module, lazy=is_lazy)
-        keeps_joint = self._is_block and not self._variants
-        variant = _Variant(module, self._fakes, param_ids, self._backend, level, keeps_joint)
-        self._variants[level, is_lazy] = variant
-        return variant
-
-    def _may_be_lazy(self, zero_state: ZeroState) -> bool:
-        """A checkpoint's recomputation must run the variant that its forward ran."""
-        is_in_block = self._is_block or zero_state.context.is_in_block
-        return bool(self._heads) and not (is_in_block or _torch.in_checkpoint())
-
-    def _logits_bytes(self, inputs: Sequence[Any]) -> tuple[int, int]:
-        assert self._heads is not None
-        return self._heads.nbytes(inputs, fused=self._backend == "inductor")
+    def _lazy_bytes(self, zero_state: ZeroState, inputs: Sequence[Any]) -> tuple[int, int] | None:
+        """Return what real logits hold and take at most, if this call's may be lazy."""
+        # A checkpoint's recomputation must run the variant that its forward ran.
+        if not self._heads or zero_state.context.is_in_block or _torch.in_checkpoint():
+            return None
+        known = [_torch.size_formula(v, {}) if isinstance(v, torch.SymInt) else v for v in inputs]
+        return self._heads.nbytes(known, fused=self._backend == "inductor")
 
     def __call__(self, *inputs: Any) -> Any:
         # The graph has its casts already.
         with _torch.without_modes(InputCasts):
-            if self._heads is None:
+            if self._variants is None:
                 return self._run(self._plain, inputs)[0]
-            return self._run_within_limit(inputs)
+            return self._run_within_limit(self._variants, inputs)
 
-    def _run_within_limit(self, inputs: Sequence[Any]) -> list[Any]:
+    def _run_within_limit(self, variants: Variants, inputs: Sequence[Any]) -> list[Any]:
         param_ids = {position: param_id_of(inputs[position]) for position in self._handles}
         zero_state, params = resolve_param_ids(param_ids.values())
         context, limit = zero_state.context, zero_state.memory_limit
+        assert limit is not None
         name, call, is_lazy = context.take_block(), None, False
-        is_measured = not (context.is_in_block or _torch.in_backward())
-        if limit is not None and is_measured and torch.is_grad_enabled():
-            name = name if self._plain.backward is not None else None
+        if torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
             size = input_bytes([inputs[position] for position in self._others])
-            sizes = tuple(inputs[position] for position in self._symbols)
-            costs = self._plain.backward and self._costs_of(zero_state, params)
+            sizes = tuple(inputs[position] for position in variants.symbols)
+            costs = variants.costs(zero_state.planner, dict(zip(param_ids, params, strict=True)))
             call = limit.begin_graph(name or params[0], size, costs, sizes, params)
-        if limit is not None and self._may_be_lazy(zero_state):
-            is_lazy = limit.wants_lazy_logits(call, *self._logits_bytes(inputs))
-        option = NOTHING if call is None else call.option
-        # A graph without a backward has no levels.
-        level = option.level if self._plain.backward else next(iter(self._variants))[0]
-        if (variant := self._variants.get((level, is_lazy))) is None:
-            kind = "with lazy logits" if is_lazy else f"to save {level.name.lower()}"
-            zero_state.compile_log.variant(kind)
-            with _torch.compiling_later(self._fake_mode):
-                variant = self._compile(level, is_lazy, param_ids)
-        activations = zero_state.runtime.activations
-        if call is not None and call.block is not None and not option.offloads:
-            activations.finish_offloads()
+        if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
+            is_lazy = limit.wants_lazy_logits(call, *logits)
+        option, activations = (
+            NOTHING if call is None else call.option,
+            zero_state.runtime.activations,
+        )
+        variant = variants.get(option.level, is_lazy, param_ids, zero_state.compile_log)
         with activations.offloading(option.offloads or activations.enabled):
-            promises = limit.promises if limit is not None and is_lazy else None
+            promises = limit.promises if is_lazy else None
             outputs, node = self._run(variant, inputs, promises, offloads=option.offloads)
-        if limit is not None and call is not None and call.block is not None:
+        if name is not None and call is not None and call.block is not None:
             limit.end_block(name, call, [] if node is None else [node], is_graph=True)
         return outputs
 
-    def _costs_of(self, zero_state: ZeroState, params: Sequence[int]) -> GraphCosts:
-        """Return the graph's costs, which are the same for all blocks that share it."""
-        if not self._costs:
-            planner, symbols = zero_state.planner, list(self._symbols.values())
-            param_at, plain, variants = (
-                dict(zip(self._handles, params, strict=True)),
-                self._plain,
-                self._variants,
-            )
-            mode = self._fake_mode
-
-            def cut(level: Level) -> tuple[fx.Graph, fx.Graph, int]:
-                known = next((v for (own, _), v in variants.items() if own is level), None)
-                with _torch.compiling_later(mode):
-                    if known is None or known.backward is None:
-                        graphs = plain.partition_at(level)
-                    else:
-                        graphs = known.forward.module, known.backward.module
-                    outputs = (known or plain).outputs
-                    return *_measured(planner, graphs, outputs, param_at, symbols), outputs
-
-            differentiable = [
-                at for at in self._others if getattr(self._fakes[at], "requires_grad", 0)
-            ]
-            self._costs[False] = GraphCosts(cut, symbols, differentiable)
-        return self._costs[False]
-
     def _run(
         self,
-        variant: _Variant,
+        variant: Variant,
         inputs: Sequence[Any],
         promises: Promises | None = None,
         *,
@@ -314,7 +126,7 @@ class _CapturedGraph:
         return outputs, node
 
     def _prepare_backward(
-        self, variant: _Variant, node: Any, inputs: Sequence[Any], offloads: bool
+        self, variant: Variant, node: Any, inputs: Sequence[Any], offloads: bool
     ) -> None:
         backward = variant.backward
         assert backward is not None
@@ -341,29 +153,6 @@ class _CapturedGraph:
                 node_ref().set_materialize_grads(backward.reads_any(dead))  # type: ignore[union-attr]
 
         node.register_prehook(before_backward)
-
-
-def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    copy = fx.GraphModule(module, ir.copy_of(module.graph))
-    copy.graph.output_node().meta.update(module.graph.output_node().meta)
-    return copy
-
-
-def _measured(
-    planner: Planner, graphs: Graphs, outputs: int, param_at: Mapping[int, int], symbols: list[Any]
-) -> tuple[fx.Graph, fx.Graph]:
-    """Cut a forward and a backward without kernels, and give them costs in these symbols."""
-    inputs = graphs[0].graph.find_nodes(op="placeholder")
-    named = {node.name: param_at.get(_torch.input_position(node)) for node in inputs}
-
-    def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> fx.Graph:
-        own = module.graph.find_nodes(op="placeholder")
-        params: Any = {at: named[own[at].name] for at in handle_positions(module.graph)}
-        segments = planner.cut(bind(module, params, frozenset()), direction)
-        planner.measure(segments, outputs, dict(zip(symbols, symbols, strict=True)))
-        return segments.graph
-
-    return cut(graphs[0], "forward", outputs), cut(graphs[1], "backward", None)
 
 
 def _returned_weights(graph: fx.Graph) -> dict[int, int]:

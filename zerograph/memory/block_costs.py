@@ -24,18 +24,22 @@ class CostSource(Protocol):
 
 
 def input_bytes(inputs: Sequence[Any]) -> int:
-    """Return a call's size: the bytes of its inputs that have a gradient, or else of its first."""
-    tensors = [value for value in inputs if isinstance(value, Tensor) and value.dim()]
-    stream = [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
-    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in stream)
+    """Return a call's size, which is the bytes of its `own_inputs`."""
+    return sum(inputs[at].numel() * inputs[at].dtype.itemsize for at in own_inputs(inputs))
+
+
+def own_inputs(inputs: Sequence[Any]) -> list[int]:
+    """Find the inputs that pass from block to block: those with a gradient, or else the first."""
+    tensors = [at for at, value in enumerate(inputs) if isinstance(value, Tensor) and value.dim()]
+    return [at for at in tensors if inputs[at].requires_grad] or tensors[:1]
 
 
 class _Formulas(NamedTuple):
     """A level's costs, in the graph's symbols."""
 
     intermediates: Formula  # that are saved
-    saved_inputs: Formula  # of those that have a gradient
-    inputs: Formula  # all that have one
+    saved_inputs: Formula  # of its own inputs
+    inputs: Formula  # all of those
     outputs: Formula
     flops: Formula
     recomputed: Formula
@@ -49,7 +53,7 @@ class GraphCosts:
     Args:
         cut: Returns a level's measured forward and backward, and how many outputs the forward has.
         symbols: Those in the graph's sizes, in the order in which calls give their values.
-        differentiable: The positions of the graph's inputs that have a gradient.
+        stream: The positions of the graph's `own_inputs`.
     """
 
     levels = tuple(Level)
@@ -58,9 +62,9 @@ class GraphCosts:
         self,
         cut: Callable[[Level], tuple[fx.Graph, fx.Graph, int]],
         symbols: Sequence[Any],
-        differentiable: Collection[int],
+        stream: Collection[int],
     ) -> None:
-        self._cut, self._symbols, self._differentiable = cut, symbols, differentiable
+        self._cut, self._symbols, self._stream = cut, symbols, stream
         self._formulas: dict[Level, _Formulas] = {}
         self._evaluate = functools.lru_cache(256)(self._evaluate_uncached)
 
@@ -99,7 +103,7 @@ class GraphCosts:
             return str(getattr(getattr(node, "meta", {}).get("val"), "shape", None))
 
         placeholders = forward.find_nodes(op="placeholder")
-        stream = [n for n in placeholders if _torch.input_position(n) in self._differentiable]
+        stream = [n for n in placeholders if _torch.input_position(n) in self._stream]
         results: Any = forward.output_node().args[0]
         saved, inputs = storages(results[outputs:]), storages(stream)
         # An output like an input is the next block's input, and counts there.

@@ -14,6 +14,7 @@ Nothing is predicted that can be measured.
 """
 
 import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -83,10 +84,12 @@ class DeviceLimit:
         self.excess: Excess | None = None
         self.planned_peak = self.slack = 0
         self.uses_logits = self.is_measuring = False
-        self.passes = 0
+        self.passes = self._count = 0
         self._expected: dict[Hashable, _Expected] = {}
-        self._lazy_logits = self._binds = self._has_compiled = self._is_evaluating = False
+        self._lazy_logits = self._binds = self._is_evaluating = False
+        # The block whose backward runs, and whether its graph's costs describe all of that.
         self._in_backward: Call | None = None
+        self._is_predicted = False
         # The pools' bytes at the latest reading, and the real logits' in this run.
         self._pooled = self._logits = 0
         # What a step begins with, the peak between runs since then, and its highest rise over that.
@@ -98,9 +101,22 @@ class DeviceLimit:
         """Return the one for this device, which lives as long as any of its models."""
         return _limits.get(device) or _limits.setdefault(device, cls(device, rates))
 
+    def add(self, model: Model) -> None:
+        self.models.add(model)
+        self.forget()
+
+    def remove(self, model: Model) -> None:
+        self.models.discard(model)
+        self.forget()
+
     @property
     def limit(self) -> int:
-        return min(model.nbytes for model in self.models)
+        return min((model.nbytes for model in self.models), default=sys.maxsize)
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether micro-batches run together, which smaller groups would make leaner."""
+        return any(model.runtime.micro_batches > 1 for model in self.models)
 
     @property
     def room(self) -> int:
@@ -125,12 +141,12 @@ class DeviceLimit:
         for runtime in runtimes:
             runtime.report_traffic(interval.gathered, interval.reduced)
         net = reading.peak - pooled - interval.planned
-        if not reading.is_exact and self._in_backward is not None:
+        if not reading.is_exact and self._is_predicted:
             # A block's backward runs no code of the script's, so its costs say more than a bound.
             grown = max(0, self._pooled - before) + sum(interval.reduced)
             net = min(net, self._allocated + grown - run.saved)  # type: ignore[union-attr]
         if net > interval.net:
-            interval.net, interval.is_exact = net, is_exact
+            interval.net, interval.is_exact = net, is_exact or self._is_predicted
             interval.pooled = min(pooled, sum(model.window_bytes() for model in self.models))
         if run is None and is_exact:
             self._between = max(self._between, net)
@@ -147,9 +163,7 @@ class DeviceLimit:
             waiting = (call for call in run.calls.values() if call.backward is None)
             for call in (call for call in waiting if call.block is not None):
                 spared += call.option.saved - self.options(call.block, lean=True)[0].saved  # type: ignore[arg-type]
-            # A group of micro-batches can be split.
-            is_group = any(model.runtime.micro_batches > 1 for model in self.models)
-            spared += peak * is_group + self._logits * (not self.uses_logits)
+            spared += peak * self.is_grouped + self._logits * (not self.uses_logits)
         if peak - spared <= self.limit:
             self._passed = max(self._passed, peak)
         elif self.excess is None or peak - spared > self.excess.nbytes:
@@ -176,11 +190,13 @@ class DeviceLimit:
 
     def note_compiling(self) -> None:
         """Note that the compiler has run, whose own tensors must not count for later runs."""
-        self._has_compiled = True
+        if self.run is not None:
+            self.run.has_compiled = True
 
     def forget(self) -> None:
         """Start again from the leanest plan, since a script that goes on will have changed."""
-        self.history, self.run, self.excess, self._in_backward = History(), None, None, None
+        self.history, self.run, self.excess = History(), None, None
+        self._end_block()
         self._between = self._rise_between = self._passed = 0
         self.is_measuring = False
 
@@ -192,8 +208,11 @@ class DeviceLimit:
         self._floor, self._between = floor, 0
 
     def begin_run(self, kind: Hashable) -> None:
+        if len(self.models) != self._count:
+            # The records are those of other models.
+            self.history, self._count = History(), len(self.models)
         self.run = Run(kind, self._allocated - self._floor)
-        self._expected, self._logits, self._has_compiled = {}, 0, False
+        self._expected, self._logits = {}, 0
 
     def end_run_unless_waiting(self, *, forced: bool = False) -> None:
         """End the run if no block waits for its backward. Take a reading first."""
@@ -203,7 +222,7 @@ class DeviceLimit:
         if list(run.waiting()) and not forced:
             return
         self.run = None
-        self.history.add(run, is_exact=not self._has_compiled)
+        self.history.add(run)
         if not self._expected:
             self.planned_peak = max(each.net + each.planned + each.pooled for each in run.intervals)
             self.slack = self.limit - self.planned_peak
@@ -232,7 +251,7 @@ class DeviceLimit:
             self._end_block()
             self.run.begin((call.key, "after", direction))
 
-    def begin_backward(self, call: Call, *, frees: bool) -> None:
+    def begin_backward(self, call: Call, *, frees: bool, is_graph: bool) -> None:
         """Begin a block's backward, which `frees` its saved tensors unless the graph is retained."""
         run = self.run
         if run is None or run.calls.get(call.key) is not call or call is self._in_backward:
@@ -240,12 +259,12 @@ class DeviceLimit:
         self.measure()
         self._end_block()
         run.begin_backward(call, frees=frees, allocated=self._allocated)
-        self._in_backward = call if frees else None
+        self._in_backward, self._is_predicted = call if frees else None, frees and is_graph
 
     def _end_block(self) -> None:
         if self._in_backward is not None and self.run is not None:
             self.run.free(self._in_backward)
-        self._in_backward = None
+        self._in_backward, self._is_predicted = None, False
 
     # Planning
 
@@ -304,7 +323,7 @@ class DeviceLimit:
         self.planned_peak = int(max(peak.max() for peak in peaks))
         needed = max(int(forecast.needed.max()) for forecast in forecasts)
         self.slack = self.limit - needed
-        if min(forecast.least for forecast in forecasts) > self.limit:
+        if min(forecast.least for forecast in forecasts) > self.limit and not self.is_grouped:
             self.excess = Excess(needed)
         sizes = (p.has_run_near(call) for p in self.history.with_call(run.kind, call.key))
         if any(choice.binds for choice in choices) and not all(sizes):

@@ -95,7 +95,7 @@ class Run:
         self.logits: list[tuple[int, int]] = []
         self.retained = 0
         self._overlaps: list[int | None] = []
-        self.has_real_logits = self.has_backward = self.has_passed_limit = False
+        self.has_real_logits = self.has_backward = self.has_passed_limit = self.has_compiled = False
         self._names: Counter[Hashable] = Counter()
 
     def add(self, name: Hashable, size: int, block: BlockCall | None, allocated: int) -> Call:
@@ -131,8 +131,13 @@ class Run:
                 else:
                     yield call
 
-    def began_with(self, name: Hashable) -> bool:
-        return next(iter(self.calls)) == (name, 0)
+    def is_repeated_by(self, name: Hashable) -> bool:
+        """Whether a forward of this name begins the next run, though some blocks still wait.
+
+        They may wait for good, if no loss uses them or the script evaluates with gradients.
+        """
+        has_freed = any(call.backward is not None for call in self.calls.values())
+        return has_freed and next(iter(self.calls)) == (name, 0)
 
     def begin_backward(self, call: Call, *, frees: bool, allocated: int) -> None:
         """Begin a block's backward. If the graph is retained, it is one of several."""
@@ -213,19 +218,24 @@ class Program:
             False
         )
 
-    def add(self, run: Run, is_exact: bool) -> None:
+    def add(self, run: Run) -> None:
         """Keep a run. Of the two whose sizes are closest, the lower one makes room."""
         intervals = run.intervals
+        sizes = np.array([call.size for call in run.calls.values()], dtype=float)
+        for old in self.records:
+            # What the compiler took beside a block is not needed again.
+            if old.run.has_compiled and not run.has_compiled and (sizes >= old.sizes).all():
+                old.is_exact[~self._is_scripts] = False
         logits = np.zeros(len(intervals))
         for start, nbytes in run.logits:
             logits[start:] += nbytes
         self.records.append(
             _Record(
                 run,
-                np.array([call.size for call in run.calls.values()], dtype=float),
+                sizes,
                 np.array([each.net for each in intervals], dtype=float),
                 np.array([each.pooled for each in intervals], dtype=float),
-                np.array([each.is_exact and is_exact for each in intervals]),
+                np.array([each.is_exact for each in intervals]),
                 _overlap_of(intervals)
                 if run.overlap is None
                 else np.full(len(logits), run.overlap),
@@ -383,13 +393,13 @@ class History:
     def __init__(self) -> None:
         self.programs: dict[Hashable, Program] = {}
 
-    def add(self, run: Run, is_exact: bool) -> None:
+    def add(self, run: Run) -> None:
         """Keep a run that has ended. One that has passed the limit outweighs all others."""
         key = run.kind, tuple(interval.key for interval in run.intervals)
         program = self.programs.pop(key, None)
         if program is None or run.has_passed_limit:
             program = Program(run)
-        program.add(run, is_exact or run.has_passed_limit)
+        program.add(run)
         self.programs[key] = program
         if len(self.programs) > _MOST_PROGRAMS:
             # The earlier half is the longest unused, and its lowest makes room.

@@ -69,7 +69,7 @@ class MemoryLimit(MeasuredBudget):
             self.nbytes = devices.auto_limit(
                 device, self.device.meter.allocated(), layout.node_size
             )
-        self.device.models.add(self)
+        self.device.add(self)
         self.promises = promises(self.device.note_use_of_logits)
         if config.quantized_weights:
             # The head's weight cannot be had again as the forward saw it.
@@ -102,7 +102,7 @@ class MemoryLimit(MeasuredBudget):
         )
 
     def close(self) -> None:
-        self.device.models.discard(self)
+        self.device.remove(self)
 
     # Forwards
 
@@ -114,10 +114,9 @@ class MemoryLimit(MeasuredBudget):
         if torch.is_grad_enabled():
             name = self.runtime.communicator.model, id(module)
             if (run := device.run) is not None:
-                # Blocks whose outputs no loss used may wait for good.
-                device.end_run_unless_waiting(forced=run.has_backward and run.began_with(name))
+                device.end_run_unless_waiting(forced=run.is_repeated_by(name))
             if device.run is None:
-                self._begin_run(allocated)
+                self._begin_run(name, allocated)
             if training:
                 self._agree()
             device.begin_call(name, size)
@@ -128,7 +127,7 @@ class MemoryLimit(MeasuredBudget):
         if not training and self.runtime.group_state.busy:
             self._raise_now(Phase.EVALUATION_START)
 
-    def _begin_run(self, allocated: int) -> None:
+    def _begin_run(self, name: Hashable, allocated: int) -> None:
         device = self.device
         models: list[MemoryLimit] = list(device.models)  # type: ignore[arg-type]
         with_gradients = [model for model in models if model.runtime.has_gradients()]
@@ -136,7 +135,7 @@ class MemoryLimit(MeasuredBudget):
         if is_step_start:
             device.begin_step(allocated - sum(model._gradient_bytes() for model in with_gradients))
         device.begin_run(kind := self._kind(self.runtime.micro_batches))
-        is_known = any(program.kind == kind for program in device.history.programs.values())
+        is_known = bool(device.history.with_call(kind, (name, 0)))
         pools = None
         if is_known and is_step_start:
             pools = device.affordable_pools(sum(model._missing_state() for model in models))
@@ -201,7 +200,9 @@ class MemoryLimit(MeasuredBudget):
         if isinstance(name, str) and block is not None:
             self._calls[name] = call
             if call.option.offloads:
-                self._offloaded += costs.at(sizes, call.option.level).saved
+                self._offloaded += block.costs.at(sizes, call.option.level).saved
+            else:
+                self.runtime.activations.finish_offloads()
         if not self.device.is_planned and costs is not None:
             self._graphs.append(_Graph(lambda: costs.at(sizes, call.option.level), params, call))
         elif self.device.is_planned:
@@ -213,7 +214,7 @@ class MemoryLimit(MeasuredBudget):
         device = self.device
 
         def begin_backward(_: Any) -> None:
-            device.begin_backward(call, frees=not _torch.retains_graph())
+            device.begin_backward(call, frees=not _torch.retains_graph(), is_graph=is_graph)
 
         for node in nodes:
             node.register_prehook(begin_backward)
@@ -392,7 +393,8 @@ class MemoryLimit(MeasuredBudget):
         """Find out before a first backward whether it can fit, from its graphs' costs."""
         graphs, self._graphs, device = self._graphs, [], self.device
         gradients = 0 if self.runtime.has_gradients() else self._gradient_bytes()
-        if device.excess is None and 2 * (allocated + gradients) < device.limit:
+        is_roomy = 2 * (allocated + gradients) < device.limit
+        if device.excess is None and (is_roomy or device.is_grouped):
             return
         layout, shares = self.runtime.layout, self.planner.plan_for(0).shares
         largest = max(unit.nbytes for unit in layout.units)

@@ -1,0 +1,233 @@
+"""Compiles a Dynamo graph into a forward and a backward, once for each plan that needs it."""
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from zerograph import _torch
+from zerograph.capture.lowering import KernelCache
+from zerograph.compile_log import CompileLog
+from zerograph.config import Backend
+from zerograph.memory.block_costs import GraphCosts, own_inputs
+from zerograph.passes import ir
+from zerograph.passes.bind import bind, handle_positions, reads_any
+from zerograph.passes.chunk_loss import chunk_loss
+from zerograph.passes.markers import READ
+from zerograph.passes.partition import optimize, partition
+from zerograph.passes.recompute import tag_forward
+from zerograph.planning.planner import Planner, SegmentedGraph
+from zerograph.runtime.handles import param_id_of
+from zerograph.schedule.nodes import Direction, Kernel, Segments
+from zerograph.schedule.plan import Level
+from zerograph.state import ZeroState, resolve_param_ids
+
+Graphs = tuple[fx.GraphModule, fx.GraphModule]
+
+
+class _CompiledGraph:
+    """The forward or the backward of a captured graph."""
+
+    def __init__(self, module: fx.GraphModule, backend: Backend, outputs: int | None) -> None:
+        """A forward has `outputs`, and saves the rest of its results."""
+        self.module = module
+        self.direction: Direction = "backward" if outputs is None else "forward"
+        self._outputs = outputs
+        self.positions = handle_positions(module.graph)
+        self._dead: frozenset[str] = frozenset()
+        self._offloads = False
+        self._kernels = KernelCache(backend)
+        self._without_parameters: dict[frozenset[str], Kernel] = {}
+        self.reads_any = functools.cache(functools.partial(reads_any, module))
+
+    def prepare(self, dead: frozenset[str] = frozenset(), *, offloads: bool) -> None:
+        """Say for the next call which tangents are `None`, and whether activations are offloaded."""
+        self._dead, self._offloads = dead, offloads
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        dead, self._dead = self._dead, frozenset()
+        if not self.positions:
+            return self.plain_kernel(dead)(inputs)
+        zero_state, params = resolve_param_ids(
+            param_id_of(inputs[position]) for position in self.positions
+        )
+        if self.direction == "backward":
+            zero_state.runtime.enter_backward()
+        return zero_state.runtime.run_graph(self.segments(zero_state, params, dead), inputs)
+
+    def segments(
+        self, zero_state: ZeroState, params: tuple[int, ...], dead: frozenset[str]
+    ) -> Segments:
+        is_backward = self.direction == "backward"
+        accumulates = is_backward and zero_state.planner.may_postpone(zero_state.runtime.coalescing)
+
+        def cut() -> SegmentedGraph:
+            if is_backward:
+                zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
+            graph = bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
+            segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
+            zero_state.planner.measure(segments, self._outputs)
+            return segments
+
+        recomputed = self.direction == "forward" and zero_state.context.recomputes_region
+        offloads = self._offloads or zero_state.config.offload_activations
+        return zero_state.segments.get((self, dead, accumulates), params, recomputed, offloads, cut)
+
+    def plain_kernel(self, dead: frozenset[str]) -> Kernel:
+        if dead not in self._without_parameters:
+            graph = bind(self.module, {}, dead)
+            self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
+        return self._without_parameters[dead]
+
+
+class Variant:
+    """A Dynamo graph, compiled for one level of recomputation, and with lazy logits or without.
+
+    Attributes:
+        outputs: How many of the forward's results are not saved tensors.
+        read_by_backward: The positions of the handles whose weights the backward reads.
+        partition_at: Partitions the same joint graph for another level, if it was kept.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        param_ids: Mapping[int, int],
+        backend: Backend,
+        level: Level,
+        keeps_joint: bool,
+    ) -> None:
+        self.backward: _CompiledGraph | None = None
+        # A graph that needs no backward is not partitioned, and saves nothing.
+        self.outputs = sys.maxsize
+        self.read_by_backward: list[int] = []
+        self._tangents: dict[str, int] | None = None
+
+        def split(joint: fx.GraphModule, *args: Any, **options: Any) -> Graphs:
+            def partition_at(level: Level, joint: fx.GraphModule = joint) -> Graphs:
+                tag_forward(joint.graph, level)
+                return partition(backend, joint, *args, **options)
+
+            if keeps_joint:
+                kept = _copy_of(joint)
+                self.partition_at = lambda level: partition_at(level, _copy_of(kept))
+            forward, backward = partition_at(level)
+            self.backward = _CompiledGraph(backward, backend, outputs=None)
+            self.outputs = options["num_fwd_outputs"]
+            read = {node.all_input_nodes[0].name for node in ir.calls(backward.graph, READ)}
+            placeholders = forward.graph.find_nodes(op="placeholder")
+            self.read_by_backward = [
+                _torch.input_position(n) for n in placeholders if n.name in read
+            ]
+            return forward, backward
+
+        def compile_forward(forward: fx.GraphModule, _: Any) -> Any:
+            compiled = self.forward = _CompiledGraph(forward, backend, self.outputs)
+            # Kernels are built now, while Dynamo can still take the guards that they add.
+            if compiled.positions:
+                placeholders = forward.graph.find_nodes(op="placeholder")
+                positions = (_torch.input_position(placeholders[p]) for p in compiled.positions)
+                compiled.segments(*resolve_param_ids(param_ids[p] for p in positions), frozenset())
+            else:
+                compiled.plain_kernel(frozenset())
+            return _torch.boxed(compiled)
+
+        self.run = _torch.aot_compile(
+            module,
+            inputs,
+            decompose=backend == "inductor",
+            partition=split,
+            forward=compile_forward,
+            backward=lambda *_: _torch.boxed(self.backward),  # type: ignore[arg-type]
+            inference=lambda graph, example: compile_forward(optimize(graph, backend), example),
+        )
+
+    def tangents_of(self, node: Any) -> dict[str, int]:
+        """Return each tangent's place among the gradients of a call's autograd node."""
+        if self._tangents is None and self.backward is not None:
+            self._tangents = _torch.tangent_positions(self.backward.module.graph, node)
+            _torch.allow_retain_graph(node)
+        return self._tangents or {}
+
+
+class Variants:
+    """The variants of one Dynamo graph under a memory limit. Each is compiled at its first use.
+
+    Attributes:
+        first: The one that was compiled during Dynamo's trace.
+        symbols: Those of the graph's sizes, by the positions of the inputs that give their values.
+    """
+
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, *, is_block: bool
+    ) -> None:
+        self._module, self._backend, self._is_block = module, backend, is_block
+        self._mode, self._fakes = _torch.fake_inputs(inputs)
+        sizes = enumerate(self._fakes)
+        self.symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+        self._variants: dict[tuple[Level, bool], Variant] = {}
+        self._costs: GraphCosts | None = None
+
+    @property
+    def first(self) -> Variant:
+        return next(iter(self._variants.values()))
+
+    def compile(self, level: Level, is_lazy: bool, param_ids: Mapping[int, int]) -> Variant:
+        module = _copy_of(self._module)
+        chunk_loss(module, lazy=is_lazy)
+        keeps_joint = self._is_block and not self._variants
+        variant = Variant(module, self._fakes, param_ids, self._backend, level, keeps_joint)
+        self._variants[level, is_lazy] = variant
+        return variant
+
+    def get(
+        self, level: Level, is_lazy: bool, param_ids: Mapping[int, int], log: CompileLog
+    ) -> Variant:
+        """Return a variant. A graph without a backward has one level."""
+        level = level if self.first.backward else next(iter(self._variants))[0]
+        if (variant := self._variants.get((level, is_lazy))) is not None:
+            return variant
+        log.variant("with lazy logits" if is_lazy else f"to save {level.name.lower()}")
+        with _torch.compiling_later(self._mode):
+            return self.compile(level, is_lazy, param_ids)
+
+    def costs(self, planner: Planner, param_at: Mapping[int, int]) -> GraphCosts | None:
+        """Return the costs of a graph with a backward, which all blocks that share it have."""
+        if self._costs is None and self.first.backward is not None:
+            others = [None if at in param_at else fake for at, fake in enumerate(self._fakes)]
+            cut = functools.partial(self._cut, planner, param_at)
+            self._costs = GraphCosts(cut, list(self.symbols.values()), own_inputs(others))
+        return self._costs
+
+    def _cut(
+        self, planner: Planner, param_at: Mapping[int, int], level: Level
+    ) -> tuple[fx.Graph, fx.Graph, int]:
+        """Cut a level's forward and backward without kernels, and measure them in the symbols."""
+        known = next((each for (own, _), each in self._variants.items() if own is level), None)
+        outputs, names = (known or self.first).outputs, {s: s for s in self.symbols.values()}
+
+        def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> fx.Graph:
+            own = module.graph.find_nodes(op="placeholder")
+            params = {at: named[own[at].name] for at in handle_positions(module.graph)}
+            segments = planner.cut(bind(module, params, frozenset()), direction)
+            planner.measure(segments, outputs, names)
+            return segments.graph
+
+        with _torch.compiling_later(self._mode):
+            if known is None or known.backward is None:
+                forward, backward = self.first.partition_at(level)
+            else:
+                forward, backward = known.forward.module, known.backward.module
+            inputs = forward.graph.find_nodes(op="placeholder")
+            named: Any = {node.name: param_at.get(_torch.input_position(node)) for node in inputs}
+            return cut(forward, "forward", outputs), cut(backward, "backward", None), outputs
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    copy = fx.GraphModule(module, ir.copy_of(module.graph))
+    copy.graph.output_node().meta.update(module.graph.output_node().meta)
+    return copy
