@@ -25,7 +25,7 @@ from zerograph import _torch
 from zerograph.coordination.edits import History
 from zerograph.offload import storage_tiers
 from zerograph.runtime.eager import attach_copy
-from zerograph.runtime.grad_accumulation import UnreducedGrad
+from zerograph.runtime.reduce_scatter import UnreducedGrad
 from zerograph.runtime.token_dispatch import TokenDispatcher
 
 if TYPE_CHECKING:

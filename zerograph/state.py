@@ -29,12 +29,12 @@ from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
 from zerograph.runtime.core import Runtime
 from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
-from zerograph.runtime.orders import Ran
+from zerograph.runtime.tensor_executor import Ran
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import MemoryPlan
 from zerograph.sharded_param import ShardedParam as ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
-from zerograph.sharding.placement import Tier
+from zerograph.sharding.layout import Tier
 
 _numbers = itertools.count()
 _zero_states: weakref.WeakValueDictionary[int, "ZeroState"] = weakref.WeakValueDictionary()

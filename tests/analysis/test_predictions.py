@@ -17,7 +17,7 @@ from tests.ranks import on_ranks, slow
 from tests.world import capture, micro_loop, postponing, runtime_of
 from zerograph import cli
 from zerograph.analysis.assumptions import read_assumptions
-from zerograph.analysis.explain import explain_pieces
+from zerograph.analysis.explanation import explain_pieces
 from zerograph.commands.offline_schedule import build_planner
 from zerograph.sharding.footprint import ADAMW
 

@@ -16,7 +16,7 @@ from tests.hf.test_transformers import DECODER, build, loss_of
 from tests.models import Awkward, Block, BreakInside, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import PARTLY, capture, data, micro_loop, plain_loop, runtime_of
-from zerograph.capture import backend
+from zerograph.capture import variants
 from zerograph.capture.regions import Role, choose_roles
 
 pytestmark = pytest.mark.shares_graphs
@@ -52,7 +52,7 @@ def test_tracing_and_cutting_do_not_grow_with_the_depth(world):
     counts = []
     for depth in (8, 32):
         model, before = world.compile(Stack(depth=depth)), graphs_compiled()
-        with mock.patch.object(backend, "bind", wraps=backend.bind) as bind:
+        with mock.patch.object(variants, "bind", wraps=variants.bind) as bind:
             model(data(0)).sum().backward()
         counts.append((graphs_compiled() - before, bind.call_count))
     # The first block differs, since its input needs no gradient.

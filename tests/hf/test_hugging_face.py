@@ -25,7 +25,7 @@ from tests.world import capture, plain_loop, runtime_of
 from zerograph import cli
 from zerograph.checkpoint import tensor_files
 from zerograph.hf.auto_values import merge
-from zerograph.hf.script_code import why_in_turn
+from zerograph.hf.by_layer import why_in_turn
 
 EAGER = zerograph.Config(backend="eager", persistence_threshold=0)
 

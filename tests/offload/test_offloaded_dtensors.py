@@ -14,7 +14,7 @@ from tests.ranks import on_ranks
 from zerograph import _torch
 from zerograph.init import preflight
 from zerograph.runtime.handles import Handles
-from zerograph.sharding.placement import OffloadPlacement
+from zerograph.sharding.layout import OffloadPlacement
 
 ROWS = torch.arange(6.0).view(2, 3)
 

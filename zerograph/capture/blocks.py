@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
-from zerograph.capture.module_tensors import MOST_COPIED_ELEMENTS, running_statistics
+from zerograph.capture.micro_batch_state import MOST_COPIED_ELEMENTS, running_statistics
 from zerograph.memory.block_costs import MeasuredCosts, input_bytes
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState

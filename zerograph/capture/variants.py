@@ -14,9 +14,8 @@ from zerograph.compile_log import CompileLog
 from zerograph.config import Backend
 from zerograph.memory.block_costs import GraphCosts, own_inputs
 from zerograph.passes import ir
-from zerograph.passes.bind import bind, handle_positions, reads_any
 from zerograph.passes.chunk_loss import chunk_loss
-from zerograph.passes.markers import READ
+from zerograph.passes.markers import READ, bind, handle_positions, reads_any
 from zerograph.passes.partition import optimize, partition
 from zerograph.passes.recompute import tag_forward
 from zerograph.planning.planner import Planner, SegmentedGraph

@@ -10,15 +10,11 @@ from torch import fx, nn
 from zerograph.config import Config, name_of_pass
 from zerograph.errors import ConfigError
 from zerograph.passes import ir
-from zerograph.passes.build_graph import build_graph
 from zerograph.passes.cut_segments import cut_segments
-from zerograph.passes.find_activations import find_activations
-from zerograph.passes.fuse_accumulation import fuse_accumulation
-from zerograph.passes.insert_reductions import insert_buckets, insert_reductions
 from zerograph.passes.measure_costs import measure_costs
-from zerograph.passes.offload import offload_activations
-from zerograph.passes.pipeline import PIPELINE, read_nodes
-from zerograph.passes.plan_update import plan_update
+from zerograph.passes.offload import find_activations, offload_activations, plan_update
+from zerograph.passes.pipeline import PIPELINE, build_graph, read_nodes
+from zerograph.passes.reductions import fuse_accumulation, insert_buckets, insert_reductions
 from zerograph.planning.budget import MemoryModel, spend_budget
 from zerograph.planning.scheduler import Scheduler, resolve_pass
 from zerograph.schedule.nodes import (

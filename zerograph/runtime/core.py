@@ -24,9 +24,8 @@ from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.edit_logs import EditLog, ReplicaLog, ShardLog
 from zerograph.runtime.executor import Schedules
 from zerograph.runtime.handles import Handles
-from zerograph.runtime.orders import Orders
 from zerograph.runtime.reduce_scatter import Reducer
-from zerograph.runtime.tensor_executor import TensorExecutor, profiler_range
+from zerograph.runtime.tensor_executor import Orders, TensorExecutor, profiler_range
 from zerograph.schedule.nodes import Segments
 from zerograph.schedule.order import ExecutionOrder
 from zerograph.schedule.plan import Plan

@@ -1,3 +1,0 @@
-"""Moved to offload.py."""
-
-from zerograph.passes.offload import plan_update  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved to explanation.py."""
-
-from zerograph.analysis.explanation import explain_pieces  # noqa: F401

@@ -1,3 +1,0 @@
-"""Moved to folders.py."""
-
-from zerograph.checkpoint.folders import Manifest, Seal  # noqa: F401

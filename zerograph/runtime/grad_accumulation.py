@@ -1,3 +1,0 @@
-"""Moved to reduce_scatter.py."""
-
-from zerograph.runtime.reduce_scatter import UnreducedGrad  # noqa: F401

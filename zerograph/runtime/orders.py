@@ -1,3 +1,0 @@
-"""Moved to tensor_executor.py."""
-
-from zerograph.runtime.tensor_executor import Orders, Ran  # noqa: F401
