@@ -214,24 +214,23 @@ def _groups(
         if zero_state.memory_limit is None or not group:
             return most
         inputs = [each.call[1:] for each in group]
-        return zero_state.memory_limit.group_size(inputs, min(most, count - done))
+        return zero_state.memory_limit.group_size(inputs, min(most, count))
 
     def room_for(group: list[MicroBatch]) -> int:
         return int(min(_poll(zero_state, own_room_for(group))))
 
     group: list[MicroBatch] = []
-    size = done = 0
+    size = 0
     for position in range(count):
         new = [interleaver.start(calls[position])] if position < len(calls) else []
         room = room_for([*group, *new])
         if room <= size:
             yield group, size
-            done += size
             group, size, room = [], 0, room_for(new)
         group, size = [*group, *new], size + 1
         if room == size or position == count - 1:
             yield group, size
-            group, size, done = [], 0, done + size
+            group, size = [], 0
 
 
 def _group_states(zero_state: ZeroState) -> list[GroupState]:

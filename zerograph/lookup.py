@@ -15,7 +15,8 @@ from zerograph import _torch
 from zerograph.capture.module_state import eager_view
 from zerograph.capture.modules import module_state_of
 from zerograph.errors import UnsupportedError
-from zerograph.state import ShardedParam, ZeroState, lookup
+from zerograph.sharded_param import ShardedParam
+from zerograph.state import ZeroState, lookup
 
 
 class RetiredParameter(nn.Parameter):

@@ -32,7 +32,7 @@ from zerograph.runtime.handles import PARAM_IDS_PER_MODEL
 from zerograph.runtime.tensor_executor import Ran
 from zerograph.schedule.nodes import Direction
 from zerograph.schedule.plan import MemoryPlan
-from zerograph.sharded_param import ShardedParam as ShardedParam
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import Tier
 
@@ -163,7 +163,7 @@ class ZeroState:
     @property
     def memory_plan(self) -> MemoryPlan | None:
         """That of the latest training forward, under a memory limit."""
-        return self.memory_limit and self.memory_limit.plan()
+        return None if self.memory_limit is None else self.memory_limit.plan()
 
     # Optimizers and engines
 

@@ -86,7 +86,7 @@ def test_a_limit_is_spent_behind_a_peak_counter_that_the_script_never_resets(wor
             peak = torch.cuda.max_memory_allocated() - limited.before
             assert peak <= limited.nbytes and (step < 2 or saved > 0.65 * limited.nbytes)
             # Only a size that has not been measured needs the counter.
-            assert resets.call_count == (0, 0, 0, 1, 2, 2)[step]
+            assert resets.call_count == (0, 0, 0, 1, 2, 2)[step], (step, resets.call_count)
             limited.optimizer.step()
             limited.optimizer.zero_grad()
     assert peak > 0.85 * limited.nbytes

@@ -17,7 +17,6 @@ from tests.memory.steps import MIB, Limited, Wide, check, levels, llama
 from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import data, postponing
-from zerograph import _torch
 
 pytestmark = pytest.mark.shares_graphs
 
@@ -59,9 +58,10 @@ def test_lengths_that_change_and_differ_cost_no_trace_and_change_no_dropout(worl
     torch.testing.assert_close(*(zerograph.full_state_dict(run.model) for run in runs))
     assert min(limited.peaks[2:-1]) > 0.85 * limited.nbytes and max(free.peaks) > 2 * limited.nbytes
     assert set(levels(limited.model)) == {"everything"}
-    with mock.patch.object(_torch, "aot_compile", wraps=_torch.aot_compile) as compiled:
-        limited.step(lambda model: of_rows(lambda *_: 1950)(model, 0, 0))
-    assert not compiled.called and 0.85 * limited.nbytes < limited.peaks[-1] <= limited.nbytes
+    frames = torch._dynamo.utils.counters["frames"]["total"]
+    limited.step(lambda model: of_rows(lambda *_: 1950)(model, 0, 0))
+    assert 0.85 * limited.nbytes < limited.peaks[-1] <= limited.nbytes, limited.report()
+    assert torch._dynamo.utils.counters["frames"]["total"] == frames > 0
     explanation = zerograph.explain(limited.model)
     assert "Recomputed from the saved" in explanation.summary() and "recomputes" in str(explanation)
 
@@ -233,10 +233,10 @@ def test_the_minimum_is_that_of_the_models_own_checkpoints_which_the_plan_takes_
     flagged.gradient_checkpointing_enable()
     own = max(Limited(world, flagged, None, adamw).train(loss, steps=2).peaks) / MIB
     least = Limited(world, source, 1, adamw).minimum(loss)
-    assert least <= 1.05 * own + 1
+    assert least <= 1.05 * own + 1, "it is rounded up to a MiB"
     for mib in (least, 1.05 * own):
         Limited(world, source, mib, adamw).train(loss, steps=3)
-    assert "input" not in levels(check(world, flagged, loss, 3 * own).model)
+    assert "input" not in levels(check(world, flagged, loss, 2.5 * own).model)
 
 
 @on_ranks(2)
@@ -278,6 +278,19 @@ def test_unseen_work_passes_the_limit_once_and_never_in_silence(world):
     torch.ones(30 * MIB * (world.rank == 1), dtype=torch.uint8)
     with pytest.raises(zerograph.ConfigError, match=r"outside the forward.* took (29|30)\.\d MiB"):
         limited.step(lambda model: loss(model, 0, world.rank))
+
+
+@on_ranks(1)
+def test_the_scripts_work_may_vary_with_its_data(world):
+    """TRL's head takes memory for each token that has a label."""
+
+    def loss(model, step, rank):
+        result = steady(model, step, rank)
+        torch.ones(int((6, 8, 7, 9, 5, 10, 8)[step] * MIB), dtype=torch.uint8)
+        return result
+
+    limited = Limited(world, Stack(Wide, depth=6), 24).train(loss, steps=7)
+    assert max(limited.peaks) > 0.85 * limited.nbytes
 
 
 @on_ranks(1)

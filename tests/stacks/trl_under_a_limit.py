@@ -1,4 +1,4 @@
-"""TRL's trainers under a `memory_limit`, as a GPU job runs them: `trl_under_a_limit.py FOLDER JOB ...`.
+"""TRL's trainers under a `memory_limit`, on `cuda` ranks: `trl_under_a_limit.py FOLDER JOB ...`.
 
 That is under `zerograph run`, with TRL's GPU branch and its default of gradient checkpointing.
 """
@@ -13,7 +13,7 @@ from tests.gpu.spawned import become_cuda_rank
 
 KIB, LENGTH = 2**10, 64
 # Each is between the job's leanest plan and what it takes without recomputation.
-LIMITS = {"sft": 5000 * KIB, "dpo": 10000 * KIB, "grpo": 5000 * KIB, "distillation": 5000 * KIB}
+LIMITS = {"sft": 7000 * KIB, "dpo": 14000 * KIB, "grpo": 4500 * KIB, "distillation": 5000 * KIB}
 
 
 def write_model(folder, name, seed):
@@ -41,7 +41,9 @@ def train(job, folder, **settings):
     from tests.stacks import hugging_face, jobs
 
     def texts(key, length):
-        rows = (tokens(key, row, length=length - row % 5)[0].tolist() for row in range(16))
+        rows = (
+            tokens(key, row, length=length - row % 5 * (key == 0))[0].tolist() for row in range(16)
+        )
         return [" ".join(f"w{max(3, token)}" for token in row) + " " for row in rows]
 
     peaks = []
@@ -104,8 +106,9 @@ def check(job, folder):
         trainer, peaks = train(job, folder, deepspeed=config)
     shares = [(peak - before) / LIMITS[job] for peak in peaks]
     levels = zerograph.explain(trainer.deepspeed).to_dict()["plan"]["blocks_save"]
-    print(job, before, shares, levels, flush=True)
     assert max(shares) <= 1 and min(shares[2:]) >= 0.85, (job, shares, levels)
+    for teacher in getattr(trainer, "teacher_models", {}).values():
+        assert all(parameter.grad is None for parameter in teacher.parameters())
     assert len(levels) == 6 and set(levels.values()) not in ({"input"}, {"everything"}), levels
     torch.testing.assert_close(jobs.figures(trainer), expected, rtol=2e-3, atol=2e-4)
 

@@ -139,7 +139,8 @@ class MemoryPlanner:
             return 1
         lean, overlapping = (self._predict(given, _leanest(blocks, b)) for b in (0, self._plain))
         pair, whole = (self.minimum(given, size) - lean.peak for size in (2, count))
-        budgets = self._full_budget(1), self._config.budget_bytes or math.inf
+        caps = self._full_budget(1), self._config.budget_bytes or math.inf
+        budgets = (max(0, cap - self._window) for cap in caps)
         return choose.choose_group_size(
             list(blocks.values()),
             self._spendable - lean.peaks,

@@ -23,7 +23,8 @@ from zerograph.errors import UnsupportedError, ZerographError
 from zerograph.forward_context import ForwardContext
 from zerograph.passes.loss_op import summed_loss
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
-from zerograph.state import ShardedParam, ZeroState, lookup
+from zerograph.sharded_param import ShardedParam
+from zerograph.state import ZeroState, lookup
 
 
 class ParameterSetGuard:
@@ -262,7 +263,7 @@ class ModuleState:
     def _run_compiled(
         self,
         call: Any,
-        kind: type,
+        kind: Any,
         module: nn.Module,
         args: Any,
         kwargs: Any,
@@ -456,7 +457,7 @@ def call_instance_forward(_: Any, module: nn.Module, args: Any, kwargs: Any) -> 
 
 
 def _call_region(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Dynamo cannot look `forward` up on a class under `allow_in_graph`, as diffusers' blocks are."""
+    """Dynamo could not look `forward` up on a class under `allow_in_graph`, as diffusers has."""
     return forward(module, *args, **kwargs)
 
 

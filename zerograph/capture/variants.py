@@ -43,7 +43,7 @@ class _CompiledGraph:
         self.reads_any = functools.cache(functools.partial(reads_any, module))
 
     def prepare(self, dead: frozenset[str] = frozenset(), *, offloads: bool) -> None:
-        """Say for the next call which tangents are `None`, and whether activations are offloaded."""
+        """Say for the next call which tangents are `None`, and whether it offloads."""
         self._dead, self._offloads = dead, offloads
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:

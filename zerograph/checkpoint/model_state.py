@@ -13,9 +13,10 @@ from zerograph.checkpoint import codec
 from zerograph.checkpoint.stored import Save, misfit
 from zerograph.checkpoint.writing import Chunk, Part, plain_values
 from zerograph.offload import files
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.boxes import slices_of
 from zerograph.sharding.layout import ParamSpec
-from zerograph.state import ShardedParam, ZeroState, lookup
+from zerograph.state import ZeroState, lookup
 from zerograph.unshard.copies import fingerprint
 
 

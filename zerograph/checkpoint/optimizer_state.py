@@ -22,8 +22,9 @@ from zerograph.optim.optimizer import Optimizer
 from zerograph.optim.sharded_update import zeros
 from zerograph.optim.torch_update import TorchUpdate
 from zerograph.optim.update import is_elementwise
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.layout import ON_DEVICE, ParamSpec
-from zerograph.state import ShardedParam, ZeroState, lookup
+from zerograph.state import ZeroState, lookup
 
 # How an optimizer computes, which is up to the job that loads.
 _IMPLEMENTATION = "fused", "foreach", "capturable"

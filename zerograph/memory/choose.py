@@ -80,7 +80,7 @@ def options_of(
 ) -> list[Option]:
     """List a block's options from the leanest on. No later one recomputes more."""
     richest = costs[min(costs)]
-    options = []
+    options: list[Option] = []
     for level in sorted(costs, reverse=True):
         own = costs[level]
         # A level that saves as much as another would only be one more graph to compile.
@@ -161,7 +161,7 @@ class Traffic(NamedTuple):
 
     compute_seconds: float
     link_seconds: float
-    kept_bytes: int  # the budget that would keep and postpone all units
+    kept_bytes: int  # what it would take beyond the window to keep and postpone all units
     most_budget: float = math.inf
 
 

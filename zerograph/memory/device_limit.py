@@ -24,7 +24,16 @@ import numpy as np
 import torch
 
 from zerograph.memory.choose import SHARE_SPENT, Choice, Option, choose, options_of
-from zerograph.memory.history import NOTHING, BlockCall, Call, Forecast, History, Interval, Run
+from zerograph.memory.history import (
+    NOTHING,
+    BlockCall,
+    Call,
+    Forecast,
+    History,
+    Interval,
+    Kind,
+    Run,
+)
 from zerograph.memory.meter import MemoryMeter
 from zerograph.memory.rates import Rates
 from zerograph.quantities import format_bytes
@@ -33,8 +42,8 @@ from zerograph.schedule.plan import Level
 
 # A forecast is made again once a call finds this share of the limit more than it expected.
 _TOLERANCE = 0.005
-# At most this share of the limit is kept free for the script's work on other data.
-_MOST_VARIATION = 0.05
+# At most this share of the limit is kept free for a variation that has not been seen.
+_MOST_DOUBT = 0.05
 _limits: weakref.WeakValueDictionary[torch.device, "DeviceLimit"] = weakref.WeakValueDictionary()
 
 
@@ -71,6 +80,7 @@ class DeviceLimit:
 
     Attributes:
         run: The one that is being recorded, if any.
+        is_known: Whether a run has begun like the latest one before.
         excess: Why the limit cannot hold, until the ranks have been told.
         planned_peak: That of the latest forecast, or else the measured one.
         slack: What the leanest plan leaves free.
@@ -83,10 +93,10 @@ class DeviceLimit:
         self.run: Run | None = None
         self.excess: Excess | None = None
         self.planned_peak = self.slack = 0
-        self.uses_logits = self.is_measuring = False
+        self.uses_logits = self.is_measuring = self.is_known = False
         self.passes = self._count = 0
         self._expected: dict[Hashable, _Expected] = {}
-        self._lazy_logits = self._binds = self._is_evaluating = False
+        self._lazy_logits = self._binds = self._has_reset = self._is_evaluating = False
         # The block whose backward runs, and whether its graph's costs describe all of that.
         self._in_backward: Call | None = None
         self._is_predicted = False
@@ -145,8 +155,11 @@ class DeviceLimit:
             # A block's backward runs no code of the script's, so its costs say more than a bound.
             grown = max(0, self._pooled - before) + sum(interval.reduced)
             net = min(net, self._allocated + grown - run.saved)  # type: ignore[union-attr]
+        if is_exact or self._is_predicted:
+            # The pools had one of their two sizes at the peak, or one in between.
+            interval.least = max(interval.least, net - abs(self._pooled - before))
         if net > interval.net:
-            interval.net, interval.is_exact = net, is_exact or self._is_predicted
+            interval.net = net
             interval.pooled = min(pooled, sum(model.window_bytes() for model in self.models))
         if run is None and is_exact:
             self._between = max(self._between, net)
@@ -180,12 +193,12 @@ class DeviceLimit:
             if self.excess is None:
                 warnings.warn(
                     f"Work that no earlier step had took the peak to {format_bytes(passed)}, above "
-                    f"'memory_limit' ({format_bytes(self.limit)}). The plan now leaves room for it.",
+                    f"'memory_limit' ({format_bytes(self.limit)}). Plans now leave room for it.",
                     stacklevel=2,
                 )
 
     def note_use_of_logits(self) -> None:
-        """Note that the latest logits are needed. Those of an evaluation say nothing of training."""
+        """Note that the latest logits are needed, unless they are an evaluation's."""
         self.uses_logits |= not self._is_evaluating
 
     def note_compiling(self) -> None:
@@ -207,12 +220,14 @@ class DeviceLimit:
         self._rise_between = max(self._rise_between, self._between - floor)
         self._floor, self._between = floor, 0
 
-    def begin_run(self, kind: Hashable) -> None:
+    def begin_run(self, kind: Kind, name: Hashable) -> None:
+        """Begin a run with a forward of this name."""
         if len(self.models) != self._count:
             # The records are those of other models.
             self.history, self._count = History(), len(self.models)
+        self.is_known = bool(self.history.with_call(kind, (name, 0)))
         self.run = Run(kind, self._allocated - self._floor)
-        self._expected, self._logits = {}, 0
+        self._expected, self._logits, self._has_reset = {}, 0, False
 
     def end_run_unless_waiting(self, *, forced: bool = False) -> None:
         """End the run if no block waits for its backward. Take a reading first."""
@@ -224,7 +239,7 @@ class DeviceLimit:
         self.run = None
         self.history.add(run)
         if not self._expected:
-            self.planned_peak = max(each.net + each.planned + each.pooled for each in run.intervals)
+            self.planned_peak = int(max(i.net + i.planned + i.pooled for i in run.intervals))
             self.slack = self.limit - self.planned_peak
 
     def begin_call(self, name: Hashable, size: int, block: BlockCall | None = None) -> Call:
@@ -252,7 +267,7 @@ class DeviceLimit:
             self.run.begin((call.key, "after", direction))
 
     def begin_backward(self, call: Call, *, frees: bool, is_graph: bool) -> None:
-        """Begin a block's backward, which `frees` its saved tensors unless the graph is retained."""
+        """Begin a block's backward, which `frees` its saved tensors unless they are retained."""
         run = self.run
         if run is None or run.calls.get(call.key) is not call or call is self._in_backward:
             return
@@ -284,7 +299,10 @@ class DeviceLimit:
         """Return a forecast, the choice for it, and the bytes that the pools may then take."""
         forecast = forecast_with(functools.cache(self.options))
         free = self.room - forecast.needed
-        free -= np.minimum(forecast.variation, _MOST_VARIATION * self.limit)
+        margin = np.maximum(
+            forecast.variation, np.minimum(forecast.doubt, _MOST_DOUBT * self.limit)
+        )
+        free -= np.clip(free - forecast.overlap, 0, margin)
         has_logits = self.uses_logits and (forecast.logits + forecast.overlap <= free).all()
         if has_logits:
             choice = choose(
@@ -326,8 +344,9 @@ class DeviceLimit:
         if min(forecast.least for forecast in forecasts) > self.limit and not self.is_grouped:
             self.excess = Excess(needed)
         sizes = (p.has_run_near(call) for p in self.history.with_call(run.kind, call.key))
-        if any(choice.binds for choice in choices) and not all(sizes):
+        if any(choice.binds for choice in choices) and not (all(sizes) or self._has_reset):
             # These sizes have to be measured, and the peaks of others would hide theirs.
+            self._has_reset = True
             self.meter.reset_above(self.limit / 2)
 
     def wants_lazy_logits(self, call: Call, held: int, peak: int) -> bool:

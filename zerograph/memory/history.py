@@ -7,6 +7,7 @@ rest, such as a loss outside the forward or a reference model, is known for any 
 """
 
 import dataclasses
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,6 +25,15 @@ _MOST_RECORDS, _MOST_PROGRAMS = 24, 12
 _PROPORTIONAL = 0.05
 # A rise that differs by less than the first share is steady. Any other may grow by the second.
 _STEADY, _VARIATION = 0.002, 0.12
+
+
+class Kind(NamedTuple):
+    """What else than its calls decides a run's memory. Models are given by their numbers."""
+
+    group_size: int
+    trainable: frozenset[int]  # the parameters of the model that begins it
+    with_gradients: frozenset[int]
+    postponing: frozenset[int]
 
 
 class BlockCall(NamedTuple):
@@ -69,9 +79,9 @@ class Interval:
 
     key: Hashable
     planned: int = 0  # the bytes that the blocks' options account for
-    net: int = -(2**62)  # the peak without those and the pools
+    net: float = -math.inf  # the peak without those and the pools, at most
+    least: float = -math.inf  # and at least
     pooled: int = 0
-    is_exact: bool = False
     gathered: list[int] = dataclasses.field(default_factory=list)  # each unit's bytes
     reduced: list[int] = dataclasses.field(default_factory=list)
 
@@ -80,14 +90,13 @@ class Run:
     """The run that is being recorded.
 
     Attributes:
-        kind: What else than its calls decides its memory, such as whether gradients exist already.
         above_floor: What was allocated as it began, beyond what the start of a step has.
         saved: The bytes that its blocks have saved and not yet freed.
         logits: From which interval on, and by how many bytes, real logits exceed lazy ones.
         retained: What else than those its forwards have left for the backward.
     """
 
-    def __init__(self, kind: Hashable, above_floor: int) -> None:
+    def __init__(self, kind: Kind, above_floor: int) -> None:
         self.kind, self.above_floor = kind, above_floor
         self.calls: dict[Hashable, Call] = {}
         self.intervals: list[Interval] = []
@@ -172,7 +181,7 @@ class _Record(NamedTuple):
     sizes: np.ndarray  # over its calls
     net: np.ndarray
     pooled: np.ndarray
-    is_exact: np.ndarray
+    least: np.ndarray
     overlap: np.ndarray  # what overlap adds
     logits: np.ndarray  # what real logits add
 
@@ -184,7 +193,8 @@ class Forecast(NamedTuple):
         calls: For each of the `blocks`, by its key, what it will be called with if that is known.
         needed: The bytes in each interval, at most.
         pooled: Those of them that are in the pools.
-        variation: What other data may add to them.
+        variation: What other data has been seen to add to them, or may after a single record.
+        doubt: What it may add where too few records show that it does not.
         overlap, logits: What overlap adds to them, and what logits that are not lazy do.
         least: The bytes at the peak, at least.
         entries: For each call, the most that is expected beside the plan's own bytes.
@@ -195,6 +205,7 @@ class Forecast(NamedTuple):
     needed: np.ndarray
     pooled: np.ndarray
     variation: np.ndarray
+    doubt: np.ndarray
     overlap: np.ndarray
     logits: np.ndarray
     least: int
@@ -213,6 +224,7 @@ class Program:
         self.records: list[_Record] = []
         # The intervals that are no block's, in which the script's code may run.
         blocks = [call for call in first.calls.values() if call.block is not None]
+        self.has_blocks = bool(blocks)
         self._is_scripts = np.ones(len(first.intervals), dtype=bool)
         self._is_scripts[[at for c in blocks for at in (c.forward, c.backward or c.forward)]] = (
             False
@@ -221,11 +233,13 @@ class Program:
     def add(self, run: Run) -> None:
         """Keep a run. Of the two whose sizes are closest, the lower one makes room."""
         intervals = run.intervals
+        for interval in intervals if run.has_passed_limit else ():
+            interval.least = interval.net if interval.least > -math.inf else interval.least
         sizes = np.array([call.size for call in run.calls.values()], dtype=float)
         for old in self.records:
             # What the compiler took beside a block is not needed again.
             if old.run.has_compiled and not run.has_compiled and (sizes >= old.sizes).all():
-                old.is_exact[~self._is_scripts] = False
+                old.least[~self._is_scripts] = -np.inf
         logits = np.zeros(len(intervals))
         for start, nbytes in run.logits:
             logits[start:] += nbytes
@@ -235,7 +249,7 @@ class Program:
                 sizes,
                 np.array([each.net for each in intervals], dtype=float),
                 np.array([each.pooled for each in intervals], dtype=float),
-                np.array([each.is_exact for each in intervals]),
+                np.array([each.least for each in intervals], dtype=float),
                 _overlap_of(intervals)
                 if run.overlap is None
                 else np.full(len(logits), run.overlap),
@@ -329,7 +343,9 @@ class Program:
             saved[max(0, first) : last + 1] += option.saved
             into[last] += option.backward * (old.backward is not None)
 
-        lean, overlapping, real, least, pooled, variation = self._envelopes(key, start, sizes)
+        lean, overlapping, real, least, pooled, variation, doubt = self._envelopes(
+            key, start, sizes
+        )
         later = {k: c.forward - start for k, c in then.items() if c.forward >= start}
         return Forecast(
             calls,
@@ -337,6 +353,7 @@ class Program:
             entry + saved + transient + guessed + lean,
             pooled,
             variation,
+            doubt,
             overlapping - lean,
             real - overlapping,
             int(entry + (saved + transient + least).max()),
@@ -357,34 +374,44 @@ class Program:
         def column(values: Sequence[Any]) -> np.ndarray:
             return np.array(values, dtype=float)[:, None]
 
-        rise = matrix("net") - column([record.run.calls[key].entry for record in records])
+        entries = column([record.run.calls[key].entry for record in records])
+        rise, least_rise = matrix("net") - entries, matrix("least") - entries
         ratios = sizes / np.array([record.sizes for record in records])
         most, least = np.maximum(1, ratios.max(1))[:, None], np.minimum(1, ratios.min(1))[:, None]
         had_overlap = column([record.run.overlap is not None for record in records])
         had_logits = column([record.run.has_real_logits for record in records])
         overlap, logits, pooled = matrix("overlap"), matrix("logits"), matrix("pooled")
-        is_exact = matrix("is_exact")
 
         def bounds(has_overlap: int, has_logits: int) -> tuple[np.ndarray, np.ndarray]:
             more = (has_overlap - had_overlap) * overlap, (has_logits - had_logits) * logits
             upper = np.maximum(rise, rise * most) + np.maximum(0, more[0])
-            lower = np.minimum(rise, rise * least) + np.minimum(0, more[0]) + np.minimum(0, more[1])
-            return upper + np.maximum(0, more[1]) * most, np.where(is_exact, lower, -(2.0**62))
+            lower = np.minimum(least_rise, least_rise * least) + np.minimum(0, more[0])
+            return upper + np.maximum(0, more[1]) * most, lower + np.minimum(0, more[1])
 
         def envelope(has_overlap: int, has_logits: int) -> np.ndarray:
             upper, lower = bounds(has_overlap, has_logits)
             return np.maximum((upper + pooled).min(0), (lower + pooled).max(0))  # type: ignore[no-any-return]
 
         lean, overlapping, real = envelope(0, 0), envelope(1, 0), envelope(1, 1)
-        # The script's own tensors may depend on data, until equal sizes have given equal rises.
-        alike = rise[(ratios == 1).all(1)]
-        spread = np.ptp(alike, axis=0) if len(alike) > 1 else np.zeros(rise.shape[1])
-        is_steady = (len(alike) > 1) & (spread <= _STEADY * np.abs(lean))
-        variation = np.where(is_steady, 0, np.maximum(_VARIATION * lean, 3 * spread))
-        variation *= self._is_scripts[start:]
         upper, lower = bounds(1, 1)
         without_pools = np.maximum(upper.min(0), lower.max(0))
-        return [lean, overlapping, real, bounds(0, 0)[1].max(0), real - without_pools, variation]
+        # Where the bounds cross, the script's tensors depend on data. One record cannot show that.
+        # The first may have had work that is done once, so it shows only how low they can be.
+        spread = np.maximum(0, lower[1:].max(0, initial=-np.inf) - upper.min(0))
+        variation = spread * min(2, 4 / len(records)) if len(records) > 1 else without_pools
+        has_evidence = (ratios == 1).all(1).sum() > 1 or len(records) > 3
+        is_steady = has_evidence & (spread <= _STEADY * np.abs(lean))
+        doubt = np.where(is_steady, 0, _VARIATION * without_pools)
+        variation, doubt = (np.maximum(0, n) * self._is_scripts[start:] for n in (variation, doubt))
+        return [
+            lean,
+            overlapping,
+            real,
+            bounds(0, 0)[1].max(0),
+            real - without_pools,
+            variation,
+            doubt,
+        ]
 
 
 class History:
@@ -406,14 +433,14 @@ class History:
             old = list(self.programs.items())[: _MOST_PROGRAMS // 2]
             del self.programs[min(old, key=lambda o: max(map(_highest_rise, o[1].records)))[0]]
 
-    def with_call(self, kind: Hashable, key: Hashable) -> list[Program]:
+    def with_call(self, kind: Kind, key: Hashable) -> list[Program]:
         """List the programs that a run of this kind may be following, at this call."""
         return [p for p in self.programs.values() if p.kind == kind and key in p.positions]
 
 
 def _highest_rise(record: _Record) -> float:
     entry = next(iter(record.run.calls.values())).entry
-    return float((record.net[record.is_exact] - entry).max(initial=0))
+    return float((record.least - entry).max(initial=0))
 
 
 def _scaled(option: Option, ratio: float) -> Option:

@@ -1,6 +1,5 @@
 """One model's `memory_limit`. See [Note: the memory limit] in device_limit.py."""
 
-import functools
 import gc
 import math
 import sys
@@ -15,11 +14,12 @@ from zerograph.config import Config
 from zerograph.coordination.requests import Phase
 from zerograph.errors import MemoryLimitError
 from zerograph.memory import device as devices
+from zerograph.memory import groups
 from zerograph.memory.block_costs import CostSource
 from zerograph.memory.budget import MeasuredBudget
-from zerograph.memory.choose import LevelCosts, Traffic, choose_group_size
+from zerograph.memory.choose import LevelCosts
 from zerograph.memory.device_limit import DeviceLimit, Excess
-from zerograph.memory.history import BlockCall, Call
+from zerograph.memory.history import BlockCall, Call, Kind
 from zerograph.memory.rates import rates_of
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
@@ -30,8 +30,6 @@ from zerograph.schedule.plan import Level, MemoryPlan, Plan, smallest_budget
 # A predicted peak must be this far above the limit to raise. A closer one is left to the meter.
 _CERTAIN = 1.1
 _MARGIN = 1.02
-# The seconds that a collective takes beyond its bytes.
-_LATENCY = 50e-6
 
 
 class _Graph(NamedTuple):
@@ -86,7 +84,8 @@ class MemoryLimit(MeasuredBudget):
         self._graphs: list[_Graph] = []
         self._traces = self._offloaded = self._largest_evaluation = 0
         self._host_room: int | None = None
-        self._is_step_start = True
+        self._is_step_start, self._had_gradients = True, False
+        self._group_sizes: dict[Hashable, int] = {}
         self._most_in_group, self._passes = sys.maxsize, 0
 
     def plan(self) -> MemoryPlan:
@@ -130,28 +129,33 @@ class MemoryLimit(MeasuredBudget):
     def _begin_run(self, name: Hashable, allocated: int) -> None:
         device = self.device
         models: list[MemoryLimit] = list(device.models)  # type: ignore[arg-type]
-        with_gradients = [model for model in models if model.runtime.has_gradients()]
+        # A teacher may get gradients that nothing ever clears.
+        trained = (model for model in models if model is self or model.has_stepped)
+        with_gradients = [model for model in trained if model.runtime.has_gradients()]
         is_step_start = not with_gradients or any(model._is_step_start for model in models)
         if is_step_start:
             device.begin_step(allocated - sum(model._gradient_bytes() for model in with_gradients))
-        device.begin_run(kind := self._kind(self.runtime.micro_batches))
-        is_known = bool(device.history.with_call(kind, (name, 0)))
+        numbers = {model: model.runtime.communicator.model for model in models}
+        postponing = (m for m in models if m.runtime.in_no_sync or m.runtime.coalescing)
+        kind = Kind(
+            self.runtime.micro_batches,
+            self.runtime.trainable,
+            frozenset(numbers[model] for model in with_gradients),
+            frozenset(numbers[model] for model in postponing),
+        )
+        was_known = device.is_known
+        device.begin_run(kind, name)
         pools = None
-        if is_known and is_step_start:
+        if device.is_known and (is_step_start or not was_known):
             pools = device.affordable_pools(sum(model._missing_state() for model in models))
-        for model in sorted(models, key=lambda model: model.runtime.communicator.model):
+            # Units are kept only from the start of a step, when its update has been measured.
+            pools = pools and pools * is_step_start
+        for model in sorted(models, key=numbers.__getitem__):
             model._is_step_start, model._offloaded, model._graphs = False, 0, []
-            if is_step_start or not is_known:
+            model._had_gradients = model in with_gradients
+            if is_step_start or not (was_known and device.is_known):
                 model._propose(pools)
                 pools = pools and max(0, pools - _pools_of(model.planner.plan_for(model._proposal)))
-
-    def _kind(self, group_size: int) -> Hashable:
-        runtimes = (model.runtime for model in self.device.models)
-        facts = (
-            (r.communicator.model, r.trainable, r.has_gradients(), r.in_no_sync or r.coalescing)
-            for r in runtimes
-        )
-        return group_size, frozenset(facts)
 
     def end_forward(self) -> None:
         self._collect_garbage()
@@ -281,42 +285,22 @@ class MemoryLimit(MeasuredBudget):
 
     def group_size(self, inputs: Any, micro_batches: int) -> int:
         """Choose how many micro-batches with inputs up to these pass each block together."""
-        device, layout, rates = self.device, self.runtime.layout, self.device.rates
-        alone = [p for p in device.history.programs.values() if p.kind[0] == 1]  # type: ignore[index]
-        programs = [program for program in alone if program.kind == self._kind(1)] or alone
-        if not programs or micro_batches < 2:
-            return 1
-        entry, size = device.measure(), _largest_tensor(inputs)
-        # Later groups find the gradients, and later steps the optimizer's state.
-        entry += self._missing_state() if self.has_stepped else 0
-        sums = self.planner.plan_for(None, with_sums=True).shares.waiting
-        most = self.planner.config.budget_bytes
-        ranks, passes = layout.world_size, 3 if self.planner.config.stage == 3 else 1
-        sent = passes * sum(unit.nbytes for unit in layout.units) * (ranks - 1) / ranks
-        kept = _pools_of(self.planner.plan_for(sys.maxsize))
-        spare = math.inf if most is None else most - sum(self.planner.plan_for(None).shares)
-        link = sent / rates.bandwidth + passes * len(layout.units) * _LATENCY * (ranks > 1)
-        sizes, options = [], functools.cache(functools.partial(device.options, every=True))
-        for program in programs:
-            forecast = program.forecast_next(entry, size, options)
-            leanest = [block.options[0] for block in forecast.blocks]
-            # Each micro-batch that waits also holds a block's input and its gradient.
-            inputs = (min(o.saved or math.inf for o in b.options) for b in forecast.blocks)
-            waiting = 2 * max(filter(math.isfinite, inputs), default=0)
-            each = program.retained(size) + sum(option.saved for option in leanest) + waiting
-            traffic = Traffic(3 * program.flops(size) / rates.flops, link, kept, max(0, spare))
-            sizes.append(
-                choose_group_size(
-                    forecast.blocks,
-                    device.room - forecast.needed,
-                    forecast.overlap,
-                    micro_batches,
-                    lambda count, each=each: sums + (count - 1) * each,  # type: ignore[misc]
-                    traffic,
-                    rates,
+        device, size, gradients = self.device, _largest_tensor(inputs), self._gradient_bytes()
+        floor = device.measure() + self._missing_state() - gradients * self.runtime.has_gradients()
+        key = size, micro_batches, round(50 * floor / device.limit)
+        if key not in self._group_sizes:
+            facts = {"floor": floor, "gradients": gradients, "size": size}
+            sizes = [
+                groups.group_size(
+                    device, self.planner, program, **facts, micro_batches=micro_batches
                 )
-            )
-        return min(self._most_in_group, *sizes)
+                for program in device.history.programs.values()
+                if program.kind.group_size == 1 and program.has_blocks
+            ]
+            if not sizes:
+                return 1
+            self._group_sizes[key] = min(sizes)
+        return min(self._most_in_group, self._group_sizes[key])
 
     # The budget
 
@@ -420,11 +404,13 @@ class MemoryLimit(MeasuredBudget):
                 f"this rank is out of memory. The minimum with it is {_mib(excess.nbytes)} MiB. "
                 "Raise the limit, or do that work in smaller parts."
             )
-        alone = _mib(excess.nbytes)
-        later = 0 if self.has_stepped else self._missing_state() + self._gradient_bytes()
-        minimum = f"{_mib(excess.nbytes + later)} MiB"
-        if _mib(excess.nbytes + later) > alone:
-            minimum += f" ({alone} MiB without AdamW's state and gradient accumulation)"
+        least = excess.nbytes + self._missing_state()
+        # Only a first micro-step has no gradients yet.
+        accumulating = _mib(least + self._gradient_bytes() * (not self._had_gradients))
+        is_known = (config.gradient_accumulation_steps or 1) > 1 and not self.has_stepped
+        minimum = f"{accumulating if is_known else _mib(least)} MiB"
+        if not (is_known or self.has_stepped) and accumulating > _mib(least):
+            minimum += f" ({accumulating} MiB with gradient accumulation)"
         return (
             f"'memory_limit' is {limit}, and the minimum for these inputs is {minimum}"
             f"{', with every block recomputed' * bool(self.blocks)}, so this rank is out of "

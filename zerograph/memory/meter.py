@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from zerograph.errors import ToolchainError
 from zerograph.offload import files
 
-# The CPU's counter has two peaks. One is the meter's, and the other is for the script, as CUDA's is.
+# The CPU's counter has two peaks: the meter's, and one that a script may reset, as it may CUDA's.
 OWN_PEAK, SCRIPTS_PEAK = 0, 1
 
 

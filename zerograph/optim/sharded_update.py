@@ -28,10 +28,11 @@ from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.optim.torch_update import Closure, TorchUpdate
 from zerograph.optim.update import Member, parameters_of, twin_of
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import ON_DEVICE, ParamSpec
 from zerograph.sharding.mesh import MeshDim
-from zerograph.state import ShardedParam, lookup
+from zerograph.state import lookup
 from zerograph.tensors.sharded_tensor import ShardedTensor
 
 

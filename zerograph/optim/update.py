@@ -29,8 +29,9 @@ from torch.optim import Optimizer
 
 from zerograph import _torch
 from zerograph.kernels.adamw import GradScale
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.layout import ParamSpec
-from zerograph.state import ShardedParam, ZeroState, lookup
+from zerograph.state import ZeroState, lookup
 
 T = TypeVar("T")
 

@@ -90,7 +90,7 @@ class Planner:
     def plan_for(
         self, budget: int | None, coalescing: bool = False, *, with_sums: bool = False
     ) -> Plan:
-        """Return the plan that a budget would give. That of 0 overlaps nothing, and keeps no buffer.
+        """Return the plan that a budget would give. That of 0 has no overlap or idle buffer.
 
         With `with_sums`, its shares have the sums of a group of micro-batches.
         """

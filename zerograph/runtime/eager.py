@@ -108,12 +108,14 @@ def _input_of(function: Any, runtime: Runtime, param: int) -> Tensor | None:
 class _AttachCopy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, runtime: Runtime, param: int, whole: Tensor, handle: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.runtime, ctx.param = runtime, param
         return whole.data
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        ctx.runtime.add_gradient(ctx.param, gradient)
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
+        if gradient is not None:
+            ctx.runtime.add_gradient(ctx.param, gradient)
         return None, None, None, None
 
 

@@ -32,8 +32,9 @@ from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.rank_files import Rendezvous
 from zerograph.errors import UnsupportedError
 from zerograph.offload import files
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.layout import ParamSpec
-from zerograph.state import ShardedParam, lookup
+from zerograph.state import lookup
 from zerograph.tensors import history
 
 _LONGEST_RECIPE = 8
