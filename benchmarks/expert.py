@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zerograph import process_groups
 from zerograph.comm.transports import FlatBuffer, Pairwise
+from zerograph.coordination import process_groups
 
 # The tokens in a chunk of the loss. A GPU needs more of them to keep its products efficient.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}

@@ -15,8 +15,9 @@ import zerograph
 from benchmarks.contenders import Setting
 from benchmarks.measure import meet
 from benchmarks.workloads import blocks_of, build_model
-from zerograph import _torch, process_groups
-from zerograph.lookup import zero_state_of
+from zerograph import _torch
+from zerograph.capture.lookup import zero_state_of
+from zerograph.coordination import process_groups
 
 PEER = "all-gather"
 

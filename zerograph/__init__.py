@@ -1,6 +1,6 @@
 """ZeRO sharded training as compiler passes on torch.compile and FX."""
 
-from zerograph.accumulation import accumulate
+from zerograph.accumulation.groups import accumulate
 from zerograph.analysis.explanation import Explanation
 from zerograph.api import (
     barrier,

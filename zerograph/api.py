@@ -18,9 +18,9 @@ from zerograph.analysis.assumptions import (
     read_assumptions,
 )
 from zerograph.analysis.explanation import Explanation, explain_pieces
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.coordination.uneven_data import with_repeats
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.offload import files, storage_tiers
 from zerograph.offload.storage_tiers import KINDS
 from zerograph.optim.choose_update import with_optimizer

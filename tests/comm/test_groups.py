@@ -15,10 +15,10 @@ from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
 from tests.sharding.test_hierarchical import HPZ, HYBRID
 from tests.world import Late, capture, micro_loop, plain_loop, runtime_of
-from zerograph import _torch, process_groups
+from zerograph import _torch
 from zerograph.comm import launch_order, subgroups
 from zerograph.comm.transports import Coalesced, FlatBuffer, Pairwise
-from zerograph.coordination import control_channel, tree
+from zerograph.coordination import control_channel, process_groups, tree
 from zerograph.coordination.control_channel import ControlChannel
 from zerograph.sharding.mesh import MeshDim
 

@@ -17,7 +17,7 @@ from tests.models import Awkward, Stack
 from tests.ranks import on_ranks
 from tests.world import capture, data, on_dimension_0, postponing, runtime_of, whole
 from zerograph import UnsupportedError
-from zerograph.lookup import zero_state_of
+from zerograph.capture.lookup import zero_state_of
 
 # With a large eps, Adam shows a wrongly scaled gradient as SGD does.
 OPTIMIZERS = {

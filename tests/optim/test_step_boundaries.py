@@ -12,7 +12,7 @@ from tests.models import Stack
 from tests.ranks import on_ranks
 from tests.world import capture, loss_of
 from zerograph import deepspeed
-from zerograph.lookup import zero_state_of
+from zerograph.capture.lookup import zero_state_of
 
 
 def adamw(model):

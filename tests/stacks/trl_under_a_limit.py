@@ -41,9 +41,9 @@ def train(job, folder, **settings):
     from tests.stacks import hugging_face, jobs
 
     def texts(key, length):
-        rows = (
-            tokens(key, row, length=length - row % 5 * (key == 0))[0].tolist() for row in range(16)
-        )
+        # Only the prompts' lengths vary, since TRL's head takes memory for each labelled token.
+        lengths = (length - row % 5 * (key == 0) for row in range(16))
+        rows = (tokens(key, row, length=n)[0].tolist() for row, n in enumerate(lengths))
         return [" ".join(f"w{max(3, token)}" for token in row) + " " for row in rows]
 
     peaks = []

@@ -13,13 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
-from zerograph.capture.micro_batch_state import MOST_COPIED_ELEMENTS, running_statistics
 from zerograph.memory.block_costs import MeasuredCosts, input_bytes
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState
 
 # Runs the block on these arguments and keyword arguments.
 Run = Callable[[Any, Any], Any]
+# A larger buffer, such as a packed weight, is not copied. Only its version counter is watched.
+MOST_COPIED_ELEMENTS = 2**20
 
 
 def run_as_one_graph(
@@ -161,6 +162,12 @@ class _BlockState:
                 for name in table.keys() - entries.keys():
                     del table[name]
                 table.update(entries)
+
+
+def running_statistics(model: nn.Module) -> set[int]:
+    """Return the ids of batch norm's buffers, which a training forward writes and never reads."""
+    norms = (m for m in model.modules() if m.training and vars(m).get("track_running_stats"))
+    return {id(buffer) for norm in norms for buffer in _torch.own_buffers(norm).values()}
 
 
 def _with_own_lists(table: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture.lowering import KernelCache
-from zerograph.compile_log import CompileLog
 from zerograph.config import Backend
 from zerograph.memory.block_costs import GraphCosts, own_inputs
 from zerograph.passes import ir
@@ -19,6 +18,7 @@ from zerograph.passes.markers import READ, bind, handle_positions, reads_any
 from zerograph.passes.partition import optimize, partition
 from zerograph.passes.recompute import tag_forward
 from zerograph.planning.planner import Planner, SegmentedGraph
+from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.handles import param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.schedule.plan import Level

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.checkpoint import codec, folders, model_state, optimizer_state, reading, writing
 from zerograph.checkpoint.codec import require_bounded
 from zerograph.checkpoint.collective import (
@@ -28,7 +29,6 @@ from zerograph.checkpoint.tensor_files import describe
 from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import CheckpointError, ConfigError, ZerographError, bad_value
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.state import ZeroState
 
 _AS_BEFORE = "The path holds what it held before."

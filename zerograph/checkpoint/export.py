@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.checkpoint import reading
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.model_state import key_of, specs_of
@@ -21,7 +22,6 @@ from zerograph.checkpoint.tensor_files import (
     needs_its_own_method,
 )
 from zerograph.errors import CheckpointError
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.sharding.mesh import MeshDim
 from zerograph.state import ZeroState
 

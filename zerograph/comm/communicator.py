@@ -28,9 +28,9 @@ from zerograph.comm.transports import (
 )
 from zerograph.config import Config
 from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.kernels.accumulate import accumulate
-from zerograph.process_groups import backend_of
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT
 from zerograph.sharding.layout import Layout, ParamSpec
 from zerograph.sharding.mesh import MeshDim

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zerograph.process_groups import backend_of
+from zerograph.coordination.process_groups import backend_of
 
 VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
 _FIRST_NCCL = 2, 26

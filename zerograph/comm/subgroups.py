@@ -13,11 +13,12 @@ from typing import Literal, cast
 
 import torch.distributed as dist
 
-from zerograph import _torch, process_groups
+from zerograph import _torch
+from zerograph.coordination import process_groups
 from zerograph.coordination.control_channel import hang_up
 from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.watchdog import LONGEST_COMPILE, Watchdog
-from zerograph.process_groups import backend_of
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import MeshDim
 

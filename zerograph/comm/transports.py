@@ -10,9 +10,9 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.buffer_pool import BufferPool
+from zerograph.coordination.process_groups import backend_of
 from zerograph.kernels.accumulate import accumulate_sums
 from zerograph.kernels.quantize import Packets, dequantize, quantize
-from zerograph.process_groups import backend_of
 from zerograph.sharding.backend_traits import (
     ALL_TO_ALL,
     GRADIENT_FORMAT,

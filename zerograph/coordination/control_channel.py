@@ -20,12 +20,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zerograph import _torch, process_groups
-from zerograph.coordination import desync
+from zerograph import _torch
+from zerograph.coordination import desync, process_groups
+from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.tree import Tree
 from zerograph.coordination.watchdog import Watchdog
 from zerograph.errors import RankMismatchError
-from zerograph.process_groups import backend_of
 
 # Nobody sends with this tag.
 _UNUSED_TAG = 720720

@@ -11,9 +11,9 @@ from zerograph import _torch
 from zerograph.coordination import desync
 from zerograph.coordination.control_channel import ControlChannel
 from zerograph.coordination.coordinator import Coordinator, Participant
+from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
-from zerograph.process_groups import backend_of
 
 _of_group: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupState"] = weakref.WeakKeyDictionary()
 

@@ -21,8 +21,8 @@ import torch.distributed as dist
 from zerograph import _torch
 from zerograph.coordination import desync
 from zerograph.coordination.control_channel import departed_among, hang_up
+from zerograph.coordination.process_groups import backend_of
 from zerograph.errors import RankMismatchError
-from zerograph.process_groups import backend_of
 
 _LOST_CONNECTION = re.compile("by peer|broken pipe", re.IGNORECASE)
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from zerograph.config import Config
+from zerograph.coordination.process_groups import join_group, pick_device
 from zerograph.deepspeed import accelerate_support, aliases
 from zerograph.errors import UnsupportedError
-from zerograph.process_groups import join_group, pick_device
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zerograph
+from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
@@ -19,7 +20,6 @@ from zerograph.deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.init.compile import compile_with
-from zerograph.lookup import unwrapped
 from zerograph.optim import from_config
 from zerograph.optim.choose_update import problem_with
 from zerograph.optim.zenflow import require_adam

@@ -16,9 +16,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from zerograph.accumulation import SharedStateError, accumulate
+from zerograph.accumulation.groups import SharedStateError, accumulate
 from zerograph.capture.libraries import is_script_code, script_code_in, script_methods
-from zerograph.lookup import zero_state_of
+from zerograph.capture.lookup import zero_state_of
 
 _TOKEN_COUNT = "_total_train_tokens"
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.capture.modules import uninstalled
 from zerograph.errors import UnsupportedError
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.quantized.modules import codecs_of
 from zerograph.state import ZeroState, lookup
 

@@ -15,6 +15,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
+from zerograph.capture.lookup import zero_state_of
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike
@@ -23,7 +24,6 @@ from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
 from zerograph.hf.by_layer import from_all_ranks, script_callbacks
 from zerograph.init.compile import compile_around
-from zerograph.lookup import zero_state_of
 from zerograph.optim import from_config
 from zerograph.optim.grad_norm import clip_gradients
 

@@ -15,15 +15,15 @@ from torch.nn.modules.module import (
 )
 
 from zerograph import _torch
+from zerograph.capture.lookup import current, replace_retired
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.config.reader import ConfigLike, read_config
 from zerograph.coordination.group_state import group_state_of
+from zerograph.coordination.process_groups import join_group, pick_device
 from zerograph.errors import ConfigError
 from zerograph.init.pager import Finished, InitGroup, Pager
 from zerograph.init.shared_memory import sharing_memory
-from zerograph.lookup import current, replace_retired
-from zerograph.process_groups import join_group, pick_device
 from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import pack
 from zerograph.sharding.mesh import MeshDim, hpz_mesh_dim

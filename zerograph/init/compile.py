@@ -26,6 +26,7 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.lazy_logits import Promises
+from zerograph.capture.lookup import replace_retired, retire, zero_state_of
 from zerograph.capture.module_state import ParameterSetGuard
 from zerograph.capture.modules import install, module_state_of, uninstall
 from zerograph.capture.regions import choose_roles, find_stacks
@@ -36,16 +37,20 @@ from zerograph.config import Config
 from zerograph.config.reader import ConfigLike, read_config
 from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
+from zerograph.coordination.process_groups import (
+    join_group,
+    node_size_in,
+    pick_device,
+    use_share_of_cores,
+)
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks, meta, model_parallel, preflight, shared_memory
 from zerograph.init.data_assignment import watch_data_assignments
 from zerograph.init.pager import allow_backward
-from zerograph.lookup import replace_retired, retire, zero_state_of
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
 from zerograph.planning.planner import Planner
-from zerograph.process_groups import join_group, node_size_in, pick_device, use_share_of_cores
 from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import pack_model
 from zerograph.sharding.layout import Layout, ParamSpec, build_layout

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.lookup import replace_retired, retire
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks
-from zerograph.lookup import replace_retired, retire
 
 # All bits set is NaN in every floating dtype, and hardly what a constructor leaves in another.
 _UNSET = 0xFF

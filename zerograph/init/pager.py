@@ -19,10 +19,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
+from zerograph.capture.lookup import retire
 from zerograph.comm.sharder import Sharder
 from zerograph.coordination.group_state import GroupState
 from zerograph.errors import UnsupportedError
-from zerograph.lookup import retire
 from zerograph.sharding.layout import ParamSpec
 
 _DOING = "zerograph.Init"

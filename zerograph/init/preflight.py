@@ -12,11 +12,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.lookup import current
 from zerograph.capture.modules import module_state_of
 from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
 from zerograph.init.shared_memory import tied_parameters
-from zerograph.lookup import current
 from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import require_frozen
 from zerograph.sharding.layout import Layout

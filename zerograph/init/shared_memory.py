@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.capture.lookup import current
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
-from zerograph.lookup import current
 from zerograph.offload import files
 from zerograph.quantized.codecs import has_codec
 from zerograph.tensors import shards

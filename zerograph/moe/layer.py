@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from zerograph.capture.modules import module_state_of
 from zerograph.errors import ConfigError, bad_value
-from zerograph.state import ShardedParam
+from zerograph.sharded_param import ShardedParam
 
 
 class MoE(nn.Module):

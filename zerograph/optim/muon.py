@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 
 from zerograph import _torch
+from zerograph.capture.lookup import RetiredParameter, current
 from zerograph.config import recipes
-from zerograph.lookup import RetiredParameter, current
 from zerograph.optim.adam import MOMENTS
 from zerograph.optim.sharded_update import ShardedUpdate, ShardGroup, by_shard_group
 from zerograph.optim.torch_update import Closure

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph import _torch
+from zerograph.capture.lookup import zero_state_of
 from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.lookup import zero_state_of
 from zerograph.optim import step_hooks
 from zerograph.optim.choose_update import choose_update, require_supported, update_of
 from zerograph.optim.from_config import build_optimizer, build_scheduler

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
+from zerograph.capture.lookup import RetiredParameter, current
 from zerograph.coordination.requests import Phase
 from zerograph.errors import CheckpointError
-from zerograph.lookup import RetiredParameter, current
 from zerograph.optim.update import (
     Member,
     Step,

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder
-from zerograph.compile_log import CompileLog
 from zerograph.config import Config
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.interrupts import interrupts
@@ -20,6 +19,7 @@ from zerograph.offload import copy_engine
 from zerograph.offload.activations import ActivationOffloader
 from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
 from zerograph.runtime.all_gather import GatheredUnit, Gatherer
+from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.edit_logs import EditLog, ReplicaLog, ShardLog
 from zerograph.runtime.executor import Schedules

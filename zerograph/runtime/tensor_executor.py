@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from zerograph import _torch
-from zerograph.compile_log import CompileLog
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.mm_accumulate import adding_to
 from zerograph.offload.activations import ActivationOffloader
 from zerograph.runtime.all_gather import Gatherer
+from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.executor import Executor, Schedules, take
 from zerograph.runtime.handles import Handles
 from zerograph.runtime.reduce_scatter import Reducer

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.lookup import current
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
 from zerograph.coordination.group_state import GroupState, group_state_of
+from zerograph.coordination.process_groups import pick_device
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.init import blocks
 from zerograph.init.pager import CREATION_ORDER
-from zerograph.lookup import current
-from zerograph.process_groups import pick_device
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.tensors import history

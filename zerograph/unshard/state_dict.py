@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zerograph.lookup import unwrapped, zero_state_of
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
 from zerograph.quantized.modules import entries_of, named_codecs
 

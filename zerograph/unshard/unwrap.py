@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from zerograph import _torch
 from zerograph.capture.input_casts import casting_inputs_of
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.capture.modules import module_state_of, uninstalled
 from zerograph.comm.sharder import merge_edit
 from zerograph.errors import RankMismatchError, UnsupportedError
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.moe import experts
 from zerograph.state import ZeroState, lookup
 from zerograph.unshard.copies import fingerprint, lend

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import zerograph
-from zerograph.lookup import unwrapped
+from zerograph.capture.lookup import unwrapped
 
 
 class DeepSpeedOptimizer(zerograph.Optimizer):

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import zerograph
+from zerograph.capture.lookup import zero_state_of
 from zerograph.checkpoint import codec, export, folders
 from zerograph.checkpoint.codec import require_bounded
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.foreign.deepspeed_save import COUNTERS, LATEST
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.errors import CheckpointError, UnsupportedError
-from zerograph.lookup import zero_state_of
 from zerograph.offload import files
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import zerograph
+from zerograph.capture.lookup import Wrapper, zero_state_of
 from zerograph.config import DTYPES, batch_sizes, values
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.runtime import checkpointing, dataloader
 from zerograph.deepspeed.runtime.zero import partition_parameters
 from zerograph.deepspeed.runtime.zero.partition_parameters import EngineParameters
 from zerograph.errors import ConfigError, UnsupportedError
-from zerograph.lookup import Wrapper, zero_state_of
 from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
 from zerograph.unshard.state_dict import whole_state_dict

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
+from zerograph.capture.lookup import require_sharded
 from zerograph.errors import UnsupportedError
-from zerograph.lookup import require_sharded
 from zerograph.optim.update import is_elementwise
 from zerograph.tensors import history
 from zerograph.tensors.sharded_tensor import ShardedTensor

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.errors import ConfigError
-from zerograph.lookup import unwrapped
 from zerograph.sharding.units import LEAF_MARK, find_leaves
 
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 import zerograph
 from zerograph import _torch
+from zerograph.capture.lookup import zero_state_of
 from zerograph.config.reader import ConfigLike
 from zerograph.deepspeed import aliases
 from zerograph.deepspeed.comm import data_parallel_group as _group_of
 from zerograph.init.pager import InitGroup
-from zerograph.lookup import zero_state_of
 from zerograph.state import lookup
 from zerograph.tensors import shards
 from zerograph.tensors.sharded_tensor import ShardedTensor

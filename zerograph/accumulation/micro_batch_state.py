@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.capture.blocks import running_statistics
 from zerograph.capture.libraries import script_code_in
 
 _ABSENT = object()
@@ -142,10 +143,6 @@ def _is_torchs(name: str) -> bool:
     return name in ("_parameters", "_modules") or (name.startswith("_") and "_hooks" in name)
 
 
-# A larger buffer, such as a packed weight, is not copied. Only its version counter is watched.
-MOST_COPIED_ELEMENTS = 2**20
-
-
 class Watched(NamedTuple):
     """A tensor, with its version and its values at one time."""
 
@@ -207,12 +204,6 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             for name, value in table.items():
                 if type(value) is Tensor and not value.requires_grad:
                     yield f"'{prefix}.{name}'" if prefix else f"'{name}'", value
-
-
-def running_statistics(model: nn.Module) -> set[int]:
-    """Return the ids of batch norm's buffers, which a training forward writes and never reads."""
-    norms = (m for m in model.modules() if m.training and vars(m).get("track_running_stats"))
-    return {id(buffer) for norm in norms for buffer in _torch.own_buffers(norm).values()}
 
 
 def may_edit_buffers(model: nn.Module) -> bool:

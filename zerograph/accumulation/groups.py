@@ -2,7 +2,7 @@
 
 `loss_fn` may run collectives of its own, as TRL's does for its metrics. Those must come in one
 order with ours on all ranks, so the ranks agree on each group. See also [Note: accumulation by
-layer] in capture/interleaving.py.
+layer] in accumulation/interleaving.py.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
+from zerograph.accumulation.interleaving import Interleaver, MicroBatch, edited_buffer
 from zerograph.capture.adapter import Adapter
-from zerograph.capture.interleaving import Interleaver, MicroBatch, edited_buffer
+from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.capture.modules import capture_by_blocks, module_state_of
 from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import Phase
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
-from zerograph.lookup import unwrapped, zero_state_of
 from zerograph.state import ZeroState
 
 Batch = TypeVar("Batch")

@@ -37,8 +37,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph import _torch
-from zerograph.capture.micro_batch_state import (
-    MOST_COPIED_ELEMENTS,
+from zerograph.accumulation.micro_batch_state import (
     Change,
     Generators,
     ModuleAttributes,
@@ -48,9 +47,9 @@ from zerograph.capture.micro_batch_state import (
     is_same,
     is_same_stream,
     may_edit_buffers,
-    running_statistics,
     tensors_of,
 )
+from zerograph.capture.blocks import MOST_COPIED_ELEMENTS, running_statistics
 from zerograph.capture.modules import module_state_of
 from zerograph.capture.regions import Role
 from zerograph.errors import UnsupportedError

@@ -1,0 +1,1 @@
+"""Gradient accumulation in which micro-batches pass each block together."""
