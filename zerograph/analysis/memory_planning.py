@@ -140,14 +140,14 @@ class MemoryPlanner:
         lean, overlapping = (self._predict(given, _leanest(blocks, b)) for b in (0, self._plain))
         pair, whole = (self.minimum(given, size) - lean.peak for size in (2, count))
         caps = self._full_budget(1), self._config.budget_bytes or math.inf
-        budgets = (max(0, cap - self._window) for cap in caps)
+        kept, most = (max(0, cap - self._window) for cap in caps)
         return choose.choose_group_size(
             list(blocks.values()),
             self._spendable - lean.peaks,
             overlapping.peaks - lean.peaks,
             count,
             lambda size: int(np.interp(size, (2, count), (pair, whole))),
-            choose.Traffic(timing.compute / count, timing.communication / count, *budgets),
+            choose.Traffic(timing.compute / count, timing.communication / count, int(kept), most),
             _rates(given),
         )
 

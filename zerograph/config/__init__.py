@@ -35,7 +35,7 @@ class Config:
         memory_budget: Bytes a rank may spend on gathered weights, unreduced gradients and
             transfer buffers, beyond what its stage holds by definition: a number, a size such
             as `"20GiB"`, or `"auto"`. `None` takes the smallest window that still overlaps.
-        memory_limit: The most that a rank's tensors may take on its device in a step: bytes, a
+        memory_limit: The most that all tensors on a rank's device may take: bytes, a
             size, or `"auto"` for what the device has. Blocks are recomputed as far as needed.
         timeout: Seconds to wait for another rank.
         persistence_threshold: Parameters with fewer elements travel together, once a forward.

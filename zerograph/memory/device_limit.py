@@ -52,6 +52,7 @@ class Model(Protocol):
 
     nbytes: int
     runtime: Runtime
+    is_trained: bool
 
     def budgeted_bytes(self) -> int: ...
 
@@ -82,6 +83,7 @@ class DeviceLimit:
         run: The one that is being recorded, if any.
         is_known: Whether a run has begun like the latest one before.
         excess: Why the limit cannot hold, until the ranks have been told.
+        error: The message that the ranks have then exchanged, until it is raised.
         planned_peak: That of the latest forecast, or else the measured one.
         slack: What the leanest plan leaves free.
         uses_logits: Whether the script has been seen to need logits that were lazy.
@@ -92,6 +94,7 @@ class DeviceLimit:
         self.models: weakref.WeakSet[Model] = weakref.WeakSet()
         self.run: Run | None = None
         self.excess: Excess | None = None
+        self.error: str | None = None
         self.planned_peak = self.slack = 0
         self.uses_logits = self.is_measuring = self.is_known = False
         self.passes = self._count = 0
@@ -206,9 +209,12 @@ class DeviceLimit:
         if self.run is not None:
             self.run.has_compiled = True
 
+    def note_error(self, message: str) -> None:
+        self.error = self.error or message
+
     def forget(self) -> None:
         """Start again from the leanest plan, since a script that goes on will have changed."""
-        self.history, self.run, self.excess = History(), None, None
+        self.history, self.run, self.excess, self.error = History(), None, None, None
         self._end_block()
         self._between = self._rise_between = self._passed = 0
         self.is_measuring = False

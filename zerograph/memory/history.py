@@ -356,7 +356,7 @@ class Program:
             doubt,
             overlapping - lean,
             real - overlapping,
-            int(entry + (saved + transient + least).max()),
+            int(entry + (saved + transient + least).max(initial=0)),
             {k: entry + int(lean[at]) for k, at in later.items()},
         )
 

@@ -75,12 +75,11 @@ class MemoryLimit(MeasuredBudget):
         self.blocks = {name for stack in stacks for name in stack}
         self._firsts, self._lasts = ({stack[end] for stack in stacks} for end in (0, -1))
         self._calls: dict[str, Call] = {}
-        self._lazy_logits = False
+        self._lazy_logits = self.is_trained = False
         # This rank's budget, the one that the others know of, and the smallest of all ranks'.
         self._proposal: int | None = 0
         self._proposed: int | None = -1
         self._agreed: int | None = 0
-        self._error: str | None = None
         self._graphs: list[_Graph] = []
         self._traces = self._offloaded = self._largest_evaluation = 0
         self._host_room: int | None = None
@@ -110,6 +109,7 @@ class MemoryLimit(MeasuredBudget):
         self._collect_garbage()
         allocated = device.measure()
         device.report_passing()
+        self.is_trained |= training
         if torch.is_grad_enabled():
             name = self.runtime.communicator.model, id(module)
             if (run := device.run) is not None:
@@ -128,10 +128,9 @@ class MemoryLimit(MeasuredBudget):
 
     def _begin_run(self, name: Hashable, allocated: int) -> None:
         device = self.device
-        models: list[MemoryLimit] = list(device.models)  # type: ignore[arg-type]
-        # A teacher may get gradients that nothing ever clears.
-        trained = (model for model in models if model is self or model.has_stepped)
-        with_gradients = [model for model in trained if model.runtime.has_gradients()]
+        # A reference model or a teacher needs no budget, and may never have its gradients cleared.
+        models: list[MemoryLimit] = [m for m in device.models if m.is_trained]  # type: ignore[misc]
+        with_gradients = [model for model in models if model.runtime.has_gradients()]
         is_step_start = not with_gradients or any(model._is_step_start for model in models)
         if is_step_start:
             device.begin_step(allocated - sum(model._gradient_bytes() for model in with_gradients))
@@ -176,7 +175,7 @@ class MemoryLimit(MeasuredBudget):
             gc.collect()
 
     def _note_overlap(self) -> None:
-        if self.device.run is not None and self.runtime.trainable:
+        if self.device.run is not None and self.is_trained:
             most, least = (sum(self.planner.plan_for(budget).shares) for budget in (None, 0))
             self.device.run.note_overlap(most - least if self.planner.plan().overlap else None)
 
@@ -330,7 +329,7 @@ class MemoryLimit(MeasuredBudget):
         """Fit the plan into so many bytes now. The other ranks follow at the next forward."""
         plan, runtime = self.planner.plan(self.runtime.coalescing), self.runtime
         is_too_large = _pools_of(plan) > pools and plan.budget is not None
-        if runtime.trainable and (is_too_large or (plan.overlap and not overlaps)):
+        if self.is_trained and (is_too_large or (plan.overlap and not overlaps)):
             self._propose(pools if overlaps else None)
             if runtime.group_state.busy:
                 # Ranks that still keep units must go on hearing of edits, which takes a budget.
@@ -355,15 +354,14 @@ class MemoryLimit(MeasuredBudget):
         )
         self._agreed = smallest_budget(proposals)
         for rank, each in zip(self.coordinator.ranks, complaints, strict=True):
-            if each is not None and self._error is None:
-                self._error = complaint or f"On rank {rank}: {each}"
+            if each is not None:
+                self.device.note_error(complaint or f"On rank {rank}: {each}")
 
     # A limit that cannot hold
 
     def after_barrier(self) -> None:
         """Raise the error that the ranks have exchanged, if any."""
-        if (message := self._error) is not None:
-            self._error = None
+        if (message := self.device.error) is not None:
             self.device.forget()
             raise MemoryLimitError(message)
 
