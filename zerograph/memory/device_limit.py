@@ -115,6 +115,7 @@ class DeviceLimit:
         return _limits.get(device) or _limits.setdefault(device, cls(device, rates))
 
     def add(self, model: Model) -> None:
+        self.uses_logits &= bool(self.models)
         self.models.add(model)
         self.forget()
 
@@ -304,19 +305,20 @@ class DeviceLimit:
     def _choose(self, forecast_with: Callable[..., Forecast]) -> tuple[Forecast, Choice, int]:
         """Return a forecast, the choice for it, and the bytes that the pools may then take."""
         forecast = forecast_with(functools.cache(self.options))
-        free = self.room - forecast.needed
-        margin = np.maximum(
-            forecast.variation, np.minimum(forecast.doubt, _MOST_DOUBT * self.limit)
-        )
-        free -= np.clip(free - forecast.overlap, 0, margin)
-        has_logits = self.uses_logits and (forecast.logits + forecast.overlap <= free).all()
+        free, overlap, logits = self.room - forecast.needed, forecast.overlap, forecast.logits
+        doubt = np.minimum(forecast.doubt, _MOST_DOUBT * self.limit)
+        free -= np.clip(free - overlap, 0, np.maximum(forecast.variation, doubt))
+        # Overlap stays for as long as it fits at all, so that the ranks need not agree anew.
+        overlaps = all(model.runtime.planned.overlap for model in self.models if model.is_trained)
+        paid = np.zeros(len(free))
+        if overlaps and (forecast.needed + overlap <= self.limit).all():
+            paid, overlap = overlap, 0 * overlap
+        has_logits = self.uses_logits and (paid + overlap + logits <= free).all()
         if has_logits:
-            choice = choose(
-                forecast.blocks, free - forecast.logits, forecast.overlap, 0, self.limit
-            )
-            choice = choice._replace(lazy_logits=False, bought=choice.bought + forecast.logits)
-        else:
-            choice = choose(forecast.blocks, free, forecast.overlap, forecast.logits, self.limit)
+            paid, logits = paid + logits, 0 * logits
+        choice = choose(forecast.blocks, free - paid, overlap, logits, self.limit)
+        is_lazy = choice.lazy_logits and not has_logits
+        choice = choice._replace(lazy_logits=is_lazy, bought=choice.bought + paid)
         if choice.binds and not self._binds:
             self._binds = True
             return self._choose(forecast_with)
@@ -339,7 +341,8 @@ class DeviceLimit:
         self._expected.setdefault(call.key, _Expected(None, NOTHING, call.entry))
         forecasts, choices, pools = zip(*plans, strict=True)
         self._lazy_logits = any(choice.lazy_logits for choice in choices)
-        self.lower_budgets(min(pools), overlaps=all(choice.overlaps for choice in choices))
+        leeway = int(_TOLERANCE * self.limit) * (min(pools) > 0)
+        self.lower_budgets(min(pools) + leeway, overlaps=all(each.overlaps for each in choices))
         budgeted = sum(model.budgeted_bytes() for model in self.models)
         peaks = (
             f.needed + c.bought + (budgeted - f.pooled if budgeted else 0) for f, c, _ in plans
