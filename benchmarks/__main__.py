@@ -31,7 +31,7 @@ ON_CPUS = (
 )
 ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "offload", "zenflow")
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
-MEASURES += ("preferences",)  # the second half of "limits"
+MEASURES += "limit-overhead", "preferences"  # the last is the second half of "limits"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -167,8 +167,10 @@ def measure_part(
         case "preferences":
             # Its loss is a difference of long sums, which keeps their rounding errors.
             return {measure: report.compare(run(measure, measure), 0.1 if arguments.bf16 else 2e-3)}
+        case "limit-overhead":
+            return {"limit_overhead": limits.overhead(run)}
         case "longest":
-            cases = limits.SEQUENCE_CASES
+            cases = [case for case, (kind, _) in limits.SEQUENCE_CASES.items() if kind in names]
             return {"longest": {case: run("longest", "long", contender=case) for case in cases}}
         case "traffic":
             return {"model_sizes_sent": run("traffic", "single")}

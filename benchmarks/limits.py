@@ -4,9 +4,12 @@ import functools
 import gc
 import itertools
 import re
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,10 +17,11 @@ import zerograph
 from benchmarks import measure
 from benchmarks.contenders import Setting
 from benchmarks.measure import runner_for
+from zerograph.memory.device_limit import DeviceLimit
 
 MIB = 2**20
 LIMITS = 700, 500, 380, 260
-SEQUENCE_LIMIT = 512 * MIB
+SEQUENCE_LIMIT, OVERHEAD_LIMIT = 512 * MIB, 500 * MIB
 # Each with its contender, and whether the model checkpoints its blocks.
 PEERS = {
     "expert": ("fsdp2-expert", False),
@@ -50,6 +54,51 @@ def curve(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     for name, limit in ours.items():
         results[name] |= {"limit_bytes": limit, "plan": runners[name].plan()}
     return results
+
+
+def first_step(model: str | None, setting: Setting, limit: int | None) -> float:
+    """The seconds of `compile` and the first step, which must be the first of its process."""
+    runner = measure.Runner("zerograph", model, _setting(setting, False, limit))
+    runner.step()
+    return runner.wrapping_seconds + runner.seconds[0]
+
+
+def planning(model: str | None, setting: Setting) -> float:
+    """The largest share of a step that measuring and planning take at a length that is new."""
+    options = {"memory_limit": OVERHEAD_LIMIT, "backend": "eager"}
+    runner, spent = measure.Runner("zerograph", model, replace(setting, options=options)), []
+
+    def timed(method: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = method(*args, **kwargs)
+            spent[-1] += time.perf_counter() - start
+            return result
+
+        return wrapper
+
+    names = "measure", "plan", "affordable_pools", "end_run_unless_waiting"
+    with mock.patch.multiple(DeviceLimit, **{n: timed(getattr(DeviceLimit, n)) for n in names}):
+        # In the first three steps, Dynamo makes the length dynamic and each level is partitioned.
+        for share in (1, 0.9, 0.95, 0.8, 0.85, 0.7):
+            workload = replace(setting.workload, sequence=int(share * setting.workload.sequence))
+            runner.setting = replace(runner.setting, workload=workload)
+            spent.append(0.0)
+            runner.step()
+    return max(own / step for own, step in zip(spent[3:], runner.seconds[3:], strict=True))
+
+
+def overhead(launch: Callable[..., float]) -> dict[str, float]:
+    """What a limit adds to a restart with a full compiler cache, and to a step of a new length."""
+    seconds = {}
+    for limit in (None, OVERHEAD_LIMIT):
+        # The first launch fills the cache.
+        seconds[limit] = [launch("limit-start", "long", limit=limit) for _ in range(2)][-1]
+    return {
+        "first step (s)": seconds[None],
+        "first step under a limit (s)": seconds[OVERHEAD_LIMIT],
+        "planning, in % of a step": 100 * launch("limit-planning", "long"),
+    }
 
 
 def longest_sequence(case: str, model: str | None, setting: Setting) -> dict[str, int]:

@@ -25,6 +25,7 @@ _FIGURES = {
     "checkpoint": "checkpoints with Adam's state",
     "convergence": "losses of a fine-tune",
     "soak": "a long run, on the rank where each grew most",
+    "limit_overhead": "what a memory limit adds",
     "startup": "the first step, with compile (s)",
     "startup_ratios": "ratios of first steps",
     "scale": "ten times the model",

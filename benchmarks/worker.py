@@ -48,6 +48,10 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             return measure.speed(job["contenders"], model, setting, rounds, job["isolated"])
         case "limits":
             return module("limits").curve(model, setting, rounds)
+        case "limit-start":
+            return module("limits").first_step(model, setting, job["limit"])
+        case "limit-planning":
+            return module("limits").planning(model, setting)
         case "preferences":
             return module("preferences").compare(model, setting, rounds)
         case "longest":
