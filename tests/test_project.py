@@ -83,10 +83,10 @@ def test_the_example_that_generates_and_trains_learns():
     assert first < 0.6 and last > 0.8
 
 
-def test_only_capture_reaches_past_zero_state_into_the_runtime():
+def test_only_capture_and_memory_reach_past_zero_state_into_the_runtime():
     source, users = ROOT / "zerograph", set()
     for path in source.rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
         if any(isinstance(node, ast.Attribute) and node.attr == "runtime" for node in nodes):
             users.add(path.relative_to(source).parts[0])
-    assert users == {"capture", "runtime", "state.py", "sharded_param.py"}
+    assert users == {"capture", "memory", "runtime", "state.py", "sharded_param.py"}

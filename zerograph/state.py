@@ -70,7 +70,7 @@ class Pausable(Protocol):
 class ZeroState:
     """All that zerograph keeps for one model. It is freed with the model.
 
-    Only `zerograph.capture`, which runs the forward and the backward, uses `runtime`. Optimizers,
+    Only `zerograph.capture` and `zerograph.memory` use `runtime`. Optimizers,
     checkpoints and the other features use the rest of this class.
     """
 

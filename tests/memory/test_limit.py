@@ -212,7 +212,7 @@ def test_spare_room_keeps_and_postpones_units_until_one_rank_needs_it(world, mod
         plans.append(zerograph.explain(limited.model).plan)
     assert max(limited.peaks) <= limited.nbytes, limited.report()
     torch.testing.assert_close(zerograph.full_state_dict(limited.model), plain.state_dict())
-    assert not plans[0].overlap and len(plans[1].kept) == len(plans[1].postponed) > 5
+    assert not plans[0].kept and len(plans[1].kept) == len(plans[1].postponed) > 5
     assert (plans[3].budget or 0) < plans[1].budget
 
 

@@ -14,6 +14,8 @@ from tests.memory.steps import MIB, Limited, check, levels
 from tests.ranks import on_ranks, slow
 from tests.world import capture, data
 
+pytestmark = pytest.mark.shares_graphs
+
 TEXT = {"vocab_size": 256, "hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
 IMAGE, START = 255, 254
 

@@ -80,7 +80,7 @@ def drawn_case(world, setup, groups, plan):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
-def test_any_kinds_in_any_order_with_any_groups(ranks):
+def test_any_kinds_in_any_order_with_any_groups(request, ranks):
     @settings(max_examples=10, phases=[Phase.generate])
     @given(
         setups,
@@ -88,7 +88,7 @@ def test_any_kinds_in_any_order_with_any_groups(ranks):
         st.tuples(moves, moves, moves),
     )
     def run(setup, groups, plan):
-        drawn_case(ranks, 2, setup=setup, groups=groups, plan=plan)
+        drawn_case(request, ranks, 2, setup=setup, groups=groups, plan=plan)
 
     run()
 

@@ -23,6 +23,7 @@ from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import by_layer_loop, capture, data, whole
 from zerograph import RankMismatchError, UnsupportedError
+from zerograph.memory.choose import SHARE_SPENT
 from zerograph.memory.limit import MemoryLimit
 from zerograph.offload.copy_engine import CopyStream
 from zerograph.quantities import parse_bytes
@@ -545,7 +546,7 @@ def test_the_peak_and_the_traffic_are_predicted_and_a_limit_sizes_the_groups(wor
     # A limit counts all tensors of the process.
     gc.collect()
     others = allocator.live_bytes(world.device) - sum(p.nbytes for p in model.parameters())
-    own = {**settings, "memory_limit": limit and others + parse_bytes(limit)}
+    own = {**settings, "memory_limit": limit and int(others / SHARE_SPENT) + parse_bytes(limit)}
     world.compile(model, hostile=False, single_messages=True, **own)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     shards, traffic = sum(p.to_local().nbytes for p in model.parameters()), {}

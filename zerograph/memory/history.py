@@ -111,6 +111,9 @@ class Run:
         """Begin a call's forward, with so many bytes allocated outside the pools."""
         key, entry = (name, self._names[name]), allocated - self.saved
         self._names[name] += 1
+        if (last := next(reversed(self.calls.values()), None)) and last.option.offloads:
+            # What is on its way to the host is the plan's own.
+            entry = min(entry, last.entry)
         self.calls[key] = Call(key, max(1, size), block, entry, len(self.intervals))
         self.begin(key)
         return self.calls[key]
