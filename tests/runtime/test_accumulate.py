@@ -565,5 +565,5 @@ def test_the_peak_and_the_traffic_are_predicted_and_a_limit_sizes_the_groups(wor
     assert predicted["memory"]["peak_bytes"] == pytest.approx(peak, rel=0.1)
     if limit == "4.5MiB":
         # Groups and kept units are about equally fast here, so the dump may choose otherwise.
-        predicted = zerograph.explain(model).to_dict()
+        predicted = zerograph.explain(model, micro_steps=8).to_dict()
     assert predicted["traffic"].items() >= traffic.items()

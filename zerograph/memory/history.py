@@ -54,6 +54,7 @@ class Call:
         key: Its name, and how many calls of that name came before it in the run.
         size: The bytes of its input.
         entry: What was allocated as it began, without the plan's own bytes.
+        anchor: The least that this would have been under any plan, from which rises are recorded.
         forward: The number of its forward's interval.
         backward: That of the last interval in which its saved tensors lived, once they are freed.
         hook: Returns `None` once its part of autograd's graph is gone.
@@ -63,6 +64,7 @@ class Call:
     size: int
     block: BlockCall | None
     entry: int
+    anchor: int
     forward: int
     option: Option = NOTHING
     backward: int | None = None
@@ -103,6 +105,7 @@ class Run:
         self.saved = 0
         self.logits: list[tuple[int, int]] = []
         self.retained = 0
+        self._has_offloaded = False
         self._overlaps: list[int | None] = []
         self.has_real_logits = self.has_backward = self.has_passed_limit = self.has_compiled = False
         self._names: Counter[Hashable] = Counter()
@@ -111,10 +114,15 @@ class Run:
         """Begin a call's forward, with so many bytes allocated outside the pools."""
         key, entry = (name, self._names[name]), allocated - self.saved
         self._names[name] += 1
-        if (last := next(reversed(self.calls.values()), None)) and last.option.offloads:
+        anchor, last = entry, next(reversed(self.calls.values()), None)
+        if last is not None and last.option.offloads:
             # What is on its way to the host is the plan's own.
-            entry = min(entry, last.entry)
-        self.calls[key] = Call(key, max(1, size), block, entry, len(self.intervals))
+            entry = anchor = min(entry, last.entry)
+        self._has_offloaded |= last is not None and last.option.offloads
+        if self._has_offloaded and block is not None and last is not None and last.block:
+            # The stack's caller may hold an offloaded input for as long as the stack runs.
+            anchor = min(anchor, last.anchor)
+        self.calls[key] = Call(key, max(1, size), block, entry, anchor, len(self.intervals))
         self.begin(key)
         return self.calls[key]
 
@@ -377,7 +385,7 @@ class Program:
         def column(values: Sequence[Any]) -> np.ndarray:
             return np.array(values, dtype=float)[:, None]
 
-        entries = column([record.run.calls[key].entry for record in records])
+        entries = column([record.run.calls[key].anchor for record in records])
         rise, least_rise = matrix("net") - entries, matrix("least") - entries
         ratios = sizes / np.array([record.sizes for record in records])
         most, least = np.maximum(1, ratios.max(1))[:, None], np.minimum(1, ratios.min(1))[:, None]
