@@ -90,10 +90,10 @@ def planning(model: str | None, setting: Setting) -> float:
 
 def overhead(launch: Callable[..., float]) -> dict[str, float]:
     """What a limit adds to a restart with a full compiler cache, and to a step of a new length."""
-    seconds = {}
-    for limit in (None, OVERHEAD_LIMIT):
-        # The first launch fills the cache.
-        seconds[limit] = [launch("limit-start", "long", limit=limit) for _ in range(2)][-1]
+    limits = None, OVERHEAD_LIMIT
+    # The first round fills the cache, and the least of the three has the least noise.
+    rounds = [[launch("limit-start", "long", limit=limit) for limit in limits] for _ in range(3)]
+    seconds = dict(zip(limits, map(min, zip(*rounds, strict=True)), strict=True))
     return {
         "first step (s)": seconds[None],
         "first step under a limit (s)": seconds[OVERHEAD_LIMIT],
