@@ -89,7 +89,7 @@ def test_the_allocator_never_sees_more_than_the_budget(world, block, mode):
 
 
 @pytest.mark.parametrize("threshold", [0, 10**5])
-@on_ranks(2, 3)
+@on_ranks(2, 3, seed=5)
 def test_with_room_for_all_a_step_sends_two_model_sizes(world, threshold):
     model = Stack(hidden=12)
     size = sum(parameter.nbytes for parameter in model.parameters())
