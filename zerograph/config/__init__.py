@@ -37,6 +37,8 @@ class Config:
             as `"20GiB"`, or `"auto"`. `None` takes the smallest window that still overlaps.
         memory_limit: The most that all tensors on a rank's device may take: bytes, a
             size, or `"auto"` for what the device has. Blocks are recomputed as far as needed.
+        padding_free: Compute no position that the forward's `attention_mask` leaves out.
+        prefix_sharing: Compute the beginning that several rows of a batch share only once.
         timeout: Seconds to wait for another rank.
         persistence_threshold: Parameters with fewer elements travel together, once a forward.
         prefetch: How many units are gathered ahead of the one in use.
@@ -92,6 +94,8 @@ class Config:
     capture: Capture = field(default="auto", metadata=rules.one_of("auto", "blocks", "model"))
     memory_budget: int | str | None = field(default=None, metadata=rules.BUDGET)
     memory_limit: int | str | None = field(default=None, metadata=rules.BUDGET)
+    padding_free: bool = field(default=False, metadata=rules.SWITCH)
+    prefix_sharing: bool = field(default=False, metadata=rules.SWITCH)
     timeout: float = field(default=600, metadata=rules.SECONDS)
     persistence_threshold: int = field(default=100_000, metadata=rules.COUNT)
     prefetch: int = field(default=1, metadata=rules.COUNT)
