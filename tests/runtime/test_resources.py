@@ -8,7 +8,7 @@ from benchmarks import window
 from tests.models import Stack
 from tests.ranks import on_ranks, slow
 from tests.world import capture, data, micro_loop, plain_loop, runtime_of
-from zerograph.buffer_pool import BufferPool
+from zerograph.comm.buffer_pool import BufferPool
 
 pytestmark = pytest.mark.shares_graphs
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool
 from zerograph.comm import launch_order
+from zerograph.comm.buffer_pool import BufferPool
 from zerograph.comm.subgroups import Lease, lease_group
 from zerograph.comm.transports import (
     AllReduce,

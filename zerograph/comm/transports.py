@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool
+from zerograph.comm.buffer_pool import BufferPool
 from zerograph.coordination.process_groups import backend_of
 from zerograph.kernels.accumulate import accumulate_sums
 from zerograph.kernels.quantize import Packets, dequantize, quantize

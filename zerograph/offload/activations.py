@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import view
 from zerograph.offload.copy_engine import CopyEngine, WaitFunction
 from zerograph.schedule.nodes import LEAVING
 
@@ -183,8 +182,7 @@ def _offloaded_storage_of(value: Any) -> _OffloadedStorage | None:
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    storage = tensor.untyped_storage()
-    return view(storage, torch.uint8, 0, (storage.nbytes(),))
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def _like(tensor: Tensor, data: Tensor) -> Tensor:

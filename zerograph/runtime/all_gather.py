@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool, front, view
+from zerograph.comm.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, Transfer
 from zerograph.comm.sharder import merge_edit
 from zerograph.comm.transports import FlatBuffer, packets_by_parameter

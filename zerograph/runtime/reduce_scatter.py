@@ -31,7 +31,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool, front, view
+from zerograph.comm.buffer_pool import BufferPool, front, view
 from zerograph.comm.communicator import Communicator, ReductionPlan, Transfer
 from zerograph.coordination.requests import CollectiveRequest, Kind
 from zerograph.errors import UnsupportedError
