@@ -6,7 +6,7 @@ RANKS ?= 2
 PORT ?= 29500
 BIN := $(VENV)/bin
 
-GPU_PARTS := gpu-1b gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
+GPU_PARTS := gpu-1b gpu-1b-grpo gpu-kernels gpu-training gpu-1b-of-8 gpu-1b-offload gpu-tests
 OUT ?= results
 
 # pyenv builds Python without profile-guided optimization, and tracing then takes a quarter longer.
@@ -72,6 +72,10 @@ gpu-kernels:
 gpu-1b gpu-1b-of-8 gpu-1b-offload: gpu-%:
 	$(ON_GPU) --workloads $* --measure speed prediction --rounds 5 \
 		--contenders zerograph fsdp2-expert fsdp2-expert-chunked $(ARGS)
+
+gpu-1b-grpo:
+	$(ON_GPU) --workloads 1b-grpo --measure speed --rounds 5 \
+		--contenders zerograph fsdp2-expert fsdp2-expert-packed $(ARGS)
 
 $(BIN)/torchrun:
 	$(VENV_PYTHON) -m venv $(VENV)

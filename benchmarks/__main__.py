@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import limits, nodes, offload, prediction, report, scale, startup, worker
-from benchmarks.contenders import CONTENDERS, Setting, available, suits
+from benchmarks.contenders import CONTENDERS, NO_COMMUNICATION, Setting, available, suits
 from benchmarks.launch import can_isolate, launch
 from benchmarks.workloads import DEFAULT_WORKLOADS, SPEED_WORKLOADS, WORKLOADS, Workload
 
@@ -85,7 +85,7 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
     ranks = dist.get_world_size() if in_place else ranks
     measures = arguments.measure or (ON_CPUS if on_cpu else ON_GPUS)
     measures = ["speed"] if in_place else measures
-    names = [name for name in arguments.contenders if available(name)]
+    names = [name for name in CONTENDERS if name in arguments.contenders and available(name)]
     for name in set(arguments.contenders) - set(names):
         note(f"Leaving out {name}, which is not installed.")
 
@@ -117,7 +117,7 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
         workload = sized(name)
         # A prediction is compared with the run that measures speed, or with one of its own.
         has_plans = workload.tp_size * workload.ep_size > 1
-        predicts = "prediction" in measures and not has_plans
+        predicts = "prediction" in measures and not has_plans and not workload.padded
         chosen = [n for n in names if suits(n, workload)] if "speed" in measures else ["zerograph"]
         if not predicts and "speed" not in measures:
             continue
@@ -137,7 +137,7 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
         yield results
         if predicts and "zerograph" in timings:
             setting = Setting(workload, torch.device(arguments.device), arguments.bf16)
-            if "limit" in timings and ranks > 1 and "link" not in results:
+            if NO_COMMUNICATION in timings and ranks > 1 and "link" not in results:
                 results["link"] = run("link", "single")
             figures = prediction.compare(model, setting, ranks, timings, results.get("link"))
             results.setdefault("prediction", {})[name] = figures
@@ -158,7 +158,9 @@ def measure_part(
         return {}
     match measure:
         case "memory":
-            peers = [n for n in names if n != "limit" and suits(n, WORKLOADS["accumulate"])]
+            peers = [
+                n for n in names if n != NO_COMMUNICATION and suits(n, WORKLOADS["accumulate"])
+            ]
             peaks = {name: run("memory", "accumulate", contender=name) for name in peers}
             return {"peak_resident_bytes": peaks}
         case "limits":
@@ -249,6 +251,10 @@ def main() -> None:
     summaries = *results["speed"].values(), results.get("preferences", {})
     if not all(summary.get("losses_agree", True) for summary in summaries):
         raise SystemExit("The contenders' losses disagree, so the timings compare different work.")
+    for workload, summary in results["speed"].items():
+        for name, result in summary["contenders"].items():
+            if result.get("graphs_while_timed"):
+                raise SystemExit(f"In {workload}, {name} compiled during a timed step.")
     if not results.get("muon", {}).get("weights_agree", True):
         raise SystemExit("The two Muons' weights differ, so the timings compare different work.")
     if any(max(case["gaps"].values()) > 1e-4 for case in results.get("agreement", {}).values()):

@@ -12,15 +12,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks import expert
-from benchmarks.workloads import Workload, blocks_of, enable_checkpointing
+from benchmarks.workloads import Batch, Workload, blocks_of, enable_checkpointing
 
-Step = Callable[[list[Tensor]], Tensor]
+Step = Callable[[list[Batch]], Tensor]
 
-EXPERTS = ("fsdp2-expert", "fsdp2-expert-chunked")
+# On padded rows: zerograph without `padding_free` and `prefix_sharing`, and the expert unpadded.
+DEFAULTS, PACKED = "zerograph-defaults", "fsdp2-expert-packed"
+NO_COMMUNICATION = "no-communication"
+EXPERTS = ("fsdp2-expert", "fsdp2-expert-chunked", PACKED)
 # The expert with all micro-batches as one batch, with checkpointing and a chunked loss.
 ONE_BATCH = "fsdp2-expert-one-batch"
 PEERS = (*EXPERTS, ONE_BATCH, "fsdp2", "fsdp2-compile", "deepspeed", "transformers")
-CONTENDERS = ("zerograph", *PEERS, "limit")
+# They start in this order. Dynamo would make the expert's sizes dynamic after the packed expert's.
+CONTENDERS = ("zerograph", DEFAULTS, *PEERS, NO_COMMUNICATION)
+_TOKEN_FIELDS = "padding_free", "prefix_sharing"
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ def available(name: str) -> bool:
 
 def suits(name: str, workload: Workload) -> bool:
     """The chunked loss needs several chunks, and only some contenders have offload here."""
+    if workload.padded or name in (DEFAULTS, PACKED):
+        return bool(workload.padded) and name in ("zerograph", DEFAULTS, "fsdp2-expert", PACKED)
     if workload.tp_size * workload.ep_size > 1 or name == "transformers":
         return workload.tp_size * workload.ep_size > 1 and name in ("zerograph", "transformers")
     if workload.offload and name not in ("zerograph", *EXPERTS):
@@ -55,14 +62,17 @@ def build(name: str, model: Any, setting: Setting) -> Step:
         enable_checkpointing(model)
         workload = replace(setting.workload, checkpointing=True)
         whole = build("fsdp2-expert-chunked", model, replace(setting, workload=workload))
-        return lambda batches: whole([torch.cat(batches)])
+        return lambda batches: whole([{k: torch.cat([b[k] for b in batches]) for k in batches[0]}])
+    if name == DEFAULTS:
+        options = {**setting.options, **dict.fromkeys(_TOKEN_FIELDS, False)}
+        return build("zerograph", model, replace(setting, options=options))
     if name.startswith("fsdp2"):
         step = _fsdp2(name, model, setting)
     else:
-        builders = {"zerograph": _zerograph, "deepspeed": _deepspeed, "limit": _limit}
-        builders["transformers"] = _transformers
+        builders = {"zerograph": _zerograph, "deepspeed": _deepspeed}
+        builders |= {"transformers": _transformers, NO_COMMUNICATION: _no_communication}
         step = builders[name](model, setting)
-    if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", "limit"):
+    if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", NO_COMMUNICATION):
         return compiling_checkpoints(step)
     return step
 
@@ -80,11 +90,11 @@ def _trainable(model: Any) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _accumulate(model: Any, batches: list[Tensor], no_sync: Any = contextlib.nullcontext) -> Tensor:
+def _accumulate(model: Any, batches: list[Batch], no_sync: Any = contextlib.nullcontext) -> Tensor:
     losses = []
     for batch in batches:
         with contextlib.nullcontext() if batch is batches[-1] else no_sync():
-            loss = model(input_ids=batch, labels=batch).loss
+            loss = model(**batch).loss
             (loss / len(batches)).backward()
         losses.append(loss.detach())
     return torch.stack(losses).mean()
@@ -93,7 +103,7 @@ def _accumulate(model: Any, batches: list[Tensor], no_sync: Any = contextlib.nul
 def _plain_loop(model: Any, no_sync: Any, optimizer: Any = None) -> Step:
     optimizer = optimizer or adamw(_trainable(model))
 
-    def step(batches: list[Tensor]) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
         loss = _accumulate(model, batches, no_sync)
         optimizer.step()
         optimizer.zero_grad()
@@ -122,6 +132,8 @@ def zerograph_config(setting: Setting) -> dict[str, Any]:
         fields["persistence_threshold"] = 0
     if workload.offload:
         fields["offload_optimizer"] = "cpu"
+    if workload.padded:
+        fields |= dict.fromkeys(_TOKEN_FIELDS, True)
     return {**fields, **setting.options}
 
 
@@ -135,9 +147,9 @@ def _zerograph(model: Any, setting: Setting) -> Step:
     if not setting.workload.by_layer:
         return _plain_loop(model, model.no_sync, optimizer)
 
-    def step(batches: list[Tensor]) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
         losses = zerograph.accumulate(
-            model, lambda ids: model(input_ids=ids, labels=ids).loss / len(batches), batches
+            model, lambda batch: model(**batch).loss / len(batches), batches
         )
         optimizer.step()
         optimizer.zero_grad()
@@ -178,7 +190,11 @@ def shard_with_fsdp2(name: str, model: Any, setting: Setting) -> None:
 
 def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
     shard_with_fsdp2(name, model, setting)
-    if name == "fsdp2-expert":
+    if setting.workload.padded and name in EXPERTS:
+        from benchmarks import padded_expert
+
+        (padded_expert.unpad if name == PACKED else padded_expert.skip_ignored_labels)(model)
+    elif name == "fsdp2-expert":
         expert.compile_loss(model)
     elif name == "fsdp2-expert-chunked":
         expert.chunk_loss(model, setting.device)
@@ -237,10 +253,10 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
         optimizer = DeepSpeedCPUAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
-    def step(batches: list[Tensor]) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
         losses = []
         for batch in batches:
-            loss = engine(input_ids=batch, labels=batch).loss
+            loss = engine(**batch).loss
             engine.backward(loss)
             engine.step()
             losses.append(loss.detach())
@@ -249,7 +265,7 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
     return step
 
 
-def _limit(model: Any, setting: Setting) -> Step:
+def _no_communication(model: Any, setting: Setting) -> Step:
     """The compiled model with no communication, and one rank's share of the optimizer's work."""
     model.to(setting.device, torch.bfloat16 if setting.bf16 else None)
     if setting.workload.checkpointing:
@@ -265,7 +281,7 @@ def _limit(model: Any, setting: Setting) -> Step:
     shares = {parameter: share(parameter) for parameter in _trainable(model)}
     optimizer = adamw(shares.values())
 
-    def step(batches: list[Tensor]) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
         loss = _accumulate(model, batches)
         for parameter, own in shares.items():
             own.grad = None if parameter.grad is None else share(parameter.grad)

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.workloads import IGNORED
 from zerograph.comm.transports import FlatBuffer, Pairwise
 from zerograph.coordination import process_groups
 
 # The tokens in a chunk of the loss. A GPU needs more of them to keep its products efficient.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
-_IGNORED = -100
 
 
 def compile_loss(model: Any) -> None:
@@ -45,7 +45,7 @@ def _replace_head(model: Any, loss: Callable[[Tensor, Tensor, Tensor], Tensor]) 
     head = model.get_output_embeddings()
 
     def shifted(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
-        targets = functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+        targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
         return loss(logits.flatten(0, 1), head.weight, targets.flatten())
 
     head.forward, model.loss_function = lambda hidden: hidden, shifted
@@ -56,7 +56,7 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, tokens: int) -> Any:
-        count = (targets != _IGNORED).sum()
+        count = (targets != IGNORED).sum()
         losses, hidden_gradients = [], []
         weight_gradient = torch.zeros_like(weight)
         for rows, labels in zip(hidden.split(tokens), targets.split(tokens), strict=True):
@@ -75,7 +75,7 @@ class ChunkedLoss(torch.autograd.Function):
 @torch.compile
 def _loss_and_slopes(logits: Tensor, labels: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """A chunk's part of the mean loss, and its gradient in the logits."""
-    logs, share = logits.float().log_softmax(1), (labels != _IGNORED)[:, None] / count
+    logs, share = logits.float().log_softmax(1), (labels != IGNORED)[:, None] / count
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     loss = -(logs.gather(1, labels.clamp(min=0)[:, None]) * share).sum()
     return loss, ((logs.exp() - is_label.float()) * share).to(logits.dtype)

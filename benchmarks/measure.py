@@ -17,15 +17,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 from benchmarks import allocator, contenders
 from benchmarks.contenders import Setting, Step
-from benchmarks.workloads import build_model, draw_batches
+from benchmarks.workloads import Batch, build_model, draw_batches
 
 # The first step compiles, and the second makes the optimizer's state and settles the buffers.
 WARM_UP_STEPS = 2
-# The plan for a `memory_limit` settles in the third step, which may compile once more.
-_WARM_UP_UNDER_A_LIMIT = 3
+# The plan for a `memory_limit` settles in the third step, which may compile once more. With padded
+# rows, the second step may compile for the changing counts, so the third settles the buffers.
+_LONGER_WARM_UP = 3
 
 
 class Runner:
@@ -46,6 +48,8 @@ class Runner:
         self.seconds: list[float] = []
         self.losses: list[float] = []
         self.sent_bytes: list[float] = []
+        self.tokens: list[int] = []
+        self.compiled_graphs: list[int] = []
         # Other contenders share the process, so each counts what its own calls leave and need.
         self._held_bytes = self._step_bytes = self._most_bytes = self._warm_steps = 0
         self._bytes_before = before = self._live_bytes()
@@ -71,6 +75,8 @@ class Runner:
         batches = draw_batches(
             workload, self.vocabulary, len(self.losses), dist.get_rank() // workload.tp_size, device
         )
+        self.tokens.append(sum(map(_real_tokens, batches)))
+        graphs = counters["stats"]["unique_graphs"]
         allocator.reset_peak(device)
         allocated = allocator.live_bytes(device)
         meet(device)
@@ -82,6 +88,7 @@ class Runner:
         self.seconds.append(time.perf_counter() - start)
         self.sent_bytes.append((self._sent() - sent) / dist.get_world_size())
         self.losses.append(loss.item())
+        self.compiled_graphs.append(counters["stats"]["unique_graphs"] - graphs)
         self._step_bytes = max(self._step_bytes, allocator.peak_bytes(device) - allocated)
         self._most_bytes = max(self._most_bytes, allocator.peak_bytes(device) - self._bytes_before)
 
@@ -91,14 +98,17 @@ class Runner:
         return self._most_bytes if self.has_limit else self._held_bytes + self._step_bytes
 
     def result(self) -> dict[str, Any]:
-        workload = self.setting.workload
         result: dict[str, Any] = {
             "first_step_seconds": self.seconds[0],
             "seconds": self.seconds[self._warm_steps :],
             "losses": self.losses,
-            "tokens_a_rank": workload.micro_steps * workload.batch * workload.sequence,
+            "tokens_a_rank": statistics.median(self.tokens[self._warm_steps :]),
             "peak_tensor_bytes": self.peak_bytes,
         }
+        if self.setting.workload.padded:
+            # The ranks' counts differ, and with them what each holds and compiles.
+            result["peak_tensor_bytes"] = largest(self.peak_bytes)
+            result["graphs_while_timed"] = largest(sum(self.compiled_graphs[self._warm_steps :]))
         if self.link:
             result["sent_bytes"] = statistics.median(self.sent_bytes[self._warm_steps :])
             result["model_sizes_sent"] = result["sent_bytes"] / self.model_bytes
@@ -128,6 +138,11 @@ class Runner:
         lines = Path("/proc/net/dev").read_text().splitlines()
         line = next(line for line in lines if line.strip().startswith(f"{self.link}:"))
         return int(line.partition(":")[2].split()[8])
+
+
+def _real_tokens(batch: Batch) -> int:
+    mask = batch.get("attention_mask")
+    return batch["input_ids"].numel() if mask is None else int(mask.sum())
 
 
 class RunnerApart:
@@ -184,9 +199,9 @@ def in_turn(runners: Mapping[str, Runner | RunnerApart], rounds: int) -> dict[st
     if any(isinstance(runner, Runner) and runner.has_limit for runner in order):
         raise ValueError("A limit would count the other contenders' tensors. Use `runner_for`.")
     # Only once all are built: starting one peer changes globals that Dynamo guards on.
-    has_limit = any(isinstance(runner, RunnerApart) for runner in order)
+    is_longer = any(isinstance(r, RunnerApart) or r.setting.workload.padded for r in order)
     for runner in order:
-        runner.warm_up(_WARM_UP_UNDER_A_LIMIT if has_limit else WARM_UP_STEPS)
+        runner.warm_up(_LONGER_WARM_UP if is_longer else WARM_UP_STEPS)
     for number in range(rounds):
         first = number % len(order)
         for runner in order[first:] + order[:first]:

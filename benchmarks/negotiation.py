@@ -39,6 +39,7 @@ def cost(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
         counts.append(len(durations))
         durations.clear()
     coordinator.channel = channel
+    del channel.all_gather_object
     # A normal distribution's median has this standard error, given its quartiles.
     low, _, high = statistics.quantiles(ratios * (2 if rounds == 1 else 1))
     return {

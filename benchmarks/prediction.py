@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import Setting, zerograph_config
+from benchmarks.contenders import NO_COMMUNICATION, Setting, zerograph_config
 from benchmarks.sizes import as_folder
 from benchmarks.workloads import LORA_RANK, model_config
 from zerograph import cli
@@ -28,10 +28,10 @@ def compare(
         "peak (MiB)": (step["memory"]["peak_bytes"], measured["peak_tensor_bytes"]),
     }
     figures = {name: (ours / 2**20, real / 2**20) for name, (ours, real) in figures.items()}
-    if link is not None and "limit" in timings:
+    if link is not None and NO_COMMUNICATION in timings:
         flops = step["time"]["compute_seconds"] * step["assumes"]["flops"]
-        # The limit runs the same compute, and no collective.
-        rates = {**link, "flops": flops / timings["limit"]["median_seconds"]}
+        # That contender runs the same compute, and no collective.
+        rates = {**link, "flops": flops / timings[NO_COMMUNICATION]["median_seconds"]}
         if setting.workload.link:
             rates["inter_node_bandwidth"] = parse_bandwidth(setting.workload.link) / ranks
         rates["transfers_use_cores"] = setting.device.type == "cpu"

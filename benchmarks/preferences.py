@@ -11,10 +11,10 @@ from torch.nn import functional
 import zerograph
 from benchmarks import contenders, measure
 from benchmarks.contenders import Setting, Step
+from benchmarks.workloads import IGNORED, Batch
 
 SHARE_OF_FREE_PEAK = 0.6
 _BETA = 0.1
-_IGNORED = -100
 
 
 def compare(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
@@ -48,9 +48,9 @@ def build(name: str, policy: Any, setting: Setting) -> Step:
             contenders.shard_with_fsdp2(name, model, setting)
     optimizer = contenders.adamw(policy.parameters())
 
-    def step(batches: list[Tensor]) -> Tensor:
+    def step(batches: list[Batch]) -> Tensor:
         (batch,) = batches
-        loss = dpo_loss(policy, reference, batch)
+        loss = dpo_loss(policy, reference, batch["input_ids"])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -63,7 +63,7 @@ def dpo_loss(policy: Any, reference: Any, ids: Tensor) -> Tensor:
     """The first half of the rows are chosen. A rejected row has its chosen row's prompt."""
     pairs, prompt = len(ids) // 2, ids.shape[1] // 2
     ids = torch.cat([ids[:pairs, :prompt].repeat(2, 1), ids[:, prompt:]], dim=1)
-    targets = functional.pad(ids[:, prompt:], (prompt - 1, 1), value=_IGNORED).flatten()
+    targets = functional.pad(ids[:, prompt:], (prompt - 1, 1), value=IGNORED).flatten()
 
     def log_probabilities(model: Any) -> Tensor:
         logits = model(input_ids=ids).logits.flatten(0, 1).float()

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.contenders import EXPERTS, PEERS
+from benchmarks.contenders import DEFAULTS, EXPERTS, NO_COMMUNICATION, PEERS
 
 CPU_NOTE = "CPU figures. Of the peers, only the experts have zerograph's gloo transport."
 _FURTHER = {
@@ -49,40 +49,44 @@ def compare(
         ratios = [a / b for a, b in zip(result["seconds"], ours["seconds"], strict=True)]
         result["ratio"] = statistics.median(ratios)
         result["ratio_range"] = [min(ratios), max(ratios)]
+        if "peak_tensor_bytes" in result:
+            result["peak_ratio"] = result["peak_tensor_bytes"] / ours["peak_tensor_bytes"]
     peers = [name for name in results if name in PEERS]
     if peers:
         fastest = min(peers, key=lambda name: results[name]["ratio"])
         summary |= {"fastest_peer": fastest, "speedup": results[fastest]["ratio"]}
-    if peers and tolerance is not None:
+    checked = peers + [DEFAULTS] * (DEFAULTS in results)
+    if checked and tolerance is not None:
         gaps = [
             abs(theirs / own - 1)
-            for name in peers
+            for name in checked
             for theirs, own in zip(results[name]["losses"], ours["losses"], strict=True)
         ]
         agree = all(gap <= tolerance for gap in gaps)
         summary |= {"largest_loss_gap": max(gaps), "losses_agree": agree}
-    if "limit" in results:
-        summary["share_of_limit"] = results["limit"]["ratio"]
+    if NO_COMMUNICATION in results:
+        summary["share_of_no_communication"] = results[NO_COMMUNICATION]["ratio"]
     return summary
 
 
 def print_tables(report: dict[str, Any]) -> None:
-    console = Console(width=max(100, Console().width))
+    console = Console(width=max(110, Console().width))
     further = {title: {"contenders": report[k]} for k, title in _FURTHER.items() if k in report}
     if "preferences" in report:
         further["preferences, beside the expert with checkpointing"] = report["preferences"]
     for name, summary in (report["speed"] | further).items():
         columns = "contender", "step (s)", "tokens/s", "ratio", "range", "sent", "peak (MiB)"
-        columns += ("limit",)
+        columns += ("peak ratio", "limit")
         rows = [
             (
-                contender,
+                "no communication" if contender == NO_COMMUNICATION else contender,
                 f"{result['median_seconds']:.3f}",
                 f"{result['tokens_a_second']:.0f}",
                 f"{result['ratio']:.2f}" if "ratio" in result else "",
                 "{:.2f}-{:.2f}".format(*result["ratio_range"]) if "ratio" in result else "",
                 f"{result['model_sizes_sent']:.2f}" if "model_sizes_sent" in result else "",
                 f"{result['peak_tensor_bytes'] / 2**20:.0f}",
+                f"{result['peak_ratio']:.2f}" if "peak_ratio" in result else "",
                 f"{result['limit_bytes'] / 2**20:.0f}" if result.get("limit_bytes") else "",
             )
             for contender, result in summary["contenders"].items()
@@ -210,7 +214,7 @@ def draw_chart(report: dict[str, Any], path: Path) -> None:
     colours = {"zerograph": "#1f6feb", **dict.fromkeys(EXPERTS, "#57606a")}
     panels = figure.subfigures(rows, columns, squeeze=False).flat
     for panel, (name, summary) in zip(panels, workloads.items(), strict=False):
-        results = {c: r for c, r in summary["contenders"].items() if c != "limit"}
+        results = {c: r for c, r in summary["contenders"].items() if c != NO_COMMUNICATION}
         seconds = [result["median_seconds"] for result in results.values()]
         peaks = [result["peak_tensor_bytes"] / 2**20 for result in results.values()]
         shades = [colours.get(contender, "#afb8c1") for contender in results]

@@ -4,7 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+Batch = dict[str, Tensor]  # the arguments of a forward
+IGNORED = -100  # the label that a loss does not count
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Workload:
     by_layer: bool = False  # whether zerograph runs the micro-steps through `accumulate`
     limit: str | None = None  # zerograph's `memory_limit`
     fake_ranks: int | None = None  # run as the first of so many, whose collectives move nothing
+    padded: str | None = None  # "sft", "dpo" or "grpo": the method whose padded rows a batch has
 
 
 def _llama(vocabulary: int, layers: int, hidden: int, inner: int, heads: int, **more: Any) -> Any:
@@ -58,6 +62,7 @@ WORKLOADS = {
     "lora": Workload(batch=1, sequence=128, micro_steps=4, checkpointing=True, lora=True),
     "long": _LONG,
     "long-checkpointing": replace(_LONG, checkpointing=True),
+    **{name: replace(_LONG, batch=8, sequence=256, padded=name) for name in ("sft", "dpo", "grpo")},
     # A chosen and a rejected row. `preferences.py` has the step.
     "preferences": replace(_LONG, sequence=768),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
@@ -69,9 +74,10 @@ WORKLOADS = {
     "1b": _BILLION,
     "1b-of-8": replace(_BILLION, fake_ranks=8),
     "1b-offload": replace(_BILLION, offload=True),
+    "1b-grpo": replace(_BILLION, batch=8, sequence=1024, padded="grpo"),
 }
 # These need a GPU or belong to one measurement, and run only when they are asked for.
-_ON_REQUEST = "1b", "1b-of-8", "1b-offload", "narrow", "few-tokens"
+_ON_REQUEST = "1b", "1b-of-8", "1b-offload", "1b-grpo", "narrow", "few-tokens"
 SPEED_WORKLOADS = [name for name in WORKLOADS if name != "preferences"]
 DEFAULT_WORKLOADS = [name for name in SPEED_WORKLOADS if name not in _ON_REQUEST]
 
@@ -135,8 +141,39 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 def draw_batches(
     workload: Workload, vocabulary: int, step: int, rank: int, device: torch.device
-) -> list[torch.Tensor]:
+) -> list[Batch]:
     """One step's micro-batches for one rank."""
     generator = torch.Generator().manual_seed(step * 4096 + rank)
     shape = workload.micro_steps, workload.batch, workload.sequence
-    return [b.clone().to(device) for b in torch.randint(vocabulary, shape, generator=generator)]
+    drawn = torch.randint(vocabulary, shape, generator=generator)
+    if workload.padded is None:
+        return [dict.fromkeys(("input_ids", "labels"), ids.clone().to(device)) for ids in drawn]
+    batches = (_padded_batch(workload.padded, ids, generator) for ids in drawn)
+    return [{name: tensor.to(device) for name, tensor in batch.items()} for batch in batches]
+
+
+def _padded_batch(method: str, ids: Tensor, generator: torch.Generator) -> Batch:
+    """Rows of a prompt, a completion and padding, as this method of fine-tuning has them."""
+    rows, sequence = ids.shape
+
+    def lengths(least: int, most: int) -> Tensor:
+        """The bounds are those for rows of 256 tokens, and scale with the sequence."""
+        drawn = torch.randint(least * sequence, most * sequence + 1, (rows,), generator=generator)
+        return (drawn // 256).clamp(min=1)[:, None]
+
+    if method == "sft":
+        ends = lengths(24, 200)
+        ends[0] = sequence
+        prompts, sources = ends * 2 // 5, torch.arange(rows)
+    elif method == "dpo":
+        # As in TRL, the chosen rows come first, and the rejected ones follow in the same order.
+        sources = torch.arange(rows) % ((rows + 1) // 2)
+        prompts = lengths(64, 176)[sources]
+        ends = prompts + lengths(24, 80)
+    else:
+        prompts, sources = lengths(160, 160), torch.zeros(rows, dtype=torch.long)
+        ends = prompts + lengths(16, 96)
+    in_prompt, is_real = torch.arange(sequence) < prompts, torch.arange(sequence) < ends
+    ids = torch.where(in_prompt, ids[sources], ids).masked_fill(~is_real, 0)
+    labels = ids.masked_fill(in_prompt | ~is_real, IGNORED)
+    return {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}
