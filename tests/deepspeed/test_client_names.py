@@ -1,6 +1,8 @@
 """The names and settings of DeepSpeed that its clients use."""
 
 import copy
+import importlib
+import operator
 
 import pytest
 import torch
@@ -124,3 +126,34 @@ def test_leaves_are_marked_by_name_and_by_suffix():
     assert set(utils.get_z3_leaf_modules(model)) == {model.blocks[1], *ups}
     with pytest.raises(zerograph.ConfigError, match="no module for"):
         utils.set_z3_leaf_modules_by_name(model, ["up"])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "checkpoint.utils.clone_tensors_for_torch_save",
+        "moe.layer.MoE",
+        "moe.utils.split_params_into_different_moe_groups_for_optimizer",
+        "ops.adagrad.DeepSpeedCPUAdagrad",
+        "ops.adam.DeepSpeedCPUAdam",
+        "runtime.activation_checkpointing.checkpointing.non_reentrant_checkpoint",
+        "runtime.base_optimizer.DeepSpeedOptimizer",
+        "runtime.dataloader.RepeatingLoader",
+        "runtime.engine.DeepSpeedEngine",
+        "runtime.lr_schedules.VALID_LR_SCHEDULES",
+        "runtime.utils.see_memory_usage",
+        "runtime.zero.offload_config.OffloadStateTypeEnum",
+        "runtime.zero.partition_parameters.zero_wrapper_for_fp_tensor_constructor",
+        "runtime.zero.unwrap_model_for_generation",
+        "utils.logging.logger",
+        "utils.tensor_fragment.safe_get_full_grad",
+        "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint",
+        "zero.partition_parameters.ZeroParamStatus",
+    ],
+)
+def test_a_nested_name_is_imported_and_is_an_attribute(path):
+    parent, _, name = path.rpartition(".")
+    module = importlib.import_module(f"zerograph.deepspeed.{parent}")
+    assert getattr(module, name) is operator.attrgetter(path)(deepspeed)
+    with pytest.raises(AttributeError, match=f"DeepSpeed's 'deepspeed.{parent}.other'"):
+        _ = module.other

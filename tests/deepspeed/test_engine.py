@@ -350,7 +350,9 @@ def test_the_trainers_max_grad_norm_reaches_a_config_that_has_no_clipping(
     args = transformers.TrainingArguments(tmp_path, max_grad_norm=0.3, use_cpu=True)
     # This undoes the change afterwards.
     monkeypatch.setattr(kind, "trainer_config_finalize", kind.trainer_config_finalize)
-    accelerate_support._adapt_the_trainer.__wrapped__(transformers.integrations.deepspeed)
+    accelerate_support._wrap.__wrapped__(
+        kind, "trainer_config_finalize", accelerate_support._finalize
+    )
     # Without DeepSpeed, the class lacks this base, and its constructor raises.
     base = accelerate.utils.deepspeed.HfDeepSpeedConfig
     config = object.__new__(type("Config", (kind, base), {}))

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import lr_scheduler
 
-from zerograph import lr_schedulers
 from zerograph.config import values
 from zerograph.errors import bad_value, shown
 
@@ -73,16 +72,20 @@ class Muon:
         return next(rate for rate in (own, self.lr, default) if rate is not None)
 
 
-def _classes(base: type, *modules: Any) -> dict[str, type]:
-    members = (member for module in modules for member in vars(module).values())
-    kinds = (m for m in members if isinstance(m, type) and issubclass(m, base) and m is not base)
+def _classes(module: Any, base: type) -> dict[str, type]:
+    kinds = (m for m in vars(module).values() if isinstance(m, type) and base in m.__mro__[1:])
     return {kind.__name__.lower(): kind for kind in kinds if not kind.__name__.startswith("_")}
 
 
 _CLASSES = {
-    "optimizer": _classes(torch.optim.Optimizer, torch.optim) | {"muon": Muon},
-    "scheduler": _classes(lr_scheduler.LRScheduler, lr_scheduler, lr_schedulers),
+    "optimizer": _classes(torch.optim, torch.optim.Optimizer) | {"muon": Muon},
+    "scheduler": _classes(lr_scheduler, lr_scheduler.LRScheduler),
 }
+
+
+def add_schedulers(*kinds: type) -> None:
+    """Accept these classes as types beside torch's. optim/lr_schedulers.py adds DeepSpeed's."""
+    _CLASSES["scheduler"] |= {kind.__name__.lower(): kind for kind in kinds}
 
 
 class Resolved(NamedTuple):

@@ -40,6 +40,11 @@ def flag(value: Any) -> bool:
     raise Expected("true or false")
 
 
+def is_on(value: Any) -> bool:
+    """Read a switch that is off by default."""
+    return not is_unset(value) and flag(value)
+
+
 def number(value: Any) -> float:
     try:
         parsed = float(word(value))

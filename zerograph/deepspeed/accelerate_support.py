@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,85 +15,64 @@ from zerograph.optim.loss_scale import ScaledBackward
 def adapt() -> None:
     """Apply them, if Accelerate is imported. It calls `comm.is_initialized` as it starts."""
     if (accelerate := sys.modules.get("accelerate")) and hasattr(accelerate, "DeepSpeedPlugin"):
-        _leave_our_block_alone(accelerate.DeepSpeedPlugin)
+        _wrap(accelerate.DeepSpeedPlugin, "fill_match", _fill_unless_ours)
         _count_cpu_ranks(accelerate)
         if hasattr(sys.modules.get("transformers.training_args"), "TrainingArguments"):
-            _adapt_the_trainer(importlib.import_module("transformers.integrations.deepspeed"))
+            integration = importlib.import_module("transformers.integrations.deepspeed")
+            _wrap(integration.HfTrainerDeepSpeedConfig, "trainer_config_finalize", _finalize)
 
 
 @functools.cache
-def _leave_our_block_alone(plugin: Any) -> None:
+def _wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a method, once, with a function that gets the original as its first argument."""
+    method = getattr(kind, name)
+    setattr(kind, name, functools.wraps(method)(lambda *a, **kw: wrapper(method, *a, **kw)))
+
+
+def _fill_unless_ours(fill: Any, plugin: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
     """Accelerate refuses each "auto" that it cannot fill, such as that of `memory_limit`."""
-    fill_match = plugin.fill_match
-
-    @functools.wraps(fill_match)
-    def fill_unless_ours(self: Any, ds_key_long: str, *args: Any, **kwargs: Any) -> None:
-        if not ds_key_long.startswith("zerograph."):
-            fill_match(self, ds_key_long, *args, **kwargs)
-
-    plugin.fill_match = fill_unless_ours
+    if not ds_key_long.startswith("zerograph."):
+        fill(plugin, ds_key_long, *args, **kwargs)
 
 
-@functools.cache
-def _adapt_the_trainer(integration: Any) -> None:
+def _finalize(finalize: Any, config: Any, args: Any, *others: Any, **kwargs: Any) -> None:
     """The Trainer leaves clipping to the engine, and tells it the limit only through an "auto"."""
-    trainer_config = integration.HfTrainerDeepSpeedConfig
-    finalize = trainer_config.trainer_config_finalize
-
-    @functools.wraps(finalize)
-    def finalize_with_clipping(self: Any, args: Any, *others: Any, **kwargs: Any) -> None:
-        if self.get_value("optimizer.params.max_grad_norm") is None:
-            self.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
-        finalize(self, args, *others, **kwargs)
-        # A script may import the Trainer after `deepspeed`, but has done so by now.
-        trainer = importlib.import_module("transformers.trainer").Trainer
-        _leave_inputs_unrounded(trainer)
-        _accumulate_by_layer(trainer)
-
-    trainer_config.trainer_config_finalize = finalize_with_clipping
+    if config.get_value("optimizer.params.max_grad_norm") is None:
+        config.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
+    finalize(config, args, *others, **kwargs)
+    # A script may import the Trainer after `deepspeed`, but has done so by now.
+    trainer = importlib.import_module("transformers.trainer").Trainer
+    _wrap(trainer, "_prepare_input", _move_unrounded)
+    _wrap(trainer, "training_step", _accumulate_by_layer)
 
 
-@functools.cache
-def _leave_inputs_unrounded(trainer: Any) -> None:
+def _move_unrounded(prepare: Any, trainer: Any, data: Any) -> Any:
     """For DeepSpeed, the Trainer casts all floating inputs to 16 bits, which rounds targets."""
-    prepare = trainer._prepare_input
-
-    @functools.wraps(prepare)
-    def move(self: Any, data: Any) -> Any:
-        engine = self.is_deepspeed_enabled and getattr(self, "deepspeed", None)
-        is_cast_later = engine and (engine.bfloat16_enabled() or engine.fp16_enabled())
-        if is_cast_later and isinstance(data, torch.Tensor):
-            return data.to(self.args.device)
-        return prepare(self, data)
-
-    trainer._prepare_input = move
+    engine = trainer.is_deepspeed_enabled and getattr(trainer, "deepspeed", None)
+    is_cast_later = engine and (engine.bfloat16_enabled() or engine.fp16_enabled())
+    if is_cast_later and isinstance(data, torch.Tensor):
+        return data.to(trainer.args.device)
+    return prepare(trainer, data)
 
 
-@functools.cache
-def _accumulate_by_layer(trainer: Any) -> None:
+def _accumulate_by_layer(training_step: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Under a memory limit, run a step's micro-batches together, as `TrainerMixin` does."""
     from zerograph.hf import by_layer
 
-    own_step = trainer.training_step
+    step = functools.partial(training_step, trainer, *args, **kwargs)
+    engine = trainer.is_deepspeed_enabled and getattr(trainer, "deepspeed", None)
+    if not engine or not engine.managed_gradient_accumulation():
+        return step()
 
-    @functools.wraps(own_step)
-    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        step = functools.partial(own_step, self, *args, **kwargs)
-        engine = self.is_deepspeed_enabled and getattr(self, "deepspeed", None)
-        if not engine or not engine.managed_gradient_accumulation():
-            return step()
+    # Accelerate's `backward` steps the engine, and the Trainer has divided the loss already.
+    def scale(loss: torch.Tensor) -> torch.Tensor:
+        return ScaledBackward.mark(engine.optimizer.scale(loss))
 
-        # Accelerate's `backward` steps the engine, and the Trainer has divided the loss already.
-        def scale(loss: torch.Tensor) -> torch.Tensor:
-            return ScaledBackward.mark(engine.optimizer.scale(loss))
+    def update() -> None:
+        engine.set_gradient_accumulation_boundary(True)
+        engine.step()
 
-        def update() -> None:
-            engine.set_gradient_accumulation_boundary(True)
-            engine.step()
-
-        return by_layer.training_step(self, step, scale, update)
-
-    trainer.training_step = training_step
+    return by_layer.training_step(trainer, step, scale, update)
 
 
 def _count_cpu_ranks(accelerate: Any) -> None:

@@ -22,8 +22,10 @@ class CpuAccelerator:
     def device(self, device_index: int | None = None) -> Any:
         return contextlib.nullcontext()
 
-    def set_device(self, device_index: int) -> None:
-        """The host is a single device."""
+    def synchronize(self, device_index: int | None = None) -> None:
+        """Do nothing: the host is one device with no queue and no cache, and its peak stays."""
+
+    set_device = empty_cache = reset_peak_memory_stats = synchronize
 
     def device_count(self) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -46,15 +48,6 @@ class CpuAccelerator:
         torch.manual_seed(seed)
 
     manual_seed_all = manual_seed
-
-    def synchronize(self, device_index: int | None = None) -> None:
-        """The host has no asynchronous work to wait for."""
-
-    def empty_cache(self) -> None:
-        """torch caches no host memory."""
-
-    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
-        """The peak is the operating system's, and stays."""
 
     def memory_allocated(self, device_index: int | None = None) -> int:
         import psutil

@@ -1,11 +1,10 @@
-"""Makes `deepspeed` and each module in it another name of ours, under `zerograph run`."""
+"""Adds DeepSpeed's nested modules, and under `zerograph run` offers this package as `deepspeed`."""
 
 import functools
-import importlib
 import importlib.abc
-import importlib.machinery
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -13,6 +12,20 @@ from zerograph.deepspeed import accelerate_support
 
 _NAME = "deepspeed"
 _OURS = "zerograph.deepspeed"
+# Modules of zerograph, each with the nested modules of DeepSpeed whose names it defines.
+_NESTED = {
+    "deepspeed.checkpointing": "runtime.activation_checkpointing.checkpointing",
+    "deepspeed.dataloader": "runtime.dataloader",
+    "deepspeed.engine": "runtime.base_optimizer runtime.engine",
+    "deepspeed.moe": "moe.layer moe.utils",
+    "deepspeed.ops": "ops.adagrad ops.adam",
+    "deepspeed.tensor_fragment": "utils.tensor_fragment",
+    "deepspeed.utils": "checkpoint.utils runtime.utils utils.logging utils.z3_leaf_module",
+    "deepspeed.zero": """runtime.zero runtime.zero.offload_config runtime.zero.partition_parameters
+        zero.offload_config zero.partition_parameters""",
+    "deepspeed.zero_to_fp32": "utils.zero_to_fp32",
+    "optim.lr_schedulers": "runtime.lr_schedules",
+}
 
 
 def install() -> None:
@@ -27,11 +40,26 @@ def are_installed() -> bool:
     return sys.modules.get(_NAME) is sys.modules[_OURS]
 
 
-def explain_missing_names() -> None:
-    """Make each module of `zerograph.deepspeed` say that a name is one that zerograph lacks."""
+def add_nested_modules() -> None:
+    """Create the modules of `_NESTED`, and make all modules explain a name that they lack."""
+    for source, paths in _NESTED.items():
+        members = vars(importlib.import_module(f"zerograph.{source}")).items()
+        names = {k: v for k, v in members if not (k.startswith("_") or isinstance(v, ModuleType))}
+        for path in paths.split():
+            _namespace_of(f"{_OURS}.{path}").update(names)
     for name, module in list(sys.modules.items()):
         if f"{name}.".startswith(f"{_OURS}."):
             vars(module).setdefault("__getattr__", functools.partial(raise_missing, name))
+
+
+def _namespace_of(name: str) -> dict[str, Any]:
+    """Return a module's attributes, after creating the module and its parents if need be."""
+    if name not in sys.modules:
+        sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None))
+        parent, _, child = name.rpartition(".")
+        _namespace_of(parent).setdefault("__path__", [])
+        _namespace_of(parent).setdefault(child, sys.modules[name])
+    return vars(sys.modules[name])
 
 
 def raise_missing(module: str, name: str) -> NoReturn:
@@ -48,12 +76,12 @@ def _lacks(name: str) -> str:
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Without this, `import deepspeed.x` would run our module a second time under that name."""
 
-    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if not name.startswith(f"{_NAME}."):
             return None
         if importlib.util.find_spec(f"zerograph.{name}") is None:
             raise ModuleNotFoundError(_lacks(name), name=name)
-        return importlib.machinery.ModuleSpec(name, self)
+        return ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(f"zerograph.{module.__name__}")

@@ -70,7 +70,7 @@ def get_world_group() -> dist.ProcessGroup | None:
 
 
 def data_parallel_group(mpu: Any, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
-    """The given group, else that of a model-parallel unit, which must split nothing."""
+    """Return the given group, or else that of a model-parallel unit that splits nothing."""
     if mpu is None:
         return given
     kinds = "model", "tensor_model", "pipeline_model", "sequence"

@@ -14,10 +14,8 @@ from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
-from zerograph.deepspeed import comm
-from zerograph.deepspeed.runtime import dataloader
-from zerograph.deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
+from zerograph.deepspeed import comm, dataloader
+from zerograph.deepspeed.engine import DeepSpeedEngine, DeepSpeedOptimizer
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.init.compile import compile_with
 from zerograph.optim import from_config
@@ -93,14 +91,11 @@ def initialize(
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
     if trains:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            parameters = list(model.parameters()) if parameters is None else parameters
-            if optimizer is None:
-                optimizer = from_config.build_optimizer(
-                    settings.optimizer, parameters, scheduler_block
-                )
-            else:
-                optimizer = optimizer(parameters)
+        parameters = list(model.parameters()) if parameters is None else parameters
+        if optimizer is None:
+            optimizer = from_config.build_optimizer(settings.optimizer, parameters, scheduler_block)
+        elif not isinstance(optimizer, torch.optim.Optimizer):
+            optimizer = optimizer(parameters)
         if not isinstance(optimizer, zerograph.Optimizer):
             optimizer = DeepSpeedOptimizer(model, optimizer)
         engine.optimizer = optimizer
@@ -139,7 +134,7 @@ def _choose_config(args: Any, *given: ConfigLike) -> ConfigLike:
 
 
 def _listed(parameters: Iterable[Any]) -> list[Any]:
-    """Parameters or groups, with no generator left that could run out or see the model change."""
+    """List parameters or groups. A generator could run out, or see the model change."""
 
     def members(params: Any) -> list[Any]:
         return [params] if isinstance(params, torch.Tensor) else list(params)

@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph.config import recipes
 from zerograph.errors import ConfigError
-from zerograph.lr_schedulers import WarmupLR
 from zerograph.optim.choose_update import problem_with, update_of
+from zerograph.optim.lr_schedulers import WarmupLR
 from zerograph.optim.muon import MuonWithAdam
 from zerograph.optim.update import is_elementwise, members_of, parameters_of
 from zerograph.sharding.footprint import ADAMW, OptimizerFootprint

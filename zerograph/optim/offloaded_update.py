@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.buffer_pool import BufferPool
+from zerograph.comm.buffer_pool import BufferPool
 from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.kernels import adamw

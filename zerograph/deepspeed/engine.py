@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
 import zerograph
-from zerograph.capture.lookup import Wrapper, zero_state_of
+from zerograph.capture.lookup import Wrapper, unwrapped, zero_state_of
 from zerograph.config import DTYPES, batch_sizes, values
-from zerograph.deepspeed import comm
-from zerograph.deepspeed.runtime import checkpointing, dataloader
-from zerograph.deepspeed.runtime.zero import partition_parameters
-from zerograph.deepspeed.runtime.zero.partition_parameters import EngineParameters
+from zerograph.deepspeed import comm, dataloader, engine_checkpoints, zero
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
@@ -24,12 +22,7 @@ from zerograph.unshard.state_dict import whole_state_dict
 
 
 class DeepSpeedEngine(Wrapper):
-    """What `initialize` returns. An attribute that it lacks is the model's.
-
-    Attributes:
-        micro_steps: How often `step` was called.
-        global_steps: How many of those calls were at a boundary, skipped ones included.
-    """
+    """What `initialize` returns. An attribute that it lacks is the model's."""
 
     def __init__(
         self,
@@ -45,7 +38,9 @@ class DeepSpeedEngine(Wrapper):
         self.optimizer: zerograph.Optimizer | None = None
         self.lr_scheduler: Any = None
         self.training_dataloader: dataloader.DeepSpeedDataLoader | None = None
-        self.micro_steps = self.global_steps = self.global_samples = self.skipped_steps = 0
+        self.micro_steps = 0  # how often `step` was called
+        self.global_steps = 0  # how many of those calls were at a boundary, skipped ones included
+        self.global_samples = self.skipped_steps = 0
 
         zero_state = zero_state_of(model)
         zero_state.attach_engine()
@@ -59,10 +54,10 @@ class DeepSpeedEngine(Wrapper):
         self._batches = batch_sizes.solve(vars(zero_state.config), communicator.size)
         self._boundary: bool | None = None
         self._stepped = self._destroyed = False
-        self._micro_batches = 0  # that `backward` has had since the latest update
+        self._micro_batches = 0  # the calls of `backward` since the latest update
         self.tput_timer = ThroughputTimer(self._batches.whole)
         if self._settings.stage == 3:
-            partition_parameters.add_attributes(model)
+            zero.add_attributes(model)
 
     @property
     def _zero_state(self) -> ZeroState:
@@ -87,7 +82,7 @@ class DeepSpeedEngine(Wrapper):
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         parameters = super().parameters(recurse)
-        return EngineParameters(self.module, parameters) if recurse else parameters
+        return zero.EngineParameters(self.module, parameters) if recurse else parameters
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
@@ -96,7 +91,7 @@ class DeepSpeedEngine(Wrapper):
         return self.module(*args, **kwargs)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss as `backward` would use it. In fp16, a plain `.backward()` needs that."""
+        """Return the loss as `backward` scales it. In fp16, a plain `.backward()` needs that."""
         return self._scaled_up(loss / self._batches.micro_steps)
 
     def backward(
@@ -176,7 +171,7 @@ class DeepSpeedEngine(Wrapper):
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
     def get_global_grad_norm(self) -> float | None:
-        """The latest boundary's, before clipping. It is a float that also has `.item()`."""
+        """Return the latest update's norm before clipping, as a float that also has `.item()`."""
         norm = self.optimizer.grad_norm if self.optimizer else None
         return None if norm is None else np.float64(norm)
 
@@ -190,7 +185,7 @@ class DeepSpeedEngine(Wrapper):
         collate_fn: Callable[[Any], Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> dataloader.DeepSpeedDataLoader:
-        """A loader of this rank's share of the dataset, shuffled on the route `"train"`."""
+        """Build a loader of this rank's share of the dataset, shuffled on the route `"train"`."""
         sizes = self._batches._replace(micro=batch_size or self._batches.micro)
         if problems := dataloader.problems_with(dataset, sizes, self.dp_world_size):
             raise ConfigError.of(problems)
@@ -208,9 +203,9 @@ class DeepSpeedEngine(Wrapper):
             num_workers=2 * on_gpu if num_local_io_workers is None else num_local_io_workers,
         )
 
-    save_checkpoint = checkpointing.save_checkpoint
-    load_checkpoint = checkpointing.load_checkpoint
-    save_16bit_model = save_fp16_model = checkpointing.save_16bit_model
+    save_checkpoint = engine_checkpoints.save_checkpoint
+    load_checkpoint = engine_checkpoints.load_checkpoint
+    save_16bit_model = save_fp16_model = engine_checkpoints.save_16bit_model
 
     def _consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
@@ -227,12 +222,10 @@ class DeepSpeedEngine(Wrapper):
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         """Whether the config asks a trainer to save whole weights beside its checkpoints."""
         block = self.config.get("zero_optimization")
-        asked = (
-            value
-            for key, value in (block.items() if isinstance(block, Mapping) else ())
-            if str(key).endswith("_weights_on_model_save") and not values.is_unset(value)
+        return isinstance(block, Mapping) and any(
+            str(key).endswith("_weights_on_model_save") and values.is_on(value)
+            for key, value in block.items()
         )
-        return any(map(values.flag, asked))
 
     def empty_partition_cache(self) -> None:
         """At stage 3, release all gathered weights and free the idle buffers."""
@@ -337,18 +330,43 @@ class DeepSpeedEngine(Wrapper):
             raise UnsupportedError("This engine was destroyed. Call initialize for a new one.")
 
 
+class DeepSpeedOptimizer(zerograph.Optimizer):
+    """A `zerograph.Optimizer` with the members of DeepSpeed's optimizers that scripts use."""
+
+    offload_states, reload_states = DeepSpeedEngine.offload_states, DeepSpeedEngine.reload_states
+
+    @property
+    def module(self) -> nn.Module:
+        return unwrapped(self._model)
+
+    @property
+    def loss_scaler(self) -> Any:
+        """A view of the loss scale's state."""
+        scale = self._scale
+        return SimpleNamespace(cur_scale=scale.value, loss_scale=scale.value, dynamic=scale.dynamic)
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self._scale.dynamic
+
+    @property
+    def parameter_offload(self) -> Any:
+        """The hooks that TRL removes while it generates, and adds again. There are none here."""
+        return SimpleNamespace(
+            module=self.module,
+            forward_hooks=[],
+            backward_hooks=[],
+            _register_deepspeed_module=lambda module: None,
+        )
+
+
 class ThroughputTimer:
-    """Measures the samples a second on the host's clock, from one optimizer step to the next.
+    """Measures the samples a second on the host's clock, from one optimizer step to the next."""
 
-    Attributes:
-        batch_size: The samples in a step, on all ranks.
-        start_step: The first steps, which compile and are not timed.
-    """
-
-    start_step = 2
+    start_step = 2  # the first steps compile, and are not timed
 
     def __init__(self, batch_size: int | None) -> None:
-        self.batch_size = batch_size
+        self.batch_size = batch_size  # the samples in a step, on all ranks
         self.epoch_count = self.global_step_count = 0
         self.total_elapsed_time = self._started = 0.0
 

@@ -1,21 +1,79 @@
-"""Marks modules as leaves before `initialize`, as `leaf_modules` does in a config."""
+"""`deepspeed.utils`: logging, leaf modules, and the getters and setters of tensor_fragment.py."""
 
 import operator
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from logging import INFO, StreamHandler, getLogger
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from zerograph import _torch
 from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
+from zerograph.deepspeed.accelerator import get_accelerator
+from zerograph.deepspeed.comm import get_rank
+from zerograph.deepspeed.dataloader import RepeatingLoader  # noqa: F401
+from zerograph.deepspeed.tensor_fragment import *  # noqa: F403
 from zerograph.errors import ConfigError
 from zerograph.sharding.units import LEAF_MARK, find_leaves
+from zerograph.tensors import shards
+
+logger = getLogger("zerograph.deepspeed")
+logger.addHandler(StreamHandler(sys.stdout))
+logger.setLevel(INFO)
+logger.propagate = False
+
+
+def log_dist(message: str, ranks: Collection[int] | None = None, level: int = INFO) -> None:
+    """Log on the listed ranks. -1 stands for all."""
+    if {get_rank(), -1} & {*(ranks or ())}:
+        logger.log(level, "[Rank %d] %s", get_rank(), message)
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """With `force`, log the first rank's memory, and start a new peak."""
+    if not force or get_rank():
+        return
+    device = get_accelerator()
+    figures = device.memory_allocated(), device.max_memory_allocated(), device.memory_reserved()
+    logger.info(
+        "%s: %.2f GiB allocated, %.2f GiB at the peak, %.2f GiB reserved",
+        message,
+        *(nbytes / 2**30 for nbytes in figures),
+    )
+    device.reset_peak_memory_stats()
+
+
+def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
+    """Copy the tensors of a state dict as whole ones. Tied weights stay one tensor.
+
+    At stages 1 and 2 one rank may call this alone. It gets the weights in the compute dtype.
+    """
+    copies: dict[int, Tensor] = {}
+
+    def clone(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, shards.Shard):
+            return tensor.detach().to(device, copy=True)
+        master = shards.master_of(tensor)
+        key = id(tensor if master is None else master)
+        if key not in copies:
+            whole = shards.held_whole(tensor, exact=False)
+            whole = shards.whole(tensor) if whole is None else whole
+            sharded = shards.sharded_param_of(tensor)
+            copies[key] = whole.to(device, whole.dtype if sharded is None else sharded.spec.dtype)
+        return copies[key]
+
+    with torch.no_grad():
+        return _torch.tree_map_only(Tensor, clone, item)
 
 
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Make each module of these classes travel as one unit, and return those modules."""
+    """Make each module of these classes one unit, as `leaf_modules` does, and return them."""
     return _mark(model, leaf_module_classes, True, raise_if_not_found)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from zerograph.config import recipes
 from zerograph.errors import ConfigError, bad_value
 
 
@@ -230,6 +231,10 @@ class OneCycle(_Scheduler):
     def _decay_intervals(self) -> float:
         past = max(0, self.last_epoch - self.total_size)
         return past / self.decay_step_size if self.decay_step_size else 0
+
+
+VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
+recipes.add_schedulers(LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR)
 
 
 def _positive(name: str, count: int) -> int:

@@ -20,7 +20,7 @@ from zerograph.checkpoint import folders, reading
 from zerograph.checkpoint.model_state import key_of
 from zerograph.checkpoint.stored import Save
 from zerograph.checkpoint.tensor_files import Description, TensorFiles, split_into_files
-from zerograph.deepspeed.runtime.checkpointing import is_engine_extra
+from zerograph.deepspeed.engine_checkpoints import is_engine_extra
 from zerograph.errors import ConfigError, bad_value
 from zerograph.quantities import parse_bytes
 

@@ -19,7 +19,7 @@ from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.offload import files
 
 if TYPE_CHECKING:
-    from zerograph.deepspeed.runtime.engine import DeepSpeedEngine
+    from zerograph.deepspeed.engine import DeepSpeedEngine
 
 Folder = str | os.PathLike[str]
 

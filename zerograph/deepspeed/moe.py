@@ -1,4 +1,6 @@
-"""`deepspeed.moe.layer`."""
+"""`deepspeed.moe`."""
+
+from typing import Any
 
 from torch import nn
 
@@ -38,3 +40,10 @@ class MoE(zerograph.MoE):
             raise ConfigError.of(refused, "MoE")
         factors = (capacity_factor, eval_capacity_factor) if drop_tokens else (None, None)
         super().__init__(hidden_size, expert, num_experts, ep_size, k, *factors, min_capacity)
+
+
+def split_params_into_different_moe_groups_for_optimizer(
+    param_groups: Any, max_group_size: int | None = None
+) -> list[dict[str, Any]]:
+    """Return the groups as they are, since experts need none of their own here."""
+    return [param_groups] if isinstance(param_groups, dict) else list(param_groups)

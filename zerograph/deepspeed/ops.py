@@ -1,4 +1,4 @@
-"""DeepSpeed's Adam classes, as torch's Adam with their arguments. Our kernel steps both."""
+"""`deepspeed.ops`: DeepSpeed's optimizers, as torch's with their arguments."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from zerograph.errors import ConfigError, bad_value
 
 
 class FusedAdam(torch.optim.Adam):
-    """AdamW, or without `adam_w_mode` Adam."""
+    """AdamW, or without `adam_w_mode` Adam. Our kernel steps both."""
 
     def __init__(
         self,
@@ -48,3 +48,17 @@ class DeepSpeedCPUAdam(FusedAdam):
         super().__init__(
             model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
         )
+
+
+class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
+    """Accelerate builds this in place of torch's Adagrad when state is offloaded."""
+
+    def __init__(
+        self,
+        model_params: Any,
+        lr: float = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        **implementation: Any,
+    ) -> None:
+        super().__init__(model_params, lr, weight_decay=weight_decay, eps=eps)

@@ -1,5 +1,0 @@
-"""`deepspeed.checkpoint`."""
-
-from zerograph.deepspeed.checkpoint import utils
-
-__all__ = ["utils"]

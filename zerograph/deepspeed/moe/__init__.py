@@ -1,5 +1,0 @@
-"""`deepspeed.moe`."""
-
-from zerograph.deepspeed.moe import layer, utils
-
-__all__ = ["layer", "utils"]
