@@ -10,13 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from zerograph.analysis.assumptions import (
-    DEFAULT_BANDWIDTH,
-    DEFAULT_DISK_BANDWIDTH,
-    DEFAULT_FLOPS,
-    DEFAULT_HOST_BANDWIDTH,
-    read_assumptions,
-)
+from zerograph.analysis.assumptions import DEFAULTS, read_assumptions
 from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.coordination.uneven_data import with_repeats
@@ -68,11 +62,11 @@ def explain(
     model: nn.Module,
     *,
     micro_steps: int = 1,
-    bandwidth: float | str = DEFAULT_BANDWIDTH,
-    flops: float | str = DEFAULT_FLOPS,
+    bandwidth: float | str = DEFAULTS["bandwidth"],
+    flops: float | str = DEFAULTS["flops"],
     device_memory: int | str | None = None,
-    host_bandwidth: float | str = DEFAULT_HOST_BANDWIDTH,
-    disk_bandwidth: float | str = DEFAULT_DISK_BANDWIDTH,
+    host_bandwidth: float | str = DEFAULTS["host_bandwidth"],
+    disk_bandwidth: float | str = DEFAULTS["disk_bandwidth"],
     inter_node_bandwidth: float | str | None = None,
     latency: float | str | None = None,
 ) -> Explanation:
@@ -89,21 +83,13 @@ def explain(
         inter_node_bandwidth: What a rank sends to other nodes, if that link is another one.
         latency: What a collective takes beyond its bytes, in seconds or as `"50us"`.
     """
+    assumptions = read_assumptions(**locals())
     zero_state = zero_state_of(model, provisional=True)
     return explain_pieces(
         unwrapped(model),
         zero_state.planner,
         {direction: ran.pieces for direction, ran in zero_state.ran.items()},
-        read_assumptions(
-            micro_steps,
-            bandwidth,
-            flops,
-            device_memory,
-            host_bandwidth,
-            disk_bandwidth,
-            inter_node_bandwidth,
-            latency,
-        ),
+        assumptions,
         optimizer_states=_footprint(zero_state),
         coalescing=zero_state.coalescing,
         orders={direction: ran.order for direction, ran in zero_state.ran.items()},

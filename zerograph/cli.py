@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
 import zerograph
-from zerograph.analysis import assumptions
+from zerograph.analysis.assumptions import DEFAULTS
 from zerograph.analysis.explanation import FORMATS
 from zerograph.checkpoint.export import export_checkpoint
 from zerograph.commands import config_check, plan, run
@@ -54,14 +56,15 @@ def _add_job_arguments(add: Callable[..., object]) -> None:
     add("--gpu", type=str.lower, choices=GPUS, help="sets the memory and the rates")
     add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
     add("--device-memory", metavar="SIZE", help="what the peak must fit, such as 80GiB")
-    for flag, rate, meaning in (
-        ("--bandwidth", assumptions.DEFAULT_BANDWIDTH, "sent by a rank"),
-        ("--inter-node-bandwidth", "no limit of its own", "sent by a rank to other nodes"),
-        ("--host-bandwidth", assumptions.DEFAULT_HOST_BANDWIDTH, "copied to or from the host"),
-        ("--disk-bandwidth", assumptions.DEFAULT_DISK_BANDWIDTH, "read or written on NVMe"),
-        ("--flops", assumptions.DEFAULT_FLOPS, "computed by a rank"),
-    ):
-        add(flag, metavar="RATE", help=f"{meaning} (default: {rate})")
+    for name, meaning in {
+        "bandwidth": "sent by a rank",
+        "inter_node_bandwidth": "sent by a rank to other nodes",
+        "host_bandwidth": "copied to or from the host",
+        "disk_bandwidth": "read or written on NVMe",
+        "flops": "computed by a rank",
+    }.items():
+        default = DEFAULTS.get(name, "no limit of its own")
+        add(f"--{name.replace('_', '-')}", metavar="RATE", help=f"{meaning} (default: {default})")
     add("--latency", metavar="TIME", help="of a collective, such as 50us (default: none)")
     add("--transfers-use-cores", action="store_true", help="as on CPUs whose cores all compute")
 
@@ -79,9 +82,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
     add = command("schedule", summary)
     _add_job_arguments(add)
-    add(
-        "--batch", type=_positive, metavar="B", help="the micro-batch (default: the config's, or 1)"
-    )
+    add("--batch", type=_positive, metavar="B", help="micro-batch (default: the config's, or 1)")
     add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
     add("--by-layer", action="store_true", help="run the micro-steps as zerograph.accumulate does")
     add("--memory-budget", metavar="SIZE", help="in place of the config's")
@@ -104,9 +105,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--format", choices=("text", "json"), default="text")
 
     add = command("export", "write a checkpoint's weights as safetensors, with no GPU or ranks")
-    add(
-        "checkpoint", type=Path, metavar="CHECKPOINT", help="the path that zerograph.save was given"
-    )
+    add("checkpoint", type=Path, metavar="CHECKPOINT", help="the path given to zerograph.save")
     add("folder", type=Path, metavar="FOLDER")
     add("--dtype", choices=DTYPES, help="of the floating parameters (default: the masters')")
     add("--key", help="the entry to export from an FSDP2 checkpoint that has several models")
@@ -114,7 +113,10 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     summary = "run a command in which `import deepspeed` and the deepspeed launcher are zerograph's"
     add = command("run", summary)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
-    return parser.parse_args(words)
+    arguments = parser.parse_args(words)
+    if "device" in arguments and arguments.device is None:
+        arguments.device = "cuda" if arguments.gpu or torch.cuda.is_available() else "cpu"
+    return arguments
 
 
 def _schedule(arguments: argparse.Namespace) -> str:
@@ -127,12 +129,6 @@ def _schedule(arguments: argparse.Namespace) -> str:
     return output
 
 
-def _check(arguments: argparse.Namespace) -> str:
-    return config_check.render(
-        config_check.check(arguments.file, arguments.world_size), arguments.format
-    )
-
-
 def _export(arguments: argparse.Namespace) -> str:
     path, folder = arguments.checkpoint, arguments.folder
     keys = [arguments.key] if arguments.key else []
@@ -143,8 +139,8 @@ def _export(arguments: argparse.Namespace) -> str:
 def main(words: Sequence[str] | None = None) -> None:
     """Run the command. A failure is a line for each problem on standard error, and status 1."""
     arguments = parse_arguments(words)
-    commands = {"schedule": _schedule, "plan": plan.run, "check": _check, "export": _export}
-    commands["run"] = lambda arguments: run.execute(arguments.words)
+    commands = {"schedule": _schedule, "plan": plan.run, "check": config_check.run}
+    commands |= {"export": _export, "run": lambda arguments: run.execute(arguments.words)}
     # As with `python -m`, factories and passes may lie in the working directory. But code that
     # came with a model never runs.
     if "model" in arguments and Path(arguments.model).resolve() != Path.cwd():

@@ -32,7 +32,7 @@ def step_of(planner, forward, backward, micro_steps=4, coalescing=False):
         direction: [planner.lower(planner.cut(graph, direction)) for graph in parts]
         for direction, parts in (("forward", forward), ("backward", backward))
     }
-    assumed = read_assumptions(micro_steps, 1e9, 1e12, None)
+    assumed = read_assumptions(micro_steps, bandwidth=1e9, flops=1e12)
     return explain_pieces(nn.Identity(), planner, pieces, assumed, ADAMW, coalescing).to_dict()
 
 

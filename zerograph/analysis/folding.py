@@ -76,9 +76,8 @@ class Fold:
         after = len(self.params) - 2
 
         def block_of(compute: fx.Node) -> int | None:
-            params = [p for name in ir.PARAMETER_FIELDS for p in ir.field(compute, name)]
-            large = (p for p in params if not self.layout.units[self.layout.specs[p].unit].packed)
-            return next((place[p][0] for p in large if p in place), None)
+            large = params_of(compute, self.layout, packed=False)
+            return next((place[param][0] for param in large if param in place), None)
 
         runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
         found = [block for block, _ in runs]
@@ -122,15 +121,21 @@ class Fold:
         return chain
 
 
+def params_of(compute: fx.Node, layout: Layout, *, packed: bool) -> list[int]:
+    """List a segment's small parameters, which may be the next block's, or its other ones."""
+    params = (param for name in ir.PARAMETER_FIELDS for param in ir.field(compute, name))
+    return [p for p in params if layout.units[layout.specs[p].unit].packed == packed]
+
+
 def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
     """The long runs of blocks with one type, equal parameters, and their own units."""
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
 
-    def params_of(block: nn.Module) -> tuple[int, ...]:
+    def own_params(block: nn.Module) -> tuple[int, ...]:
         return tuple(number[parameter] for parameter in block.parameters())
 
     def kind(block: nn.Module) -> Any:
-        specs = [layout.specs[param] for param in params_of(block)]
+        specs = [layout.specs[param] for param in own_params(block)]
         if any(len(s.names) > 1 for s in specs) or all(layout.units[s.unit].packed for s in specs):
             return block
         frozen = [not parameter.requires_grad for parameter in block.parameters()]
@@ -143,7 +148,7 @@ def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
             for period, run in _periodic_runs(list(map(kind, stack))):
                 blocks = list(stack)[run]
                 starts = range(0, len(blocks), period)
-                params = [sum(map(params_of, blocks[i : i + period]), ()) for i in starts]
+                params = [sum(map(own_params, blocks[i : i + period]), ()) for i in starts]
                 units = [{layout.specs[param].unit for param in own} for own in params]
                 shared = set.intersection(*units[:2])
                 if all(layout.units[u].packed for u in shared):

@@ -1,9 +1,9 @@
 """The cost model's symbols, and the bytes that follow from the layout alone."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import sympy
 import torch
@@ -31,6 +31,9 @@ MEANINGS = {
     DISK_BANDWIDTH: "bytes a second to or from the disk",
 }
 
+# The ranks of one collective, and the bytes that a rank sends in it.
+Stage = tuple[MeshDim, Formula]
+
 
 class Point:
     """Values for the symbols. A step repeats a few formulas, so each is worked out once."""
@@ -54,16 +57,12 @@ def total(terms: Iterable[Formula]) -> Formula:
 
 
 class Sent(NamedTuple):
-    """The bytes that a rank sends.
-
-    Attributes:
-        far: The bytes that are for ranks on other nodes.
-        crossing: The bytes on its own link to other nodes. NCCL's rings carry each byte into a
-            node once, and spread that over the links of the node's ranks.
-    """
+    """The bytes that a rank sends."""
 
     sent: Formula = 0
-    far: Formula = 0
+    far: Formula = 0  # the part that is for ranks on other nodes
+    # The bytes on its own link to other nodes. NCCL's rings carry each byte into a node once, and
+    # spread that over the links of the node's ranks.
     crossing: Formula = 0
 
 
@@ -71,10 +70,8 @@ def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
     """Count the elements in rank 0's shard, which is the largest."""
     if not spec.travels:
         return spec.numel
-    rows = sympy.ceiling(
-        sympy.Integer(spec.shape[spec.dim]) / _ranks(layout, spec.sharding.shard_group)
-    )
-    return rows * spec.row_numel
+    ranks = _ranks(layout, spec.sharding.shard_group)
+    return sympy.ceiling(spec.shape[spec.dim] / ranks) * spec.row_numel
 
 
 def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondary: bool) -> Sent:
@@ -88,7 +85,7 @@ def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondar
         piece = WEIGHT_FORMAT.nbytes(spec.chunk for spec in specs)
     else:
         piece = total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in specs)
-    return _sum_up(layout, traits, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
+    return sent_in(layout, traits, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
 
 
 def reduction_bytes(
@@ -96,9 +93,7 @@ def reduction_bytes(
 ) -> Sent:
     """What a rank sends to reduce these gradients of one unit."""
 
-    def all_reduce(
-        mesh_dim: MeshDim, elements: Formula, dtype: torch.dtype
-    ) -> tuple[MeshDim, Formula]:
+    def all_reduce(mesh_dim: MeshDim, elements: Formula, dtype: torch.dtype) -> Stage:
         ranks = _ranks(layout, mesh_dim)
         return mesh_dim, 2 * (ranks - 1) / ranks * elements * traits.dtype_summed(dtype).itemsize
 
@@ -123,30 +118,15 @@ def reduction_bytes(
             stages.append((sharding.shard_group, sent * traits.dtype_sent(dtype).itemsize))
         if sharding.replicate_group.size > 1:
             stages.append(all_reduce(sharding.replicate_group, own, dtype))
-    return _sum_up(layout, traits, stages)
-
-
-def update_bytes(layout: Layout, traits: BackendTraits, footprint: OptimizerFootprint) -> Sent:
-    """What rank 0 sends in the all-to-alls of the optimizers' steps."""
-    return _sum_up(layout, traits, list(footprint.sent.values()))
-
-
-def secondary_bytes(layout: Layout) -> int:
-    return sum(
-        u.nbytes // u.sharding.secondary_group.size
-        for u in layout.units
-        if u.sharding.secondary_group.size > 1
-    )
+    return sent_in(layout, traits, stages)
 
 
 def _ranks(layout: Layout, mesh_dim: MeshDim) -> Formula:
     return RANKS if mesh_dim.size == layout.world_size else sympy.Integer(mesh_dim.size)
 
 
-def _sum_up(
-    layout: Layout, traits: BackendTraits, stages: Sequence[tuple[MeshDim, Formula]]
-) -> Sent:
-    """Add up the stages' bytes, of which each peer is taken to get an equal part."""
+def sent_in(layout: Layout, traits: BackendTraits, stages: Sequence[Stage]) -> Sent:
+    """Add up what a rank sends in these stages. Each peer is taken to get an equal part."""
     far, crossing = [], []
     for (mesh_dim, sent), count in Counter(stages).items():
         nearby = min(mesh_dim.size, -(-layout.node_size // mesh_dim.stride))
@@ -165,19 +145,13 @@ def postponed_bytes(config: Config, spec: ParamSpec) -> int:
 
 
 def model_states(
-    layout: Layout,
-    config: Config,
-    trainable: frozenset[int],
-    optimizer_states: OptimizerFootprint,
-    tier: Tier = "device",
-) -> dict[str, Formula]:
-    """Return the bytes of parameters, gradients and optimizer state on one tier."""
-    kinds: dict[str, list[Formula]] = {
-        kind: [] for kind in ("parameters", "optimizer", "gradients", "weights")
-    }
+    layout: Layout, config: Config, trainable: frozenset[int], optimizer_states: OptimizerFootprint
+) -> dict[Tier, dict[str, Formula]]:
+    """Return the bytes of parameters, gradients and optimizer state on each tier."""
+    terms: dict[tuple[str, Tier], list[Formula]] = defaultdict(list)
 
-    def add(kind: str, where: Tier, nbytes: Formula) -> None:
-        kinds[kind] += [nbytes] if where == tier else []
+    def add(kind: str, tier: Tier, nbytes: Formula) -> None:
+        terms[kind, tier].append(nbytes)
 
     for param, spec in enumerate(layout.specs):
         placement, elements = spec.placement, shard_elements(layout, spec)
@@ -203,11 +177,14 @@ def model_states(
         # At stage 0 a master that needs no cast is its own weight.
         if config.stage in (1, 2) or (config.stage == 0 and stored != spec.dtype):
             add("weights", "device", spec.nbytes)
-    add("weights", "device", secondary_bytes(layout) + mirror_bytes(layout))
-    return {kind: total(terms) for kind, terms in kinds.items()}
+    add("weights", "device", weight_shard_bytes(layout))
+    kinds = "parameters", "optimizer", "gradients", "weights"
+    return {tier: {kind: total(terms[kind, tier]) for kind in kinds} for tier in get_args(Tier)}
 
 
-def mirror_bytes(layout: Layout) -> Formula:
-    """Return the bytes of the device's copies of masters that are offloaded with the optimizer."""
+def weight_shard_bytes(layout: Layout) -> Formula:
+    """Return the bytes of hpZ's secondary shards, and the device's mirrors of offloaded masters."""
+    groups = ((unit.nbytes, unit.sharding.secondary_group.size) for unit in layout.units)
     mirrored = (spec for spec in layout.specs if spec.placement.mirrored)
-    return total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in mirrored)
+    mirrors = total(shard_elements(layout, spec) * spec.dtype.itemsize for spec in mirrored)
+    return mirrors + sum(nbytes // ranks for nbytes, ranks in groups if ranks > 1)

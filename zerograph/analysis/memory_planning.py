@@ -6,41 +6,34 @@ costs. `choose` spends what is free, and a simulation of its choice is the predi
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import fx
 
 from zerograph.analysis.assumptions import Assumptions
-from zerograph.analysis.block_costs import Call, costs_of, with_options
 from zerograph.analysis.explanation import Explanation, explain_pieces
-from zerograph.analysis.formulas import Point
-from zerograph.analysis.prediction import point_of, step_seconds, time_step
-from zerograph.analysis.simulation import Event, simulate
-from zerograph.analysis.trace import Trace, Traces
+from zerograph.analysis.formulas import RANKS, Point, model_states
+from zerograph.analysis.prediction import Timeline
+from zerograph.analysis.simulation import Simulation
+from zerograph.analysis.trace import Call, Trace, Traces
 from zerograph.memory import choose
 from zerograph.memory.rates import Rates
 from zerograph.offload.copy_engine import SLAB_FILL
 from zerograph.optim.from_config import footprint_of
-from zerograph.planning.planner import Planner
-from zerograph.schedule.nodes import Compute
+from zerograph.passes import ir
+from zerograph.passes.offload import Activations
+from zerograph.planning.planner import Planner, SegmentedGraph
+from zerograph.schedule.nodes import Compute, Cost
 from zerograph.schedule.plan import Level, MemoryPlan
 
-# A first, a middle and a last micro-step are all the kinds that accumulation has.
-ACCUMULATING = 3
 # Groups save only transfers. They gain nothing where a step waits less than this share for those.
 _HIDDEN = 0.02
-
-
-class _Trial(NamedTuple):
-    """A plan to simulate. Without options, the blocks save everything and the logits are real."""
-
-    budget: int | None
-    options: Mapping[Call, choose.Option] | None = None
-    group_size: int = 1
 
 
 class Step(NamedTuple):
@@ -48,28 +41,31 @@ class Step(NamedTuple):
 
     explanation: Explanation
     plan: MemoryPlan
-    events: list[Event]
+    timeline: Timeline
     peak: int
     peaks: np.ndarray  # the peak in each of the trace's calls
     in_update: int  # the peak of an optimizer step that makes a temporary for each gradient
-    seconds: float
 
 
 class MemoryPlanner:
-    """Plans the steps of one model and layout inside a limit.
+    """Plans the steps of one model and layout inside a rank's limits. The planner stays as it is.
 
-    Args:
-        planner: The model's planner, which stays as it is.
-        limit: The bytes that a rank may take on its device.
-        host_room: The bytes that it may pin on the host for activations.
+    Attributes:
+        on_host: The bytes of the model states that are offloaded to the host.
+        holds_states: Whether the model states alone are inside both limits.
     """
 
-    def __init__(self, planner: Planner, traces: Traces, limit: int, host_room: float) -> None:
-        self._planner, self._config = copy.copy(planner), planner.config
-        self._traces, self._limit = traces, limit
-        self._host_room = host_room if traces.example.on_gpu else 0
-        self._spendable = int(choose.SHARE_SPENT * limit)
-        self._states = footprint_of(planner.config.optimizer, planner.layout, planner.trainable)
+    def __init__(self, planner: Planner, traces: Traces, limit: int, host_limit: float) -> None:
+        config, layout = planner.config, planner.layout
+        self._planner, self._config, self._traces = copy.copy(planner), config, traces
+        self._limit, self._spendable = limit, int(choose.SHARE_SPENT * limit)
+        self._states = footprint_of(config.optimizer, layout, planner.trainable)
+        tiers = model_states(layout, config, planner.trainable, self._states)
+        point = Point({RANKS: layout.world_size})
+        on_device, self.on_host, _ = (sum(map(point, kinds.values())) for kinds in tiers.values())
+        self.holds_states = on_device <= limit and self.on_host <= host_limit
+        # The bytes that a rank may pin on the host for activations.
+        self._host_room = host_limit - self.on_host if traces.example.on_gpu else 0
         self._explanations: dict[Hashable, Explanation] = {}
         self._window, cap = sum(planner.plan_for(None).shares), self._config.budget_bytes
         # The budget of a plan that overlaps what it may, and keeps no unit.
@@ -85,44 +81,43 @@ class MemoryPlanner:
 
     def fits(self, given: Assumptions) -> bool:
         """Whether any plan stays inside the limit."""
-        is_roomy = self._predict(given, _Trial(self._plain)).peak <= self._spendable
-        return is_roomy or self.minimum(given) <= self._limit
+        is_roomy = self._predict(given, self._plain, 1).peak <= self._spendable
+        return is_roomy or self.leanest(given).peak <= self._limit
 
-    def minimum(self, given: Assumptions, group_size: int = 1) -> int:
-        """Return the peak of the leanest plan."""
-        return self._predict(given, _leanest(self._blocks(given, group_size), 0, group_size)).peak
+    def leanest(self, given: Assumptions, budget: int | None = 0, group_size: int = 1) -> Step:
+        """Predict the step in which each block takes its leanest option."""
+        options = {call: b.options[0] for call, b in self._blocks(given, group_size).items()}
+        return self._predict(given, budget, group_size, options)
 
     def _plan(self, given: Assumptions, group_size: int) -> Step | None:
-        room, richest = self._spendable, self._predict(given, _Trial(self._plain, None, group_size))
+        room, richest = self._spendable, self._predict(given, self._plain, group_size)
         # Where the memory buys all that `choose` offers, the leaner levels need no trace.
         if richest.peak <= room:
-            return self._with_budget(given, richest, room, group_size)
-        blocks = self._blocks(given, group_size)
-        lean = self._predict(given, _leanest(blocks, 0, group_size))
-        if lean.peak > self._limit:
+            return self._with_budget(given, richest, group_size)
+        if (lean := self.leanest(given, 0, group_size)).peak > self._limit:
             return None
-        overlap = self._predict(given, _leanest(blocks, self._plain, group_size)).peaks - lean.peaks
+        overlap = self.leanest(given, self._plain, group_size).peaks - lean.peaks
+        blocks = self._blocks(given, group_size)
         while room > 0:
             free = room - lean.peaks
             choice = choose.choose(list(blocks.values()), free, overlap, limit=self._limit)
             options = dict(zip(blocks, choice.options, strict=True))
-            budget = self._plain if choice.overlaps else 0
-            step = self._predict(given, _Trial(budget, options, group_size))
+            step = self._predict(given, self._plain if choice.overlaps else 0, group_size, options)
             if step.peak <= self._limit:
                 return step
             # Training too plans leaner when a step takes more than its costs have said.
             room -= step.peak - self._spendable
         return lean
 
-    def _with_budget(self, given: Assumptions, plain: Step, room: int, group_size: int) -> Step:
+    def _with_budget(self, given: Assumptions, plain: Step, group_size: int) -> Step:
         """Spend what a step without recomputation leaves free on kept and postponed units."""
         most = min(self._full_budget(group_size), self._config.budget_bytes or sys.maxsize)
-        budget = min(most, self._window + room - max(plain.peak, plain.in_update))
+        budget = min(most, self._window + self._spendable - max(plain.peak, plain.in_update))
         while budget > self._window:
-            step = self._predict(given, _Trial(budget, None, group_size))
-            spent, spare = sum(step.explanation.plan.shares), room - max(step.peak, step.in_update)
-            if spare >= 0:
+            step = self._predict(given, budget, group_size)
+            if (spare := self._spendable - max(step.peak, step.in_update)) >= 0:
                 return step
+            spent = sum(step.explanation.plan.shares)
             budget = spent + spare if spent <= budget else 0
         return plain
 
@@ -133,18 +128,17 @@ class MemoryPlanner:
         return sum(self._planner.plan_for(sys.maxsize, with_sums=group_size > 1).shares)
 
     def _group_size(self, given: Assumptions) -> int:
-        count, plain = given.micro_steps, self._predict(given, _Trial(self._plain))
-        timing = time_step(plain.events, point_of(plain.explanation.job, given), given)
+        count, timing = given.micro_steps, self._predict(given, self._plain, 1).timeline
         if timing.exposed < _HIDDEN * timing.step or not (blocks := self._blocks(given, 1)):
             return 1
-        lean, overlapping = (self._predict(given, _leanest(blocks, b)) for b in (0, self._plain))
-        pair, whole = (self.minimum(given, size) - lean.peak for size in (2, count))
+        lean = self.leanest(given)
+        pair, whole = (self.leanest(given, 0, size).peak - lean.peak for size in (2, count))
         caps = self._full_budget(1), self._config.budget_bytes or math.inf
         kept, most = (max(0, cap - self._window) for cap in caps)
         return choose.choose_group_size(
             list(blocks.values()),
             self._spendable - lean.peaks,
-            overlapping.peaks - lean.peaks,
+            self.leanest(given, self._plain).peaks - lean.peaks,
             count,
             lambda size: int(np.interp(size, (2, count), (pair, whole))),
             choose.Traffic(timing.compute / count, timing.communication / count, int(kept), most),
@@ -157,7 +151,7 @@ class MemoryPlanner:
     def _blocks(self, given: Assumptions, group_size: int) -> dict[Call, choose.Block]:
         """Describe each block's forward that has a backward."""
         point, traces = Point(given.sizes), {level: self._trace(given, level) for level in Level}
-        costs = {level: costs_of(trace.calls, point, group_size) for level, trace in traces.items()}
+        costs = {level: _costs_of(trace, point, group_size) for level, trace in traces.items()}
         on_host = {level: sum(c.saved for c in own.values()) for level, own in costs.items()}
         fit_host = {level for level, n in on_host.items() if 0 < n <= SLAB_FILL * self._host_room}
         intervals = {call: number for number, call in enumerate(traces[Level.INPUT].calls)}
@@ -169,74 +163,108 @@ class MemoryPlanner:
             own = {level: costs[level][call] for level in Level}
             options = choose.options_of(own, _rates(given), may_offload, offloads_all)
             options = [o for o in options if offloads_all or not o.offloads or o.level in fit_host]
-            blocks[call] = choose.Block(options, intervals[call], intervals[call.backward])
+            backward = call._replace(direction="backward")
+            blocks[call] = choose.Block(options, intervals[call], intervals[backward])
         return blocks
 
-    def _explain(self, given: Assumptions, trial: _Trial) -> tuple[Trace, Explanation]:
-        """Lower and schedule a plan. The result serves all sizes for which its traces hold."""
-        options = trial.options or {}
+    def _predict(
+        self,
+        given: Assumptions,
+        budget: int | None,
+        group_size: int,
+        options: Mapping[Call, choose.Option] | None = None,
+    ) -> Step:
+        """Simulate a plan. Without options, the blocks save everything and the logits are real."""
+        lazy_logits, options = options is not None, options or {}
         chosen = {c: (self._trace(given, o.level), o.offloads) for c, o in options.items()}
         first = next((option.level for option in options.values()), Level.EVERYTHING)
-        trace = self._trace(given, first, lazy_logits=trial.options is not None)
-        key = trace, *chosen.items(), trial.budget, trial.group_size
-        if key not in self._explanations:
-            planner, offloads_all = self._planner, self._config.offload_activations
-            calls = {c: (own.calls, offloads) for c, (own, offloads) in chosen.items()}
-            graphs = with_options(trace.graphs, trace.calls, calls, offloads_all)
-            planner.set_budget(trial.budget)
+        trace = self._trace(given, first, lazy_logits)
+        # A plan that is lowered and scheduled serves all sizes for which its traces hold.
+        key = trace, *chosen.items(), budget, group_size
+        if (explanation := self._explanations.get(key)) is None:
+            planner, graphs = self._planner, _mixed(trace, chosen, self._config.offload_activations)
+            planner.set_budget(budget)
             pieces = {cut.direction: [planner.lower(cut, offloads=True)] for cut in graphs}
-            self._explanations[key] = explain_pieces(
-                self._traces.model,
-                planner,
-                pieces,
-                given,
-                self._states,
-                group_size=trial.group_size,
+            explanation = self._explanations[key] = explain_pieces(
+                self._traces.model, planner, pieces, given, self._states, group_size=group_size
             )
-        return trace, self._explanations[key]
-
-    def _predict(self, given: Assumptions, trial: _Trial) -> Step:
-        trace, explanation = self._explain(given, trial)
-        point = point_of(job := explanation.job, given)
-        events, tracker, _ = simulate(job, given.micro_steps, point)
-        peak, options = sum(tracker.peak.values()), trial.options or {}
+        step = Simulation(explanation.job, given)
+        now, peak = step.tracker.now, sum(step.tracker.peak.values())
         levels = {call.block: Level.EVERYTHING for call in trace.calls if call.block}
-        plan = MemoryPlan(
-            self._limit,
-            levels | {call.block: option.level for call, option in options.items()},
-            trial.budget,
-            lazy_logits=trial.options is not None and trace.has_logits,
-            offloads=any(option.offloads for option in options.values()),
-            peak=peak,
-        )
-        # The simulation fills the last group, which may be a smaller one.
-        share = given.micro_steps / (given.micro_steps + -given.micro_steps % trial.group_size)
-        return Step(
-            dataclasses.replace(explanation, assumptions=given, memory_plan=plan),
-            plan,
-            events,
-            peak,
-            _peaks_by_call(events, trace),
-            sum(tracker.now.values()) + tracker.now["gradients"],
-            share * step_seconds(events, point, given),
-        )
-
-
-def _leanest(
-    blocks: Mapping[Call, choose.Block], budget: int | None, group_size: int = 1
-) -> _Trial:
-    return _Trial(budget, {call: block.options[0] for call, block in blocks.items()}, group_size)
+        levels |= {call.block: option.level for call, option in options.items()}
+        offloads = any(option.offloads for option in options.values())
+        lazy_logits &= trace.has_logits
+        plan = MemoryPlan(self._limit, levels, budget, lazy_logits, offloads, peak)
+        explanation = dataclasses.replace(explanation, assumptions=given, memory_plan=plan)
+        in_update = sum(now.values()) + now["gradients"]
+        return Step(explanation, plan, Timeline(step), peak, _peaks_by_call(step, trace), in_update)
 
 
 def _rates(given: Assumptions) -> Rates:
     return Rates(given.flops, given.bandwidth, given.host_bandwidth, given.transfers_use_cores)
 
 
-def _peaks_by_call(events: Iterable[Event], trace: Trace) -> np.ndarray:
+def _costs_of(trace: Trace, point: Point, group_size: int) -> dict[Call, choose.LevelCosts]:
+    """Return the costs of each block's forward that has a backward, for a group of this size."""
+    costs = {}
+    for call, computes in trace.calls.items():
+        others = trace.calls.get(call._replace(direction="backward"))
+        if call.block and call.direction == "forward" and others:
+            forward, backward = _joined(computes), _joined(others)
+            saved = point(forward.growth)
+            costs[call] = choose.LevelCosts(
+                group_size * saved,
+                max(map(point, forward.peaks)) - saved,
+                max(map(point, backward.peaks)),
+                group_size * point(forward.flops),
+                group_size * point(backward.recomputed or 0),
+            )
+    return costs
+
+
+def _mixed(
+    trace: Trace, chosen: Mapping[Call, tuple[Trace, bool]], offloads_all: bool
+) -> list[SegmentedGraph]:
+    """Copy a trace's graphs, with each chosen block's costs from the trace of its own level.
+
+    A level changes no collective, so the segments themselves stay. Only the blocks that are chosen
+    to offload keep their list of activations, unless all code offloads.
+    """
+    graphs = [SegmentedGraph(ir.copy_of(cut.graph), cut.direction) for cut in trace.graphs]
+    copies = (compute for cut in graphs for compute in ir.calls(cut.graph, Compute))
+    for call, computes in trace.calls.items():
+        source, offloads = chosen.get(call._replace(direction="forward"), (trace, False))
+        parts: list[Sequence[fx.Node]] = [[compute] for compute in source.calls[call]]
+        if len(parts) != len(computes):
+            parts = [source.calls[call], *[()] * (len(computes) - 1)]
+        for part, compute in zip(parts, copies, strict=False):
+            compute.meta = {"cost": functools.cache(functools.partial(_joined, part))}
+            sizes = [c.meta["activations"].nbytes for c in part if "activations" in c.meta]
+            if sizes and (offloads or offloads_all):
+                compute.meta["activations"] = Activations((), sum(sizes))
+    return graphs
+
+
+def _joined(computes: Sequence[fx.Node]) -> Cost:
+    """Return the cost of segments that run one after the other."""
+    costs: list[Cost] = [compute.meta["cost"]() for compute in computes]
+    cost, *others = costs or [Cost()]
+    for own in others:
+        cost = cost._replace(
+            flops=cost.flops + own.flops,
+            peaks=(*cost.peaks, *(cost.growth + peak for peak in own.peaks)),
+            growth=cost.growth + own.growth,
+            recomputed=(cost.recomputed or 0) + (own.recomputed or 0) or None,
+            sent=cost.sent + own.sent,
+        )
+    return cost
+
+
+def _peaks_by_call(step: Simulation, trace: Trace) -> np.ndarray:
     """Return the most memory of any micro-step from the start of each call to that of the next."""
     calls = (number for number, computes in enumerate(trace.calls.values()) for _ in computes)
     following, peaks, call = itertools.cycle(calls), [0] * len(trace.calls), 0
-    for event in events:
+    for event in step.events:
         call = next(following) if event.op == Compute.op else call
         peaks[call] = max(peaks[call], sum(event.memory.values()))
     return np.array(peaks)

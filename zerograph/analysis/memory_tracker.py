@@ -1,6 +1,8 @@
 """A rank's memory by kind, as the cost model follows it through a step."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 from zerograph.analysis.formulas import Point, total
 from zerograph.buffer_pool import choose_buffer
@@ -29,7 +31,14 @@ class MemoryTracker:
 
     def add(self, kind: str, nbytes: Formula, times: int = 1) -> None:
         self.now[kind] += times * self.point(nbytes)
-        self._terms[kind][nbytes] += times
+        term, factor = (1, nbytes) if isinstance(nbytes, int) else (nbytes, 1)
+        self._terms[kind][term] += times * factor
+
+    @contextlib.contextmanager
+    def holding(self, kind: str, nbytes: Formula) -> Iterator[None]:
+        self.add(kind, nbytes)
+        yield
+        self.add(kind, nbytes, times=-1)
 
     def clear(self, kind: str) -> None:
         self.now[kind] = 0
@@ -62,7 +71,7 @@ class PoolModel:
         chosen, freed = choose_buffer(self._idle, nbytes, room)
         size = nbytes if chosen is None else self._idle[chosen]
         change = (size if chosen is None else 0) - sum(self._idle[i] for i in freed)
-        self._tracker.add(self._kind, 1, times=change)
+        self._tracker.add(self._kind, change)
         self._idle = [s for i, s in enumerate(self._idle) if i != chosen and i not in freed]
         self._busy += size
         return size
@@ -70,9 +79,9 @@ class PoolModel:
     def trim(self) -> None:
         """Free the idle buffers, unless a budget has set their memory aside."""
         if self._limit is None:
-            self._tracker.add(self._kind, 1, times=-sum(self._idle))
+            self._tracker.add(self._kind, -sum(self._idle))
             self._idle.clear()
 
-    def give_back(self, size: int) -> None:
-        self._busy -= size
-        self._idle.append(size)
+    def give_back(self, *sizes: int) -> None:
+        self._busy -= sum(sizes)
+        self._idle += filter(None, sizes)

@@ -2,18 +2,17 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from zerograph.analysis import formulas
 from zerograph.analysis.assumptions import Assumptions
-from zerograph.analysis.formulas import BATCH, RANKS, Point
+from zerograph.analysis.formulas import BATCH
 from zerograph.analysis.memory_planning import MemoryPlanner, Step
 from zerograph.analysis.trace import Traces
-from zerograph.optim.from_config import footprint_of, offload_problem
+from zerograph.optim.from_config import offload_problem
 from zerograph.planning.planner import Planner
-from zerograph.sharding.layout import Tier
 
 _LARGEST_MICRO_BATCH = 128
 _MOST_RANKS = 1 << 14
@@ -32,8 +31,7 @@ class Settings(NamedTuple):
     bf16_reductions: bool = False
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """Settings that fit, with their best micro-batch."""
 
     settings: Settings
@@ -51,37 +49,30 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
-    """One model on one kind of machine.
-
-    Attributes:
-        planner_for: Lays the model out with these settings on so many ranks.
-        limit: The bytes that a rank may take on its device.
-        host_limit: The bytes that it may offload.
-    """
+    """One model on one kind of machine."""
 
     traces: Traces
-    planner_for: Callable[[Settings, int], Planner]
+    planner_for: Callable[[Settings, int], Planner]  # lays the model out on so many ranks
     given: Assumptions
-    limit: int
-    host_limit: int
+    limit: int  # the bytes that a rank may take on its device
+    host_limit: int  # the bytes that it may offload
 
     def candidates(self, ranks: int, node_size: int, samples: int | None) -> list[Candidate]:
         """List the settings that fit, the fastest first. A step has `samples` a rank, if given."""
         found = (self._best(s, ranks, samples) for s in self._settings(ranks, node_size))
         return sorted(filter(None, found), key=lambda each: -each.speed)
 
-    def fewest_ranks(self, ranks: int, node_size: int, ep_size: int = 1) -> int | None:
+    def fewest_ranks(self, ranks: int, node_size: int, ep_size: int) -> int | None:
         """Find the fewest ranks on which any settings fit, given that none do on these."""
 
         def fits(count: int) -> bool:
             if count % ep_size:
                 return False
             by_memory = reversed([Settings(), *self._offloading(), *self._rounding(count)])
-            planners = (self.planner_for(settings, count) for settings in by_memory)
-            leanest = next(filter(self._holds_states, planners), None)
-            return leanest is not None and self._fits(leanest)
+            leanest = next((s for s in by_memory if self._memory_planner(s, count)), None)
+            return leanest is not None and self._fits(leanest, count)
 
-        return fewest_that_fit(fits, ranks, node_size)
+        return fewest_that_fit(fits, ranks, math.lcm(node_size, ep_size))
 
     def _settings(self, ranks: int, node_size: int) -> Iterator[Settings]:
         yield from map(Settings, (3, 2, 1) if ranks > 1 else (3,))
@@ -91,12 +82,12 @@ class Search:
             groups = (size for size in range(node_size, ranks, node_size) if not ranks % size)
             hybrids = (Settings(shard_size=size) for size in groups if size > 1)
             # The smallest groups that hold the model send least, and the next leave more room.
-            holding = (s for s in hybrids if self._holds_states(self.planner_for(s, ranks)))
+            holding = (s for s in hybrids if self._memory_planner(s, ranks))
             yield from itertools.islice(holding, 2)
         yield from self._offloading()[:1]
-        if not self._fits(self.planner_for(Settings(), ranks)):
+        if not self._fits(Settings(), ranks):
             yield from self._offloading()[1:]
-            if not any(self._fits(self.planner_for(s, ranks)) for s in self._offloading()):
+            if not any(self._fits(s, ranks) for s in self._offloading()):
                 yield from self._rounding(ranks)
 
     def _rounding(self, ranks: int) -> list[Settings]:
@@ -111,46 +102,38 @@ class Search:
         return [Settings(offload_optimizer=True), both] if self.traces.example.on_gpu else []
 
     def _best(self, settings: Settings, ranks: int, samples: int | None) -> Candidate | None:
-        planner = self.planner_for(settings, ranks)
-        if not self._holds_states(planner):
+        if (memory := self._memory_planner(settings, ranks)) is None:
             return None
-        memory, best = self._memory_planner(planner), None
-        on_host = self._states(planner, "cpu")
         # The host's update reads and writes all that it holds.
-        update = 2 * on_host / self.given.host_bandwidth
+        update, best = 2 * memory.on_host / self.given.host_bandwidth, None
         for batch in _micro_batches(samples) if BATCH in self.given.sizes else [1]:
             steps = samples // batch if samples else 1
             if (step := memory.plan(self._sized(batch, steps), by_layer=True)) is None:
                 break
-            found = Candidate(settings, batch, steps, step, step.seconds + update, on_host)
+            # The simulation fills the last group, which may be a smaller one.
+            share = steps / (steps + -steps % step.explanation.job.group_size)
+            seconds = share * step.timeline.step + update
+            found = Candidate(settings, batch, steps, step, seconds, memory.on_host)
             if best is not None and found.speed < (1 + _LEAST_GAIN) * best.speed:
                 break
             best = found
         return best
 
-    def _fits(self, planner: Planner) -> bool:
-        given = self._sized(1, self.given.micro_steps)
-        return self._holds_states(planner) and self._memory_planner(planner).fits(given)
+    def _fits(self, settings: Settings, ranks: int) -> bool:
+        memory = self._memory_planner(settings, ranks)
+        return memory is not None and memory.fits(self._sized(1, self.given.micro_steps))
 
     def _sized(self, batch: int, micro_steps: int) -> Assumptions:
         sizes = {s: batch if s is BATCH else size for s, size in self.given.sizes.items()}
         return replace(self.given, sizes=sizes, micro_steps=micro_steps)
 
-    def _memory_planner(self, planner: Planner) -> MemoryPlanner:
-        host_room = self.host_limit - self._states(planner, "cpu")
-        return MemoryPlanner(planner, self.traces, self.limit, host_room)
-
-    def _holds_states(self, planner: Planner) -> bool:
+    def _memory_planner(self, settings: Settings, ranks: int) -> MemoryPlanner | None:
+        """Return the planner for these settings, if the model states alone fit with them."""
+        planner = self.planner_for(settings, ranks)
         if planner.config.offload_optimizer and offload_problem(planner.config.optimizer):
-            return False
-        fits_host = self._states(planner, "cpu") <= self.host_limit
-        return fits_host and self._states(planner, "device") <= self.limit
-
-    def _states(self, planner: Planner, tier: Tier) -> int:
-        config, layout = planner.config, planner.layout
-        optimizer_states = footprint_of(config.optimizer, layout, planner.trainable)
-        kinds = formulas.model_states(layout, config, planner.trainable, optimizer_states, tier)
-        return Point({RANKS: layout.world_size})(formulas.total(kinds.values()))
+            return None
+        memory = MemoryPlanner(planner, self.traces, self.limit, self.host_limit)
+        return memory if memory.holds_states else None
 
 
 def fewest_that_fit(fits: Callable[[int], bool], unfit: int, node_size: int) -> int | None:

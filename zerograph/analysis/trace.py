@@ -8,10 +8,11 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -21,8 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
-from zerograph.analysis.block_costs import Calls, find_calls
-from zerograph.analysis.folding import Fold, NotRegular, find_folds
+from zerograph.analysis.folding import Fold, NotRegular, find_folds, params_of
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.input_casts import casts_for
 from zerograph.capture.loss_chunking import LossChunking
@@ -32,9 +32,9 @@ from zerograph.passes import ir, recompute
 from zerograph.passes.markers import READ, bind, handle_positions
 from zerograph.passes.partition import partition
 from zerograph.planning.planner import Planner, SegmentedGraph
-from zerograph.schedule.nodes import Direction
+from zerograph.schedule.nodes import Compute, Direction
 from zerograph.schedule.plan import Level
-from zerograph.sharding.layout import ParamSpec
+from zerograph.sharding.layout import Layout, ParamSpec
 
 _CALL = "zerograph_block_call"
 
@@ -48,22 +48,24 @@ class Example:
     on_gpu: bool = False  # the fake tensors are on the host in any case
 
 
+class Call(NamedTuple):
+    """The forward or the backward of one call of a block, or of the code between two blocks."""
+
+    direction: Direction
+    block: str  # empty for code outside the blocks
+    number: int  # among that block's calls, in the forward's order
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """The forward and the backward in segments, with their costs as formulas in the sizes.
-
-    Attributes:
-        guards: What the model's code and the compiler have assumed of the sizes.
-        fixed: The sizes that they needed to equal the example's.
-        has_logits: Whether the outputs have logits that can be lazy.
-        variant: Partitions the same trace for a level of all blocks, with lazy logits or not.
-    """
+    """The forward and the backward in segments, with their costs as formulas in the sizes."""
 
     graphs: list[SegmentedGraph]
-    calls: Calls
-    guards: list[Any]
-    fixed: Mapping[Any, int]
-    has_logits: bool
+    calls: Mapping[Call, Sequence[fx.Node]]  # each call's segments, in the order in which they run
+    guards: list[Any]  # what the model's code and the compiler have assumed of the sizes
+    fixed: Mapping[Any, int]  # the sizes that they needed to equal the example's
+    has_logits: bool  # whether the outputs have logits that can be lazy
+    # Partitions the same trace for a level of all blocks, with lazy logits or not.
     variant: Callable[[Level, bool], "Trace"]
 
     def holds_for(self, sizes: Mapping[Any, int]) -> bool:
@@ -146,6 +148,18 @@ def _capture(
         buffers = [torch.empty(t[name].shape, dtype=t[name].dtype) for t, name in places]
         inputs = example.make(sizes)
     tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
+    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+    roles = choose_roles(model, config.capture_mode)
+    stacks = [] if config.memory_limit is None else find_stacks(roles)
+    planned = {block for stack in stacks for block in stack}
+    are_logits: list[bool] = []
+    running: dict[str, object] = {_CALL: None}  # an identity for the block's call that is traced
+
+    def enter(*_: Any) -> None:
+        running[_CALL] = object()
+
+    def leave(*_: Any) -> None:
+        running[_CALL] = None
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         weights = {
@@ -155,18 +169,30 @@ def _capture(
         remaining = iter(tensors)
         args, kwargs = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_standing_in(model, weights, zip(places, buffers, strict=True)))
-            for fold in folds:
-                stack.enter_context(fold.skipping())
+
+            def put(table: dict[str, Any], name: str, value: Any) -> None:
+                stack.callback(table.update, {name: table[name]})
+                table[name] = value
+
+            for place, buffer in zip(places, buffers, strict=True):
+                put(*place, buffer)
+            for module in model.modules():
+                own = _torch.own_parameters(module).items()
+                markers = _Weights({name: weights.get(number.get(p, -1)) for name, p in own})
+                put(vars(module), "_parameters", markers)
             # Lightning's forward on the instance removes itself, and this function runs twice.
             if "forward" in vars(model):
-                stack.callback(vars(model).update, forward=vars(model)["forward"])
+                put(vars(model), "forward", model.forward)
+            for fold in folds:
+                stack.enter_context(fold.skipping())
+            for block in planned:
+                stack.enter_context(block.register_forward_pre_hook(enter))
+                stack.enter_context(block.register_forward_hook(leave))
             if (casts := casts_for(inputs, config.compute_dtype)) is not None:
                 stack.enter_context(casts)
             if example.on_gpu:
                 stack.enter_context(_FusedAttention())
             chunking = stack.enter_context(LossChunking())
-            stack.enter_context(tagger.watching())
             output = model(*args, **kwargs)
             returned = [t for t in Adapter.registered.tensors_in(output) if t.dim()]
             # Only a graph that has both the head and the loss can leave the logits out.
@@ -176,25 +202,24 @@ def _capture(
     def hand_out(joint: fx.GraphModule, inputs: Any, **options: Any) -> None:
         raise _Captured(joint, inputs, options)
 
-    roles = choose_roles(model, config.capture_mode)
-    stacks = [] if config.memory_limit is None else find_stacks(roles)
-    tagger = _BlockTagger([block for stack in stacks for block in stack])
-    are_logits: list[bool] = []
-    fused = config.backend == "inductor"
     try:
         _torch.aot_trace(
-            loss, [handles, buffers, tensors], decompose=fused, partition=hand_out, tag=tagger.tag
+            loss,
+            [handles, buffers, tensors],
+            decompose=config.backend == "inductor",
+            partition=hand_out,
+            tag=lambda node: node.meta.update(running),
         )
         raise AssertionError("a loss that requires a gradient is always partitioned")
     except _Captured as captured:
         joint, joint_inputs, options = captured.args
-    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+    outputs = options["num_fwd_outputs"]
     regions: dict[int, nn.Module] = {}
     blocks: dict[int, str] = {}
     for name, module in model.named_modules():
         if roles.get(module) is Role.REGION:
             own = [number[parameter] for parameter in module.parameters()]
-            blocks |= dict.fromkeys(own, name) if module in tagger.blocks else {}
+            blocks |= dict.fromkeys(own, name) if module in planned else {}
             # Training runs a region as a graph of its own, even if it has only small parameters.
             if all(layout.specs[param].unit in layout.packed_units for param in own):
                 regions |= dict.fromkeys(own, module)
@@ -206,9 +231,9 @@ def _capture(
     def partitioned(level: Level, lazy: bool) -> Trace:
         own = fx.GraphModule(joint, ir.copy_of(joint.graph))
         own.graph.output_node().meta.update(joint.graph.output_node().meta)
-        tagger.apply(own.graph, level)
+        _tag_blocks(own.graph, level)
         if lazy:
-            _leave_out(own.graph, options["num_fwd_outputs"], are_logits)
+            _leave_out(own.graph, outputs, are_logits)
         with _torch.still_tracing(mode):
             forward, backward = partition(config.backend, own, joint_inputs, **options)
         names = _names_of(sizes, example) if symbolic else {}
@@ -216,28 +241,25 @@ def _capture(
         placeholders = forward.graph.find_nodes(op="placeholder")
         param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
 
-        def cut(
-            module: fx.GraphModule, direction: Direction, outputs: int | None
-        ) -> SegmentedGraph:
+        def cut(module: fx.GraphModule, direction: Direction) -> SegmentedGraph:
             inputs = module.graph.find_nodes(op="placeholder")
             positions = handle_positions(module.graph)
             bound = {position: param_named[inputs[position].name] for position in positions}
             traced = planner.cut(bind(module, bound, frozenset()), direction, regions=regions)
-            planner.measure(traced, outputs, names)
+            planner.measure(traced, outputs if direction == "forward" else None, names)
             graph = traced.graph
             for fold in folds:
                 graph = fold.unfold(graph, direction)
             return SegmentedGraph(graph, direction)
 
-        outputs = options["num_fwd_outputs"]
         try:
-            graphs = [cut(forward, "forward", outputs), cut(backward, "backward", None)]
+            graphs = [cut(forward, "forward"), cut(backward, "backward")]
         except NotRegular:
             return capture(model, example, planner, fold=False).variant(level, lazy)
         guards = (guard.expr for guard in mode.shape_env.guards)
         return Trace(
             graphs,
-            find_calls(graphs, layout, blocks),
+            _find_calls(graphs, layout, blocks),
             [guard.xreplace(names) for guard in guards if guard.free_symbols <= names.keys()],
             {s: size for s, size in example.sizes.items() if s not in names.values()},
             any(are_logits),
@@ -245,6 +267,33 @@ def _capture(
         )
 
     return variant(Level.EVERYTHING, False)
+
+
+def _tag_blocks(joint: fx.Graph, level: Level) -> None:
+    """Tag the nodes for the partitioner, as if each block were a graph of its own."""
+    for node in joint.nodes:
+        if (call := node.meta.get(_CALL)) is not None:
+            if any(user.meta.get(_CALL, call) != call for user in node.users):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            recompute.tag(node, level)
+
+
+def _find_calls(
+    graphs: Sequence[SegmentedGraph], layout: Layout, blocks: Mapping[int, str]
+) -> dict[Call, list[fx.Node]]:
+    """Group the segments by block, given the block of each parameter that has one."""
+
+    def block_of(compute: fx.Node) -> str:
+        params = params_of(compute, layout, packed=False) or params_of(compute, layout, packed=True)
+        return blocks.get(params[0], "") if params else ""
+
+    calls, counts = {}, Counter[str]()
+    for cut in graphs:
+        for block, computes in itertools.groupby(ir.calls(cut.graph, Compute), block_of):
+            counts[block] += cut.direction == "forward"
+            calls[Call(cut.direction, block, counts[block])] = list(computes)
+            counts[block] -= cut.direction == "backward"
+    return calls
 
 
 def _leave_out(joint: fx.Graph, outputs: int, are_logits: Sequence[bool]) -> None:
@@ -276,9 +325,7 @@ def _names_of(sizes: Mapping[Any, Any], example: Example) -> dict[Any, Any]:
 def _refuse_sizes_from_data(graph: fx.Graph) -> None:
     items = ir.calls(graph, ir.aten._local_scalar_dense.default)
     read_from_data = set(_torch.symbols_in([node.meta["val"] for node in items]))
-    if not read_from_data:
-        return
-    for node in graph.nodes:
+    for node in graph.nodes if read_from_data else ():
         value = node.meta.get("val")
         if isinstance(value, Tensor) and read_from_data.intersection(_torch.symbols_in(value)):
             raise _needs_data(f" in the shape of '{node.name}'")
@@ -303,39 +350,6 @@ class _FusedAttention(TorchFunctionMode):
         return ir.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True)[0]
 
 
-class _BlockTagger:
-    """Notes on each node of a trace which call of a block has made it."""
-
-    def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self.blocks = set(blocks)
-        self._call: object = None
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for block in self.blocks:
-                stack.enter_context(block.register_forward_pre_hook(self._enter))
-                stack.enter_context(block.register_forward_hook(self._leave))
-            yield
-
-    def tag(self, node: fx.Node) -> None:
-        node.meta[_CALL] = self._call
-
-    def apply(self, joint: fx.Graph, level: Level) -> None:
-        """Tag the nodes for the partitioner, as if each block were a graph of its own."""
-        for node in joint.nodes:
-            if (call := node.meta.get(_CALL)) is not None:
-                if any(user.meta.get(_CALL, call) != call for user in node.users):
-                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-                recompute.tag(node, level)
-
-    def _enter(self, *_: Any) -> None:
-        self._call = object()
-
-    def _leave(self, *_: Any) -> None:
-        self._call = None
-
-
 class _Weights(dict[str, Any]):
     """A module's table of parameters, in which each lookup is a marker."""
 
@@ -348,26 +362,6 @@ class _Weights(dict[str, Any]):
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]
-
-
-@contextlib.contextmanager
-def _standing_in(
-    model: nn.Module, weights: Mapping[int, Any], buffers: Iterable[tuple[tuple[Any, str], Tensor]]
-) -> Iterator[None]:
-    number = {parameter: param for param, parameter in enumerate(model.parameters())}
-    changes: list[tuple[tuple[Any, str], Any]] = list(buffers)
-    for module in model.modules():
-        table = _torch.own_parameters(module)
-        marked = _Weights({name: weights.get(number.get(p, -1)) for name, p in table.items()})
-        changes.append(((vars(module), "_parameters"), marked))
-    originals = [(table, name, table[name]) for (table, name), _ in changes]
-    try:
-        for (table, name), value in changes:
-            table[name] = value
-        yield
-    finally:
-        for table, name, value in originals:
-            table[name] = value
 
 
 def _loss_of(output: Any) -> Tensor:

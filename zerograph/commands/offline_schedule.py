@@ -3,13 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
 
 from zerograph.analysis.assumptions import Assumptions, read_assumptions
@@ -17,7 +16,7 @@ from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.analysis.formulas import BATCH, SEQUENCE
 from zerograph.analysis.memory_planning import MemoryPlanner
 from zerograph.analysis.trace import Traces, capture
-from zerograph.commands import model_sources
+from zerograph.commands.model_sources import build_model
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
@@ -27,12 +26,14 @@ from zerograph.init import preflight
 from zerograph.memory.budget import auto_budget
 from zerograph.memory.device import SHARE_OF_FREE
 from zerograph.memory.limit import remedies
-from zerograph.memory.rates import GPUS, Gpu
+from zerograph.memory.rates import GPUS
 from zerograph.optim.from_config import footprint_of, offload_problem
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
+
+_LABELS = {BATCH: "micro-batch", SEQUENCE: "sequence"}
 
 
 def explain_offline(arguments: argparse.Namespace) -> Explanation:
@@ -51,35 +52,36 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
 
     batch, checkpointing = arguments.batch or batch, arguments.gradient_checkpointing
     with traces_of(arguments, config, batch, checkpointing) as traces:
-        model, device = traces.model, device_of(arguments)
+        model, device = traces.model, arguments.device
         given = dataclasses.replace(given, sizes=traces.example.sizes)
-        facts: dict[str, Any] = {"subject": describe(arguments.model, given)}
-        preflight.check_model(model, config)
+        sizes = (f"{_LABELS[symbol]} {size:,}" for symbol, size in given.sizes.items())
+        subject = ", ".join([name_of(arguments.model), *sizes])
         planner = build_planner(model, config, device, ranks)
         if arguments.after_pass is not None:
             planner.require_pass(arguments.after_pass)
         if config.memory_limit is not None:
             limit = limit_of(config, given, device)
-            memory = MemoryPlanner(planner, traces, limit, host_room=math.inf)
+            memory = MemoryPlanner(planner, traces, limit, host_limit=math.inf)
             if (step := memory.plan(given, arguments.by_layer)) is None:
                 raise ConfigError(
                     f"'memory_limit' is {format_bytes(limit)}, and the minimum for these inputs "
-                    f"is {math.ceil(memory.minimum(given) / 2**20)} MiB. {remedies(config)}"
+                    f"is {math.ceil(memory.leanest(given).peak / 2**20)} MiB. {remedies(config)}"
                 )
-            return dataclasses.replace(step.explanation, subject=facts["subject"])
+            return dataclasses.replace(step.explanation, subject=subject)
         graphs = capture(model, traces.example, planner).graphs
 
     pieces = {cut.direction: [planner.lower(cut, config.offload_activations)] for cut in graphs}
     states = footprint_of(config.optimizer, planner.layout, planner.trainable)
     can_group = arguments.by_layer and config.stage > 1 and config.capture != "model"
-    facts["group_size"] = given.micro_steps if can_group else 1
-    explanation = explain_pieces(model, planner, pieces, given, states, **facts)
+    size = given.micro_steps if can_group else 1
+    explain = functools.partial(
+        explain_pieces, model, planner, pieces, given, states, group_size=size, subject=subject
+    )
     # Without a device to measure, "auto" shows the first step, which has no budget.
-    if config.memory_budget != "auto" or given.device_memory is None:
-        return explanation
-    free = given.device_memory - explanation.to_dict()["memory"]["peak_bytes"]
-    planner.set_budget(auto_budget(planner, free))
-    return explain_pieces(model, planner, pieces, given, states, **facts)
+    if config.memory_budget == "auto" and given.device_memory is not None:
+        free = given.device_memory - explain().to_dict()["memory"]["peak_bytes"]
+        planner.set_budget(auto_budget(planner, free))
+    return explain()
 
 
 @contextlib.contextmanager
@@ -88,34 +90,18 @@ def traces_of(
 ) -> Iterator[Traces]:
     """Build the model as training under this config would run it. Trace it inside the block."""
     with warnings.catch_warnings(action="ignore"):
-        model, example = model_sources.build_model(
-            arguments.model,
-            batch,
-            arguments.seq,
-            checkpointing,
-            arguments.lora,
-            arguments.load_in_4bit,
-        )
-        with (
-            as_in_training(model, config),
-            parallel_plans.laid_out(model, config, arguments),
-        ):
-            yield Traces(model, dataclasses.replace(example, on_gpu=device_of(arguments) == "cuda"))
+        lora = arguments.lora, arguments.load_in_4bit
+        model, example = build_model(arguments.model, batch, arguments.seq, checkpointing, *lora)
+        with as_in_training(model, config), parallel_plans.laid_out(model, config, arguments):
+            preflight.check_model(model, config)
+            yield Traces(model, dataclasses.replace(example, on_gpu=arguments.device == "cuda"))
 
 
 def read_machine(arguments: argparse.Namespace, micro_steps: int) -> Assumptions:
     """Read the memory and the rates. One that is given by itself overrides the GPU's."""
-    values = GPUS[arguments.gpu]._asdict() if arguments.gpu else {}
-    for name in (*Gpu._fields, "disk_bandwidth"):
-        if getattr(arguments, name) is not None:
-            values[name] = getattr(arguments, name)
-    given = read_assumptions(micro_steps, **values)
-    return dataclasses.replace(given, transfers_use_cores=arguments.transfers_use_cores)
-
-
-def device_of(arguments: argparse.Namespace) -> str:
-    """Return the type of the device for which to plan."""
-    return arguments.device or ("cuda" if arguments.gpu or torch.cuda.is_available() else "cpu")
+    gpu = GPUS[arguments.gpu]._asdict() if arguments.gpu else {}
+    flags = {name: value for name, value in vars(arguments).items() if value is not None}
+    return read_assumptions(**gpu | flags | {"micro_steps": micro_steps})
 
 
 def node_size_of(arguments: argparse.Namespace, config: Config) -> int | None:
@@ -145,11 +131,3 @@ def limit_of(config: Config, given: Assumptions, device: str) -> int:
 def name_of(source: str) -> str:
     """Return a folder's own name, or any other model's whole one."""
     return Path(source).resolve().name if Path(source).exists() else source
-
-
-def describe(source: str, given: Assumptions) -> str:
-    """Name the model and the sizes of its inputs."""
-    labels = {BATCH: "micro-batch", SEQUENCE: "sequence"}
-    return ", ".join(
-        [name_of(source), *(f"{labels[symbol]} {n:,}" for symbol, n in given.sizes.items())]
-    )

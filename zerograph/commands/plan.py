@@ -1,8 +1,6 @@
 """`zerograph plan`: prints the fastest settings that fit, and writes the best as a config file."""
 
 import argparse
-import contextlib
-import copy
 import dataclasses
 import functools
 import json
@@ -12,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zerograph.analysis.formulas import SEQUENCE
-from zerograph.analysis.memory_planning import ACCUMULATING
 from zerograph.analysis.render import text
 from zerograph.analysis.settings_search import Candidate, Search, Settings
 from zerograph.commands import offline_schedule
@@ -20,11 +17,12 @@ from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
 from zerograph.hf import parallel_plans
-from zerograph.init import preflight
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes, format_seconds, parse_bytes
 
 _SHOWN = 5
+# A first, a middle and a last micro-step are all the kinds that accumulation has.
+_ACCUMULATING = 3
 # The keys that the search decides, wherever the given config has them.
 _SEARCHED = (
     *batch_sizes.NAMES,
@@ -36,8 +34,7 @@ _SEARCHED = (
 
 def run(arguments: argparse.Namespace) -> str:
     """Search, write the file if one was asked for, and return what to print."""
-    with contextlib.ExitStack() as stack:
-        result = _search(arguments, stack)
+    result = _search(arguments)
     if arguments.out is not None:
         if not result["plans"]:
             raise ConfigError(f"{_nothing_fits(result)} '{arguments.out}' was not written.")
@@ -48,49 +45,28 @@ def run(arguments: argparse.Namespace) -> str:
     return text.printable("\n".join([*_render(result), *written]))
 
 
-def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Any]:
+def _search(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the best settings as plain data, or else the fewest ranks on which some would fit."""
-    device = offline_schedule.device_of(arguments)
-    ranks = parallel_plans.data_parallel_ranks(arguments)
-    reading = read(
-        {"bf16": {"enabled": device == "cuda"}} if arguments.config is None else arguments.config
-    )
+    device, ranks = arguments.device, parallel_plans.data_parallel_ranks(arguments)
+    reading = read(arguments.config or {"bf16": {"enabled": device == "cuda"}})
     node_size = offline_schedule.node_size_of(arguments, reading.config)
-    given = offline_schedule.read_machine(arguments, ACCUMULATING)
+    given = offline_schedule.read_machine(arguments, 1)
     limit = offline_schedule.limit_of(reading.config, given, device)
     host_limit = parse_bytes(arguments.host_memory or str(2 * (given.device_memory or limit)))
     if host_limit is None:
         raise ConfigError(f"--host-memory is '{arguments.host_memory}'. Set it to a size.")
-    config = dataclasses.replace(reading.config, stage=3, memory_limit=limit)
-    traces = stack.enter_context(offline_schedule.traces_of(arguments, config, None, False))
-    model, example = traces.model, traces.example
-    preflight.check_model(model, config)
-    tokens = example.sizes.get(SEQUENCE, 1)
-    samples = arguments.tokens_per_step and round(arguments.tokens_per_step / (ranks * tokens))
-    if samples == 0:
-        raise ConfigError(
-            f"--tokens-per-step is {arguments.tokens_per_step:,}, and one sequence on each rank is "
-            f"{ranks * tokens:,} already. Raise it, or lower --seq or --world-size."
-        )
-
-    def content_of(settings: Settings) -> dict[str, Any]:
-        # Only the job can tell what is free on its GPU, and how much fragments will take.
-        is_auto = device == "cuda" and reading.config.limit_bytes is None
-        own: dict[str, Any] = {"memory_limit": "auto" if is_auto else limit}
-        own |= {"ranks_per_node": node_size} if node_size else {}
-        own |= {"communication_data_type": "bf16"} if settings.bf16_reductions else {}
-        return _with_settings(reading.content, settings, own)
+    # Only the job can tell what is free on its GPU, and how much fragments will take.
+    is_auto = device == "cuda" and reading.config.limit_bytes is None
+    fixed = {"memory_limit": "auto" if is_auto else limit, "ranks_per_node": node_size}
 
     @functools.cache
     def planner_for(settings: Settings, ranks: int) -> Planner:
-        config = read_config(content_of(settings))
-        return offline_schedule.build_planner(model, config, device, ranks)
+        config = read_config(_with_settings(reading.content, settings, fixed))
+        return offline_schedule.build_planner(traces.model, config, device, ranks)
 
     def describe(found: Candidate) -> dict[str, Any]:
-        sizes = dict(
-            zip(batch_sizes.NAMES[1:], (found.micro_batch, found.micro_steps), strict=True)
-        )
-        step_tokens, plan = ranks * found.micro_batch * found.micro_steps * tokens, found.step.plan
+        plan, sizes = found.step.plan, (found.micro_batch, found.micro_steps)
+        content = _with_settings(reading.content, found.settings, fixed)
         return {
             **found.settings._asdict(),
             "micro_batch": found.micro_batch,
@@ -103,24 +79,31 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
             "peak_bytes": plan.peak,
             "host_bytes": found.host_bytes,
             "step_seconds": found.seconds,
-            "tokens_per_step": step_tokens,
-            "tokens_per_second": ranks * tokens * found.speed,
-            "config": sizes | content_of(found.settings),
+            "tokens_per_step": tokens * math.prod(sizes),
+            "tokens_per_second": tokens * found.speed,
+            "config": dict(zip(batch_sizes.NAMES[1:], sizes, strict=True)) | content,
         }
 
-    given = dataclasses.replace(
-        given, sizes=example.sizes, micro_steps=min(samples or 1, ACCUMULATING)
-    )
-    space = Search(traces, planner_for, given, limit, host_limit)
-    found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
-    ep_size = max(1, arguments.ep // arguments.tp)
-    fewest = (
-        None if found else space.fewest_ranks(ranks, math.lcm(node_size or 1, ep_size), ep_size)
-    )
+    config = dataclasses.replace(reading.config, stage=3, memory_limit=limit)
+    with offline_schedule.traces_of(arguments, config, None, False) as traces:
+        sizes = traces.example.sizes
+        tokens = ranks * sizes.get(SEQUENCE, 1)
+        samples = arguments.tokens_per_step and round(arguments.tokens_per_step / tokens)
+        if samples == 0:
+            raise ConfigError(
+                f"--tokens-per-step is {arguments.tokens_per_step:,}, and one sequence on each "
+                f"rank is {tokens:,} already. Raise it, or lower --seq or --world-size."
+            )
+        micro_steps = min(samples or 1, _ACCUMULATING)
+        given = dataclasses.replace(given, sizes=sizes, micro_steps=micro_steps)
+        space = Search(traces, planner_for, given, limit, host_limit)
+        found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
+        ep_size = max(1, arguments.ep // arguments.tp)
+        fewest = None if found else space.fewest_ranks(ranks, node_size or 1, ep_size)
     return {
         "version": 1,
         "model": offline_schedule.name_of(arguments.model),
-        "sequence": example.sizes.get(SEQUENCE),
+        "sequence": sizes.get(SEQUENCE),
         "world_size": arguments.world_size,
         "memory_limit_bytes": limit,
         "plans": list(map(describe, found)),
@@ -129,26 +112,25 @@ def _search(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> dict[
 
 
 def _with_settings(
-    content: Mapping[str, Any], settings: Settings, own: Mapping[str, Any]
+    content: Mapping[str, Any], settings: Settings, fixed: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return a config file's content with these settings in place of those that it has."""
 
-    def rest(block: Any) -> dict[str, Any]:
+    def with_keys(block: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
         entries = block.items() if isinstance(block, Mapping) else ()
-        return {key: copy.deepcopy(value) for key, value in entries if key not in _SEARCHED}
+        rest = {key: value for key, value in entries if key not in _SEARCHED}
+        return rest | {key: value for key, value in keys.items() if value}
 
-    chosen = {
+    zero = {
         "stage": settings.stage,
         "zero_hpz_partition_size": settings.hpz_partition_size,
         "mics_shard_size": settings.shard_size,
         "offload_optimizer": settings.offload_optimizer and {"device": "cpu"},
         "offload_param": settings.offload_param and {"device": "cpu"},
     }
-    zero = rest(content.get("zero_optimization")) | {k: v for k, v in chosen.items() if v}
-    return rest(content) | {
-        "zero_optimization": zero,
-        "zerograph": rest(content.get("zerograph")) | {**own},
-    }
+    own = {**fixed, "communication_data_type": settings.bf16_reductions and "bf16"}
+    blocks = {"zero_optimization": zero, "zerograph": own}
+    return with_keys(content, {k: with_keys(content.get(k), keys) for k, keys in blocks.items()})
 
 
 def _nothing_fits(result: Mapping[str, Any]) -> str:

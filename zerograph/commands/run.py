@@ -42,7 +42,6 @@ def execute(command: Sequence[str]) -> NoReturn:
     try:
         os.execvpe(command[0], list(command), {**os.environ, **environment()})
     except OSError as error:
-        launcher = " Put python, torchrun or deepspeed before a script." * command[0].endswith(
-            ".py"
-        )
+        is_script = command[0].endswith(".py")
+        launcher = " Put python, torchrun or deepspeed before a script." if is_script else ""
         raise ConfigError(f"Cannot run '{command[0]}': {error.strerror}.{launcher}") from None

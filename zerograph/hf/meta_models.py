@@ -1,6 +1,7 @@
 """Builds the models of transformers and PEFT on the meta device, and prepares their trace."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,12 +15,16 @@ from zerograph.config import Config
 from zerograph.errors import ConfigError
 
 
+def _require(library: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(library)
+    except ImportError:
+        raise ConfigError(f"{purpose} needs {library}. Install it.") from None
+
+
 def build(source: str) -> Any:
     """Build the model of a name on the hub, or of a folder."""
-    try:
-        import transformers
-    except ImportError:
-        raise ConfigError(f"Reading '{source}' needs transformers. Install it.") from None
+    transformers = _require("transformers", f"Reading '{source}'")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -42,7 +47,10 @@ def example_inputs(model: Any, source: str, most: int) -> tuple[Callable[..., An
     With it comes the longest sequence up to `most` that the model takes, or `None` for images.
     """
     config = model.config
-    if model.main_input_name == "pixel_values" and (image := _image_shape(config)):
+    size = getattr(config, "image_size", None)
+    sides = size if isinstance(size, list | tuple) else (size, size)
+    image: tuple[Any, ...] = getattr(config, "num_channels", None), *sides
+    if model.main_input_name == "pixel_values" and all(isinstance(n, int) for n in image):
         return lambda batch: ((torch.empty(batch, *image),), {}), None
     if model.main_input_name != "input_ids":
         raise ConfigError(
@@ -50,8 +58,7 @@ def example_inputs(model: Any, source: str, most: int) -> tuple[Callable[..., An
             "Give package.module:factory, which returns the model and its inputs."
         )
     longest = getattr(config, "max_position_embeddings", None) or most
-    name = type(model).__name__
-    predicts_tokens = model.can_generate() or name.endswith("MaskedLM")
+    predicts_tokens = model.can_generate() or type(model).__name__.endswith("MaskedLM")
 
     def inputs(batch: Any, sequence: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         names = ["input_ids"] + ["labels"] * predicts_tokens
@@ -59,14 +66,6 @@ def example_inputs(model: Any, source: str, most: int) -> tuple[Callable[..., An
         return (), {n: torch.empty(batch, sequence, dtype=torch.long) for n in names}
 
     return inputs, min(longest, most)
-
-
-def _image_shape(config: Any) -> tuple[int, ...] | None:
-    """Channels, height and width, if the config has them."""
-    size = getattr(config, "image_size", None)
-    sides = size if isinstance(size, list | tuple) else (size, size)
-    shape: tuple[Any, ...] = (getattr(config, "num_channels", None), *sides)
-    return shape if all(isinstance(length, int) for length in shape) else None
 
 
 def _instantiate(transformers: Any, config: Any, source: str) -> Any:
@@ -78,10 +77,8 @@ def _instantiate(transformers: Any, config: Any, source: str) -> Any:
             return kind._from_config(config)  # type: ignore[attr-defined]
     tasks = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM", "CausalLM")
     for auto in (*(f"AutoModelFor{task}" for task in tasks), "AutoModel"):
-        try:
+        with contextlib.suppress(ValueError):
             return getattr(transformers, auto).from_config(config, trust_remote_code=False)
-        except ValueError:
-            continue
     raise ConfigError(f"transformers has no model for '{source}'. Give package.module:factory.")
 
 
@@ -96,36 +93,27 @@ def enable_checkpointing(model: nn.Module) -> None:
     enable({"use_reentrant": False})
 
 
-def with_adapters(model: nn.Module, rank: int) -> nn.Module:
+def with_adapters(model: nn.Module, rank: int) -> Any:
     """Add LoRA adapters of this rank to all linear layers."""
-    try:
-        import peft
-    except ImportError:
-        raise ConfigError("--lora needs peft. Install it.") from None
+    peft = _require("peft", "--lora")
+    config = peft.LoraConfig(r=rank, target_modules="all-linear")
     with torch.device("meta"):
-        return peft.inject_adapter_in_model(
-            peft.LoraConfig(r=rank, target_modules="all-linear"), model
-        )
+        return peft.inject_adapter_in_model(config, model)
 
 
 def quantize(model: nn.Module, always: bool) -> None:
     """Give the model 4-bit linear layers as transformers does, always or if its config asks."""
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
-    if isinstance(settings, Mapping) and settings.get("load_in_4bit"):
-        nested = bool(settings.get("bnb_4bit_use_double_quant"))
-    elif always:
-        nested = True
-    else:
+    asked = settings if isinstance(settings, Mapping) and settings.get("load_in_4bit") else None
+    if not (asked or always):
         return
-    try:
-        from bitsandbytes.nn import Linear4bit
-    except ImportError:
-        raise ConfigError("A model in 4 bits needs bitsandbytes. Install it.") from None
+    nested = asked is None or bool(asked.get("bnb_4bit_use_double_quant"))
+    linear = _require("bitsandbytes", "A model in 4 bits").nn.Linear4bit
     head = getattr(model, "get_output_embeddings", lambda: None)()
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and layer is not head and name:
             sizes, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
-            packed = Linear4bit(*sizes, layer.bias is not None, dtype, nested, "nf4", device="meta")
+            packed = linear(*sizes, layer.bias is not None, dtype, nested, "nf4", device="meta")
             model.set_submodule(name, packed)
 
 

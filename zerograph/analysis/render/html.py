@@ -58,6 +58,7 @@ def render_html(subject: str, summary: str, step: dict[str, Any]) -> str:
     title, rest = (subject, summary) if subject else summary.split("\n", 1)
     nodes, micro_steps = step["nodes"], text.passes_of(step)
     end = max((node["end_seconds"] for node in nodes), default=0) or 1
+    top = 1.12 * max(step["memory"]["peak_bytes"], step["memory"]["device_bytes"] or 0, 1)
     zooms = "".join(f"#zoom{z}:checked ~ .chart .lanes {{ width: {z}00% }}\n" for z in _ZOOMS)
     listing = "\n".join(text.render_nodes(nodes, micro_steps)).strip()
     parts = [
@@ -75,12 +76,15 @@ def render_html(subject: str, summary: str, step: dict[str, Any]) -> str:
         '<div class="chart"><div class="names"><div class="axis"></div>',
         *(f"<div>{lane}</div>" for lane in lanes_of(step)),
         '<div class="memory">memory',
-        *_memory_axis(step),
+        *(
+            f'<span class="tick" style="bottom:{100 * n / top:.2f}%">{format_bytes(n)}</span>'
+            for n in range(0, int(0.97 * top), 1 << max(0, int(top).bit_length() - 3))
+        ),
         '</div><div class="axis"></div></div>',
         '<div class="scroll"><div class="lanes">',
         *_phases(nodes, micro_steps, end),
         *(part for lane in lanes_of(step) for part in _lane(lane, nodes, end)),
-        *_memory(step, end),
+        *_memory(step, end, top),
         '<div class="lane axis">',
         *(_box(i / 8, 1 / 8, format_seconds(end * i / 8)) for i in range(8)),
         "</div></div></div></div><p>",
@@ -128,22 +132,9 @@ def _lane(lane: str, nodes: list[dict[str, Any]], end: float) -> Iterator[str]:
     yield "</div>"
 
 
-def _memory_top(step: dict[str, Any]) -> float:
-    memory = step["memory"]
-    return float(1.12 * max(memory["peak_bytes"], memory["device_bytes"] or 0, 1))
-
-
-def _memory_axis(step: dict[str, Any]) -> Iterator[str]:
-    top = _memory_top(step)
-    for nbytes in range(0, int(0.97 * top), 1 << max(0, int(top).bit_length() - 3)):
-        yield f'<span class="tick" style="bottom:{100 * nbytes / top:.2f}%">'
-        yield f"{format_bytes(nbytes)}</span>"
-
-
-def _memory(step: dict[str, Any], end: float) -> Iterator[str]:
+def _memory(step: dict[str, Any], end: float, top: float) -> Iterator[str]:
     """Draw the memory by kind as stacked areas, the highest first."""
     nodes, memory = step["nodes"], step["memory"]
-    top = _memory_top(step)
     times = [f"{1000 * node['issued_seconds'] / end:.3f}" for node in nodes] + ["1000"]
     yield '<div class="lane memory" id="memory">'
     yield '<svg viewBox="0 0 1000 100" preserveAspectRatio="none">'

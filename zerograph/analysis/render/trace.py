@@ -22,31 +22,23 @@ def lanes_of(step: dict[str, Any]) -> list[str]:
 
 
 def render_trace(step: dict[str, Any]) -> dict[str, Any]:
-    events: list[dict[str, Any]] = [_name("process_name", 0, "rank 0")]
-    events += [_name("thread_name", _THREADS[lane], lane) for lane in lanes_of(step)]
+    events = [_event("M", "process_name", {"name": "rank 0"}, tid=0)]
+    events += [_event("M", "thread_name", {"name": n}, tid=_THREADS[n]) for n in lanes_of(step)]
     for node in step["nodes"]:
         issued = _microseconds(node["issued_seconds"])
-        events.append({"ph": "C", "name": "memory", "pid": 1, "ts": issued, "args": node["memory"]})
+        events.append(_event("C", "memory", node["memory"], ts=issued))
         if node["op"] in LANES:
             start, end = _microseconds(node["start_seconds"]), _microseconds(node["end_seconds"])
-            details = {key: node[key] for key in _DETAILS if key in node}
-            events.append(
-                {
-                    "ph": "X",
-                    "name": f"{node['op']} {subject(node)}".strip(),
-                    "cat": node["op"],
-                    "pid": 1,
-                    "tid": _THREADS[LANES[node["op"]]],
-                    "ts": start,
-                    "dur": end - start,
-                    "args": {"phase": phase_of(node, step["assumes"]["micro_steps"]), **details},
-                }
-            )
+            details = {"phase": phase_of(node, step["assumes"]["micro_steps"])}
+            details |= {key: node[key] for key in _DETAILS if key in node}
+            name, thread = f"{node['op']} {subject(node)}".strip(), _THREADS[LANES[node["op"]]]
+            slice_ = {"cat": node["op"], "ts": start, "dur": end - start}
+            events.append(_event("X", name, details, tid=thread, **slice_))
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _name(kind: str, thread: int, name: str) -> dict[str, Any]:
-    return {"ph": "M", "name": kind, "pid": 1, "tid": thread, "args": {"name": name}}
+def _event(phase: str, name: str, args: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    return {"ph": phase, "name": name, "pid": 1, **fields, "args": args}
 
 
 def _microseconds(seconds: float) -> float:
