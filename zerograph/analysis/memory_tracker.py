@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from zerograph.analysis.formulas import Point, total
-from zerograph.buffer_pool import choose_buffer
+from zerograph.comm.buffer_pool import choose_buffer
 from zerograph.schedule.nodes import Formula
 
 KINDS = {
