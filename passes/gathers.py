@@ -60,14 +60,11 @@ def keep_resident(graph: fx.Graph, context: ir.Context) -> fx.Graph:
 def prefetch(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     """Move gathers up as far as the plan says, so that each runs beside the compute before it."""
     computes = ir.calls(graph, Compute)
-    if not computes:
-        return graph
     # A gather goes right behind the release that makes room for it, ahead of any wait, so the
     # link never idles and the window does not grow.
     top = next(node for node in graph.nodes if node.op != "placeholder")
-    with graph.inserting_before(top):
-        fences = [graph.call_function(_fence)]
-    fences += [ir.insert_before(ir.after(compute, Release), _fence) for compute in computes]
+    anchors = [top, *(ir.after(compute, Release) for compute in computes)]
+    fences = [ir.insert_before(anchor, _fence) for anchor in anchors]
 
     segment = 0
     for node in ir.calls(graph, AllGather, Compute):
@@ -109,9 +106,8 @@ def hand_over(graph: fx.Graph, context: ir.Context) -> fx.Graph:
         elif ir.field(node, "unit") not in context.plan.resident:
             held[ir.field(node, "unit")] = None
     if held or reductions:
-        ir.insert_before(
-            graph.output_node(), HandOver, units=tuple(held), reductions=tuple(reductions)
-        )
+        end = graph.output_node()
+        ir.insert_before(end, HandOver, units=tuple(held), reductions=tuple(reductions))
     return graph
 
 
@@ -120,15 +116,12 @@ def plan_gathers(layout: Layout, units: Sequence[int]) -> tuple[Node, ...]:
 
     Offloaded shards cross to the device a few units at a time.
     """
-    offloaded = [layout.has_offloaded_shards(unit) for unit in units]
-    nodes: list[Node] = []
-    for position in range(-1, len(units)):
-        if position + 1 < len(units) and offloaded[position + 1]:
-            nodes.append(Reload("weights", units[position + 1]))
-        if position >= 0:
-            sharding = layout.units[units[position]].sharding
-            algorithm = sharding.gather_algorithm(has_secondary=False)
-            nodes.append(AllGather(units[position], sharding.gather(), algorithm))
-        if position > 0 and offloaded[position - 1]:
-            nodes.append(Wait(units[position - 1]))
+    offloaded = set(filter(layout.has_offloaded_shards, units))
+    nodes: list[Node] = [Reload("weights", unit) for unit in units[:1] if unit in offloaded]
+    for previous, unit, following in zip([-1, *units], units, [*units[1:], -1], strict=False):
+        if following in offloaded:
+            nodes.append(Reload("weights", following))
+        nodes.append(AllGather(unit, layout.units[unit].sharding.gather_algorithm(False)))
+        if previous in offloaded:
+            nodes.append(Wait(previous))
     return tuple(nodes)

@@ -101,12 +101,9 @@ def _storages(node: Any) -> set[int]:
 def plan_update(layout: Layout) -> UpdateSchedule:
     """Read each portion of an optimizer step during the update before, and write it after."""
     portions = cut_portions(layout)
-    nodes: list[Reload | WaitReload | Update | Offload] = []
-    for number in range(-1, len(portions)):
-        if number + 1 < len(portions):
-            nodes.append(Reload("state", portions[number + 1].unit, portion=number + 1))
-        if number >= 0:
-            unit = portions[number].unit
-            nodes.append(WaitReload("state", unit, portion=number))
-            nodes += Update(unit, number), Offload("state", unit, portion=number)
+    reloads = [Reload("state", each.unit, portion=number) for number, each in enumerate(portions)]
+    nodes: list[Reload | WaitReload | Update | Offload] = [*reloads[:1]]
+    for number, (unit, _, _) in enumerate(portions):
+        nodes += *reloads[number + 1 : number + 2], WaitReload("state", unit, portion=number)
+        nodes += Update(unit, number), Offload("state", unit, portion=number)
     return UpdateSchedule(portions, tuple(nodes))

@@ -43,6 +43,7 @@ def build_graph(order: ExecutionOrder, layout: Layout) -> fx.Graph:
     A tied unit's marker follows its last use, and those of small parameters end the graph.
     """
     last_use = {param: i for i, use in enumerate(order.uses) for param in use.finished}
+    tied = {param for unit in layout.units if unit.tied for param in unit.params}
     graph = fx.Graph()
     value = graph.placeholder("value")
     unfinished: frozenset[int] = frozenset()
@@ -52,18 +53,12 @@ def build_graph(order: ExecutionOrder, layout: Layout) -> fx.Graph:
         units = [*sorted(use.reads), *sorted(order.small_reads if position == 0 else ())]
         small = order.small_gradients if position == len(order.uses) - 1 else frozenset()
         made = (use.started - unfinished) | small
-        fields = {
-            "weights": tuple(param for unit in units for param in layout.units[unit].params),
-            "gradients": tuple(sorted(made)),
-            "absorbs": tuple(sorted(made & in_bucket)),
-        }
-        compute = graph.call_function(Compute, (value,), dict(fields))
+        weights = tuple(param for unit in units for param in layout.units[unit].params)
+        gradients, absorbs = tuple(sorted(made)), tuple(sorted(made & in_bucket))
+        fields: Any = {"weights": weights, "gradients": gradients, "absorbs": absorbs}
+        compute = graph.call_function(Compute, (value,), fields)
         value = graph.call_function(operator.getitem, (compute, 0))
-        due = {
-            param
-            for param in use.finished
-            if last_use[param] == position or not layout.units[layout.specs[param].unit].tied
-        }
+        due = {p for p in use.finished if last_use[p] == position or p not in tied}
         for param in sorted(due | small):
             graph.call_function(ir.reduce, (value, param))
         unfinished = (unfinished | use.started) - use.finished
@@ -203,10 +198,9 @@ def _drop_idle_reloads(graph: fx.Graph) -> None:
 
 def _accumulate(graph: fx.Graph, context: ir.Context) -> None:
     for node in ir.calls(graph, ReduceScatter):
-        if (unit := ir.field(node, "unit")) in context.plan.postponed:
-            ir.insert_before(
-                node, Accumulate, *node.args, unit=unit, params=ir.field(node, "params")
-            )
+        unit, params = ir.field(node, "unit"), ir.field(node, "params")
+        if unit in context.plan.postponed:
+            ir.insert_before(node, Accumulate, *node.args, unit=unit, params=params)
             graph.erase_node(node)
 
 

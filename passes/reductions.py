@@ -15,16 +15,7 @@ from zerograph.sharding.layout import Layout
 def insert_reductions(graph: fx.Graph, context: ir.Context) -> fx.Graph:
     """Reduce the gradients that follow each `Compute`, and wait for that at once."""
     for anchor, unit, bucket in _take_buckets(graph, context.layout, each_compute=True):
-        members = context.layout.units[unit]
-        partial = members.tied or not context.trainable.intersection(members.params) <= set(bucket)
-        ir.insert_before(
-            anchor,
-            ReduceScatter,
-            *bucket.values(),
-            unit=unit,
-            params=tuple(bucket),
-            partial=partial,
-        )
+        ir.insert_before(anchor, ReduceScatter, *bucket.values(), unit=unit, params=tuple(bucket))
         ir.insert_before(anchor, WaitReductions)
     return graph
 

@@ -33,27 +33,17 @@ if TYPE_CHECKING:
 
 
 class ShardedParam:
-    """One parameter of a compiled model.
-
-    Attributes:
-        index: Its position in `model.parameters()`, by which layouts and schedules refer to it.
-        master: The parameter that the optimizer updates.
-        spec: Its shape, dtypes, unit and sharding.
-        handle: The tensor that stands for it in graphs.
-        description: The weight's device, dtype and shape, for the `read` marker.
-        model_parallel: The spec's, for Dynamo to guard on.
-        shares_memory: Whether another master has the same elements, as after `b.data = a.data`.
-        is_reshaped: Whether `set_data` has given it another shape or dtype than the layout's.
-    """
+    """One parameter of a compiled model."""
 
     def __init__(self, zero_state: "ZeroState", index: int) -> None:
-        self.index = index
+        self.index = index  # its position in `model.parameters()`, by which schedules name it
         self.master = zero_state.params[index]
         self.spec = spec = zero_state.layout.specs[index]
         self.handle = zero_state.runtime.handles.of(index)
-        self.description = spec.describe(zero_state.device)
-        self.model_parallel = spec.model_parallel
-        self.shares_memory = self.is_reshaped = False
+        self.description = spec.describe(zero_state.device)  # for the `read` marker
+        self.model_parallel = spec.model_parallel  # for Dynamo to guard on
+        self.shares_memory = False  # with another master, as after `b.data = a.data`
+        self.is_reshaped = False  # whether `set_data` has given it another shape or dtype
         self._zero_state = weakref.ref(zero_state)
 
     @property
@@ -63,7 +53,6 @@ class ShardedParam:
 
     @property
     def zero_state(self) -> "ZeroState":
-        """The `ZeroState` of its model."""
         zero_state = self._zero_state()
         assert zero_state is not None
         return zero_state
@@ -130,13 +119,9 @@ class ShardedParam:
         device = self.zero_state.device if spec.placement.master == "device" else local.device
         is_cast = spec.master_dtype != spec.dtype and local.is_floating_point()
         dtype = spec.master_dtype if is_cast and local.dtype != self.master.dtype else local.dtype
-        fits = tuple(data.shape) == spec.full_shape and dtype in (
-            spec.master_dtype,
-            self.master.dtype,
-        )
-        _torch.replace_data(
-            self.master, _torch.dtensor_like(data, local.to(device, dtype), self.master.device)
-        )
+        fits = data.shape == spec.full_shape and dtype in (spec.master_dtype, self.master.dtype)
+        new = _torch.dtensor_like(data, local.to(device, dtype), self.master.device)
+        _torch.replace_data(self.master, new)
         if fits:
             self._place()
         else:

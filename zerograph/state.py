@@ -19,7 +19,6 @@ from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination import desync
 from zerograph.coordination.coordinator import Coordinator
 from zerograph.coordination.group_state import GroupState
-from zerograph.coordination.requests import Phase
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.forward_context import ForwardContext
 from zerograph.memory.budget import AutoBudget, MeasuredBudget
@@ -93,18 +92,25 @@ class ZeroState:
         self.rank, self.device = communicator.rank, communicator.device
         self.group_state, self.coordinator = group_state, group_state.coordinator
         self.all_ranks = Ranks(sharder.all_ranks, state_of_all_ranks)
-        self.runtime = Runtime(
-            number,
-            planner,
-            params,
-            sharder,
-            group_state,
-            functools.partial(ZeroState.refresh, weakref.proxy(self)),
-        )
-        self.copy_engine = self.runtime.copy_engine
+        refresh = functools.partial(ZeroState.refresh, weakref.proxy(self))
+        self.runtime = runtime = Runtime(number, planner, params, sharder, group_state, refresh)
+        # What the other packages may use of the runtime.
+        self.copy_engine, self.compile_log = runtime.copy_engine, runtime.compile_log
+        self.splits_experts = runtime.splits_experts
+        self.no_sync = runtime.no_sync
+        self.coalesce = runtime.coalesce
+        self.by_layer = runtime.by_layer
+        self.shadow_backwards = runtime.shadow_backwards
+        self.drop_gradients = runtime.drop_gradients
+        self.gradient_weight = runtime.handles.weight
+        self.scale_gradients_by = runtime.handles.scale_by
+        self.gather_ahead = runtime.gather_ahead
+        self.free_buffers = runtime.free_buffers
+        self.begin_unwrap = runtime.begin_unwrap
+        self.reload_states = runtime.offloaded_states.fetch
+
         self.sharded_params = [ShardedParam(self, index) for index in range(len(params))]
         _sharded_params.update((id(sharded.master), sharded) for sharded in self.sharded_params)
-        self.compile_log = self.runtime.compile_log
         # The context of the running outermost forward, or else of the latest one.
         self.context = ForwardContext()
         # Whether backwards to the model's inputs record a graph, once one has shown that.
@@ -117,7 +123,7 @@ class ZeroState:
         self.has_engine = False
         # Whether an engine gave the first rank a whole state dict to save, and this rank `None`.
         self.gave_no_state_dict = False
-        self.micro_batch: Pausable | None = None  # that `accumulate` is running
+        self.micro_batch: Pausable | None = None  # the one that `accumulate` is running
         self.memory_limit: MemoryLimit | None = None
         # What the optimizers keep and send, once one has stepped.
         self.optimizer_states: OptimizerFootprint | None = None
@@ -127,7 +133,7 @@ class ZeroState:
         # Why the masters and the optimizer's state no longer belong together.
         self.damage: str | None = None
         is_auto = self.config.memory_budget == "auto" and self.config.memory_limit is None
-        self.memory: MeasuredBudget | None = AutoBudget(planner, self.runtime) if is_auto else None
+        self.memory: MeasuredBudget | None = AutoBudget(planner, runtime) if is_auto else None
         self.segments = SegmentsCache(planner)
         self.refresh()
 
@@ -162,7 +168,7 @@ class ZeroState:
 
     @property
     def memory_plan(self) -> MemoryPlan | None:
-        """That of the latest training forward, under a memory limit."""
+        """The plan of the latest training forward, under a memory limit."""
         return None if self.memory_limit is None else self.memory_limit.plan()
 
     # Optimizers and engines
@@ -209,7 +215,6 @@ class ZeroState:
 
     @property
     def coalescing(self) -> bool:
-        """Whether the model is inside `coalesce_grad_reduction`."""
         return self.runtime.coalescing
 
     @property
@@ -218,88 +223,23 @@ class ZeroState:
 
     @property
     def backwards(self) -> int:
-        """How many backwards have reached the model."""
         return self.runtime.backwards
 
     @property
     def has_budget(self) -> bool:
-        """Whether the current plan has a memory budget."""
         return self.runtime.plan.budget is not None
 
     @property
-    def splits_experts(self) -> bool:
-        """Whether the model uses expert parallelism."""
-        return self.runtime.splits_experts
-
-    @property
     def epoch(self) -> int:
-        """How often the schedules were dropped, or planned again for another order."""
         return self.runtime.orders.epoch
 
     @property
     def ran(self) -> Mapping[Direction, Ran]:
-        """The planned orders of the latest forward and backward, and what the model's code did."""
         return self.runtime.orders.ran
-
-    def gradient_weight(self) -> float:
-        """Return the factor on the running backward's gradients, from `join` and from an engine."""
-        return self.runtime.handles.weight()
-
-    def scale_gradients_by(self, factor: Callable[[], float]) -> None:
-        """Multiply each backward's gradients by what this method returns then."""
-        self.runtime.handles.scale_by(factor)
-
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Postpone the reductions that the plan has room for, until a backward outside."""
-        return self.runtime.no_sync()
-
-    def coalesce(self) -> contextlib.AbstractContextManager[None]:
-        """Postpone all reductions that fit, until the end of the block."""
-        return self.runtime.coalesce()
-
-    @contextlib.contextmanager
-    def by_layer(self, micro_batches: int) -> Iterator[None]:
-        """Say that the block's forward and backward are those of a group of micro-batches."""
-        if micro_batches > 1:
-            self.planner.make_room_for_sums()
-        with self.runtime.shared_by(micro_batches):
-            yield
-
-    @property
-    def group_size(self) -> int:
-        """How many micro-batches share the running forward and backward."""
-        return self.runtime.micro_batches
-
-    def shadow_backwards(self, doing: str) -> None:
-        """Take part in the other ranks' forwards and backwards, with none of one's own."""
-        more_follow = self.in_no_sync or self.coalescing
-        with self.group_state.activity(
-            Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END, doing, self.config.timeout
-        ):
-            if not more_follow:
-                self.runtime.reducer.flush()
 
     def complete_gradients(self, doing: str) -> None:
         """Reload all offloaded state and finish the postponed reductions. This is collective."""
         self.runtime.flush(doing, offloaded=KINDS)
-
-    def drop_gradients(self) -> None:
-        """Set all gradients to `None`, and forget the reductions in flight."""
-        self.runtime.drop_gradients()
-
-    def gather_ahead(self, doing: str, *, wait: bool = False) -> None:
-        """At stages 1 and 2, all-gather the weights that have changed. This is collective."""
-        self.runtime.gather_ahead(doing)
-        if wait:
-            self.runtime.gatherer.wait_for_all()
-
-    def free_buffers(self) -> None:
-        """Release every gathered unit, and free all idle buffers."""
-        self.runtime.free_buffers()
-
-    def begin_unwrap(self) -> None:
-        """Release the gathered weights, and make the backwards of earlier forwards raise."""
-        self.runtime.begin_unwrap()
 
     def offload_states(self, kinds: Sequence[str], tier: Tier, folder: files.Folder) -> None:
         """Move these kinds of state off the device, until `reload_states` or their next use."""
@@ -310,7 +250,7 @@ class ZeroState:
                     f"'{shared[0]}' shares its memory with another parameter, and offloading "
                     "would untie them. Assign the parameter itself, as in b.weight = a.weight."
                 )
-            runtime.gatherer.release_for_offload(stays_whole=self.config.stage < 3)
+            runtime.gatherer.release_for_offload()
             if self.config.stage == 0:
                 self.add_guard(functools.partial(ZeroState._renew_handles, weakref.proxy(self)))
         with torch.inference_mode(False), torch.no_grad():
@@ -321,10 +261,6 @@ class ZeroState:
                 pool.free_idle()
         if "contiguous_grad_buffer" in kinds:
             runtime.reducer.pool.free_idle()
-
-    def reload_states(self) -> None:
-        """Bring back all that `offload_states` has moved."""
-        self.runtime.offloaded_states.fetch()
 
     def _renew_handles(self) -> bool:
         """Give each plain parameter a new handle, once it is back on the device."""
@@ -423,13 +359,8 @@ class ZeroState:
             self.group_state.assert_same_across_ranks(doing, timeout, facts, model)
         if self.all_ranks.group_state is not self.group_state:
             if compares and self.config.stage and not self.splits_experts:
-                facts = {**(facts or {}), desync.HISTORY: str(self.edit_digest)}
+                facts = {**(facts or {}), desync.HISTORY: str(log.of_masters())}
             self.all_ranks.group_state.assert_same_across_ranks(doing, timeout, facts)
-
-    @property
-    def edit_digest(self) -> int:
-        """A number that is the same on ranks that have edited the masters alike."""
-        return self.runtime.edit_log.of_masters()
 
     def reshard(self, param: int, tensor: Any) -> Any:
         """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.
@@ -444,14 +375,11 @@ class ZeroState:
             return self.sharder.distribute(_torch.local_tensor(tensor), spec)
         if not isinstance(tensor, DTensor) or as_sharded(spec, tensor) is spec or not spec.sharded:
             return tensor
-        if (tensor.shape, tensor.device_mesh.shape) != (
-            spec.shape,
-            (spec.sharding.shard_group.size,),
-        ):
+        ranks = spec.sharding.shard_group.size
+        if tensor.shape != spec.shape or tensor.device_mesh.shape != (ranks,):
             return tensor
-        self.assert_same_across_ranks(
-            "loading shards of another dimension", {"The parameter": f"'{spec.name}'"}
-        )
+        facts = {"The parameter": f"'{spec.name}'"}
+        self.assert_same_across_ranks("loading shards of another dimension", facts)
         return self.sharder.distribute(self.sharder.whole(tensor, spec), spec)
 
     def run_guards(self) -> None:
@@ -500,9 +428,7 @@ def zero_states() -> list[ZeroState]:
 
 def resolve_param_ids(param_ids: Iterable[int]) -> tuple[ZeroState, tuple[int, ...]]:
     """Return the model's state and the parameters' indices that these parameter ids name."""
-    numbers, params = zip(
-        *(divmod(param_id, PARAM_IDS_PER_MODEL) for param_id in param_ids), strict=True
-    )
+    numbers, params = zip(*(divmod(each, PARAM_IDS_PER_MODEL) for each in param_ids), strict=True)
     if len(set(numbers)) > 1:
         raise UnsupportedError(
             "Two compiled models call into each other. Put both in one nn.Module and compile that."

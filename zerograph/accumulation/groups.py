@@ -38,14 +38,10 @@ _REPORT_SECONDS = 30
 
 
 class SharedStateError(UnsupportedError):
-    """Micro-batches that passed the blocks together have turned out to depend on each other.
+    """Micro-batches that passed the blocks together have turned out to depend on each other."""
 
-    Attributes:
-        shared: What they share.
-        finished: How many micro-batches, in the groups before, have left their gradients.
-    """
-
-    shared, finished = "", 0
+    shared = ""  # what they share
+    finished = 0  # how many micro-batches, in the groups before, have left their gradients
 
 
 def accumulate(
@@ -161,10 +157,9 @@ def _copy_of(batch: Any) -> Any:
     def copy_leaf(leaf: Any) -> Any:
         # A leaf that requires a gradient is one that the script wants the gradient of.
         if type(leaf) is Tensor and not (leaf.requires_grad and leaf.is_leaf):
-            is_pinned = leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned()
-            return (
-                torch.empty_like(leaf, pin_memory=True).copy_(leaf) if is_pinned else leaf.clone()
-            )
+            if leaf.is_cpu and torch.cuda.is_initialized() and leaf.is_pinned():
+                return torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+            return leaf.clone()
         if isinstance(leaf, np.ndarray):
             return leaf.copy()
         is_record = dataclasses.is_dataclass(type(leaf)) and hasattr(leaf, "__dict__")
@@ -189,15 +184,15 @@ def _can_interleave(model: nn.Module, zero_state: ZeroState) -> bool:
     has_hooks = not all(origin.partition(".")[0] in known for origin in origins)
     has_hooks |= any(any(_torch.gradient_hooks(parameter)) for parameter in zero_state.params)
     if has_hooks or _torch.has_global_module_hooks():
-        zero_state.compile_log.plain_loop("a hook of the script's would see them out of order")
-        return False
-    if buffer := edited_buffer(zero_state):
-        zero_state.compile_log.plain_loop(f"they edit the buffer {buffer} in place")
-        return False
-    if not capture_by_blocks(model):
-        zero_state.compile_log.plain_loop("the model has no stack of blocks")
-        return False
-    return True
+        cause = "a hook of the script's would see them out of order"
+    elif buffer := edited_buffer(zero_state):
+        cause = f"they edit the buffer {buffer} in place"
+    elif capture_by_blocks(model):
+        return True
+    else:
+        cause = "the model has no stack of blocks"
+    zero_state.compile_log.plain_loop(cause)
+    return False
 
 
 def _groups(
@@ -213,8 +208,7 @@ def _groups(
             return 1
         if zero_state.memory_limit is None or not group:
             return most
-        inputs = [each.call[1:] for each in group]
-        return zero_state.memory_limit.group_size(inputs, min(most, count))
+        return zero_state.memory_limit.group_size([m.call[1:] for m in group], min(most, count))
 
     def room_for(group: list[MicroBatch]) -> int:
         return int(min(_poll(zero_state, own_room_for(group))))
@@ -249,8 +243,8 @@ def _poll(zero_state: ZeroState, value: Any) -> list[Any]:
 @contextlib.contextmanager
 def _raising_on_all_ranks(zero_state: ZeroState) -> Iterator[None]:
     """Tell the other ranks of an error, or they would go on with this rank's next micro-batches."""
-    channels = {each: each.coordinator.channel for each in _group_states(zero_state)}
-    watchdogs = {each: channel.watchdog for each, channel in channels.items() if channel}
+    states = _group_states(zero_state)
+    watchdogs = {s: channel.watchdog for s in states if (channel := s.coordinator.channel)}
     exchanges = {each: watchdog.exchanges for each, watchdog in watchdogs.items()}
     try:
         yield

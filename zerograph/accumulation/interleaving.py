@@ -59,16 +59,11 @@ from zerograph.state import ZeroState
 
 @dataclass
 class _Habits:
-    """What a model's forwards have been seen to do with its buffers.
+    """What a model's forwards have been seen to do with its buffers."""
 
-    Attributes:
-        is_known: Whether a micro-batch has run alone to show that, or need not.
-        edited: The name of a buffer that they edit in place.
-        read_by_address: The ids of buffers that some kernel reads in a way that may be a write.
-    """
-
-    is_known: bool
-    edited: str | None = None
+    is_known: bool  # whether a micro-batch has run alone to show that, or none needs to
+    edited: str | None = None  # the name of a buffer that they edit in place
+    # The ids of the buffers that some kernel reads in a way that may be a write.
     read_by_address: set[int] = field(default_factory=set)
 
 
@@ -91,23 +86,17 @@ class Progress(enum.Enum):
 
 
 class MicroBatch:
-    """One call of `loss_fn`, which can pause.
-
-    Attributes:
-        call: The module of the forward at which it waits, with the arguments.
-        region: The region or the eager parent at which it waits inside that forward.
-        assigned: Its view of the modules' attributes, where that may differ from another's.
-        put_off: Each makes one of its changes again, which the earlier ones must not see.
-    """
+    """One call of `loss_fn`, which can pause."""
 
     def __init__(self, compute_loss: Callable[[], Tensor]) -> None:
         self.progress = Progress.NEW
         self.loss: Any = None
-        self.call: Any = None
-        self.region: nn.Module | None = None
-        self.assigned: dict[Place, Any] = {}
+        self.call: Any = None  # the module and the arguments of the forward at which it waits
+        self.region: nn.Module | None = None  # the region or eager parent at which it waits there
+        self.assigned: dict[Place, Any] = {}  # its view of the modules' attributes that differ
         self.thread_state: Any = None
         self.context: ForwardContext | None = None
+        # Each function makes one of its changes again, which earlier micro-batches must not see.
         self.put_off: list[Callable[[], object]] = []
         # The states of torch's default generators and of the others. `None` is the script's stream.
         self.stream: Stream | None = None

@@ -76,9 +76,8 @@ class ModuleAttributes:
         found = {}
         for number in () if self._are_unchanged(numbers) else numbers:
             table, known = self._tables[number], self._known[number]
-            if len(table) != len(known) or not all(
-                map(operator.is_, table.values(), known.values())
-            ):
+            has_same_length = len(table) == len(known)
+            if not (has_same_length and all(map(operator.is_, table.values(), known.values()))):
                 for key in table.keys() | known.keys():
                     change = Change(known.get(key, _ABSENT), table.get(key, _ABSENT))
                     if not is_same(*change):
@@ -98,7 +97,8 @@ class ModuleAttributes:
 
     def swap_trainable(self, flags: list[bool] | None = None) -> list[bool]:
         """Return each parameter's `requires_grad`, and set those given in their place."""
-        found = self._requires_grad()
+        with _torch.without_torch_function():
+            found = [parameter.requires_grad for parameter in self._params]
         for parameter, now, flag in zip(self._params, found, flags or found, strict=True):
             if now != flag:
                 parameter.requires_grad_(flag)
@@ -124,10 +124,6 @@ class ModuleAttributes:
             return False
         values = (itertools.chain.from_iterable(filter(None, side)) for side in (now, before))
         return all(map(operator.is_, *values))
-
-    def _requires_grad(self) -> list[bool]:
-        with _torch.without_torch_function():
-            return [parameter.requires_grad for parameter in self._params]
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -177,10 +173,8 @@ class TensorWatch:
         for key, each in self._watched.items():
             if key in ignored:
                 continue
-            tensor = each.tensor
-            is_suspect = tensor.is_cpu or (
-                key not in (read or ()) and _torch.may_be_written(tensor)
-            )
+            tensor, is_read = each.tensor, key in (read or ())
+            is_suspect = tensor.is_cpu or (not is_read and _torch.may_be_written(tensor))
             if _torch.version(tensor) != each.version:
                 found.append(each)
             elif is_suspect and each.values is not None:
@@ -280,9 +274,8 @@ def is_same_stream(first: Stream, second: Stream) -> bool:
 
 
 def _as_bytes(stream: Stream) -> bytes:
-    return b"".join(
-        s.numpy().tobytes() if isinstance(s, Tensor) else pickle.dumps(s) for s in stream
-    )
+    parts = (s.numpy().tobytes() if isinstance(s, Tensor) else pickle.dumps(s) for s in stream)
+    return b"".join(parts)
 
 
 def _adapt(generator: Any) -> _Generator:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerograph import _torch
@@ -30,7 +31,7 @@ from zerograph.config import Config
 from zerograph.coordination.coordinator import Coordinator
 from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.requests import CollectiveRequest
-from zerograph.kernels.accumulate import accumulate
+from zerograph.kernels.accumulate import Pair, accumulate
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT
 from zerograph.sharding.layout import Layout, ParamSpec
 from zerograph.sharding.mesh import MeshDim
@@ -69,11 +70,7 @@ class Communicator:
     """
 
     def __init__(
-        self,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        config: Config,
-        coordinator: Coordinator,
+        self, group: ProcessGroup, device: torch.device, config: Config, coordinator: Coordinator
     ) -> None:
         self.coordinator = coordinator
         self.model = next(coordinator.model_ids)
@@ -107,22 +104,21 @@ class Communicator:
 
         The `contended` ones get a second group for their reductions, if that is safe on all ranks.
         """
+        group, coordinator, timeout = self.group, self.coordinator, self.timeout
         wanted = {mesh_dim for mesh_dim in mesh_dims if mesh_dim.size < self.size}
         if self._has_own_groups:
             # Here transfers take cores from the compute, and our groups' threads take fewer.
             wanted.add(MeshDim(self.size))
         for mesh_dim in sorted(wanted - self._leased.keys()):
-            lease = lease_group(self.group, mesh_dim, self.coordinator, self.timeout)
+            lease = lease_group(group, mesh_dim, coordinator, timeout)
             self._leased[mesh_dim] = lease, type(self.transport)(lease.group)
             self._order.add(lease.group)
         twice = sorted(set(contended) - self._for_reductions.keys())
         if twice and all(
-            self.coordinator.all_gather_object(launch_order.keeps_order(self.group, self.device))
+            coordinator.all_gather_object(launch_order.keeps_order(group, self.device))
         ):
             for mesh_dim in twice:
-                lease = lease_group(
-                    self.group, mesh_dim, self.coordinator, self.timeout, "reductions"
-                )
+                lease = lease_group(group, mesh_dim, coordinator, timeout, "reductions")
                 self._for_reductions[mesh_dim] = lease
                 self._warm_up(self.reducing_over(mesh_dim))
 
@@ -142,11 +138,7 @@ class Communicator:
         if mesh_dim not in self._meshes:
             lease = None if mesh_dim.size == self.size else self._leased[mesh_dim][0]
             group = self.group if lease is None else lease.group
-            mesh = self._meshes[mesh_dim] = DeviceMesh.from_group(group, self.device.type)
-            vars(mesh)[_OWN_MESH] = True
-            # DTensors, and torch's caches of their layouts, may outlive the model.
-            if lease is not None:
-                lease.keep_for(mesh)
+            self._meshes[mesh_dim] = _own(DeviceMesh.from_group(group, self.device.type), lease)
         return self._meshes[mesh_dim]
 
     def mesh_with(self, mesh_dim: MeshDim, other: DeviceMesh, ranks: Tensor) -> DeviceMesh:
@@ -156,16 +148,10 @@ class Communicator:
         groups = [outer.get_group(), *other.get_all_groups()]
         self.coordinator.peers.add(self, groups[1:])
         mesh = DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
-        vars(mesh)[_OWN_MESH] = True
-        weakref.finalize(mesh, lambda _: None, outer).atexit = False
-        return mesh
+        return _own(mesh, outer)
 
     def all_gather(
-        self,
-        what: str,
-        flats: Sequence[FlatBuffer],
-        own: Sequence[tuple[Tensor, Tensor]],
-        mesh_dim: MeshDim,
+        self, what: str, flats: Sequence[FlatBuffer], own: Sequence[Pair], mesh_dim: MeshDim
     ) -> Transfer:
         """Copy each `(destination, shard)` of `own`, then all-gather the rest of the buffers."""
         transfer = Transfer(f"gathering {what}", tensors=[flats, own], is_scheduled=True)
@@ -187,9 +173,8 @@ class Communicator:
         Only the last stage is left running. Ranks reach their waits in different orders, so a stage
         that started at a wait could find the other ranks in a negotiation.
         """
-        transfer = Transfer(
-            f"reducing the gradients of {what}", tensors=[stages, beside], is_scheduled=True
-        )
+        what = f"reducing the gradients of {what}"
+        transfer = Transfer(what, tensors=[stages, beside], is_scheduled=True)
         with self._on(self._reduce_stream), self._waiting(transfer):
             for stage in stages:
                 self._complete(transfer)
@@ -245,10 +230,8 @@ class Communicator:
 
     def _warm_up(self, transport: Transport) -> None:
         """NCCL connects and allocates at its first use, which would be at a backward's peak."""
-        flat = FlatBuffer(
-            torch.zeros(transport.size, dtype=torch.float32, device=self.device), 1, 0
-        )
-        stage = Scatter(transport, [flat], BufferPool(self.device))
+        zeros = torch.zeros(transport.size, dtype=torch.float32, device=self.device)
+        stage = Scatter(transport, [FlatBuffer(zeros, 1, 0)], BufferPool(self.device))
         self.wait(Transfer("connecting the group for reductions", stage.start(), [stage]))
 
     def _complete(self, transfer: Transfer) -> None:
@@ -280,6 +263,13 @@ class Communicator:
             yield
 
 
+def _own(mesh: DeviceMesh, holder: object) -> DeviceMesh:
+    """Mark a mesh as ours, and keep its group's holder alive: DTensors may outlive the model."""
+    vars(mesh)[_OWN_MESH] = True
+    weakref.finalize(mesh, lambda _: None, holder).atexit = False
+    return mesh
+
+
 def is_own_mesh(mesh: DeviceMesh) -> bool:
     """Whether `Init` or `compile` has made this mesh."""
     return _OWN_MESH in vars(mesh)
@@ -304,12 +294,6 @@ class ReductionPlan:
     """Builds the collectives that reduce one unit.
 
     They are a reduce-scatter or int4 all-to-alls, and then an all-reduce across replicas.
-
-    Attributes:
-        stages: The collectives of the sharded gradients, in order.
-        beside: The all-reduces of the gradients that are not sharded.
-        terms: For each parameter, the tensors that will add up to its shard of the sum.
-        scales: For each parameter, the factor that turns that sum into the mean.
     """
 
     def __init__(
@@ -320,14 +304,16 @@ class ReductionPlan:
         communicator: Communicator,
         pool: BufferPool,
     ) -> None:
-        self.stages: list[ReductionStage] = []
+        self.stages: list[ReductionStage] = []  # for the sharded gradients, in order
+        # For each parameter, the terms of its shard of the sum, and the factor to the mean.
         self.terms: dict[int, list[Tensor]] = {param: [] for param in gradients}
         self.scales = dict.fromkeys(gradients, 1 / communicator.size)
         self._unscaled = set(gradients)
         self._specs, self._unit = layout.specs, layout.units[request.unit]
-        self._communicator, self._pool = communicator, pool
+        self._communicator, self._traits, self._pool = communicator, communicator.traits, pool
         sharding = self._unit.sharding
         whole = {p: [g] for p, g in gradients.items() if not self._specs[p].sharded and g.numel()}
+        # The gradients that are not sharded are all-reduced beside the last stage.
         self.beside = self._all_reduce(sharding.data_parallel_group, whole, gradients)
         for stage in self.beside:
             stage.fill()
@@ -342,14 +328,14 @@ class ReductionPlan:
         if self._unscaled.isdisjoint(params):
             return 1
         self._unscaled.difference_update(params)
-        scale = self._communicator.traits.prescale(self._communicator.size)
+        scale = self._traits.prescale(self._communicator.size)
         self.scales.update((param, self.scales[param] / scale) for param in params)
         return scale
 
     def _all_reduce(
         self, mesh_dim: MeshDim, terms: Mapping[int, list[Tensor]], gradients: Mapping[int, Tensor]
     ) -> list[AllReduce]:
-        dtypes = {p: self._communicator.traits.dtype_summed(gradients[p].dtype) for p in terms}
+        dtypes = {p: self._traits.dtype_summed(gradients[p].dtype) for p in terms}
         stages = []
         for dtype in dict.fromkeys(dtypes.values()):
             params = [param for param in terms if dtypes[param] == dtype]
@@ -379,14 +365,11 @@ class ReductionPlan:
 
     def _flatten(self, gradients: Mapping[int, Tensor], scale: float) -> list[FlatBuffer]:
         """Flatten each gradient into rank order. Those that need a copy go into one buffer."""
-        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
+        size, specs = self._unit.sharding.shard_group.size, self._specs
         staged = {
-            param: (
-                (self._specs[param].chunk * size,),
-                traits.staged_dtype(self._specs[param], g.dtype),
-            )
+            param: ((specs[param].chunk * size,), self._traits.staged_dtype(specs[param], g.dtype))
             for param, g in gradients.items()
-            if traits.needs_staging(self._specs[param], g.dtype)
+            if self._traits.needs_staging(specs[param], g.dtype)
         }
         messages = dict(zip(staged, self._pool.empty_many(list(staged.values())), strict=True))
 
@@ -400,27 +383,23 @@ class ReductionPlan:
         accumulate(copies, scale, overwrite=True)
         if paddings:
             _torch.foreach_zero_(paddings)
-        return [
-            FlatBuffer(
-                messages.get(param, gradient).contiguous().view(-1), self._specs[param].chunk, param
-            )
-            for param, gradient in gradients.items()
-        ]
+        flats = {p: messages.get(p, g).contiguous().view(-1) for p, g in gradients.items()}
+        return [FlatBuffer(flat, specs[param].chunk, param) for param, flat in flats.items()]
 
     def _pack(self, gradients: Mapping[int, Tensor], scale: float) -> FlatBuffer:
         """Interleave small gradients in one message, so that each rank's rows are together."""
-        traits, size = self._communicator.traits, self._unit.sharding.shard_group.size
+        size = self._unit.sharding.shard_group.size
         chunk = sum(self._specs[param].chunk for param in gradients)
         # Small gradients that waited are wider than those that did not.
         common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
-        sources: Sequence[Tensor] = [
+        sources = [
             _in_rank_order(self._specs[param], g if g.dtype == common else g.to(common))
             for param, g in gradients.items()
         ]
         if scale != 1:
-            sources = _torch.foreach_mul(list(sources), scale)
-        message = self._pool.empty((size, chunk), traits.dtype_sent(common))
-        _torch.chunk_cat(list(sources), 0, size, out=message)
+            sources = list(_torch.foreach_mul(sources, scale))
+        message = self._pool.empty((size, chunk), self._traits.dtype_sent(common))
+        _torch.chunk_cat(sources, 0, size, out=message)
         return FlatBuffer(message.view(-1), chunk, next(iter(gradients)))
 
     def _quantized(self, gradients: Mapping[int, Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +20,13 @@ from zerograph.sharding.mesh import MeshDim
 
 
 class Sharder:
-    """Converts between one model's whole tensors and their shards.
-
-    Attributes:
-        communicator: The data-parallel group's communicator.
-        all_ranks: The communicator of all ranks with a part of the model. Without tensor or expert
-            parallelism it is the same.
-    """
+    """Converts between one model's whole tensors and their shards."""
 
     def __init__(
         self, communicator: Communicator, config: Config, all_ranks: Communicator | None = None
     ) -> None:
-        self.communicator = communicator
-        self.all_ranks = all_ranks or communicator
+        self.communicator = communicator  # of the data-parallel group
+        self.all_ranks = all_ranks or communicator  # with the tensor- and expert-parallel ranks
         self.config = config
         self._meshes: dict[tuple[MeshDim, DeviceMesh], DeviceMesh] = {}
 
@@ -46,15 +40,13 @@ class Sharder:
             if key not in self._meshes:
                 own = other.mesh.tolist(), list(other.get_coordinate() or ())
                 found = communicator.coordinator.all_gather_object(own)
-                rows, places = zip(
-                    *(found[r] for r in mesh_dim.members(communicator.rank)), strict=True
-                )
-                if any(place != own[1] for place in places):
+                members = [found[rank] for rank in mesh_dim.members(communicator.rank)]
+                if any(place != own[1] for _, place in members):
                     raise ConfigError(
                         f"The ranks of 'process_group' hold different parts of '{spec.name}'. Take "
                         "the group from the same DeviceMesh as the parameter's plan."
                     )
-                ranks = torch.tensor(rows, device="cpu")
+                ranks = torch.tensor([row for row, _ in members], device="cpu")
                 self._meshes[key] = communicator.mesh_with(mesh_dim, other, ranks)
 
     def shard(self, parameter: nn.Parameter, spec: ParamSpec, narrow: bool = True) -> nn.Parameter:
@@ -75,9 +67,8 @@ class Sharder:
             local = _torch.local_tensor(parameter).to(self.communicator.device, dtype)
             _torch.replace_data(parameter, self.wrap(local.contiguous(), spec))
         else:
-            _torch.replace_data(
-                parameter, self.distribute(self._first(parameter, spec, dtype), spec)
-            )
+            data = self.distribute(self._first(parameter, spec, dtype), spec)
+            _torch.replace_data(parameter, data)
         if spec.grad_dtype != spec.master_dtype:
             sharded.grad_dtype = dtype = spec.grad_dtype
         if gradient is not None:
@@ -117,9 +108,8 @@ class Sharder:
         mesh, like = self._mesh_of(spec), torch.empty(spec.full_shape, device="meta")
         device = self.communicator.device
         on_device = local if local.device == device else _torch.stand_in(local, device)
-        result = DTensor.from_local(
-            on_device, mesh, _placements(spec), shape=like.shape, stride=like.stride()
-        )
+        placements, strides = _placements(spec), like.stride()
+        result = DTensor.from_local(on_device, mesh, placements, shape=like.shape, stride=strides)
         _torch.replace_local(result, local)
         return result
 
@@ -132,11 +122,9 @@ class Sharder:
 
     def widen(self, parameter: nn.Parameter, spec: ParamSpec) -> None:
         """Give an fp32 master to a parameter that was frozen in 16 bits."""
-        dtype = spec.master_dtype
-        if parameter.dtype != dtype:
-            data = files.resident(_torch.local_tensor(parameter)).to(
-                self.communicator.device, dtype
-            )
+        if parameter.dtype != spec.master_dtype:
+            local = files.resident(_torch.local_tensor(parameter))
+            data = local.to(self.communicator.device, spec.master_dtype)
             sharded = isinstance(parameter, DTensor)
             _torch.replace_data(parameter, self.wrap(data, spec) if sharded else data)
 
@@ -225,15 +213,12 @@ def require_own_shard(name: str, tensor: DTensor, parameter: DTensor) -> None:
     """Raise for a shard that another rank has saved."""
     saved, own = tensor.device_mesh.get_coordinate(), parameter.device_mesh.get_coordinate()
     if saved and own and list(saved) != list(own) and not tensor.placements[0].is_replicate():
+        theirs, ours = (".".join(map(str, coordinate)) for coordinate in (saved, own))
         raise CheckpointError(
-            f"The tensor for '{name}' is shard {_named(saved)}, which another rank saved, and this "
-            f"rank holds shard {_named(own)}. Let each rank load its own file, or save with "
+            f"The tensor for '{name}' is shard {theirs}, which another rank saved, and this "
+            f"rank holds shard {ours}. Let each rank load its own file, or save with "
             "zerograph.save or zerograph.full_state_dict, which cover all shards."
         )
-
-
-def _named(coordinate: Iterable[int]) -> str:
-    return ".".join(map(str, coordinate))
 
 
 def _placements(spec: ParamSpec) -> list[Placement]:
@@ -249,5 +234,4 @@ def _plain(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     # `Init` may have left the rows on the host.
-    on_mesh: Any = tensor.to(tensor.device_mesh.device_type)
-    return on_mesh.full_tensor()  # type: ignore[no-any-return]
+    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from zerograph import _torch
 from zerograph.coordination import process_groups
-from zerograph.coordination.control_channel import hang_up
 from zerograph.coordination.coordinator import Coordinator
 from zerograph.coordination.process_groups import backend_of
+from zerograph.coordination.tree import hang_up
 from zerograph.coordination.watchdog import LONGEST_COMPILE, Watchdog
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import MeshDim
@@ -43,10 +43,6 @@ class Lease:
         rank, size = self.group.rank(), self.group.size()
         hang_up(self.group, [peer for peer in range(size) if peer != rank])
 
-    def keep_for(self, user: object) -> None:
-        """Keep the group for as long as this object lives."""
-        weakref.finalize(user, lambda _: None, self).atexit = False
-
 
 leases: weakref.WeakValueDictionary[_Key, Lease] = weakref.WeakValueDictionary()
 # Destroying an NCCL group waits for its other ranks, and each collects garbage at its own time.
@@ -65,9 +61,8 @@ def lease_group(
     key = dist.get_backend_config(parent), members, purpose
     lease = leases.get(key)
     # The garbage collector may have come by on some ranks only.
-    names = coordinator.all_gather_object(
-        lease.group.group_name if lease and lease.is_sound() else None
-    )
+    known = lease.group.group_name if lease and lease.is_sound() else None
+    names = coordinator.all_gather_object(known)
     pairs = ({names[rank] for rank in mesh_dim.members(own)} for own in range(len(names)))
     if lease is None or None in names or any(len(found) > 1 for found in pairs):
         token = coordinator.all_gather_object(uuid.uuid4().hex if parent.rank() == 0 else None)[0]

@@ -56,15 +56,8 @@ class Transport:
 
     def all_gather(self, flats: Sequence[FlatBuffer]) -> list[Any]:
         """Fill in the other ranks' pieces, and return the works to wait for."""
-        return [
-            _torch.all_gather_single(
-                flat.data.view(torch.uint8),
-                flat.piece(self.rank).view(torch.uint8),
-                self.group,
-                async_op=True,
-            )
-            for flat in flats
-        ]
+        pairs = zip(*self._as_bytes(flats), strict=True)
+        return [_torch.all_gather_single(*pair, self.group, async_op=True) for pair in pairs]
 
     def inboxes(self, flats: Sequence[FlatBuffer], pool: BufferPool) -> list[Tensor]:
         """Allocate, for each buffer, the rows that its reduction receives."""
@@ -85,6 +78,11 @@ class Transport:
     def all_to_all(self, out: Tensor, into: Tensor, tag: int) -> list[Any]:
         """Send each rank its row."""
         return [dist.all_to_all_single(into, out, group=self.group, async_op=True)]
+
+    def _as_bytes(self, flats: Sequence[FlatBuffer]) -> tuple[list[Tensor], list[Tensor]]:
+        """View the buffers, and this rank's pieces of them, in a dtype that any backend takes."""
+        wholes = [flat.data.view(torch.uint8) for flat in flats]
+        return wholes, [flat.piece(self.rank).view(torch.uint8) for flat in flats]
 
 
 class Pairwise(Transport):
@@ -142,9 +140,7 @@ class Coalesced(Transport):
     traits = NCCL
 
     def all_gather(self, flats: Sequence[FlatBuffer]) -> list[Any]:
-        wholes = [flat.data.view(torch.uint8) for flat in flats]
-        pieces = [flat.piece(self.rank).view(torch.uint8) for flat in flats]
-        return [_torch.all_gather_coalesced(self.group, wholes, pieces)]
+        return [_torch.all_gather_coalesced(self.group, *self._as_bytes(flats))]
 
     def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
         works = []
@@ -163,12 +159,10 @@ def choose_transport(group: dist.ProcessGroup, device: torch.device) -> Transpor
 
 def packets_in(message: Tensor, quantization: QuantizationFormat) -> Packets:
     """View a quantized message. Each row has the codes of all its blocks, and then their scales."""
-    width = quantization.block * quantization.bits // 8
+    bits, width = quantization.bits, quantization.block * quantization.bits // 8
     blocks = message.shape[-1] // (width + 4)
     codes, scales = message.split([blocks * width, blocks * 4], dim=-1)
-    return Packets(
-        codes.unflatten(-1, (blocks, width)), scales.view(torch.float32), quantization.bits
-    )
+    return Packets(codes.unflatten(-1, (blocks, width)), scales.view(torch.float32), bits)
 
 
 def packets_by_parameter(
@@ -184,8 +178,7 @@ def packets_by_parameter(
 class ReductionStage(ABC):
     """One collective of a reduction.
 
-    It allocates its buffers as it is built, on the compute stream, and starts on the reduction
-    stream.
+    It allocates as it is built, on the compute stream, and starts on the reduction stream.
     """
 
     sent_bytes: int
@@ -205,9 +198,8 @@ class Scatter(ReductionStage):
         self._transport, self._flats = transport, flats
         self._inboxes = transport.inboxes(flats, pool)
         self.terms = list(map(transport.terms, flats, self._inboxes))
-        self.sent_bytes = sum(
-            p.data.nbytes - p.length(transport.rank) * p.data.itemsize for p in flats
-        )
+        kept = sum(flat.length(transport.rank) * flat.data.itemsize for flat in flats)
+        self.sent_bytes = sum(flat.data.nbytes for flat in flats) - kept
 
     def start(self) -> list[Any]:
         return self._transport.reduce_scatter(self._flats, self._inboxes)
@@ -248,10 +240,7 @@ class QuantizedHop(ReductionStage):
     """An all-to-all of int4 blocks, which the receiver adds up in fp32.
 
     It starts with a row for each of `rows` ranks, and ends with the sums of those rows whose
-    numbers are this rank's place in the hop, modulo the hop's size.
-
-    Attributes:
-        sums: The summed rows, as the input of a next hop.
+    numbers are this rank's place in the hop, modulo the hop's size. A next hop starts from `sums`.
     """
 
     def __init__(

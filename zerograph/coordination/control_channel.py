@@ -6,7 +6,6 @@ about log2(N) sockets.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import pickle
@@ -17,7 +16,6 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from zerograph import _torch
@@ -27,9 +25,6 @@ from zerograph.coordination.tree import Tree
 from zerograph.coordination.watchdog import Watchdog
 from zerograph.errors import RankMismatchError
 
-# Nobody sends with this tag.
-_UNUSED_TAG = 720720
-_NEVER_FILLED = torch.empty(1, device="cpu")
 # How long a rank whose transfer has failed waits for a dead rank's neighbours to post its name.
 _NAMING_SECONDS = 12
 
@@ -43,15 +38,14 @@ class ControlChannel:
     def __init__(
         self, group: dist.ProcessGroup, timeout: float, follows_script: bool = True
     ) -> None:
-        ranks = dist.get_process_group_ranks(group)
         self._rank, self._size, self._global_rank = group.rank(), group.size(), dist.get_rank()
         store = _check_in(group, timeout)
         interface = choose_interface(backend_of(group, "cuda") == "nccl")
         patience = timedelta(seconds=max(timeout, 30))
         try:
             with process_groups.as_batch():
-                self._gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
-            self._tree = Tree(self._gloo)
+                gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
+            self._tree = Tree(gloo)
             self._tree.connect()
         except RuntimeError as error:
             raise RankMismatchError(
@@ -59,9 +53,8 @@ class ControlChannel:
                 "the others over gloo. Set GLOO_SOCKET_IFNAME to the network interface that the "
                 "nodes share."
             ) from error
-        close = functools.partial(hang_up, self._gloo, self._tree.peers)
-        departed = functools.partial(departed_among, self._gloo, self._tree.peers)
-        self.watchdog = Watchdog(store, self._rank, ranks, timeout, close, departed, follows_script)
+        ranks = dist.get_process_group_ranks(group)
+        self.watchdog = Watchdog(store, ranks, self._tree, timeout, follows_script)
         weakref.finalize(self, self.watchdog.stop)
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
@@ -127,33 +120,11 @@ class ControlChannel:
         return failure
 
 
-def departed_among(gloo: Any, peers: Sequence[int]) -> list[int]:
-    """The peers whose connections are closed."""
-    departed = []
-    for peer in peers:
-        try:
-            gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG)
-        except RuntimeError:
-            departed.append(peer)
-    return sorted(departed)
-
-
 def _unite(first: bytes, second: bytes) -> bytes:
     holders = pickle.loads(first)
     for data, bits in pickle.loads(second).items():
         holders[data] = holders.get(data, 0) | bits
     return pickle.dumps(holders)
-
-
-def hang_up(gloo: Any, peers: Sequence[int]) -> None:
-    """Close all connections, which ends the waits on them at both ends. A timeout does that.
-
-    A neighbour whose wait ends hangs up in turn.
-    """
-    for peer in peers:
-        with contextlib.suppress(RuntimeError):
-            never = gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG)
-            never.wait(timedelta(milliseconds=1))
 
 
 def _check_in(group: dist.ProcessGroup, timeout: float) -> dist.Store:
@@ -192,10 +163,8 @@ def choose_interface(on_nccl: bool) -> str | None:
     if not on_nccl:
         return None
     asked, usable = os.environ.get("NCCL_SOCKET_IFNAME"), _usable_interfaces()
-    found = (
-        name for rule in ([asked] if asked else _NCCL_DEFAULTS) for name in _match(rule, usable)
-    )
-    return next(found, None)
+    rules = [asked] if asked else _NCCL_DEFAULTS
+    return next((name for rule in rules for name in _match(rule, usable)), None)
 
 
 def _match(rule: str, names: Sequence[str]) -> list[str]:

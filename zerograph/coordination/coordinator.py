@@ -83,31 +83,22 @@ class Participant(Protocol):
 
 
 class Coordinator:
-    """This rank's side of the negotiations in one process group, for all models in that group.
-
-    Attributes:
-        ranks: The group's members, by their global ranks.
-        channel: The connection to the other ranks, or `None` if there are none.
-        peers: The ranks with which this one splits a model by tensor or expert parallelism.
-        edit_logs: Each model's log. See [Note: edits that differ by rank] in edits.py.
-        uses: The model whose weights this rank's phase uses, if any.
-        shadowed: How many collectives this rank has joined without needing them.
-        withdrawn: How many of the shadowed collectives it had announced itself.
-        disagreed: Whether the latest negotiation raised, which it does on all ranks.
-    """
+    """This rank's side of the negotiations in one process group, for all models in that group."""
 
     def __init__(self, ranks: Sequence[int], channel: ControlChannel | None) -> None:
-        self.ranks = ranks
-        self.channel = channel
+        self.ranks = ranks  # the group's members, by their global ranks
+        self.channel = channel  # `None` if there are no other ranks
         self.peers = ModelParallelPeers()
         self.model_ids = itertools.count()
-        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.models = weakref.WeakValueDictionary[int, Any]()
+        # See [Note: edits that differ by rank] in edits.py.
+        self.edit_logs = weakref.WeakValueDictionary[int, EditLog]()
         self.phase: Phase | None = None
-        self.doing = ""
-        self.edit_logs: weakref.WeakValueDictionary[int, EditLog] = weakref.WeakValueDictionary()
-        self.uses: int | None = None
-        self.shadowed = self.withdrawn = 0
-        self.disagreed = False
+        self.doing = ""  # what error messages call the phase
+        self.uses: int | None = None  # the model whose weights the phase uses
+        self.shadowed = 0  # how many collectives this rank has joined without needing them
+        self.withdrawn = 0  # how many of those it had announced itself
+        self.disagreed = False  # whether the latest negotiation raised, which it does on all ranks
         self._pending: deque[CollectiveRequest] = deque()
         self._agreed_order: deque[CollectiveRequest] = deque()
         self._pinned: dict[int, Participant] = {}
@@ -169,15 +160,14 @@ class Coordinator:
         if request not in self._pending:
             self.announce([request])
         while self._pending[0] != request:
-            self._skip()
-        while True:
-            while self._agreed_order:
-                first = self._agreed_order.popleft()
-                if first.key == request.key:
-                    self._pending.popleft()
-                    return first
-                self._shadow(first)
+            # This rank has skipped a request, which it must shadow if that is agreed already.
+            if skipped := self._shadow_up_to(self._pending.popleft()):
+                self._shadow(skipped)
+                self.withdrawn += 1
+        while (merged := self._shadow_up_to(request)) is None:
             self._negotiate()
+        self._pending.popleft()
+        return merged
 
     def foreign_requests(self, model: int) -> int:
         """Count this rank's barriers and requests, except this model's gathers and reductions."""
@@ -243,7 +233,9 @@ class Coordinator:
         decision = decide(distinct)
         self.disagreed = False
         if decision is None:
-            raise self._mismatch(statuses)
+            dropped = self._break_off(statuses)
+            places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
+            raise RankMismatchError(desync.out_of_step(self.ranks, statuses, places, dropped))
         if len(distinct) == 1:
             for model, _ in edits:
                 logs[model].settle()
@@ -263,15 +255,13 @@ class Coordinator:
                 interrupts.raise_together()
         return not decision.agreed_order
 
-    def _skip(self) -> None:
-        """Cancel the first pending request. If it is agreed, shadow up to and including it."""
-        skipped = self._pending.popleft()
+    def _shadow_up_to(self, request: CollectiveRequest) -> CollectiveRequest | None:
+        """Shadow the agreed order until this request's collective, and return that if it comes."""
         while self._agreed_order:
-            first = self._agreed_order.popleft()
+            if (first := self._agreed_order.popleft()).key == request.key:
+                return first
             self._shadow(first)
-            if first.key == skipped.key:
-                self.withdrawn += 1
-                return
+        return None
 
     def _shadow(self, request: CollectiveRequest) -> None:
         self.shadowed += 1
@@ -317,11 +307,6 @@ class Coordinator:
             for member in list(self.models.values()):
                 member.drop_gradients()
         return dropped
-
-    def _mismatch(self, statuses: Sequence[RankStatus]) -> RankMismatchError:
-        dropped = self._break_off(statuses)
-        places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
-        return RankMismatchError(desync.out_of_step(self.ranks, statuses, places, dropped))
 
 
 @contextlib.contextmanager

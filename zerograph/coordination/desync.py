@@ -54,12 +54,9 @@ def out_of_step(
             f"{differing.get(key, 'missing')} on rank {rank}, in {first.doing}. "
             "Make it the same on every rank."
         )
-    wanted = {
-        request.model: rank
-        for rank, status in zip(ranks, statuses, strict=True)
-        for request in status.pending
-    }
-    for rank, status in zip(ranks, statuses, strict=True):
+    by_rank = dict(zip(ranks, statuses, strict=True))
+    wanted = {request.model: rank for rank in ranks for request in by_rank[rank].pending}
+    for rank, status in by_rank.items():
         for model in wanted.keys() - status.models:
             return (
                 f"The model that rank {wanted[model]} runs is one that rank {rank} has dropped, "
@@ -150,18 +147,9 @@ def departed(
         other: _fate(last) if last and last.state == "exited" else "has exited or died"
         for other, last in gone.items()
     }
-    hint = ""
-    if store_is_gone:
-        hint = " The group's store is gone too, so its host, usually rank 0, was the first."
+    hint = " The group's store is gone too, so its host, usually rank 0, was the first."
+    hint = hint if store_is_gone else ""
     return f"While rank {rank} waited in {what}, {_sides(fates)}.{hint} See its log. {_JOIN}"
-
-
-def unreachable(name: str, rank: int) -> str:
-    """Build the message for a gradient that autograd has no way to return on this rank."""
-    return (
-        f"On another rank, autograd.grad asks for the gradient of '{name}', which the loss of "
-        f"rank {rank} does not reach, so its shard would be lost. Use backward(inputs=...)."
-    )
 
 
 def _fate(heartbeat: Heartbeat) -> str:
@@ -174,9 +162,7 @@ def _sides(texts: Mapping[int, str]) -> str:
     for rank, text in texts.items():
         parties[text].append(rank)
     ordered = sorted(parties.items(), key=lambda party: len(party[1]))
-    clauses = [
-        f"{'each of ' if len(ranks) > 1 else ''}{listed(ranks)} {text}" for text, ranks in ordered
-    ]
+    clauses = [f"{'each of ' * (len(ranks) > 1)}{listed(ranks)} {text}" for text, ranks in ordered]
     if len(clauses) > _MOST_NAMED:
         clauses[_MOST_NAMED - 1 : -1] = ["..."]
     return "; ".join(clauses)

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
@@ -30,37 +31,28 @@ def group_state_of(group: dist.ProcessGroup, timeout: float) -> "GroupState":
     return known
 
 
+@dataclass
 class _Backward:
     """One run of autograd, through any number of models."""
 
-    def __init__(
-        self,
-        finish: Callable[[], None],
-        on_failure: Callable[[object], None],
-        nested: bool,
-        coordinator: Coordinator,
-    ) -> None:
-        # Autograd holds the callback while a backward lives, so this reference dies if one fails.
-        self.finish: Callable[[], object] = weakref.ref(finish, on_failure)
-        self.nested = nested
-        self.shadowed, self.withdrawn = coordinator.shadowed, coordinator.withdrawn
-        self.entered: list[int] = []
+    # A weak reference to the final callback, which autograd drops if the backward fails.
+    finish: Callable[[], object]
+    nested: bool  # whether it runs inside a forward
+    shadowed: int  # the coordinator's counts as it began
+    withdrawn: int
+    entered: set[int] = field(default_factory=set)  # the models that it has reached
 
 
 class GroupState:
     """What the models of one process group share.
 
     One rank may run one model while another rank runs another, so all models have one coordinator.
-
-    Attributes:
-        weight: The factor on this rank's gradients, which `zerograph.join` sets.
-        forwards: How many forwards have begun, in any of the models.
     """
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.coordinator = coordinator
-        self.weight = 1.0
-        self.forwards = 0
+        self.weight = 1.0  # the factor on this rank's gradients, which `zerograph.join` sets
+        self.forwards = 0  # how many have begun, in any of the models
         self._backward: _Backward | None = None
 
     @property
@@ -128,20 +120,17 @@ class GroupState:
 
     def enter_backward(self, model_id: int, timeout: float) -> bool:
         """Record that a backward has reached a model, and return whether this is the first time."""
-        nested = self.busy
+        nested, coordinator = self.busy, self.coordinator
         if self._backward is None:
-
-            def finish() -> None:
-                self._end_backward()
-
-            self._backward = _Backward(finish, self._on_failure, nested, self.coordinator)
+            finish = self._end_backward  # a new bound method, which only autograd will hold
+            alive = weakref.ref(finish, self._on_failure)
+            self._backward = _Backward(alive, nested, coordinator.shadowed, coordinator.withdrawn)
             _torch.after_backward(finish)
             if not nested:
-                self.coordinator.begin(Phase.BACKWARD, "a backward", timeout)
-        if model_id in self._backward.entered:
-            return False
-        self._backward.entered.append(model_id)
-        return True
+                coordinator.begin(Phase.BACKWARD, "a backward", timeout)
+        is_first = model_id not in self._backward.entered
+        self._backward.entered.add(model_id)
+        return is_first
 
     def _end_backward(self) -> None:
         coordinator, backward = self.coordinator, self._backward
@@ -166,9 +155,8 @@ class GroupState:
 
     def _drop_zero_filled(self, backward: _Backward) -> None:
         """A reduction that all ranks announced and none needed must leave no gradient behind."""
-        coordinator = self.coordinator
-        coordinator.withdraw()
-        if coordinator.withdrawn > backward.withdrawn:
+        self.coordinator.withdraw()
+        if self.coordinator.withdrawn > backward.withdrawn:
             for model in self._models():
                 model.drop_zero_filled()
 

@@ -22,15 +22,11 @@ _logger = logging.getLogger("zerograph")
 
 
 class _Interrupts:
-    """This process's delayed interrupt.
-
-    Attributes:
-        is_pending: Whether a SIGINT has come and not been raised yet.
-        raised_alone: Whether this rank has raised one that the others may not know of.
-    """
+    """This process's delayed interrupt."""
 
     def __init__(self) -> None:
-        self.is_pending = self.raised_alone = False
+        self.is_pending = False  # whether a SIGINT has come and not been raised yet
+        self.raised_alone = False  # whether this rank has raised one, unknown to the others
         self._holds = 0
         self._coordinator: Callable[[], Any] = lambda: None
         self._last_active = self._raised_for_others = -_IDLE_SECONDS
@@ -54,7 +50,7 @@ class _Interrupts:
         return self.is_pending and not self._holds
 
     def hold(self, is_stepping: bool) -> None:
-        """Say whether an optimizer's step is running, whose hooks are no block."""
+        """Say whether an optimizer's step is running, whose hooks cannot use `held`."""
         self._is_stepping = is_stepping
         self.note_activity()
 

@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from zerograph import _torch
 from zerograph.coordination import desync
-from zerograph.coordination.control_channel import departed_among, hang_up
 from zerograph.coordination.process_groups import backend_of
+from zerograph.coordination.tree import departed_among, hang_up
 from zerograph.errors import RankMismatchError
 
 _LOST_CONNECTION = re.compile("by peer|broken pipe", re.IGNORECASE)
@@ -30,11 +30,7 @@ _logger = logging.getLogger("zerograph")
 
 
 class _Group:
-    """What this rank knows of the failures in one of a plan's groups.
-
-    Attributes:
-        failure: The error message, once the group's ranks are known to be out of step.
-    """
+    """What this rank knows of the failures in one of a plan's groups."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)
@@ -44,7 +40,7 @@ class _Group:
         self._is_gloo = backend_of(group, "cpu") == "gloo"
         self._count = 0  # how often this rank has failed
         self._comparing: threading.Thread | None = None
-        self.failure: str | None = None
+        self.failure: str | None = None  # the error message, once the ranks are out of step
 
     def post(self, text: str, timeout: float) -> None:
         """Post that this rank has raised, and have a thread wait for the peers to do the same."""
@@ -81,10 +77,8 @@ class _Group:
             if (waited := time.monotonic() - start) > timeout:
                 break
             time.sleep(min(0.5, 0.005 + waited / 10))
-        if [count for count, _ in notices.values()] == [issued] * len(self._ranks):
-            return
-        notices[self._rank] = issued, text
-        self._fail(_first_of(notices))
+        if [count for count, _ in notices.values()] != [issued] * len(self._ranks):
+            self._fail(_first_of(notices | {self._rank: (issued, text)}))
 
     def _notices(self, count: int) -> dict[int, tuple[int, str]]:
         notices = {}
@@ -122,8 +116,7 @@ class ModelParallelPeers:
     """The groups of tensor or expert parallelism that the models of one process group use."""
 
     def __init__(self) -> None:
-        self._of_model: weakref.WeakKeyDictionary[object, list[_Group]]
-        self._of_model = weakref.WeakKeyDictionary()
+        self._of_model = weakref.WeakKeyDictionary[object, list[_Group]]()
         self._has_raised, self._timeout = False, 0.0
 
     def add(self, owner: object, groups: Iterable[dist.ProcessGroup]) -> None:

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -72,9 +73,8 @@ def join_group(
         missing = [name for name in _TORCHRUN_VARIABLES if name not in os.environ]
         # Without a device, that NCCL takes the GPU with the rank's number, and not the current one.
         binds = "nccl" in backend and device.type == "cuda" and _torch.nccl_binds_at_start()
-        start = functools.partial(
-            dist.init_process_group, backend, device_id=device if binds else None
-        )
+        bound = device if binds else None
+        start = functools.partial(dist.init_process_group, backend, device_id=bound)
         if not missing:
             start(timeout=timedelta(seconds=timeout))
         elif os.environ.get("WORLD_SIZE", "1") == "1":
@@ -85,9 +85,7 @@ def join_group(
             )
         # Finalizers run newest first at exit, so the models' come before this one.
         weakref.finalize(dist, _leave, device)
-    group = group or dist.group.WORLD
-    assert group is not None
-    return group
+    return group or cast(dist.ProcessGroup, dist.group.WORLD)
 
 
 def node_size_in(group: dist.ProcessGroup) -> int | None:

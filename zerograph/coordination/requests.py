@@ -7,7 +7,7 @@ communicates or holds a tensor. See [Note: negotiation between ranks] in coordin
 import enum
 import functools
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -123,8 +123,7 @@ def must_stop(statuses: Collection[RankStatus]) -> bool:
     """Whether the ranks that end a forward now raise an interrupt, with none left training."""
     phase = min(status.phase for status in statuses)
     others = [status for status in statuses if status.phase != phase]
-    has_stopped = any(status.is_interrupted for status in others)
-    return has_stopped or not others
+    return not others or any(status.is_interrupted for status in others)
 
 
 def decide(statuses: Collection[RankStatus]) -> Decision | None:
@@ -176,12 +175,9 @@ def merge(
         matching = [queue for queue in queues if queue[0].key == first.key]
         alike = [queue.popleft() for queue in matching]
         to_come.subtract(queue[0].key for queue in matching if queue)
-        params, postponed = _union(e.params for e in alike), _union(e.postponed for e in alike)
+        params = tuple(sorted({param for request in alike for param in request.params}))
+        postponed = tuple(sorted({param for request in alike for param in request.postponed}))
         # "hpz" sorts first. If one rank has secondary shards, all have.
         algorithm = min(request.algorithm for request in alike)
         agreed_order.append(first._replace(params=params, postponed=postponed, algorithm=algorithm))
     return tuple(agreed_order)
-
-
-def _union(groups: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
-    return tuple(sorted(set().union(*groups)))

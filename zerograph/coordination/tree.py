@@ -1,10 +1,11 @@
-"""An all-reduce of byte strings over a binomial tree.
+"""An all-reduce of byte strings over a binomial tree, and the closing of gloo's connections.
 
 It takes 2(N - 1) messages and under 2 log2(N) hops. gloo's own goes round a ring, in 2(N - 1)
 hops, and on a thread whose wait cannot be ended from outside.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,9 @@ from torch import Tensor
 # The watchdog keeps the timeout, since it can tell a rank that is absent from one that compiles.
 _FOREVER = timedelta(days=365)
 _HEADER = 4
+# Nobody sends with this tag.
+_UNUSED_TAG = 720720
+_NEVER_FILLED = torch.empty(1, device="cpu")
 
 
 def neighbours(rank: int, size: int) -> tuple[int, list[int]]:
@@ -28,7 +32,7 @@ class Tree:
     """One rank's place in the tree over a gloo group of two or more."""
 
     def __init__(self, gloo: Any) -> None:
-        self._gloo = gloo
+        self.gloo = gloo
         rank, size = gloo.rank(), gloo.size()
         self._parent, self._children = neighbours(rank, size)
         self._is_root = neighbours(self._parent, size)[0] == rank
@@ -37,8 +41,8 @@ class Tree:
     def connect(self) -> None:
         """Open the connections, from the leaves up. Both ends must ask for each."""
         for peer in self.peers:
-            sending = self._gloo.send([_tensor(bytearray(1))], peer, 0)
-            self._gloo.recv([_tensor(bytearray(1))], peer, 0).wait()
+            sending = self.gloo.send([_tensor(bytearray(1))], peer, 0)
+            self.gloo.recv([_tensor(bytearray(1))], peer, 0).wait()
             sending.wait()
 
     def all_reduce(
@@ -59,21 +63,42 @@ class Tree:
     def _send(self, peer: int, data: bytes, usual: int) -> list[Any]:
         first = len(data).to_bytes(_HEADER, "little") + data[:usual].ljust(usual, b"\0")
         messages = filter(None, (first, data[usual:]))
-        return [self._gloo.send([_tensor(bytearray(message))], peer, 0) for message in messages]
+        return [self.gloo.send([_tensor(bytearray(message))], peer, 0) for message in messages]
 
     def _start_receiving(self, peer: int, usual: int) -> Callable[[], bytes]:
         """Start receiving, and return the function that waits for the data."""
         first = bytearray(_HEADER + usual)
-        work = self._gloo.recv([_tensor(first)], peer, 0)
+        work = self.gloo.recv([_tensor(first)], peer, 0)
 
         def receive() -> bytes:
             work.wait(_FOREVER)
             length = int.from_bytes(first[:_HEADER], "little")
             if rest := bytearray(max(0, length - usual)):
-                self._gloo.recv([_tensor(rest)], peer, 0).wait(_FOREVER)
+                self.gloo.recv([_tensor(rest)], peer, 0).wait(_FOREVER)
             return bytes(first[_HEADER : _HEADER + length] + rest)
 
         return receive
+
+
+def departed_among(gloo: Any, peers: Sequence[int]) -> list[int]:
+    """List the peers whose connections are closed."""
+    departed = []
+    for peer in peers:
+        try:
+            gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG)
+        except RuntimeError:
+            departed.append(peer)
+    return sorted(departed)
+
+
+def hang_up(gloo: Any, peers: Sequence[int]) -> None:
+    """Close all connections, which ends the waits on them at both ends. A timeout does that.
+
+    A neighbour whose wait ends hangs up in turn.
+    """
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([_NEVER_FILLED], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _tensor(buffer: bytearray) -> Tensor:

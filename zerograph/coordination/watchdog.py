@@ -22,6 +22,7 @@ import torch.distributed as dist
 from zerograph import _torch
 from zerograph.coordination import desync
 from zerograph.coordination.desync import Heartbeat
+from zerograph.coordination.tree import Tree, departed_among, hang_up
 
 T = TypeVar("T")
 
@@ -33,42 +34,25 @@ _LONGEST_PAUSE = 1
 
 
 class Watchdog:
-    """Watches the waits on one control channel.
+    """Watches the waits on one control channel, and closes its `tree` to end them.
 
-    Args:
-        hang_up: Closes the channel's connections.
-        departed: Lists the neighbours that have closed theirs.
-        follows_script: Whether the main thread uses the channel. If not, nothing is posted between
-            waits.
-
-    Attributes:
-        exchanges: How many exchanges this rank has completed. An older heartbeat is out of date.
-        wait: What this rank is waiting for, and since when.
-        interrupt: Ends that wait, if it is on another group than the channel's.
-        latest: What this rank last began to do with a model.
-        failure: The error message, once the channel is closed.
+    Unless it `follows_script`, the main thread is not the channel's user, and nothing is posted
+    between waits.
     """
 
     def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        ranks: Sequence[int],
-        timeout: float,
-        hang_up: Callable[[], None],
-        departed: Callable[[], list[int]],
-        follows_script: bool,
+        self, store: dist.Store, ranks: list[int], tree: Tree, timeout: float, follows_script: bool
     ) -> None:
         self.timeout = timeout
-        self.exchanges = 0
-        self.wait: tuple[str, float] | None = None
-        self.interrupt: Callable[[], None] | None = None
-        self.latest = "zerograph.compile"
-        self.failure: str | None = None
+        self.exchanges = 0  # how many this rank has completed. An older heartbeat is out of date.
+        self.wait: tuple[str, float] | None = None  # what this rank waits for, and since when
+        self.interrupt: Callable[[], None] | None = None  # ends a wait on another group
+        self.latest = "zerograph.compile"  # what this rank last began to do with a model
+        self.failure: str | None = None  # the error message, once the channel is closed
         self._store: dist.Store | None = store
         self._unanswered: threading.Thread | None = None
-        self._rank, self._ranks = rank, ranks
-        self._hang_up, self._departed, self._follows_script = hang_up, departed, follows_script
+        self._rank, self._ranks = tree.gloo.rank(), ranks
+        self._tree, self._follows_script = tree, follows_script
         self._seen_gone: list[int] = []
         self._closing = threading.Lock()
         self._stopped = threading.Event()
@@ -83,7 +67,7 @@ class Watchdog:
 
     def departed(self) -> list[int]:
         """The ranks that are gone, as the first of their neighbours to notice has seen it."""
-        return json.loads(self._read("departed") or "[]") or self._seen_gone or self._departed()
+        return json.loads(self._read("departed") or "[]") or self._neighbours_gone()
 
     def work_of(self, position: int) -> str | None:
         """Return a count that grows while that rank runs its script and waits for no other."""
@@ -99,7 +83,7 @@ class Watchdog:
             if self.failure is None:
                 first = self._ask(lambda store: store.compare_set("failure", "", failure))
                 self.failure = first.decode() if first else failure
-                self._hang_up()
+                hang_up(self._tree.gloo, self._tree.peers)
                 if (interrupt := self.interrupt) is not None:
                     interrupt()
         return self.failure
@@ -150,7 +134,7 @@ class Watchdog:
 
         A rank that is gone may have finished its work, so only a failed wait makes that an error.
         """
-        if not (gone := self._seen_gone or self._departed()):
+        if not (gone := self._neighbours_gone()):
             return False
         if self.is_closed():
             return True
@@ -158,6 +142,9 @@ class Watchdog:
             self._seen_gone = gone
             self._ask(lambda store: store.compare_set("departed", "", json.dumps(gone)))
         return False
+
+    def _neighbours_gone(self) -> list[int]:
+        return self._seen_gone or departed_among(self._tree.gloo, self._tree.peers)
 
     def _report(self, wait: tuple[str, float] | None) -> None:
         if wait is not None:
@@ -175,11 +162,9 @@ class Watchdog:
         heartbeats: dict[int, Heartbeat | None] = {}
         for position, rank in enumerate(self._ranks):
             text = self._read(f"notice/{position}")
-            heartbeat = None if text is None else Heartbeat(*json.loads(text))
-            current = heartbeat and (
-                heartbeat.exchanges >= self.exchanges or heartbeat.state == "exited"
-            )
-            heartbeats[rank] = heartbeat if current else None
+            last = None if text is None else Heartbeat(*json.loads(text))
+            is_current = last and (last.exchanges >= self.exchanges or last.state == "exited")
+            heartbeats[rank] = last if is_current else None
         own = self._ranks[self._rank]
         heartbeats[own] = Heartbeat(self.exchanges, "waiting", what)
         if departed:

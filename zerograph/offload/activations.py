@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,15 +21,14 @@ _OFFLOADED = "_zerograph_offloaded"
 class _OffloadedStorage:
     """The offload of one storage. The host's copy refers to it, so it is freed with that copy."""
 
-    job: WaitFunction
+    job: WaitFunction = lambda: None
     on_device: Tensor | None = None  # its bytes
     views: int = 0
     taken: int = 0
     was_modified: bool = False
 
 
-@dataclass(eq=False)
-class _CopyToHost:
+class _CopyToHost(NamedTuple):
     """A copy in flight, which keeps its source on the device alive."""
 
     offloaded: _OffloadedStorage
@@ -47,15 +46,11 @@ class Saved:
 
 
 class ActivationOffloader:
-    """Offloads one model's activations. A whole storage moves, so its views share one copy.
-
-    Attributes:
-        enabled: Whether the running forward offloads.
-        is_used: Whether any forward has offloaded.
-    """
+    """Offloads one model's activations. A whole storage moves, so its views share one copy."""
 
     def __init__(self, copy_engine: CopyEngine, threshold: int) -> None:
-        self.enabled = self.is_used = False
+        self.enabled = False  # whether the running forward offloads
+        self.is_used = False  # whether any forward has offloaded
         self._copy_engine, self._threshold = copy_engine, max(1, threshold)
         self._in_flight: deque[dict[int, _CopyToHost]] = deque()
         self._latest: Any = lambda: None
@@ -158,9 +153,8 @@ class ActivationOffloader:
         outgoing = next((d for d in known if d.version == version), None)
         if outgoing is None:
             on_host = self._copy_engine.for_activation(storage.nbytes())
-            outgoing = group[key] = _CopyToHost(
-                _OffloadedStorage(lambda: None), tensor.detach(), version, on_host
-            )
+            outgoing = _CopyToHost(_OffloadedStorage(), tensor.detach(), version, on_host)
+            group[key] = outgoing
             setattr(on_host.untyped_storage(), _OFFLOADED, outgoing.offloaded)
         outgoing.offloaded.views += 1
         return _like(tensor, outgoing.on_host)

@@ -28,30 +28,21 @@ _ALIGNMENT = 512
 
 
 class CopyEngine:
-    """The copy engine of a rank whose device is the host, where only files take time.
-
-    Attributes:
-        h2d: The stream of copies toward the device.
-        d2h: The stream of copies away from it.
-        background: The stream for long work on the host.
-    """
+    """The copy engine of a rank whose device is the host, where only files take time."""
 
     # Whether the device's memory is apart from the host's.
     separate = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.h2d, self.d2h, self.background = CopyStream(self), CopyStream(self), CopyStream(self)
-
-    @property
-    def streams(self) -> tuple["CopyStream", ...]:
-        return self.h2d, self.d2h, self.background
+        # For copies toward the device, for copies away from it, and for long work on the host.
+        self.streams = CopyStream(self), CopyStream(self), CopyStream(self)
+        self.h2d, self.d2h, self.background = self.streams
 
     def fetch(self, source: Tensor) -> Tensor:
         """Copy a tensor from the host or a file to the device, and wait for it."""
         target = torch.empty(source.shape, dtype=source.dtype, device=self.device)
-        stream = self.h2d
-        stream.start(lambda: stream.to_device(target.view(-1), source.reshape(-1)))()
+        self.h2d.start(lambda: self.h2d.to_device(target.view(-1), source.reshape(-1)))()
         return target
 
     def put(self, target: Tensor, source: Tensor) -> None:

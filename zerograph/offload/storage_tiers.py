@@ -1,7 +1,6 @@
 """Moves tensors between the device, the host and files. Each stays the same Python object."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -24,7 +23,7 @@ def folder_of(config: Config, *, masters: bool) -> files.Folder:
     return files.Folder(Path(path).expanduser(), config.direct_io)
 
 
-def is_at(tensor: Tensor, tier: Tier) -> bool:
+def _is_at(tensor: Tensor, tier: Tier) -> bool:
     """Whether the tensor is at least as far from the device as this tier."""
     local = _torch.local_tensor(tensor)
     if tier == "device" or not local.numel():
@@ -43,17 +42,14 @@ def allocate(
 
 def move_into(tensor: Tensor, buffer: Tensor) -> None:
     """Copy this rank's shard into `buffer`, and make that the tensor's local shard."""
-    local = _torch.local_tensor(tensor)
-    files.store(buffer.view(-1), files.resident(local).reshape(-1))
+    files.store(buffer.view(-1), files.resident(_torch.local_tensor(tensor)).reshape(-1))
     _torch.replace_local(tensor, buffer)
 
 
 def move(tensors: Sequence[Tensor], tier: Tier, folder: files.Folder) -> None:
     """Move the tensors that are not on the tier yet. If this raises, all keep their values."""
-    locals_ = {t: _torch.local_tensor(t) for t in tensors if not is_at(t, tier)}
-    kinds = [(local.shape, local.dtype) for local in locals_.values()]
-    moving = list(locals_)
-    del locals_
+    moving = [tensor for tensor in dict.fromkeys(tensors) if not _is_at(tensor, tier)]
+    kinds = [(local.shape, local.dtype) for local in map(_torch.local_tensor, moving)]
     for tensor, buffer in zip(moving, allocate(kinds, tier, folder), strict=True):
         move_into(tensor, buffer)
 
@@ -107,14 +103,13 @@ class OffloadedStates:
     def __init__(self, copy_engine: CopyEngine) -> None:
         self._copy_engine = copy_engine
         # By kind and identity: the tensor, unless its user has dropped it, and where it came from.
-        self._offloaded: dict[str, dict[int, tuple[weakref.ref[Tensor], torch.device]]]
-        self._offloaded = defaultdict(dict)
+        self._offloaded: dict[str, dict[int, tuple[weakref.ref[Tensor], torch.device]]] = {}
 
     def offload(
         self, kind: str, tensors: Iterable[Tensor], tier: Tier, folder: files.Folder
     ) -> None:
         """Move the tensors that are nearer to the device. If this raises, all keep their values."""
-        offloaded = self._offloaded[kind]
+        offloaded = self._offloaded.setdefault(kind, {})
         moving = [t for t in {id(t): t for t in tensors}.values() if self._moves(t, kind, tier)]
         kinds = [(local.shape, local.dtype) for local in map(_torch.local_tensor, moving)]
         in_file = folder.reserve(kinds) if tier == "nvme" else None
@@ -131,20 +126,16 @@ class OffloadedStates:
 
     def fetch(self, kinds: Sequence[str] = KINDS) -> None:
         """Bring these kinds back. What cannot be read stays offloaded, and raises again."""
-        if not self._offloaded:
-            return
-        for kind in kinds:
-            offloaded = self._offloaded.get(kind, {})
+        engine = self._copy_engine
+        for kind in filter(self._offloaded.__contains__, kinds):
+            offloaded = self._offloaded[kind]
             for key, (alive, device) in list(offloaded.items()):
                 if (tensor := alive()) is not None:
+                    copy = engine.fetch if device == engine.device else files.resident
                     with torch.inference_mode(False):
-                        self._bring_back(tensor, device)
+                        _torch.replace_local(tensor, copy(_torch.local_tensor(tensor)))
                 del offloaded[key]
-            self._offloaded.pop(kind, None)
-
-    def _bring_back(self, tensor: Tensor, device: torch.device) -> None:
-        copy = self._copy_engine.fetch if device == self._copy_engine.device else files.resident
-        _torch.replace_local(tensor, copy(_torch.local_tensor(tensor)))
+            del self._offloaded[kind]
 
     def _is_offloaded(self, tensor: Tensor, kind: str) -> bool:
         alive, _ = self._offloaded[kind].get(id(tensor), (lambda: None, None))

@@ -9,6 +9,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from zerograph.config import Config
 from zerograph.errors import ConfigError
@@ -34,14 +35,13 @@ class MemoryModel:
     ) -> None:
         self.config, self.layout = config, layout
         units, specs = layout.units, layout.specs
-        trained = [[p for p in unit.params if p in trainable] for unit in units]
-        self.packed = frozenset(u for u, unit in enumerate(units) if unit.packed)
-        self.trained = frozenset(u for u, params in enumerate(trained) if params)
+        # Each unit's trainable parameters, with their specs.
+        trained = [{p: specs[p] for p in unit.params if p in trainable} for unit in units]
+        self.packed = layout.packed_units
+        self.trained = frozenset(u for u, own in enumerate(trained) if own)
         self._stops = {frozenset([u]) for u in range(len(units))} | requirements.stops
-        self._waiting = [
-            sum(specs[p].numel * specs[p].grad_dtype.itemsize for p in params) for params in trained
-        ]
-        gradients = [sum(specs[p].nbytes for p in params) for params in trained]
+        self._waiting = [sum(s.numel * s.grad_dtype.itemsize for s in t.values()) for t in trained]
+        gradients = [sum(spec.nbytes for spec in own.values()) for own in trained]
         self._open = max([requirements.gradients, *gradients])
         self._lingering = sum(size for size, u in zip(gradients, units, strict=True) if u.scattered)
         self._widening = widening(layout) * requirements.sums
@@ -49,43 +49,27 @@ class MemoryModel:
         self._messages = sum(messages[unit] for unit in self.packed)
         self._arrivals = [size for unit, size in enumerate(messages) if unit not in self.packed]
         self._staged = [layout.staged_bytes(unit) for unit in range(len(units))]
+        reduction = outgoing = 0
+        for own in trained:
+            # Fresh gradients may need a cast, and those that were postponed are wider.
+            fresh, summed = {p: specs[p].dtype for p in own}, {p: specs[p].grad_dtype for p in own}
+            buffers = (traits.reduction_buffers(layout, dtypes) for dtypes in (fresh, summed))
+            reduction = max(reduction, *map(sum, buffers))
+            offloaded = [spec for spec in own.values() if spec.placement.gradient != "device"]
+            sizes = (aligned(spec.chunk * max(4, spec.grad_dtype.itemsize)) for spec in offloaded)
+            outgoing = max(outgoing, sum(sizes))
         # Two units' gradients may be on their way to the host, and are formed in at least fp32.
-        self._outgoing = 2 * max(
-            (
-                sum(
-                    aligned(specs[p].chunk * max(4, specs[p].grad_dtype.itemsize))
-                    for p in params
-                    if specs[p].placement.gradient != "device"
-                )
-                for params in trained
-            ),
-            default=0,
-        )
-        self._transfers = max(
-            (
-                sum(traits.reduction_buffers(layout, dtypes))
-                for params in trained
-                # Fresh gradients may need a cast, and those that waited are wider.
-                for dtypes in (
-                    {p: specs[p].dtype for p in params},
-                    {p: specs[p].grad_dtype for p in params},
-                )
-            ),
-            default=0,
-        )
+        self._transfers = reduction + 2 * outgoing
 
     def priced(self, plan: Plan) -> Plan:
         """The plan with its resident units and its shares filled in."""
-        units, stage = self.layout.units, self.config.stage
-        resident = plan.kept | self.packed
+        units, stage, packed = self.layout.units, self.config.stage, self.packed
+        resident = plan.kept | packed
         stops = (sum(units[u].nbytes for u in stop - resident) for stop in self._stops)
-        # Stages 1 and 2 start all their gathers at once.
-        arriving = (
-            len(units) if stage < 3 else (plan.prefetch + 1) * max(map(len, self._stops), default=1)
-        )
-        staged = sum(
-            heapq.nlargest(3 if stage < 3 else arriving + 1 + len(self.packed), self._staged)
-        )
+        arriving = (plan.prefetch + 1) * max(map(len, self._stops), default=1)
+        # Stages 1 and 2 start all their gathers at once, and have three units in staging buffers.
+        arriving, staging = (len(units), 3) if stage < 3 else (arriving, arriving + 1 + len(packed))
+        staged = sum(heapq.nlargest(staging, self._staged))
         gradients = self._open * (2 if plan.overlap else 1)
         sums = int(self._widening * (gradients + self._lingering))
         shares = BudgetBreakdown(
@@ -95,7 +79,7 @@ class MemoryModel:
             waiting=sums + sum(self._waiting[u] for u in plan.postponed) if stage >= 2 else 0,
             gradients=gradients,
             lingering=self._lingering,
-            transfers=self._transfers + self._outgoing,
+            transfers=self._transfers,
         )
         return replace(plan, resident=resident, shares=shares)
 
@@ -104,9 +88,8 @@ class MemoryModel:
         stage, nothing = self.config.stage, frozenset[int]()
         kept = frozenset(range(len(self.layout.units))) if stage < 3 else nothing
         postponed = self.trained if stage < 2 else nothing
-        return self.priced(
-            Plan(None, 0, False, kept, nothing, postponed, BudgetBreakdown(*[0] * 7))
-        )
+        unpriced = BudgetBreakdown(*[0] * len(BudgetBreakdown._fields))
+        return self.priced(Plan(None, 0, False, kept, nothing, postponed, unpriced))
 
     def default(self) -> Plan:
         """The plan without a budget."""
@@ -117,11 +100,8 @@ def spend_budget(memory_model: MemoryModel, budget: int | None, coalescing: bool
     """The best plan within the budget. In a coalescing block, postponing comes before keeping."""
     if budget is None:
         plan = memory_model.default()
-        return (
-            memory_model.priced(replace(plan, postponed=memory_model.trained))
-            if coalescing
-            else plan
-        )
+        postponed = memory_model.trained if coalescing else plan.postponed
+        return memory_model.priced(replace(plan, postponed=postponed))
 
     plan = memory_model.smallest()
     least = sum(plan.shares)
@@ -134,28 +114,22 @@ def spend_budget(memory_model: MemoryModel, budget: int | None, coalescing: bool
     # Small parameters are resident in any case, so keeping them is free.
     plan = replace(plan, budget=budget, kept=plan.kept | memory_model.packed)
 
-    def buy(wanted: Plan) -> bool:
+    def buy(**changes: Any) -> bool:
         nonlocal plan
-        wanted = memory_model.priced(wanted)
+        wanted = memory_model.priced(replace(plan, **changes))
         if sum(wanted.shares) <= budget:
             plan = wanted
         return plan is wanted
 
     def deepen(depths: Iterable[int]) -> bool:
-        return all(buy(replace(plan, prefetch=depth)) for depth in depths)
-
-    def keep() -> None:
-        for unit in _by_gathers_saved(memory_model, plan):
-            buy(replace(plan, kept=plan.kept | {unit}))
-
-    def postpone() -> None:
-        for unit in sorted(memory_model.trained - plan.postponed):
-            buy(replace(plan, postponed=plan.postponed | {unit}))
+        return all(buy(prefetch=depth) for depth in depths)
 
     # Spending what overlap cannot use would make a larger budget send more than a smaller one.
-    if deepen(range(1, memory_model.config.prefetch + 1)) and buy(replace(plan, overlap=True)):
-        for spend in (postpone, keep) if coalescing else (keep, postpone):
-            spend()
+    if deepen(range(1, memory_model.config.prefetch + 1)) and buy(overlap=True):
+        keep = [("kept", unit) for unit in _by_gathers_saved(memory_model, plan)]
+        postpone = [("postponed", unit) for unit in sorted(memory_model.trained - plan.postponed)]
+        for choice, unit in postpone + keep if coalescing else keep + postpone:
+            buy(**{choice: getattr(plan, choice) | {unit}})
         deepen(range(plan.prefetch + 1, _DEEPEST_PREFETCH + 1))
     return plan
 

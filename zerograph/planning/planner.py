@@ -101,18 +101,16 @@ class Planner:
         requirements |= GraphRequirements(sums=with_sums)
         key = budget, coalescing, self.trainable, requirements
         if key not in self._plans:
-            memory_model = MemoryModel(
-                self.config, self.layout, self.traits, self.trainable, requirements
-            )
-            if budget == self.config.budget_bytes or budget is None:
-                self._plans[key] = spend_budget(memory_model, budget, coalescing)
+            config = self.config
+            prices = MemoryModel(config, self.layout, self.traits, self.trainable, requirements)
+            if budget == config.budget_bytes or budget is None:
+                self._plans[key] = spend_budget(prices, budget, coalescing)
             elif budget:
-                is_auto = self.config.memory_budget == "auto" and self.config.memory_limit is None
-                least = memory_model.default() if is_auto else memory_model.smallest()
-                budget = max(budget, sum(least.shares))
-                self._plans[key] = spend_budget(memory_model, budget, coalescing)
+                is_auto = config.memory_budget == "auto" and config.memory_limit is None
+                least = sum((prices.default() if is_auto else prices.smallest()).shares)
+                self._plans[key] = spend_budget(prices, max(budget, least), coalescing)
             else:
-                self._plans[key] = memory_model.smallest()
+                self._plans[key] = prices.smallest()
         return self._plans[key]
 
     def scheduler(self, coalescing: bool = False) -> Scheduler:
@@ -194,7 +192,7 @@ class Planner:
             raise ConfigError(f"There is no pass '{name}'. Choose from {', '.join(names)}.")
 
     def forget(self) -> None:
-        """Drop the plans and the schedules."""
+        """Drop the schedules."""
         self._schedulers.clear()
 
 
@@ -205,8 +203,7 @@ def _requirements_of(nodes: Iterable[Node], layout: Layout) -> GraphRequirements
         if isinstance(node, ReduceScatter | AddToBucket):
             tally.remove(node.params)
         elif isinstance(node, Compute):
-            units = {layout.specs[param].unit for param in node.weights}
-            stops.add(frozenset(unit for unit in units if not layout.units[unit].packed))
+            stops.add(frozenset(layout.specs[p].unit for p in node.weights) - layout.packed_units)
             tally.add(node.gradients)
             most = max(most, tally.nbytes)
             tally.remove(node.absorbs)
@@ -217,8 +214,7 @@ class SegmentsCache:
     """The segments of a model's graphs. Equal blocks share a cut, and `invalidate` keeps them."""
 
     def __init__(self, planner: Planner) -> None:
-        self._planner = planner
-        self._layout = planner.layout
+        self._planner, self._layout = planner, planner.layout
         self._segments: dict[Hashable, Segments] = {}
         self._templates: dict[Hashable, tuple[Sequence[int], SegmentedGraph]] = {}
 
@@ -238,9 +234,8 @@ class SegmentsCache:
                 self._templates[kind] = params, cut()
             first, template = self._templates[kind]
             own = template.renamed(dict(zip(first, params, strict=True)))
-            self._segments[key] = self._planner.lower(
-                own.recomputed() if recomputed else own, offloads
-            )
+            own = own.recomputed() if recomputed else own
+            self._segments[key] = self._planner.lower(own, offloads)
         return self._segments[key]
 
     def _pattern(self, params: Sequence[int]) -> Hashable:

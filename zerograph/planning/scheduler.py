@@ -1,8 +1,8 @@
 """Runs the passes on a whole forward or backward, under one plan, and verifies what they return."""
 
 import pkgutil
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
@@ -21,40 +21,31 @@ from zerograph.sharding.layout import Layout
 _MOST_SCHEDULES = 128
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Makes and keeps the schedules of one plan, for one set of trainable parameters."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        plan: Plan,
-        trainable: frozenset[int],
-        own_passes: Sequence[tuple[str, Pass]],
-    ) -> None:
-        self.layout = layout
-        self.plan = plan
-        self.trainable = trainable
-        self._own_passes = own_passes
-        self._guesses: dict[tuple[Direction, frozenset[int] | None], ExecutionOrder] = {}
-        self._graphs: dict[ExecutionOrder, tuple[fx.Graph, Schedule]] = {}
-        self._schedules: dict[tuple[Any, ...], Schedule] = {}
+    layout: Layout
+    plan: Plan
+    trainable: frozenset[int]
+    own_passes: Sequence[tuple[str, Pass]]  # the user's, with their names
+    _guesses: dict[tuple[Any, ...], ExecutionOrder] = field(default_factory=dict)
+    _graphs: dict[ExecutionOrder, tuple[fx.Graph, Schedule]] = field(default_factory=dict)
+    _schedules: dict[tuple[Any, ...], Schedule] = field(default_factory=dict)
 
     def guess(self, direction: Direction, scope: frozenset[int] | None = None) -> ExecutionOrder:
         """Return the order of the module tree, for the units in `scope` or for all."""
         everything = range(len(self.layout.units))
-        scope = None if scope is None or len(scope) == len(everything) else scope
-        if (direction, scope) not in self._guesses:
-            units: Collection[int] = everything if scope is None else scope
-            order = guess_order(self.layout, direction, self.trainable, units)
-            self._guesses[direction, scope] = order
-        return self._guesses[direction, scope]
+        key = direction, everything if scope is None or len(scope) == len(everything) else scope
+        if key not in self._guesses:
+            self._guesses[key] = guess_order(self.layout, direction, self.trainable, key[1])
+        return self._guesses[key]
 
     def planned(self, order: ExecutionOrder) -> Schedule:
         """Return the verified result of the passes, which starts with nothing gathered."""
         if order not in self._graphs:
             context = ir.Context(self.layout, order.direction, self.plan, self.trainable)
-            finished = (use.finished for use in order.uses)
-            gradients = order.small_gradients.union(*finished)
+            gradients = order.small_gradients.union(*(use.finished for use in order.uses))
             stages = self.stages(order)
             graph = next(graph for name, graph in stages if name == PIPELINE[-1].__name__)
             schedule = Schedule(order.direction, self.plan, *read_nodes(graph), gradients)
@@ -85,7 +76,7 @@ class Scheduler:
         graph = build_graph(order, self.layout)
         yield PIPELINE[0].__name__, graph
         # A forward that uses no parameter has nothing for a user's pass.
-        own = self._own_passes if order.uses else ()
+        own = self.own_passes if order.uses else ()
         for name, run in [*((run.__name__, run) for run in PIPELINE[1:]), *own]:
             graph = run(graph, context)
             yield name, graph

@@ -5,7 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ from zerograph.coordination.requests import CollectiveRequest
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.kernels.dispatch import suits_triton
 from zerograph.kernels.quantize import dequantize, quantize
-from zerograph.offload.copy_engine import CopyEngine, WaitFunction
-from zerograph.runtime.dirty_tracking import DirtyTracker
+from zerograph.offload.copy_engine import WaitFunction
+from zerograph.runtime.masters import DirtyTracker, Masters
 from zerograph.schedule.plan import Plan
 from zerograph.sharding.backend_traits import WEIGHT_FORMAT
 from zerograph.sharding.layout import ON_DEVICE, Layout, Unit
@@ -73,54 +73,40 @@ def edit_error(name: str) -> UnsupportedError:
 class Gatherer:
     """Starts, waits for and releases the all-gathers of one model's units."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        plan: Plan,
-        params: Sequence[Tensor],
-        communicator: Communicator,
-        copy_engine: CopyEngine,
-        keeps_edits: bool,
-    ) -> None:
+    def __init__(self, masters: Masters, plan: Plan, stays_whole: bool) -> None:
+        """With `stays_whole`, as below stage 3, weights outlast a forward, which may edit them."""
+        layout, params, communicator, _ = masters
         self.held: dict[int, GatheredUnit] = {}
         self.pool = BufferPool(communicator.device)
-        self.launcher = AllGatherLauncher(layout, communicator, self.pool)
-        self.sharded_units = layout.sharded_units
-        self.model = communicator.model
+        self.dirty_tracker = DirtyTracker(params)
+        self.prefetcher = ShardPrefetcher(masters, self.pool, self.dirty_tracker)
+        self.reload = self.prefetcher.start
+        self._launcher = AllGatherLauncher(layout, communicator, self.pool)
+        self.secondaries = self._launcher.secondaries
+        self.sharded_units = units = layout.sharded_units
         # A GPU's foreach and fused kernels write past copy-on-write, and no op on a plain master
         # is seen. So stage 0 casts its weights again for each forward there, as autocast does.
-        self.misses_writes = communicator.device.type != "cpu" and not any(
-            isinstance(master, DTensor) for master in params
-        )
-        self._layout = layout
-        self._params = params
-        self._communicator = communicator
-        self._plan = plan
-        self._keeps_edits = keeps_edits
-        self._resident_pools: dict[int, BufferPool] = {}
+        has_dtensors = any(isinstance(master, DTensor) for master in params)
+        self.misses_writes = communicator.device.type != "cpu" and not has_dtensors
+        self.has_hpz = any(unit.sharding.secondary_group.size > 1 for unit in layout.units)
         # The units whose all-gathers started last, until a memory limit has read them.
         self.started: deque[int] = deque(maxlen=16)
-        self._unit_in: dict[int, int] = {}
+        self._units, self._specs, self._params = layout.units, layout.specs, params
+        self._communicator = communicator
+        self._plan = plan
+        self._stays_whole = stays_whole
+        self._resident_pools: dict[int, BufferPool] = {}
+        self._unit_in: dict[int, int] = {}  # by the identity of its buffer
         self._stale_units: set[int] = set()
         # Buffers for the next gather of kept units, and the parameters prefilled in them.
         self._next_buffers: dict[int, Tensor] = {}
         self._prefilled: set[int] = set()
-        self.dirty_tracker = DirtyTracker(params)
-        self.prefetcher = ShardPrefetcher(
-            layout, params, copy_engine, self.pool, self.dirty_tracker
-        )
-        self._in_sharded_units = [
-            p for p, s in enumerate(layout.specs) if s.unit in self.sharded_units
-        ]
+        self._in_sharded_units = [p for p, spec in enumerate(layout.specs) if spec.unit in units]
         self.adopt(plan)
 
     @property
     def pools(self) -> list[BufferPool]:
         return [self.pool, *self._resident_pools.values()]
-
-    @property
-    def secondaries(self) -> Collection[int]:
-        return self.launcher.secondaries
 
     def arriving(self) -> Iterator[int]:
         return (unit for unit, held in self.held.items() if not held.is_waited_for)
@@ -135,7 +121,7 @@ class Gatherer:
             if unit in plan.kept ^ self._plan.kept or (narrower and unit not in plan.resident):
                 self.release(unit)
         self._plan = plan
-        self.drop_next_buffers()
+        self._drop_next_buffers()
         self._resident_pools = {
             unit: self._resident_pools.get(unit) or BufferPool(self.pool.device)
             for unit in plan.resident
@@ -155,13 +141,9 @@ class Gatherer:
             self.held[unit] = self._gather(unit, algorithm, pool, buffer)
         self.prefetcher.check()
 
-    def reload(self, unit: int) -> None:
-        """Start copying the unit's offloaded shards to the device."""
-        self.prefetcher.start(unit)
-
     def requests_for(self, unit: int, algorithm: Algorithm) -> list[CollectiveRequest]:
         """List the collective that gathering the unit takes, if it takes one."""
-        request = CollectiveRequest("gather", self.model, unit, algorithm=algorithm)
+        request = CollectiveRequest("gather", self._communicator.model, unit, algorithm=algorithm)
         return [request] if unit in self.sharded_units else []
 
     def shadow(self, request: CollectiveRequest) -> None:
@@ -169,10 +151,7 @@ class Gatherer:
         if request.unit in self.held:
             # hpZ's shard comes from that gather.
             self.wait(request.unit)
-        algorithm = cast(Algorithm, request.algorithm)
-        transfer = self._gather(request.unit, algorithm, self.pool).transfer
-        assert transfer is not None
-        self._communicator.wait(transfer)
+        self._complete(self._gather(request.unit, cast(Algorithm, request.algorithm), self.pool))
 
     def wait(self, unit: int) -> GatheredUnit:
         held = self.held[unit]
@@ -199,14 +178,14 @@ class Gatherer:
         """Detach the weights from this forward's autograd graph, so that the next attaches them."""
         for unit, held in list(self.held.items()):
             held.attached = None
-            if self._keeps_edits:
+            if self._stays_whole:
                 self._take_edits(held)
             elif any(_torch.version(held.weights[p]) != v for p, v in held.versions.items()):
                 self.release(unit)
 
     def weight(self, param: int) -> Tensor:
         """Return the unsharded weight as a new tensor object, which a graph may return."""
-        return self.held[self._layout.specs[param].unit].weights[param].detach()
+        return self.held[self._specs[param].unit].weights[param].detach()
 
     def unit_under(self, tensor: Tensor) -> int | None:
         """Return the unit whose pooled buffer the tensor points into, if any."""
@@ -225,18 +204,15 @@ class Gatherer:
     def mark_stale(self, params: Iterable[int]) -> None:
         """Record that all ranks know of edits to these parameters, and reset their dirty flags."""
         for param in params:
-            self._stale_units.add(self._layout.specs[param].unit)
+            self._stale_units.add(self._specs[param].unit)
             self.dirty_tracker.mark_clean(param)
             self._prefilled.discard(param)
-            self.launcher.secondaries.pop(self._layout.specs[param].unit, None)
+            self.secondaries.pop(self._specs[param].unit, None)
 
     def next_all_gather_input(self, param: int) -> Tensor | None:
-        """Return the tensor into which the next all-gather would cast this rank's shard, if known.
-
-        An optimizer kernel that writes there, and then calls `mark_prefilled`, saves that cast.
-        """
-        spec, local = self._layout.specs[param], _torch.local_tensor(self._params[param])
-        unit, members = spec.unit, self._layout.units[spec.unit]
+        """Return the tensor into which the next all-gather would cast this shard, if known."""
+        spec, local = self._specs[param], _torch.local_tensor(self._params[param])
+        unit, members = spec.unit, self._units[spec.unit]
         staged = members.single_message or spec.is_strided or members.sharding.gather()
         indirect = staged or spec.placement != ON_DEVICE or self.misses_writes
         if unit not in self._plan.kept or indirect or spec.dtype == local.dtype:
@@ -256,29 +232,27 @@ class Gatherer:
         self.dirty_tracker.mark_clean(param)
         self._prefilled.add(param)
 
-    def drop_next_buffers(self) -> None:
-        """Drop the prefilled buffers, so that the next all-gathers cast their shards themselves."""
-        self._next_buffers.clear()
-        self._prefilled.clear()
+    def release_all(self, but: Collection[int] = ()) -> None:
+        """Release even the resident units, and drop what was prepared for the next all-gathers."""
+        self._drop_next_buffers()
+        self.prefetcher.drop()
+        for unit in self.held.keys() - but:
+            self.release(unit)
 
-    def release_for_offload(self, *, stays_whole: bool) -> None:
+    def release_for_offload(self) -> None:
         """Release all but the weights that stages 1 and 2 need to evaluate without other ranks.
 
-        Stage 3's cannot be offloaded, since eager code has saved their offsets in the unit's
-        buffer.
+        Stage 3's cannot be offloaded, since eager code has saved their offsets in their buffer.
         """
-        self.drop_next_buffers()
-        self.prefetcher.drop()
+        self.release_all(but=self.sharded_units if self._stays_whole else ())
         self.prefetcher.mirrors.clear()
-        for unit in self.held.keys() - (self.sharded_units if stays_whole else set()):
-            self.release(unit)
 
     def weights_kept(self) -> Iterator[Tensor]:
         """Yield the gathered weights, and hpZ's secondary shards."""
         self.wait_for_all()
         for held in self.held.values():
             yield from held.weights.values()
-        yield from self.launcher.secondaries.values()
+        yield from self.secondaries.values()
 
     def is_current(self) -> bool:
         """Whether all sharded units are gathered and, as far as this rank knows, up to date."""
@@ -288,35 +262,34 @@ class Gatherer:
 
     def current_weight(self, param: int) -> Tensor | None:
         """Return the parameter's weight if it is gathered exactly, and its shard is unedited."""
-        unit = self._layout.specs[param].unit
-        if unit not in self.held or unit in self._stale_units:
-            return None
-        if self._layout.units[unit].sharding.quantized_weights:
+        unit, sharding = self._specs[param].unit, self._specs[param].sharding
+        if unit not in self.held or unit in self._stale_units or sharding.quantized_weights:
             return None
         is_clean = self.dirty_tracker.verify_clean([param], self._is_unchanged)
         return self.wait(unit).weights[param] if is_clean else None
 
+    def _drop_next_buffers(self) -> None:
+        self._next_buffers.clear()
+        self._prefilled.clear()
+
     def _is_unchanged(self, param: int, shard: Tensor) -> bool:
-        spec = self._layout.specs[param]
+        spec = self._specs[param]
         own = spec.shard_of(self.wait(spec.unit).weights[param], self._communicator.rank)
         return torch.equal(own.to(shard.device), shard.to(own.dtype))
 
     def drop_stale(self) -> None:
         """Release whatever may no longer equal the masters."""
         for unit in list(self.held):
-            params = () if unit in self.sharded_units else self._layout.units[unit].params
-            if (
-                unit in self._stale_units
-                or unit not in self._plan.kept
-                or self.dirty_tracker.maybe_dirty(params)
-            ):
+            params = () if unit in self.sharded_units else self._units[unit].params
+            may_stay = unit in self._plan.kept and unit not in self._stale_units
+            if not may_stay or self.dirty_tracker.maybe_dirty(params):
                 self.release(unit)
         self._stale_units.clear()
 
     def _gather(
         self, unit: int, algorithm: Algorithm, pool: BufferPool, buffer: Tensor | None = None
     ) -> GatheredUnit:
-        layout, members = self._layout, self._layout.units[unit]
+        members = self._units[unit]
         if algorithm == "hpz" and unit not in self.secondaries:
             # All ranks have learnt of an edit since the request was made.
             algorithm = members.sharding.gather_algorithm(has_secondary=False)
@@ -329,7 +302,7 @@ class Gatherer:
         casts: list[tuple[Tensor, Tensor]] = []
         prefetched = {} if algorithm == "hpz" else self.prefetcher.take(unit)
         for param in members.params:
-            spec, master = layout.specs[param], self._params[param]
+            spec, master = self._specs[param], self._params[param]
             local = _torch.local_tensor(master)
             if not isinstance(master, DTensor) and local.dtype == spec.dtype:
                 held.weights[param] = local.contiguous()
@@ -341,9 +314,8 @@ class Gatherer:
             weight = held.weights[param] = typed[spec.dtype].as_strided(*spec.geometry).data
             held.versions[param] = 0
             if spec.travels:
-                shards[param] = (
-                    local.view(-1)[:0] if param in prefilled else prefetched.get(param, local)
-                )
+                shard = prefetched.get(param, local)
+                shards[param] = local.view(-1)[:0] if param in prefilled else shard
             elif param not in prefilled:
                 casts.append((weight, local.view(spec.shape)))
             if unit not in self.sharded_units:
@@ -354,39 +326,32 @@ class Gatherer:
         if buffer is not None and not members.packed:
             self._unit_in[_torch.storage_id(buffer.untyped_storage())] = unit
         if buffer is not None and shards:
-            held.transfer = self.launcher.start(
-                unit, algorithm, front(buffer, members.nbytes), shards
-            )
+            held.transfer = self._launcher.start(unit, algorithm, buffer, shards)
         return held
 
     def _take_edits(self, held: GatheredUnit) -> None:
         """Write what a forward has changed in these weights into the masters, or raise."""
         for param, version in held.versions.items():
-            weight, spec = held.weights[param], self._layout.specs[param]
+            weight, spec = held.weights[param], self._specs[param]
             if _torch.version(weight) == version:
                 continue
-            if not self._keeps_edits or spec.sharding.quantized_weights:
+            if not self._stays_whole or spec.sharding.quantized_weights:
                 raise edit_error(spec.name)
             held.versions[param] = _torch.version(weight)
             shard = _torch.local_tensor(self._params[param])
             merge_edit(shard, spec.shard_of(weight, self._communicator.rank))
             history: History | None = getattr(self._params[param], "_history", None)
             if history is not None and self._communicator.size > 1:
-                history.value, history.edits = checksum(weight), history.edits + 1
+                history.record(checksum(weight))
 
 
 class AllGatherLauncher:
-    """Fills a unit's buffer from the ranks' shards: directly, packed, quantized, or through hpZ.
-
-    Attributes:
-        secondaries: hpZ's secondary shards, by unit. All ranks add and drop them at the same
-            points.
-    """
+    """Fills a unit's buffer from the shards: directly, packed, quantized, or through hpZ."""
 
     def __init__(self, layout: Layout, communicator: Communicator, messages: BufferPool) -> None:
+        # hpZ's secondary shards, by unit. All ranks add and drop them at the same points.
         self.secondaries: dict[int, Tensor] = {}
-        self.has_hpz = any(unit.sharding.secondary_group.size > 1 for unit in layout.units)
-        self._layout = layout
+        self._units, self._specs = layout.units, layout.specs
         self._communicator = communicator
         self._messages = messages
         self._secondary_pool = BufferPool(communicator.device)
@@ -395,17 +360,15 @@ class AllGatherLauncher:
         self, unit: int, algorithm: Algorithm, buffer: Tensor, shards: Mapping[int, Tensor]
     ) -> Transfer:
         """Launch the all-gather. Each of `shards` is empty if it was prefilled."""
-        members = self._layout.units[unit]
-        secondary_group = members.sharding.secondary_group
-        if secondary_group.size == 1:
+        members = self._units[unit]
+        buffer, mesh_dim = front(buffer, members.nbytes), members.sharding.secondary_group
+        if mesh_dim.size == 1:
             return self._from_shards(members, algorithm, buffer, shards)
-        pieces = FlatBuffer(buffer, len(buffer) // secondary_group.size, members.params[0])
-        own = pieces.piece(secondary_group.position(self._communicator.rank))
+        pieces = FlatBuffer(buffer, len(buffer) // mesh_dim.size, members.params[0])
+        own = pieces.piece(mesh_dim.position(self._communicator.rank))
         if algorithm == "hpz":
             copy = own, self.secondaries[unit]
-            return self._communicator.all_gather(
-                f"'{members.name}'", [pieces], [copy], secondary_group
-            )
+            return self._communicator.all_gather(f"'{members.name}'", [pieces], [copy], mesh_dim)
         transfer = self._from_shards(members, algorithm, buffer, shards)
         secondary = self.secondaries[unit] = self._secondary_pool.take(len(own))[: len(own)]
         transfer.then.append(functools.partial(secondary.copy_, own))
@@ -414,7 +377,7 @@ class AllGatherLauncher:
     def _from_shards(
         self, unit: Unit, algorithm: Algorithm, buffer: Tensor, shards: Mapping[int, Tensor]
     ) -> Transfer:
-        specs, size = {p: self._layout.specs[p] for p in shards}, unit.sharding.shard_group.size
+        specs, size = {p: self._specs[p] for p in shards}, unit.sharding.shard_group.size
         typed = {dtype: buffer.view(dtype) for dtype in {spec.dtype for spec in specs.values()}}
         # Strided shards arrive in rank order in a buffer of their own, and are copied out of it.
         strided = [((size, s.chunk), s.dtype) for s in specs.values() if s.is_strided]
@@ -434,20 +397,16 @@ class AllGatherLauncher:
         else:
             flats = [FlatBuffer(own.view(-1), specs[p].chunk, p) for p, own in rows.items()]
             launch = self._quantized if algorithm == "int8" else self._by_parameter
-            transfer = launch(unit, flats, [shard.view(-1) for shard in shards.values()])
+            transfer = launch(unit, flats, list(shards.values()))
         if copies:
             transfer.then.append(functools.partial(_torch.copy_many, copies))
         return transfer
 
     def _by_parameter(self, unit: Unit, flats: list[FlatBuffer], shards: list[Tensor]) -> Transfer:
-        mesh_dim = unit.sharding.shard_group
+        mesh_dim, specs = unit.sharding.shard_group, self._specs
         position = mesh_dim.position(self._communicator.rank)
-        own = [
-            (front(flat.piece(position), shard.numel()), shard)
-            for flat, shard in zip(flats, shards, strict=True)
-        ]
+        own = _into_pieces([flat.piece(position) for flat in flats], shards)
         if not self._communicator.traits.padded:
-            specs = self._layout.specs
             flats = [FlatBuffer(front(data, specs[p].numel), chunk, p) for data, chunk, p in flats]
         return self._communicator.all_gather(f"'{unit.name}'", flats, own, mesh_dim)
 
@@ -456,8 +415,7 @@ class AllGatherLauncher:
         message = self._messages.empty((mesh_dim.size, sum(chunks)), rows[0].dtype)
         row = message[mesh_dim.position(self._communicator.rank)]
         if unit.packed:
-            pairs = zip(row.split_with_sizes(chunks), shards, strict=True)
-            own = [(front(piece, shard.numel()), shard.view(-1)) for piece, shard in pairs]
+            own = _into_pieces(row.split_with_sizes(chunks), shards)
         else:
             # These shards are few bytes without padding, so a second copy is the cheaper way.
             own = [(row, _torch.flatten(shards))]
@@ -472,13 +430,12 @@ class AllGatherLauncher:
         mesh_dim, chunks = unit.sharding.shard_group, [flat.chunk for flat in flats]
         nbytes = WEIGHT_FORMAT.nbytes(chunks)
         message = self._messages.empty((mesh_dim.size, nbytes), torch.uint8)
-        own = packets_by_parameter(
-            message[mesh_dim.position(self._communicator.rank), None], WEIGHT_FORMAT, chunks
-        )
+        row = message[mesh_dim.position(self._communicator.rank), None]
+        own = packets_by_parameter(row, WEIGHT_FORMAT, chunks)
         for shard, flat, packets in zip(shards, flats, own, strict=True):
             # Offloaded rows come in the compute dtype, and must give the same codes.
             # Triton takes a writable pointer, which on a master itself would count as an edit.
-            rows = shard.to(flat.data.dtype, copy=suits_triton(shard))
+            rows = shard.view(-1).to(flat.data.dtype, copy=suits_triton(shard))
             quantize(rows, flat.chunk, packets)
         whole = FlatBuffer(message.view(-1), nbytes, flats[0].tag)
         transfer = self._communicator.all_gather(f"'{unit.name}'", [whole], [], mesh_dim)
@@ -488,47 +445,36 @@ class AllGatherLauncher:
         return transfer
 
 
-class _Prefetch(NamedTuple):
-    rows: dict[int, Tensor]
-    job: WaitFunction
+def _into_pieces(pieces: Sequence[Tensor], shards: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair each shard with the part of its piece that is no padding."""
+    return [(front(p, s.numel()), s.view(-1)) for p, s in zip(pieces, shards, strict=True)]
 
 
 class ShardPrefetcher:
-    """Copies offloaded shards to the device, in the compute dtype, ahead of their all-gather.
+    """Copies offloaded shards to the device, in the compute dtype, ahead of their all-gather."""
 
-    Attributes:
-        units: The parameters with offloaded masters, by unit.
-        mirrors: The shards that stay on the device, each with the generation of its master.
-    """
-
-    def __init__(
-        self,
-        layout: Layout,
-        params: Sequence[Tensor],
-        copy_engine: CopyEngine,
-        pool: BufferPool,
-        dirty_tracker: DirtyTracker,
-    ) -> None:
-        tiers = ("cpu", "nvme") if copy_engine.separate else ("nvme",)
-        self.units: dict[int, list[int]] = {}
-        for param, spec in enumerate(layout.specs):
-            if spec.placement.master in tiers:
-                self.units.setdefault(spec.unit, []).append(param)
-        self.mirrors: dict[int, tuple[Tensor, int]] = {}
-        self._layout, self._params, self._copy_engine = layout, params, copy_engine
+    def __init__(self, masters: Masters, pool: BufferPool, dirty_tracker: DirtyTracker) -> None:
+        self._layout, self._params, _, self._copy_engine = masters
         self._pool, self._dirty_tracker = pool, dirty_tracker
-        self._in_flight: dict[int, _Prefetch] = {}
+        tiers = ("cpu", "nvme") if self._copy_engine.separate else ("nvme",)
+        self._offloaded: dict[int, list[int]] = {}  # the parameters, by unit
+        for param, spec in enumerate(masters.layout.specs):
+            if spec.placement.master in tiers:
+                self._offloaded.setdefault(spec.unit, []).append(param)
+        # The shards that stay on the device, each with the generation of its master.
+        self.mirrors: dict[int, tuple[Tensor, int]] = {}
+        self._in_flight: dict[int, tuple[dict[int, Tensor], WaitFunction]] = {}
         self._failure: OffloadError | None = None
 
     def start(self, unit: int) -> None:
         """Start copying what the unit's gather will need."""
-        if unit not in self.units or unit in self._in_flight:
+        if unit not in self._offloaded or unit in self._in_flight:
             return
         specs, stream = self._layout.specs, self._copy_engine.h2d
         rows, copies, offset = {}, [], 0
         with torch.inference_mode(False):
             staged = self._pool.take(n) if (n := self._layout.staged_bytes(unit)) else None
-            for param in self.units[unit]:
+            for param in self._offloaded[unit]:
                 spec, local = specs[param], _torch.local_tensor(self._params[param]).view(-1)
                 if spec.placement.mirrored:
                     rows[param], is_current = self._mirror(param, len(local))
@@ -542,7 +488,7 @@ class ShardPrefetcher:
             for target, source in copies:
                 stream.to_device(target, source)
 
-        self._in_flight[unit] = _Prefetch(rows, stream.start(copy) if copies else lambda: None)
+        self._in_flight[unit] = rows, (stream.start(copy) if copies else lambda: None)
 
     def take(self, unit: int) -> dict[int, Tensor]:
         """Wait for the unit's shards. If they cannot be read, they are NaN and `check` raises.
@@ -570,8 +516,9 @@ class ShardPrefetcher:
     def drop(self) -> None:
         """End the copies that no gather has taken, since the masters may change from here on."""
         while self._in_flight:
+            _, (_, job) = self._in_flight.popitem()
             with contextlib.suppress(OffloadError):
-                self._in_flight.popitem()[1].job()
+                job()
 
     def _mirror(self, param: int, length: int) -> tuple[Tensor, bool]:
         rows, shown = self.mirrors.get(param, (None, None))

@@ -23,16 +23,12 @@ if logging.getLogger("zerograph").level == logging.NOTSET:
 
 
 class CompileLog:
-    """One model's messages. The first rank logs them as INFO, and the others as DEBUG.
-
-    Attributes:
-        traces: How many frames Dynamo has traced.
-    """
+    """One model's messages. The first rank logs them as INFO, and the others as DEBUG."""
 
     def __init__(self, rank: int) -> None:
-        self.traces = 0
+        self.traces = 0  # how many frames Dynamo has traced
         self._rank = rank
-        self._causes: set[tuple[str, str]] = set()
+        self._logged: set[tuple[str, ...]] = set()
 
     def forward(self, name: str | None) -> None:
         """Count the trace that Dynamo is starting, and log it if it has a module's name."""
@@ -45,10 +41,8 @@ class CompileLog:
             self._log("Compiling the forward of %s, which has no graph yet.", name)
 
     def backward(self, parameter: str) -> None:
-        """Log the building of a backward graph, which is known by its first parameter."""
-        self._log(
-            "Compiling the backward of the graph that reads '%s', for its first run.", parameter
-        )
+        message = "Compiling the backward of the graph that reads '%s', for its first run."
+        self._log(message, parameter)
 
     def variant(self, name: str) -> None:
         """Log the building of a graph's variant, which a memory limit has chosen."""
@@ -56,23 +50,21 @@ class CompileLog:
         self._log("Compiling a graph again, %s, since 'memory_limit' has chosen that.", name)
 
     def broken_block(self, label: str, cause: str) -> None:
-        """Log that a kind of block is no single graph."""
         message = "%s is no single graph, so 'memory_limit' can only checkpoint it as a whole: %s"
         self._log(message, label, cause)
 
     def plain_loop(self, cause: str) -> None:
-        """Log once why `accumulate` runs the micro-batches one after the other."""
-        if ("accumulate", cause) not in self._causes:
-            self._causes.add(("accumulate", cause))
-            self._log("The micro-batches run one after the other, since %s.", cause)
+        self._log_once("The micro-batches run one after the other, since %s.", cause)
 
     def new_order(self, direction: str, cause: str) -> None:
         """Log a second planning. After an `invalidate`, the same cause is not logged again."""
-        if (direction, cause) not in self._causes:
-            self._causes.add((direction, cause))
-            self._log(
-                "Planning the %s again in the order in which it ran: it %s.", direction, cause
-            )
+        message = "Planning the %s again in the order in which it ran: it %s."
+        self._log_once(message, direction, cause)
+
+    def _log_once(self, *message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            self._log(*message)
 
     def _log(self, message: str, *values: str) -> None:
         if self._rank == 0:

@@ -13,17 +13,17 @@ from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.interrupts import interrupts
-from zerograph.coordination.requests import CollectiveRequest, DirtyState, Phase
+from zerograph.coordination.requests import CollectiveRequest, DirtyState, Kind, Phase
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
 from zerograph.offload import copy_engine
 from zerograph.offload.activations import ActivationOffloader
 from zerograph.offload.storage_tiers import WEIGHTS, OffloadedStates
 from zerograph.runtime.all_gather import GatheredUnit, Gatherer
 from zerograph.runtime.compile_log import CompileLog
-from zerograph.runtime.dirty_tracking import Versions
 from zerograph.runtime.edit_logs import EditLog, ReplicaLog, ShardLog
 from zerograph.runtime.executor import Schedules
 from zerograph.runtime.handles import Handles
+from zerograph.runtime.masters import Masters, Versions
 from zerograph.runtime.reduce_scatter import Reducer
 from zerograph.runtime.tensor_executor import Orders, TensorExecutor, profiler_range
 from zerograph.schedule.nodes import Segments
@@ -32,6 +32,7 @@ from zerograph.schedule.plan import Plan
 from zerograph.sharding.layout import Layout
 
 _END_OF_BLOCK = "the end of coalesce_grad_reduction"
+_USE = "a use of a gradient whose reduction waits"
 _PURPOSES = {
     "announce_unreduced": "say which gradients wait",
     "drop_zero_filled": "say which gradients are empty",
@@ -50,6 +51,8 @@ class Planning(Protocol):
     def scheduler(self, coalescing: bool) -> Schedules: ...
 
     def make_room_for(self, order: ExecutionOrder) -> None: ...
+
+    def make_room_for_sums(self) -> None: ...
 
 
 class MemoryHooks:
@@ -77,59 +80,44 @@ class Runtime:
         group_state: GroupState,
         refresh: Callable[[], None],
     ) -> None:
-        self.layout = layout = planner.layout
-        config = planner.config
-        self.params = params
+        self.layout, self.params, self.group_state = planner.layout, params, group_state
         self.communicator = communicator = sharder.communicator
-        self._sharder = sharder
-        self.group_state = group_state
         self.compile_log = CompileLog(communicator.rank)
-        self._refresh = refresh
+        self._planner, self._sharder, self._refresh = planner, sharder, refresh
         self._memory: Callable[[], MemoryHooks | None] = lambda: None
+        config, layout, schedules = planner.config, planner.layout, planner.scheduler(False)
         self._stays_whole = config.stage < 3
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
-        self._ran_alone = False
-        self._planner = planner
-        schedules = planner.scheduler(coalescing=False)
+
         self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
         self.activations = ActivationOffloader(self.copy_engine, config.activation_threshold)
         self.offloaded_states = OffloadedStates(self.copy_engine)
-        self.gatherer = Gatherer(
-            layout, schedules.plan, params, communicator, self.copy_engine, self._stays_whole
-        )
-        self.reducer = Reducer(
-            layout, schedules.plan, params, communicator, self.copy_engine, self.flush
-        )
+        masters = Masters(layout, params, communicator, self.copy_engine)
+        self.gatherer = Gatherer(masters, schedules.plan, self._stays_whole)
+        self.reducer = reducer = Reducer(masters, schedules.plan, self.flush)
         self.handles = Handles(
-            number,
-            layout,
-            params,
-            self.reducer,
-            group_state,
-            self._finish_reductions,
-            self.add_gradient,
+            number, layout, params, reducer, group_state, self._finish_reductions, self.add_gradient
         )
         self.executor = TensorExecutor(
-            layout,
-            self.gatherer,
-            self.reducer,
-            schedules,
-            self.activations,
-            self.handles,
-            group_state,
+            masters, self.gatherer, reducer, schedules, self.activations, self.handles
         )
-        self.coalescing = False
-        self.micro_batches = 1  # that share the running forward and backward
-        self.backwards = self.unwraps = 0
-        self._no_sync_depth = self._open_forwards = 0
         self.orders = Orders(self.executor, planner.make_room_for, self.compile_log)
-        self.edit_log = EditLog(layout.specs, params, communicator.rank)
-        if group_state.coordinator.channel is not None:
-            if config.stage:
-                self.edit_log = ShardLog(layout.specs, params, communicator.rank)
-            else:
-                tracker = self.gatherer.dirty_tracker
-                self.edit_log = ReplicaLog(layout.specs, params, communicator.rank, tracker)
+        if group_state.coordinator.channel is None:
+            self.edit_log = EditLog(masters)
+        else:
+            tracker = self.gatherer.dirty_tracker
+            self.edit_log = ShardLog(masters) if config.stage else ReplicaLog(masters, tracker)
+
+        self.trainable: frozenset[int] = frozenset()
+        self.coalescing = False  # whether the model is inside `coalesce_grad_reduction`
+        self.micro_batches = 1  # how many share the running forward and backward
+        self.backwards = 0  # how many have reached the model
+        self._unwraps = self._no_sync_depth = self._open_forwards = 0
+        self._ran_alone = False  # whether the latest forward took no other rank
+        # The calls of a `Participant` that only one part of the runtime answers.
+        self.drop_zero_filled = reducer.drop_zero_filled
+        self.record_barrier = self.gatherer.dirty_tracker.record_barrier
+        self.note_gradients = self.edit_log.note_gradients
         group_state.coordinator.add_model(communicator.model, self, self.edit_log)
 
     @property
@@ -140,10 +128,6 @@ class Runtime:
     def planned(self) -> Plan:
         """The plan that the next forward will adopt."""
         return self._planner.scheduler(self.coalescing).plan
-
-    @property
-    def trainable(self) -> frozenset[int]:
-        return self.reducer.trainable
 
     @property
     def in_no_sync(self) -> bool:
@@ -182,11 +166,13 @@ class Runtime:
             reduced.append(nbytes + min(nbytes, shares.transfers))
 
     def set_trainable(self, trainable: frozenset[int]) -> None:
-        self.reducer.trainable = trainable
+        self.trainable = trainable
 
     @contextlib.contextmanager
-    def shared_by(self, micro_batches: int) -> Iterator[None]:
-        """Count the block's forward and backward as those of so many micro-batches."""
+    def by_layer(self, micro_batches: int) -> Iterator[None]:
+        """Count the block's forward and backward as those of a group of so many micro-batches."""
+        if micro_batches > 1:
+            self._planner.make_room_for_sums()
         self.micro_batches = micro_batches
         try:
             yield
@@ -195,7 +181,7 @@ class Runtime:
 
     def begin_unwrap(self) -> None:
         """Release the gathered weights, and make the backwards of earlier forwards raise."""
-        self.unwraps += 1
+        self._unwraps += 1
         if self.plan.kept:
             # The buffers of kept units would hold the model a second time.
             self.free_buffers()
@@ -209,16 +195,12 @@ class Runtime:
         if self.gatherer.misses_writes and not self._open_forwards:
             self.gatherer.dirty_tracker.mark_all_dirty()
         phase = Phase.FORWARD if training else Phase.EVALUATION
-        # Such a forward takes no other rank, so one may evaluate by itself.
-        is_local = (
-            self._stays_whole
-            and not (training or self.splits_experts)
-            and self.gatherer.is_current()
-        )
-        activity = self.group_state.activity(phase, doing, self.communicator.timeout)
+        # An evaluation on current weights takes no other rank, so a rank may run it by itself.
+        is_local = self._stays_whole and not (training or self.splits_experts)
+        is_local = is_local and self.gatherer.is_current()
         self._open_forwards += 1
         try:
-            with contextlib.nullcontext() if is_local else activity:
+            with contextlib.nullcontext() if is_local else self._activity(phase, doing):
                 yield
         except RankMismatchError:
             # The rank that has raised may have told the others why.
@@ -236,9 +218,8 @@ class Runtime:
         self.group_state.begin_forward(self.communicator.model)
         self.edit_log.begin_forward(training=training)
         self._catch_up()
-        self.orders.begin(
-            "forward", training, self.micro_batches if training else 1, scope, training
-        )
+        micro_batches = self.micro_batches if training else 1
+        self.orders.begin("forward", training, micro_batches, scope, backward_follows=training)
 
     def end_forward(self, *, backward_follows: bool) -> None:
         """End an outermost forward. The last units stay gathered if a backward follows."""
@@ -260,13 +241,15 @@ class Runtime:
         self.trim_pools()
         self._return_to_user()
 
-    def gather_ahead(self, doing: str) -> None:
-        """At stages 1 and 2, start gathering what has changed, while all ranks are here."""
+    def gather_ahead(self, doing: str, *, wait: bool = False) -> None:
+        """At stages 1 and 2, start to all-gather the weights that changed. This is collective."""
         self.edit_log.note_update()
         if self._stays_whole and self.gatherer.sharded_units and not self.group_state.busy:
             with interrupts.held(), self.forward(doing, training=True):
                 self._catch_up()
             self._return_to_user()
+        if wait:
+            self.gatherer.wait_for_all()
 
     def enter_backward(self) -> None:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
@@ -279,13 +262,11 @@ class Runtime:
             self.reducer.postponing = self.coalescing or self.in_no_sync
             self.reducer.in_autograd_grad = False
             self.adopt_plan()
-            # One that runs inside a forward, as for a gradient penalty, is of another kind.
-            self.orders.begin(
-                "backward", (self.trainable, self.group_state.coordinator.phase), self.micro_batches
-            )
+            # A backward inside a forward, as for a gradient penalty, has an order of its own.
+            kind = self.trainable, self.group_state.coordinator.phase
+            self.orders.begin("backward", kind, self.micro_batches)
 
     def end_backward(self) -> None:
-        """Reduce the remaining gradients, and release the gathered units."""
         self.orders.end(keep_weights=False)
         self.reducer.finish()
         self.gatherer.detach()
@@ -299,23 +280,21 @@ class Runtime:
         self.memory.end_backward()
         self.trim_pools()
 
+    def shadow_backwards(self, doing: str) -> None:
+        """Take part in the other ranks' forwards and backwards, with none of this rank's own."""
+        more_follow = self.in_no_sync or self.coalescing
+        with self._activity(Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END, doing):
+            if not more_follow:
+                self.reducer.flush()
+
     def abandon_backward(self) -> None:
         self.orders.abandon()
         self.reducer.abandon()
         self.edit_log.end_use(of_backward=True)
 
-    def drop_zero_filled(self) -> None:
-        self.reducer.drop_zero_filled()
-
     def deliver_leftovers(self) -> None:
         self.handles.deliver_leftovers()
         self.memory.after_barrier()
-
-    def record_barrier(self) -> None:
-        self.gatherer.dirty_tracker.record_barrier()
-
-    def note_gradients(self) -> None:
-        self.edit_log.note_gradients()
 
     def trim_pools(self) -> None:
         """Free the idle buffers of gathers and reductions, unless a budget pays for them."""
@@ -329,7 +308,6 @@ class Runtime:
         return self.executor.call(graph, inputs)
 
     def shadow(self, request: CollectiveRequest) -> None:
-        """Take part in a collective that only other ranks need."""
         # The collective's buffers take the place that the budget has for a running reduction.
         self.reducer.wait()
         if request.kind != "read":
@@ -348,7 +326,6 @@ class Runtime:
         self.trim_pools()
 
     def describe(self, request: CollectiveRequest) -> str:
-        """Describe the request for an error message, in words that can follow 'to'."""
         if request.kind in _PURPOSES:
             return _PURPOSES[request.kind]
         if request.kind == "mark_stale_late":
@@ -359,12 +336,10 @@ class Runtime:
         return f"{verb} '{self.layout.units[request.unit].name}'"
 
     def dirty_state(self) -> DirtyState:
-        """Report what this rank knows of writes to local shards."""
         touched = self.gatherer.dirty_tracker.touched_after_evaluation()
         return DirtyState(touched, self._ran_alone and self.gatherer.is_current())
 
     def drop_gradients(self) -> None:
-        """Forget all gradients."""
         self.reducer.abandon()
         for parameter in self.params:
             parameter.grad = None
@@ -377,8 +352,7 @@ class Runtime:
 
     def reading(self, param: int) -> contextlib.AbstractContextManager[None]:
         """Wrap a use of a whole master outside a forward, which ranks may make differently."""
-        doing = f"a read of '{self.layout.specs[param].name}'"
-        return self.group_state.activity(Phase.EVALUATION, doing, self.communicator.timeout)
+        return self._activity(Phase.EVALUATION, f"a read of '{self.layout.specs[param].name}'")
 
     def read(self, param: int, *, as_computed: bool) -> Tensor:
         """All-gather a copy of one master, in its own dtype or at least in the compute dtype."""
@@ -394,9 +368,9 @@ class Runtime:
 
     def add_gradient(self, param: int, gradient: Tensor) -> None:
         """Take this rank's gradient from a use of the master outside the model's forward."""
-        refuse_double_backward(f"'{self.layout.specs[param].name}'")
-        self.enter_backward()
         spec = self.layout.specs[param]
+        refuse_double_backward(f"'{spec.name}'")
+        self.enter_backward()
         self.executor.add_gradients(spec.unit, {param: gradient.to(spec.dtype)})
 
     @contextlib.contextmanager
@@ -431,13 +405,9 @@ class Runtime:
         finally:
             self.coalescing = False
 
-    def flush(
-        self,
-        doing: str = "a use of a gradient whose reduction waits",
-        offloaded: Sequence[str] = ("lp_grads",),
-    ) -> None:
+    def flush(self, doing: str = _USE, offloaded: Sequence[str] = ("lp_grads",)) -> None:
         """Reload these kinds of offloaded state, and finish the postponed reductions."""
-        with self.group_state.activity(Phase.FLUSH, doing, self.communicator.timeout):
+        with self._activity(Phase.FLUSH, doing):
             self.gatherer.prefetcher.check()
             self.offloaded_states.fetch(offloaded)
             self.reducer.flush()
@@ -446,13 +416,10 @@ class Runtime:
     def reset(self) -> None:
         """Release every unit, resident ones too."""
         self.orders.forget_runs()
-        self.gatherer.drop_next_buffers()
-        self.gatherer.prefetcher.drop()
-        if self.gatherer.launcher.has_hpz:
+        if self.gatherer.has_hpz:
             # hpZ's shards are dropped once all ranks know of this, at the next forward.
             self.gatherer.dirty_tracker.mark_all_dirty()
-        for unit in list(self.gatherer.held):
-            self.gatherer.release(unit)
+        self.gatherer.release_all()
 
     def free_buffers(self) -> None:
         """Release every unit, and give the memory of all idle buffers back."""
@@ -462,11 +429,11 @@ class Runtime:
 
     def versions(self, params: Iterable[int]) -> Versions:
         """Record the parameters' version counters, for `require_unchanged` to compare with."""
-        return Versions(self.unwraps, {p: _torch.version(self.params[p]) for p in params})
+        return Versions(self._unwraps, {p: _torch.version(self.params[p]) for p in params})
 
     def require_unchanged(self, versions: Versions) -> None:
         """Raise if a backward would gather other weights than its forward used."""
-        if versions.unwraps != self.unwraps:
+        if versions.unwraps != self._unwraps:
             raise StaleScheduleError(
                 "This backward's forward ran before unwrap_model_for_generation, which dropped "
                 "its schedule. Call backward before the unwrap, or run the forward after it."
@@ -490,6 +457,9 @@ class Runtime:
                 self.gatherer.adopt(schedules.plan)
                 self.reducer.adopt(schedules.plan)
 
+    def _activity(self, phase: Phase, doing: str) -> contextlib.AbstractContextManager[None]:
+        return self.group_state.activity(phase, doing, self.communicator.timeout)
+
     def _finish_reductions(self) -> None:
         self.executor.finish_reductions()
         self.reducer.finish()
@@ -504,18 +474,14 @@ class Runtime:
         """Drop the weights whose masters have changed. A write may touch only one rank's rows."""
         gatherer, coordinator = self.gatherer, self.group_state.coordinator
         # Under a budget, a rank that runs other graphs may keep other units.
-        lasts = self.plan.kept or self.plan.budget is not None or gatherer.launcher.has_hpz
-        keeps = gatherer.sharded_units and lasts
+        lasts = self.plan.kept or self.plan.budget is not None or gatherer.has_hpz
         alone = not self.group_state.busy
-        if keeps and not alone:
+        if gatherer.sharded_units and lasts and not alone:
             training = coordinator.phase != Phase.EVALUATION
             with coordinator.at(Phase.FORWARD_START if training else Phase.EVALUATION_START):
                 if edited := gatherer.edited():
-                    request = CollectiveRequest(
-                        "mark_stale" if training else "mark_stale_late",
-                        self.communicator.model,
-                        params=edited,
-                    )
+                    kind: Kind = "mark_stale" if training else "mark_stale_late"
+                    request = CollectiveRequest(kind, self.communicator.model, params=edited)
                     gatherer.mark_stale(coordinator.take(request).params)
                 coordinator.barrier()
         self._ran_alone = alone

@@ -7,7 +7,7 @@ as one bucket. What autograd would save of a weight is replaced by a note of whe
 import contextlib
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from zerograph import _torch
 from zerograph.offload.activations import Saved
 from zerograph.runtime.all_gather import Weight
 from zerograph.runtime.core import Runtime, refuse_double_backward
-from zerograph.runtime.dirty_tracking import Versions
+from zerograph.runtime.masters import Versions
 
 _READ = "zerograph_weights"
 
@@ -121,8 +121,7 @@ class _AttachCopy(torch.autograd.Function):
 
 def attach_copy(runtime: Runtime, param: int, whole: Tensor) -> Tensor:
     """Tie a whole copy of a master into autograd, for a use outside the model's forward."""
-    attached: Tensor = _AttachCopy.apply(runtime, param, whole, runtime.handles.of(param))
-    return attached
+    return cast(Tensor, _AttachCopy.apply(runtime, param, whole, runtime.handles.of(param)))
 
 
 class _WeightNote(NamedTuple):
@@ -133,25 +132,20 @@ class _WeightNote(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]
     versions: Versions
-    spec: Any = None  # the spec of the DTensor around the view, if any
+    spec: Any  # the spec of the DTensor around the view, if any
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     """Keeps gathered weights out of what autograd saves. Others go to the host, or outer hooks."""
 
     def __init__(self, runtime: Runtime, releases: bool) -> None:
-        pack_other, unpack_other = _torch.saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+        outer, hands_on = _torch.saved_tensor_hooks(), user_hooks_saved_tensors()
+        pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
 
         # Code that Dynamo has given up on saves tensors too, and Dynamo would trace these.
         @torch.compiler.disable
         def pack(tensor: Tensor) -> Any:
-            if isinstance(tensor, DTensor):
-                note = _note(runtime, tensor) if releases else None
-                return (
-                    note._replace(spec=_torch.dtensor_spec(tensor)) if note else pack_other(tensor)
-                )
-            note = _note(runtime, tensor)
-            if note is None:
+            if (note := _note(runtime, tensor)) is None:
                 return runtime.activations.pack(tensor) or pack_other(tensor)
             return note if releases else pack_other(tensor)
 
@@ -161,11 +155,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
                 return runtime.activations.unpack(saved)
             return _find(runtime, saved) if isinstance(saved, _WeightNote) else unpack_other(saved)
 
-        vars(pack).update(
-            hands_on=user_hooks_saved_tensors(),
-            zerograph_runtime=runtime,
-            outer_hooks=_torch.saved_tensor_hooks(),
-        )
+        vars(pack).update(hands_on=hands_on, zerograph_runtime=runtime, outer_hooks=outer)
         super().__init__(pack, unpack)
 
 
@@ -188,8 +178,9 @@ def user_hooks_saved_tensors() -> bool:
 
 
 def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
+    spec = None
     if type(tensor) is DTensor:
-        tensor = _torch.local_tensor(tensor)
+        spec, tensor = _torch.dtensor_spec(tensor), _torch.local_tensor(tensor)
     if type(tensor) not in (Tensor, Weight) or tensor.layout != torch.strided or tensor.is_conj():
         return None
     unit, cast_of = runtime.gatherer.unit_under(tensor), None
@@ -197,23 +188,21 @@ def _note(runtime: Runtime, tensor: Tensor) -> _WeightNote | None:
         cast_of = _cast_source(runtime, _torch.view_base(tensor))
         if cast_of is None:
             return None
-        unit = runtime.layout.specs[cast_of].unit
-        params = [cast_of]
+        unit, params = runtime.layout.specs[cast_of].unit, [cast_of]
     else:
         start = tensor.storage_offset() * tensor.element_size()
         specs = runtime.layout.specs
         params = [p for p in runtime.layout.units[unit].params if specs[p].offset <= start][-1:]
     geometry = tensor.size(), tensor.stride(), tensor.storage_offset()
-    return _WeightNote(unit, cast_of, tensor.dtype, geometry, runtime.versions(params))
+    return _WeightNote(unit, cast_of, tensor.dtype, geometry, runtime.versions(params), spec)
 
 
 def _cast_source(runtime: Runtime, tensor: Tensor) -> int | None:
     """The parameter that the tensor is a cast of, as autocast makes one for every matmul."""
-    cast = tensor.grad_fn
-    if cast is None or cast.name() != "ToCopyBackward0" or not tensor.is_contiguous():
+    node: Any = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or not tensor.is_contiguous():
         return None
-    source: Any
-    source, position = cast.next_functions[0]
+    source, position = node.next_functions[0]
     ours = getattr(source, "zerograph_runtime", None) is runtime
     here = tensor.device == runtime.communicator.device
     return source.params[position] if ours and here else None

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.coordination.edits import Evidence, History, Report, sketch
-from zerograph.runtime.dirty_tracking import DirtyTracker
-from zerograph.sharding.layout import ParamSpec
+from zerograph.runtime.masters import DirtyTracker, Masters
 
 # What recurs in each step of replicas is compared by value the first time, and then this seldom.
 AUDIT_EVERY = 100
@@ -25,17 +24,17 @@ _value = operator.attrgetter("value")
 
 
 class EditLog:
-    """The histories of a model's masters. Alone, it serves ranks that share no tensor."""
+    """The histories of a model's masters. This base class serves ranks that share no tensor."""
 
-    def __init__(self, specs: Sequence[ParamSpec], params: Sequence[Tensor], rank: int) -> None:
-        self.histories = [History() for _ in params]
-        self._specs, self._params, self._rank = specs, params, rank
+    def __init__(self, masters: Masters) -> None:
+        self.histories = [History() for _ in masters.params]
+        self._specs, self._params = masters.layout.specs, masters.params
+        self._rank = masters.communicator.rank
         self._settled = self.of_masters()
         # The digest of the gradients, while they are compared too.
         self._of_gradients: int | None = None
 
     def digest(self) -> int:
-        """Return a number that is the same on ranks that have made the same edits."""
         found = self.of_masters()
         return (0 if found == self._settled else found) + (self._of_gradients or 0)
 
@@ -53,7 +52,6 @@ class EditLog:
         return report
 
     def settle(self) -> None:
-        """Record that the ranks agree."""
         self._settled = self.of_masters()
 
     @contextlib.contextmanager
@@ -102,9 +100,9 @@ class EditLog:
 class ShardLog(EditLog):
     """The log of sharded tensors, whose ops write their own histories."""
 
-    def __init__(self, specs: Sequence[ParamSpec], params: Sequence[Tensor], rank: int) -> None:
-        super().__init__(specs, params, rank)
-        self._experts = [param for param, spec in enumerate(specs) if spec.is_own_expert]
+    def __init__(self, masters: Masters) -> None:
+        super().__init__(masters)
+        self._experts = [param for param, spec in enumerate(self._specs) if spec.is_own_expert]
         self._updates = 0
 
     def settle(self) -> None:
@@ -155,16 +153,10 @@ class ReplicaLog(EditLog):
     tensors whatever they show, and so finds the writes that leave no trace too.
     """
 
-    def __init__(
-        self,
-        specs: Sequence[ParamSpec],
-        params: Sequence[Tensor],
-        rank: int,
-        dirty_tracker: DirtyTracker,
-    ) -> None:
-        super().__init__(specs, params, rank)
+    def __init__(self, masters: Masters, dirty_tracker: DirtyTracker) -> None:
+        super().__init__(masters)
         self._dirty_tracker = dirty_tracker
-        self._versions = [-1] * len(params)
+        self._versions = [-1] * len(masters.params)
         self._marks: dict[int, _Mark] = {}
         # The gradients that were written to between two of this step's backwards.
         self._written_earlier: set[int] = set()
@@ -184,7 +176,7 @@ class ReplicaLog(EditLog):
             self._pattern = None
         if self.of_masters() != self._settled:
             for history in self.histories:
-                history.value = history.edits = 0
+                history.restart(0)
             super().settle()
 
     def begin_forward(self, *, training: bool) -> None:
@@ -194,11 +186,9 @@ class ReplicaLog(EditLog):
     def begin_backward(self) -> None:
         self._look(None)
         self._is_in_use = True
-        self._written_earlier.update(
-            param
-            for param, mark in self._marks.items()
-            if (gradient := mark.gradient()) is not None and mark.is_outdated(gradient)
-        )
+        for param, mark in self._marks.items():
+            if (gradient := mark.gradient()) is not None and mark.is_outdated(gradient):
+                self._written_earlier.add(param)
 
     def end_use(self, *, of_backward: bool) -> None:
         # What changes masters inside a backward is an optimizer in a gradient hook.
@@ -252,11 +242,10 @@ class ReplicaLog(EditLog):
         params = [param for param in params if self._specs[param].numel]
         sketches = _sketches([self._params[param] for param in params])
         for param, found in zip(params, sketches, strict=True):
-            self.histories[param].value = _hash(found)
-            self.histories[param].edits += 1
+            self.histories[param].record(_hash(found))
 
     def _digest_gradients(self) -> int:
-        gradients = [self._gradient(param) for param in range(len(self._params))]
+        gradients = list(map(self._gradient, range(len(self._params))))
         ages, written = [], {}
         for param, gradient in enumerate(gradients):
             if gradient is None or gradient.is_sparse:

@@ -10,9 +10,11 @@ Training runs this class on tensors (tensor_executor.py), and the cost model run
 
 import contextlib
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from zerograph.errors import ScheduleError
@@ -50,9 +52,7 @@ class Schedules(Protocol):
     plan: Plan
     trainable: frozenset[int]
 
-    def guess(
-        self, direction: Direction, scope: frozenset[int] | None = None
-    ) -> ExecutionOrder: ...
+    def guess(self, direction: Direction, scope: frozenset[int] | None = ...) -> ExecutionOrder: ...
 
     def planned(self, order: ExecutionOrder) -> Schedule: ...
 
@@ -64,9 +64,7 @@ class Schedules(Protocol):
 class Weights(Protocol):
     """The `Gatherer`, or the cost model's stand-in for it."""
 
-    @property
-    def held(self) -> Mapping[int, Any]:
-        """The units that are gathered, or on their way."""
+    held: dict[int, Any]  # the units that are gathered, or on their way
 
     @property
     def secondaries(self) -> Collection[int]:
@@ -90,11 +88,8 @@ class Weights(Protocol):
 class Gradients(Protocol):
     """The `Reducer`, or the cost model's stand-in for it."""
 
-    postponing: bool
-
-    @property
-    def buckets(self) -> Mapping[int, Mapping[int, Any]]:
-        """The gradients that no node has taken yet, by unit and parameter."""
+    postponing: bool  # whether more micro-steps follow the running backward
+    buckets: dict[int, dict[int, Any]]  # the gradients that no node has taken, by unit
 
     def running(self) -> Sequence[tuple[int, Collection[int]]]:
         """List the unit and the parameters of each reduction under way."""
@@ -133,26 +128,20 @@ class Departure(NamedTuple):
 
 
 class Executor(ABC):
-    """One model's position in the schedule of the running forward or backward.
-
-    Attributes:
-        pieces: What the model's code has done since `begin`.
-        departure: Where this rank left the schedule, if it has.
-        is_exact: Whether every node so far has done just what the schedule says.
-    """
+    """One model's position in the schedule of the running forward or backward."""
 
     def __init__(
         self, layout: Layout, weights: Weights, gradients: Gradients, schedules: Schedules
     ) -> None:
         self.layout, self.weights, self.gradients = layout, weights, gradients
         self.schedules = schedules
-        self.pieces: list[Piece] = []
-        self.departure: Departure | None = None
-        self.is_exact = False
+        self.pieces: list[Piece] = []  # what the model's code has done since `begin`
+        self.departure: Departure | None = None  # where this rank left the schedule, if it has
+        self.is_exact = False  # whether every node so far has done just what the schedule says
         self._order = schedules.guess("forward")
         self._schedule: Schedule | None = None
         self._position = -1
-        self._sums = False
+        self._sums = False  # whether several micro-batches add to each gradient
         self._dynamic: DynamicPath | None = None
         # Whether the other ranks count on this one for all remaining collectives of the schedule.
         self._has_announced_all = False
@@ -170,7 +159,7 @@ class Executor(ABC):
             micro_batches,
         )
         self._order, self._schedule = order, self.schedules.schedule(order, start)
-        self._sums = self._schedule.sums_gradients
+        self._sums = micro_batches > 1 and bool(self._schedule.gradients)
         self._position, self._dynamic, self._has_announced_all = -1, None, False
         self.pieces, self.departure, self.is_exact = [], None, True
 
@@ -189,10 +178,8 @@ class Executor(ABC):
                 with self._range(node):
                     self._compute(graph, node, values, last_uses)
             elif isinstance(node, AddToBucket):
-                gradients = take(values, node.inputs, last_uses)
-                self._add(node.unit, dict(zip(node.params, gradients, strict=True)))
-                del gradients
-                self._sum(node.unit)
+                terms = dict(zip(node.params, take(values, node.inputs, last_uses), strict=True))
+                self._add(node.unit, terms)
             elif isinstance(node, Copy):
                 with self._range(node):
                     self._copy_activations(node, values)
@@ -209,7 +196,6 @@ class Executor(ABC):
         """Take the gradients that eager code has computed."""
         self.pieces.append(EagerGradients(unit, tuple(gradients)))
         self._add(unit, gradients)
-        self._sum(unit)
 
     def finish_reductions(self) -> None:
         """Reduce or accumulate all that is in the buckets now, and wait for it."""
@@ -239,27 +225,24 @@ class Executor(ABC):
 
     def _turn_to(self, units: frozenset[int], reads: frozenset[int]) -> None:
         if self._follows(units, adds_to_bucket=False):
-            if all(map(self.weights.is_whole, reads)):
+            if not (missing := frozenset(itertools.filterfalse(self.weights.is_whole, reads))):
                 return
-            missing = frozenset(unit for unit in reads if not self.weights.is_whole(unit))
             self.departure = self.departure or Departure(missing, missing)
             self._depart(missing)
         self._run(self._dynamic_path().read(reads))
 
     def _add(self, unit: int, gradients: dict[int, Any]) -> None:
+        """Move these gradients into the unit's bucket, which leaves the dict empty."""
         units = frozenset([unit]) - self.layout.packed_units
-        if self._follows(units, adds_to_bucket=True):
-            use = self._order.uses[self._position]
-            if self.layout.units[unit].scattered or not use.finished.isdisjoint(gradients):
-                self.gradients.add(unit, self._wanted(gradients))
-                return
+        is_due = self._follows(units, adds_to_bucket=True) and not self.layout.units[unit].scattered
+        if is_due and self._order.uses[self._position].finished.isdisjoint(gradients):
             self._depart(units)
-        self._run(self._dynamic_path().before_gradients(unit))
+        if self._schedule is None:
+            self._run(self._dynamic_path().before_gradients(unit))
         self.gradients.add(unit, self._wanted(gradients))
         gradients.clear()
-        self._run(self._dynamic_path().after_gradients(unit))
-
-    def _sum(self, unit: int) -> None:
+        if self._schedule is None:
+            self._run(self._dynamic_path().after_gradients(unit))
         if self._sums and unit in self.gradients.buckets:
             self.gradients.sum(unit)
 
@@ -308,14 +291,9 @@ class Executor(ABC):
 
     def _dynamic_path(self) -> "DynamicPath":
         if self._dynamic is None:
-            guess = self.schedules.guess(self._order.direction)
-            self._dynamic = DynamicPath(
-                self.layout,
-                self.schedules.planned(guess),
-                self.schedules.trainable,
-                self.weights,
-                self.gradients,
-            )
+            guess = self.schedules.planned(self.schedules.guess(self._order.direction))
+            trainable = self.schedules.trainable
+            self._dynamic = DynamicPath(self.layout, guess, trainable, self.weights, self.gradients)
         return self._dynamic
 
     def _run(self, nodes: Iterable[Node]) -> None:
@@ -325,7 +303,7 @@ class Executor(ABC):
 
     def _run_node(self, node: Node) -> None:
         match node:
-            case AllGather(unit, algorithm=algorithm) if algorithm:
+            case AllGather(unit, algorithm) if algorithm:
                 self.weights.start(unit, algorithm)
             # The model's code may have released units itself, as `offload_states` does.
             case Wait(unit) | Release(unit) if unit not in self.weights.held:
@@ -387,6 +365,7 @@ class _Window(NamedTuple):
     reloading: tuple[int, ...] = ()
 
 
+@dataclass(eq=False)
 class DynamicPath:
     """Makes up the nodes for a rank that has left its schedule. Each must run before the next.
 
@@ -394,72 +373,62 @@ class DynamicPath:
     module tree, and stays within the same memory budget as the schedule.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        guess: Schedule,
-        trainable: frozenset[int],
-        weights: Weights,
-        gradients: Gradients,
-    ) -> None:
-        self._layout, self._plan, self._trainable = layout, guess.plan, trainable
-        self._weights, self._gradients = weights, gradients
-        self._guess = guess
-        self._entered: set[int] = set()
-        self._current: int | None = None
-
-    @functools.cached_property
-    def _windows(self) -> dict[int, list[_Window]]:
-        return _windows_of(self._guess, self._layout)
+    layout: Layout
+    guess: Schedule  # the schedule for the order of the module tree
+    trainable: frozenset[int]
+    weights: Weights
+    gradients: Gradients
+    entered: set[int] = field(default_factory=set)  # the units read since their all-gathers
+    current: int | None = None  # the unit that has moved the window last
 
     def read(self, reads: frozenset[int]) -> Iterator[Node]:
         """Gather these units and those that probably follow, release others, and wait."""
-        held, units = self._weights.held, sorted(reads - self._layout.packed_units)
-        yield from self._gather(sorted(reads & self._layout.packed_units))
+        held, units = self.weights.held, sorted(reads - self.layout.packed_units)
+        yield from self._gather(sorted(reads & self.layout.packed_units))
         # Only the first read after a gather moves the window. So two units that are read in turn
         # both stay, and the number of reads may differ between ranks.
-        if any(unit not in self._entered or unit not in held for unit in units):
+        if any(unit not in self.entered or unit not in held for unit in units):
             windows = self._windows.get(units[-1]) or [_Window(None)]
-            window = next((w for w in windows if w.previous == self._current), windows[0])
+            window = next((w for w in windows if w.previous == self.current), windows[0])
             wanted = dict.fromkeys([*units, *window.held])
             yield from self.release(but=wanted)
             yield from self._gather(wanted)
             yield from (Reload("weights", unit) for unit in window.reloading if self._reloads(unit))
-            self._entered.update(units)
-            self._current = units[-1]
-        yield from (Wait(unit) for unit in sorted(reads) if not self._weights.is_whole(unit))
+            self.entered.update(units)
+            self.current = units[-1]
+        yield from (Wait(unit) for unit in sorted(reads) if not self.weights.is_whole(unit))
 
     def release(self, but: Collection[int] = ()) -> Iterator[Node]:
         """Release all units but these and the resident ones."""
-        for unit in sorted(self._weights.held.keys() - but - self._plan.resident):
-            self._entered.discard(unit)
-            if not self._weights.is_whole(unit):
+        for unit in sorted(self.weights.held.keys() - but - self.guess.plan.resident):
+            self.entered.discard(unit)
+            if not self.weights.is_whole(unit):
                 yield Wait(unit)
             yield Release(unit)
 
     def before_gradients(self, unit: int | None) -> Iterator[Node]:
         """Send the buckets from which the backward has moved on."""
-        units = self._layout.units
+        units = self.layout.units
         if unit is None or not units[unit].scattered:
-            for other in [
-                u for u in self._gradients.buckets if u != unit and not units[u].scattered
-            ]:
-                yield from self._send(other)
+            for other in list(self.gradients.buckets):
+                if other != unit and not units[other].scattered:
+                    yield from self._send(other)
 
     def after_gradients(self, unit: int) -> Iterator[Node]:
         """Send the unit's bucket if it is full, or if the budget has no room for it to wait."""
-        members, bucket = self._layout.units[unit], self._gradients.buckets.get(unit)
+        members, bucket = self.layout.units[unit], self.gradients.buckets.get(unit)
         if members.scattered or not bucket:
             return
-        if self._trainable.intersection(members.params) <= bucket.keys() or not self._plan.overlap:
+        is_full = self.trainable.intersection(members.params) <= bucket.keys()
+        if is_full or not self.guess.plan.overlap:
             yield from self._send(unit)
-        elif self._plan.budget is not None:
+        elif self.guess.plan.budget is not None:
             # The bucket takes the place that the budget has for a running reduction.
             yield from self._wait()
 
     def empty_buckets(self) -> Iterator[Node]:
         """Send all that is left, and wait for it."""
-        for unit in sorted(self._gradients.buckets):
+        for unit in sorted(self.gradients.buckets):
             yield from self._send(unit)
         yield from self._wait()
 
@@ -467,52 +436,49 @@ class DynamicPath:
         for unit in units:
             if self._reloads(unit):
                 yield Reload("weights", unit)
-            if unit not in self._weights.held:
-                sharding = self._layout.units[unit].sharding
-                algorithm = sharding.gather_algorithm(unit in self._weights.secondaries)
-                yield AllGather(unit, sharding.gather(), algorithm)
+            if unit not in self.weights.held:
+                sharding = self.layout.units[unit].sharding
+                yield AllGather(unit, sharding.gather_algorithm(unit in self.weights.secondaries))
 
     def _reloads(self, unit: int) -> bool:
-        is_here = unit in self._weights.held or unit in self._weights.secondaries
-        return not is_here and self._layout.has_offloaded_shards(unit)
+        is_here = unit in self.weights.held or unit in self.weights.secondaries
+        return not is_here and self.layout.has_offloaded_shards(unit)
 
     def _send(self, unit: int) -> Iterator[Node]:
-        params, sharding = tuple(self._gradients.buckets[unit]), self._layout.units[unit].sharding
+        params, sharding = tuple(self.gradients.buckets[unit]), self.layout.units[unit].sharding
         yield from self._wait()
-        if self._gradients.postponing and unit in self._plan.postponed:
+        if self.gradients.postponing and unit in self.guess.plan.postponed:
             yield Accumulate(unit, params)
         else:
-            yield ReduceScatter(
-                unit, params, via=sharding.reduction, algorithm=sharding.reduction_algorithm
-            )
-        if not self._plan.overlap:
+            yield ReduceScatter(unit, params, algorithm=sharding.reduction_algorithm)
+        if not self.guess.plan.overlap:
             yield from self._wait()
 
     def _wait(self) -> Iterator[Node]:
-        for unit, params in self._gradients.running():
+        for unit, params in self.gradients.running():
             yield WaitReductions(unit)
-            if self._layout.has_offloaded_gradients(params):
+            if self.layout.has_offloaded_gradients(params):
                 yield Offload("gradients", unit)
 
-
-def _windows_of(schedule: Schedule, layout: Layout) -> dict[int, list[_Window]]:
-    windows = defaultdict(list)
-    held: dict[int, None] = {}
-    reloading: dict[int, None] = {}
-    previous = None
-    for node in schedule.nodes:
-        if isinstance(node, AllGather):
-            held.update({} if node.unit in layout.packed_units else {node.unit: None})
-            reloading.pop(node.unit, None)
-        elif isinstance(node, Reload) and node.unit is not None:
-            reloading[node.unit] = None
-        elif isinstance(node, Release):
-            held.pop(node.unit, None)
-        elif isinstance(node, Compute) and node.weights:
-            unit = layout.specs[node.weights[0]].unit
-            windows[unit].append(_Window(previous, tuple(held), tuple(reloading)))
-            # Resident units pile up, and those behind this one are not its concern.
-            if unit in schedule.plan.resident:
-                held.pop(unit, None)
-            previous = unit
-    return windows
+    @functools.cached_property
+    def _windows(self) -> dict[int, list[_Window]]:
+        windows = defaultdict(list)
+        held: dict[int, None] = {}
+        reloading: dict[int, None] = {}
+        previous = None
+        for node in self.guess.nodes:
+            if isinstance(node, AllGather):
+                held.update({} if node.unit in self.layout.packed_units else {node.unit: None})
+                reloading.pop(node.unit, None)
+            elif isinstance(node, Reload) and node.unit is not None:
+                reloading[node.unit] = None
+            elif isinstance(node, Release):
+                held.pop(node.unit, None)
+            elif isinstance(node, Compute) and node.weights:
+                unit = self.layout.specs[node.weights[0]].unit
+                windows[unit].append(_Window(previous, tuple(held), tuple(reloading)))
+                # Resident units pile up, so a window leaves out those that came before its own.
+                if unit in self.guess.plan.resident:
+                    held.pop(unit, None)
+                previous = unit
+        return windows

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.coordination import desync
 from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
@@ -86,13 +85,11 @@ class Handles:
         # The means that are on their way through autograd to their parameters.
         self._returned: dict[int, Tensor] = {}
         # A weak reference to the engine's method that says what a backward's loss lacks.
-        self.missing_scale: Callable[[], Callable[[], float] | None] = lambda: None
+        self._missing_scale: Callable[[], Callable[[], float] | None] = lambda: None
         # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
-        self._frozen = [
-            _mark(torch.tensor([first + param], dtype=torch.float64, device="cpu"))
-            for param in range(len(params))
-        ]
+        ids = range(first, first + len(params))
+        self._frozen = [_mark(torch.tensor([n], dtype=torch.float64, device="cpu")) for n in ids]
         self._attached: dict[int, Tensor] = {}
         self._accumulators: dict[int, Any] = {}
         # The autograd nodes from before `relink`, for as long as some forward's graph holds them.
@@ -104,15 +101,13 @@ class Handles:
         if not parameter.requires_grad:
             return self._frozen[param]
         if param not in self._attached:
+            alive = weakref.ref(self)
             with torch.inference_mode(False), torch.enable_grad():
-                handle, _ = _HandleFunction.apply(
-                    parameter, self._frozen[param], param, weakref.ref(self)
-                )
+                handle, _ = _HandleFunction.apply(parameter, self._frozen[param], param, alive)
                 self._attached[param] = _mark(handle)
                 accumulator = self._accumulators[param] = handle.grad_fn.next_functions[0][0]
             _torch.accumulate_locally(parameter, accumulator)
-            hook = functools.partial(_on_gradient, weakref.ref(self), param)
-            _torch.set_first_gradient_hook(parameter, hook)
+            _torch.set_first_gradient_hook(parameter, functools.partial(_on_gradient, alive, param))
             if (spec := self._specs[param]).placement != ON_DEVICE:
                 accumulator.register_hook(lambda *_: storage_tiers.place_gradient(parameter, spec))
         return self._attached[param]
@@ -147,19 +142,17 @@ class Handles:
             if asked and parameter.requires_grad:
                 kept.append(param)
                 if for_autograd_grad or any(_torch.gradient_hooks(parameter)):
-                    self._reducer.return_through_autograd(
-                        param, for_autograd_grad=for_autograd_grad
-                    )
+                    self._reducer.return_through_autograd(param, is_asked=for_autograd_grad)
                     self._incomplete = True
         return kept if self._group_state.weight else []
 
     def scale_by(self, factor: Callable[[], float]) -> None:
         """Multiply each backward's gradients by what this method returns then."""
-        self.missing_scale = weakref.WeakMethod(factor)
+        self._missing_scale = weakref.WeakMethod(factor)
 
     def weight(self) -> float:
         """Return the factor on the running backward's gradients, from `join` and from an engine."""
-        factor = None if self._reducer.in_autograd_grad else self.missing_scale()
+        factor = None if self._reducer.in_autograd_grad else self._missing_scale()
         return self._group_state.weight * (1.0 if factor is None else factor())
 
     def wanted(self, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -218,8 +211,11 @@ class Handles:
         reducer.for_autograd.clear()
         reducer.autograd_grad_params.clear()
         if unreachable:
-            name = self._specs[unreachable[0]].name
-            raise RankMismatchError(desync.unreachable(name, dist.get_rank()))
+            raise RankMismatchError(
+                "On another rank, autograd.grad asks for the gradient of "
+                f"'{self._specs[unreachable[0]].name}', which the loss of rank {dist.get_rank()} "
+                "does not reach, so its shard would be lost. Use backward(inputs=...)."
+            )
         for param, gradient in left.items():
             mean = self._returned[param] = _torch.at_its_rows(gradient)
             self._params[param].backward(mean)

@@ -23,8 +23,7 @@ import re
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -32,14 +31,14 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.comm.buffer_pool import BufferPool, front, view
-from zerograph.comm.communicator import Communicator, ReductionPlan, Transfer
+from zerograph.comm.communicator import ReductionPlan, Transfer
 from zerograph.coordination.requests import CollectiveRequest, Kind
 from zerograph.errors import UnsupportedError
 from zerograph.kernels.accumulate import Pair, accumulate, accumulate_sums
 from zerograph.mm_accumulate import can_add_to
-from zerograph.offload.copy_engine import CopyEngine, CopyRequest, DeviceToHostQueue
+from zerograph.offload.copy_engine import CopyRequest, DeviceToHostQueue
+from zerograph.runtime.masters import Masters
 from zerograph.schedule.plan import Plan
-from zerograph.sharding.layout import Layout
 from zerograph.sharding.mesh import Algorithm
 
 # The tensor methods and attributes that an `UnreducedGrad` answers without its values.
@@ -55,29 +54,12 @@ class UnreducedGrad(Tensor):
 
     It is `p.grad` while the reduction is postponed. So `zero_grad` drops the sum as it would any
     gradient, and code that computes with it, such as clipping, gets the finished mean.
-
-    Attributes:
-        local: The sum as a plain tensor, or `None` once it has been reduced.
-        reduced: The part that needs no reduction, which in the end is the whole gradient.
     """
 
-    local: Tensor | None
-    reduced: Tensor | None
+    local: Tensor | None  # the sum as a plain tensor, until it has been reduced
+    reduced: Tensor | None  # the part that needs no reduction, which in the end is all
     stands_in = True
     _flush: Callable[[], Callable[[], None] | None]
-
-    @classmethod
-    def of(
-        cls,
-        shape: Sequence[int],
-        local: Tensor,
-        reduced: Tensor | None,
-        flush: weakref.WeakMethod[Callable[[], None]],
-    ) -> "UnreducedGrad":
-        # It has no values of its own, so that `local` can move to another tier.
-        unreduced = _torch.make_subclass(cls, local.new_empty(()).expand(shape))
-        unreduced.local, unreduced.reduced, unreduced._flush = local, reduced, flush
-        return unreduced
 
     def finished(self) -> Tensor:
         """Return the mean over the ranks. This is collective while the sum is unreduced."""
@@ -134,20 +116,14 @@ class UnreducedGrad(Tensor):
 
 
 class GradAccumulator:
-    """Adds up one model's gradients locally while their reductions are postponed.
+    """Adds up one model's gradients locally while their reductions are postponed."""
 
-    Attributes:
-        unannounced: The parameters whose postponement the other ranks do not know of yet.
-    """
-
-    def __init__(self, layout: Layout, params: Sequence[Tensor], flush: Callable[[], None]) -> None:
-        self._specs = layout.specs
+    def __init__(self, masters: Masters, flush: Callable[[], None]) -> None:
+        # The parameters whose postponement the other ranks do not know of yet.
         self.unannounced: set[int] = set()
-        self._params = params
+        self._specs, self._params = masters.layout.specs, masters.params
         self._ever_added: set[int] = set()
-        self._sums: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._sums = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self._zeros: dict[torch.dtype, Tensor] = {}
         self._flush = weakref.WeakMethod(flush)
 
@@ -159,9 +135,7 @@ class GradAccumulator:
 
     def among(self, params: Iterable[int]) -> set[int]:
         """Return those of the parameters whose gradients are unreduced."""
-        return {
-            param for param in self._ever_added.intersection(params) if self.of(param) is not None
-        }
+        return {p for p in self._ever_added.intersection(params) if self.of(p) is not None}
 
     def added_already(self, total: Tensor) -> Tensor:
         """Return zeros without memory, in place of a term that a kernel has added to this sum."""
@@ -198,15 +172,16 @@ class GradAccumulator:
         accumulate(first, overwrite=True)
         self._add_terms(later)
         for param, (total, earlier) in started.items():
-            self._params[param].grad = UnreducedGrad.of(
-                self._specs[param].full_shape, total, earlier, self._flush
-            )
+            # `p.grad` has no values of its own, so that the sum can move to another tier.
+            no_values = total.new_empty(()).expand(self._specs[param].full_shape)
+            unreduced = _torch.make_subclass(UnreducedGrad, no_values)
+            unreduced.local, unreduced.reduced, unreduced._flush = total, earlier, self._flush
+            self._params[param].grad = unreduced
         self.unannounced.update(started)
         self._ever_added.update(started)
         if totals := [total for total, _ in started.values()]:
             # A unit's sums are reduced or dropped together.
-            nbytes = sum(total.nbytes for total in totals)
-            self._sums[totals[0].untyped_storage()] = nbytes
+            self._sums[totals[0].untyped_storage()] = sum(total.nbytes for total in totals)
 
     @property
     def nbytes(self) -> int:
@@ -222,50 +197,40 @@ class GradAccumulator:
         self.unannounced.discard(param)
         return cast(UnreducedGrad, master.grad)
 
-    def close(self, params: Iterable[int], last: Mapping[int, Tensor]) -> dict[int, UnreducedGrad]:
-        """Add the `last` terms to these parameters' sums, and return the completed sums."""
+    def close(self, params: Iterable[int], terms: dict[int, Tensor]) -> dict[int, UnreducedGrad]:
+        """Add their last terms to these parameters' sums, which take their place in `terms`."""
         closed = {param: self.expect(param) for param in params}
-        terms = []
+        totals = {param: cast(Tensor, unreduced.local) for param, unreduced in closed.items()}
         for param, unreduced in closed.items():
-            assert unreduced.local is not None
-            if param in last:
-                terms.append((unreduced.local, last[param]))
             if unreduced.reduced is not None and not isinstance(unreduced.reduced, DTensor):
                 # On a rank that began to wait later, this is part of the sum.
-                unreduced.local.add_(unreduced.reduced)
+                totals[param].add_(unreduced.reduced)
                 unreduced.reduced = None
-        self._add_terms(terms)
+        self._add_terms([(total, terms[p]) for p, total in totals.items() if p in terms])
+        terms.update((p, total.to(self._specs[p].grad_dtype)) for p, total in totals.items())
         return closed
 
     def _add_terms(self, pairs: Iterable[Pair]) -> None:
         accumulate(pair for pair in pairs if not self.is_placeholder(pair[1]))
 
 
-@dataclass
-class _Reduction:
+class _Reduction(NamedTuple):
     unit: int
     transfer: Transfer
     parts: dict[int, list[Tensor]]  # for each parameter, the terms of its sum
-    scales: dict[int, float] = field(default_factory=dict)  # from each sum to its mean
-    flushed: dict[int, UnreducedGrad] = field(default_factory=dict)
+    scales: dict[int, float]  # from each sum to its mean
+    flushed: dict[int, UnreducedGrad]
 
 
 class Reducer:
     """Holds one model's gradients from their computation until they are added to `p.grad`."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        plan: Plan,
-        params: Sequence[Tensor],
-        communicator: Communicator,
-        copy_engine: CopyEngine,
-        flush: Callable[[], None],
-    ) -> None:
-        self.trainable: frozenset[int] = frozenset()
+    def __init__(self, masters: Masters, plan: Plan, flush: Callable[[], None]) -> None:
+        self._layout, self._params, self._communicator, self._copy_engine = masters
+        self._specs, self._coordinator = masters.layout.specs, masters.communicator.coordinator
         # The gradients that no node has taken yet, by unit and parameter.
         self.buckets: dict[int, dict[int, Tensor]] = {}
-        self.pool = BufferPool(communicator.device)
+        self.pool = BufferPool(masters.communicator.device)
         # The bytes of the latest reductions' gradients, until a memory limit has read them.
         self.started: deque[int] = deque(maxlen=16)
         # Whether the running backward was told that more micro-steps follow.
@@ -276,17 +241,13 @@ class Reducer:
         self.autograd_grad_params: set[int] = set()
         # Whether the running backward is a call of `autograd.grad`.
         self.in_autograd_grad = False
-        self._layout = layout
-        self._params = params
-        self._communicator = communicator
-        self._coordinator = communicator.coordinator
-        self.accumulator = GradAccumulator(layout, params, flush)
+        self.accumulator = GradAccumulator(masters, flush)
         # The parameters whose gradients hold nothing but zeros from this rank.
         self._zero_filled: set[int] = set()
         self._running: list[_Reduction] = []
         # Means on the device that are yet to be added to gradients on the host.
         self._leaving: list[CopyRequest] = []
-        self._copy_engine, self._to_host_queue = copy_engine, DeviceToHostQueue(copy_engine)
+        self._to_host_queue = DeviceToHostQueue(masters.copy_engine)
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:
@@ -324,7 +285,7 @@ class Reducer:
                 # Hooks need their gradients now, though the schedule has no wait for that.
                 self.wait()
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
-            self.started.append(sum(self._layout.specs[param].nbytes for param in own.params))
+            self.started.append(sum(self._specs[param].nbytes for param in own.params))
             self._reduce(self._coordinator.take(own), now)
         if gradients:
             with _torch.outside_autograd():
@@ -381,7 +342,7 @@ class Reducer:
 
     def new_gradient(self, param: int) -> Tensor:
         """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
-        master, spec = self._params[param], self._layout.specs[param]
+        master, spec = self._params[param], self._specs[param]
         device = self._communicator.device if spec.placement.gradient == "device" else "cpu"
         local = torch.empty(_torch.local_tensor(master).shape, dtype=spec.grad_dtype, device=device)
         return _torch.dtensor_like(master, local) if isinstance(master, DTensor) else local
@@ -409,13 +370,12 @@ class Reducer:
 
     def _tell_all_ranks(self, kind: Kind, params: Set[int]) -> None:
         if params:
-            model = self._communicator.model
-            request = CollectiveRequest(kind, model, params=tuple(sorted(params)))
+            request = CollectiveRequest(kind, self._communicator.model, 0, tuple(sorted(params)))
             self.shadow(self._coordinator.take(request))
 
-    def fills_grad_directly(self) -> bool:
+    def fills_grad_directly(self, trainable: Iterable[int]) -> bool:
         """Whether the running backward adds to `p.grad`, with no hook on any gradient."""
-        hooked = (any(_torch.gradient_hooks(self._params[param])) for param in self.trainable)
+        hooked = (any(_torch.gradient_hooks(self._params[param])) for param in trainable)
         return not (self.in_autograd_grad or any(hooked))
 
     def shadow(self, request: CollectiveRequest) -> None:
@@ -446,9 +406,7 @@ class Reducer:
         sums, device = {}, self._communicator.device
         for param in set(params) - in_flight - self.for_autograd.keys():
             total = getattr(self.accumulator.of(param), "local", None)
-            if total is not None and can_add_to(
-                total.dtype, self._layout.specs[param].dtype, device
-            ):
+            if total is not None and can_add_to(total.dtype, self._specs[param].dtype, device):
                 sums[param] = total
         return sums
 
@@ -471,10 +429,10 @@ class Reducer:
         unreduced.clear()
         return ahead, own
 
-    def return_through_autograd(self, param: int, *, for_autograd_grad: bool) -> None:
-        """Keep the parameter's mean for autograd to deliver, and do not add it to `p.grad`."""
+    def return_through_autograd(self, param: int, *, is_asked: bool) -> None:
+        """Keep the mean out of `p.grad`, for a hook, or if `autograd.grad` has asked for it."""
         self.for_autograd.setdefault(param, None)
-        if for_autograd_grad:
+        if is_asked:
             self.autograd_grad_params.add(param)
 
     def abandon(self) -> None:
@@ -495,39 +453,25 @@ class Reducer:
             self._zero_filled.discard(param)
 
     def _request(
-        self,
-        unit: int,
-        fresh: Collection[int],
-        postponed: Collection[int],
-        algorithm: Algorithm | None = None,
+        self, unit: int, fresh: Collection[int], postponed: Collection[int], algorithm: str = ""
     ) -> CollectiveRequest | None:
         if not (fresh or postponed):
             return None
         kind: Kind = "reduce_for_autograd" if self.in_autograd_grad and fresh else "reduce"
-        params = tuple(sorted({*fresh, *postponed}))
+        params, postponed = tuple(sorted({*fresh, *postponed})), tuple(sorted(postponed))
         algorithm = algorithm or self._layout.units[unit].sharding.reduction_algorithm
-        return CollectiveRequest(
-            kind, self._communicator.model, unit, params, tuple(sorted(postponed)), algorithm
-        )
+        return CollectiveRequest(kind, self._communicator.model, unit, params, postponed, algorithm)
 
-    def _complete(
-        self, request: CollectiveRequest, gradients: dict[int, Tensor]
-    ) -> dict[int, UnreducedGrad]:
-        """Give `gradients` a term for each requested parameter, and return the sums used."""
-        specs = self._layout.specs
-        flushed = self.accumulator.close(request.postponed, gradients)
-        for param, unreduced in flushed.items():
-            assert unreduced.local is not None
-            gradients[param] = unreduced.local.to(specs[param].grad_dtype)
-        if lacking := [param for param in request.params if param not in gradients]:
-            nbytes = max(specs[param].nbytes for param in lacking)
+    def _fill_with_zeros(self, gradients: dict[int, Tensor], request: CollectiveRequest) -> None:
+        """Give the requested parameters that have no gradient on this rank a term of zeros."""
+        if lacking := {p: self._specs[p] for p in request.params if p not in gradients}:
+            nbytes = max(spec.nbytes for spec in lacking.values())
             zeros = torch.zeros(nbytes, dtype=torch.uint8, device=self.pool.device)
-            storage, is_asked = zeros.untyped_storage(), request.kind == "reduce_for_autograd"
-            for param in lacking:
-                gradients[param] = view(storage, specs[param].dtype, 0, specs[param].shape)
+            is_asked = request.kind == "reduce_for_autograd"
+            for param, spec in lacking.items():
+                gradients[param] = view(zeros.untyped_storage(), spec.dtype, 0, spec.shape)
                 if is_asked or any(_torch.gradient_hooks(self._params[param])):
-                    self.return_through_autograd(param, for_autograd_grad=is_asked)
-        return flushed
+                    self.return_through_autograd(param, is_asked=is_asked)
 
     def _reduce(self, request: CollectiveRequest, gradients: dict[int, Tensor]) -> None:
         for param in request.params:
@@ -535,7 +479,8 @@ class Reducer:
                 self._zero_filled.discard(param)
             elif self._params[param].grad is None:
                 self._zero_filled.add(param)
-        flushed = self._complete(request, gradients)
+        flushed = self.accumulator.close(request.postponed, gradients)
+        self._fill_with_zeros(gradients, request)
         self._zero_filled -= self.for_autograd.keys()
         name, gradients = self._layout.units[request.unit].name, dict(sorted(gradients.items()))
         plan = ReductionPlan(self._layout, request, gradients, self._communicator, self.pool)
@@ -551,10 +496,7 @@ class Reducer:
             shard, parts = _torch.local_tensor(gradient), reduction.parts.pop(param)
             if not shard.numel():
                 continue
-            if (
-                self._copy_engine.separate
-                and self._layout.specs[param].placement.gradient != "device"
-            ):
+            if self._copy_engine.separate and self._specs[param].placement.gradient != "device":
                 wide = torch.promote_types(shard.dtype, torch.float32)
                 term = self.pool.empty(shard.shape, shard.dtype if overwrite else wide)
                 leaving.append(CopyRequest(shard, term, overwrite))

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from zerograph import _torch
-from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import CollectiveRequest
 from zerograph.mm_accumulate import adding_to
 from zerograph.offload.activations import ActivationOffloader
@@ -21,6 +20,7 @@ from zerograph.runtime.all_gather import Gatherer
 from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.executor import Executor, Schedules, take
 from zerograph.runtime.handles import Handles
+from zerograph.runtime.masters import Masters
 from zerograph.runtime.reduce_scatter import Reducer
 from zerograph.schedule.nodes import (
     Accumulate,
@@ -39,36 +39,32 @@ from zerograph.schedule.nodes import (
     WaitReductions,
 )
 from zerograph.schedule.order import ExecutionOrder, order_of
-from zerograph.sharding.layout import Layout
 
 _NO_RANGE = contextlib.nullcontext()
 
 
 class TensorExecutor(Executor):
-    """Runs one model's schedules on real tensors.
-
-    Attributes:
-        may_announce_all: Whether this rank followed the running schedule exactly the last time. If
-            not, it announces only the collectives up to the next `Compute`, so that leaving the
-            schedule costs none.
-    """
+    """Runs one model's schedules on real tensors."""
 
     weights: Gatherer
     gradients: Reducer
 
     def __init__(
         self,
-        layout: Layout,
+        masters: Masters,
         gatherer: Gatherer,
         reducer: Reducer,
         schedules: Schedules,
         activations: ActivationOffloader,
         handles: Handles,
-        group_state: GroupState,
     ) -> None:
-        super().__init__(layout, gatherer, reducer, schedules)
+        super().__init__(masters.layout, gatherer, reducer, schedules)
+        # Whether this rank followed the running schedule exactly the last time. If not, it
+        # announces collectives only up to the next `Compute`, so leaving the schedule costs none.
         self.may_announce_all = False
-        self._activations, self._handles, self._group_state = activations, handles, group_state
+        self._activations, self._handles = activations, handles
+        self._coordinator = masters.communicator.coordinator
+        self._model = masters.communicator.model
 
     def call(self, graph: Segments, inputs: list[Any]) -> list[Any]:
         """Run a captured graph and return its results. `inputs` is cleared, to free activations."""
@@ -85,14 +81,13 @@ class TensorExecutor(Executor):
             self.is_exact = False
             self.leave()
             with contextlib.suppress(Exception):
-                self._group_state.coordinator.withdraw()
+                self._coordinator.withdraw()
             raise
         return [values[r] if isinstance(r, int) else r.value for r in graph.results]
 
     def interruptions(self) -> int:
         """Count the collectives and barriers so far that no schedule of this model foresaw."""
-        coordinator = self._group_state.coordinator
-        return coordinator.foreign_requests(self.weights.model) + coordinator.withdrawn
+        return self._coordinator.foreign_requests(self._model) + self._coordinator.withdrawn
 
     def _compute(
         self, graph: Segments, node: Compute, values: dict[int, Any], last_uses: Collection[int]
@@ -124,11 +119,10 @@ class TensorExecutor(Executor):
         return self._handles.wanted(gradients)
 
     def _announce(self, nodes: Sequence[Node], later: Iterable[Node]) -> bool:
-        coordinator = self._group_state.coordinator
-        if coordinator.channel is None:
+        if self._coordinator.channel is None:
             return False
         announces_all = self.may_announce_all and self.is_exact and self._is_certain(nodes)
-        coordinator.announce(self._requests(nodes, later if announces_all else ()))
+        self._coordinator.announce(self._requests(nodes, later if announces_all else ()))
         return announces_all
 
     def _is_certain(self, nodes: Sequence[Node]) -> bool:
@@ -141,18 +135,16 @@ class TensorExecutor(Executor):
             return True
         reduces = any(isinstance(node, ReduceScatter | Accumulate) for node in nodes)
         has_gradients = reduces or self.gradients.buckets
-        return bool(has_gradients) and self.gradients.fills_grad_directly()
+        return bool(has_gradients) and self.gradients.fills_grad_directly(self.schedules.trainable)
 
-    def _requests(
-        self, nodes: Sequence[Node], later: Iterable[Node]
-    ) -> Iterator[CollectiveRequest]:
+    def _requests(self, due: Sequence[Node], later: Iterable[Node]) -> Iterator[CollectiveRequest]:
         reducer, unreduced = self.gradients, {}
-        for position, node in enumerate(itertools.chain(nodes, later)):
+        for position, node in enumerate(itertools.chain(due, later)):
             if isinstance(node, AllGather):
                 assert node.algorithm is not None
                 yield from self.weights.requests_for(node.unit, node.algorithm)
             elif isinstance(node, ReduceScatter | Accumulate):
-                is_due = position < len(nodes)
+                is_due = position < len(due)
                 if params := set(reducer.buckets.get(node.unit, ()) if is_due else node.params):
                     if node.unit not in unreduced:
                         unreduced[node.unit] = reducer.unreduced_in(node.unit)
@@ -166,15 +158,13 @@ class TensorExecutor(Executor):
         """Label the node for torch's profiler, with the names of the modules involved."""
         if not _torch.is_profiling() or isinstance(node, HandOver):
             return _NO_RANGE
-        layout, unit = self.layout, getattr(node, "unit", None)
-        if isinstance(node, AllGather | Wait) and unit not in layout.sharded_units:
+        units, unit = self.layout.units, getattr(node, "unit", None)
+        if isinstance(node, AllGather | Wait) and unit not in self.layout.sharded_units:
             return _NO_RANGE
-        names = (
-            [] if unit is None or isinstance(node, WaitReductions) else [layout.units[unit].name]
-        )
+        names = [] if unit is None or isinstance(node, WaitReductions) else [units[unit].name]
         if isinstance(node, Compute):
-            specs = [layout.specs[param] for param in (*node.weights, *node.gradients)]
-            names = [layout.units[s.unit].name for s in specs if s.unit not in layout.packed_units]
+            specs = [self.layout.specs[param] for param in (*node.weights, *node.gradients)]
+            names = [units[spec.unit].name for spec in specs if not units[spec.unit].packed]
             names = names or [spec.name.rpartition(".")[0] or spec.name for spec in specs]
         return profiler_range(node.op, names)
 
@@ -192,25 +182,17 @@ _MOST_ORDERS = 4
 
 @dataclass
 class _Planned:
-    """The order for which one kind of forward or backward is scheduled.
-
-    Attributes:
-        is_guess: Whether it comes from the module tree, and has not yet been compared with a run.
-        was_followed: Whether the latest run followed its schedule exactly, with no other
-            collectives between.
-        known: The orders that have been planned so far.
-        missed: The order of the latest run, if that left the schedule.
-    """
+    """The order for which one kind of forward or backward is scheduled."""
 
     order: ExecutionOrder
-    is_guess: bool = True
-    was_followed: bool = False
-    known: list[ExecutionOrder] = field(default_factory=list)
-    missed: ExecutionOrder | None = None
+    is_guess: bool = True  # whether it is the module tree's, and no run has confirmed it yet
+    was_followed: bool = False  # by the latest run, exactly and with no other collectives between
+    known: list[ExecutionOrder] = field(default_factory=list)  # the orders planned so far
+    missed: ExecutionOrder | None = None  # the latest run's order, if that left the schedule
 
 
 class Ran(NamedTuple):
-    """The order in force for the latest forward or backward, and what the model's code did."""
+    """The order in force for the latest forward or backward, and its pieces, for `explain`."""
 
     order: ExecutionOrder | None = None
     pieces: Sequence[Piece] = ()
@@ -218,22 +200,14 @@ class Ran(NamedTuple):
 
 
 class Orders:
-    """Starts and ends the executor's runs of one model.
-
-    Attributes:
-        epoch: How often the schedules were dropped, or planned again for another order.
-        ran: The latest forward and backward. Only `explain` reads it.
-    """
+    """Starts and ends the executor's runs of one model."""
 
     def __init__(
-        self,
-        executor: TensorExecutor,
-        make_room_for: Callable[[ExecutionOrder], None],
-        log: CompileLog,
+        self, executor: TensorExecutor, make_room: Callable[[ExecutionOrder], None], log: CompileLog
     ) -> None:
-        self.epoch = 0
+        self.epoch = 0  # how often the schedules were dropped, or planned again for another order
         self.ran: dict[Direction, Ran] = {"forward": Ran(), "backward": Ran()}
-        self._executor, self._make_room_for, self._log = executor, make_room_for, log
+        self._executor, self._make_room, self._log = executor, make_room, log
         self._planned: dict[Hashable, _Planned] = {}
         self._running: _Planned | None = None
         self._interruptions = 0
@@ -252,11 +226,10 @@ class Orders:
             self._planned[key] = _Planned(executor.schedules.guess(direction, scope))
         planned = self._running = self._planned[key]
         executor.may_announce_all, planned.was_followed = planned.was_followed, False
-        executor.begin(
-            planned.order, backward_follows=backward_follows, micro_batches=micro_batches
-        )
+        order = planned.order
+        executor.begin(order, backward_follows=backward_follows, micro_batches=micro_batches)
         self._interruptions = executor.interruptions()
-        self.ran[direction] = Ran(planned.order, executor.pieces, micro_batches)
+        self.ran[direction] = Ran(order, executor.pieces, micro_batches)
 
     def end(self, *, keep_weights: bool) -> None:
         """Finish the schedule, and plan again if the first run, or two in a row, differed."""
@@ -280,10 +253,10 @@ class Orders:
         """Schedule the next runs for this order."""
         executor, before = self._executor, planned.order
         known = next((order for order in (before, *planned.known) if order.equals(met)), None)
-        if known is None and len(planned.known) == _MOST_ORDERS:
-            return
         if known is None:
-            self._make_room_for(met)
+            if len(planned.known) == _MOST_ORDERS:
+                return
+            self._make_room(met)
             if executor.departure is not None and not met.has_units_of(before):
                 self.epoch += 1
                 self._log.new_order(met.direction, executor.departure.describe(executor.layout))

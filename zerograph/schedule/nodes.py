@@ -39,8 +39,8 @@ class AllGather:
 
     op: ClassVar[str] = "all_gather"
     unit: int
-    via: str = ""  # the algorithm in words, unless it is a plain all-gather between all ranks
     algorithm: Algorithm | None = None  # until `choose_collectives` has run
+    via: str = ""  # the algorithm in words, unless it is a plain all-gather between all ranks
 
 
 @dataclass(frozen=True)
@@ -83,19 +83,14 @@ class Compute:
 
 @dataclass(frozen=True)
 class ReduceScatter:
-    """Start averaging the gradients in `inputs` into the shards of `params`.
-
-    Parameters that are not sharded are all-reduced. It is `partial` if the unit has other trainable
-    parameters too, or is tied.
-    """
+    """Start averaging `inputs` into the shards of `params`. Unsharded ones are all-reduced."""
 
     op: ClassVar[str] = "reduce_scatter"
     unit: int
     params: tuple[int, ...]
     inputs: tuple[int, ...] = ()
-    partial: bool = False
-    via: str = ""
     algorithm: Algorithm | None = None
+    via: str = ""
 
 
 @dataclass(frozen=True)
@@ -234,13 +229,6 @@ class Schedule:
     results: tuple[int | Constant, ...] = ()
     gradients: frozenset[int] = frozenset()  # the parameters that get a gradient
     start: Start = field(default_factory=Start)
-
-    @functools.cached_property
-    def sums_gradients(self) -> bool:
-        """Whether several micro-batches add to each gradient before it is reduced."""
-        return any(
-            isinstance(n, Compute) and n.gradients and n.micro_batches > 1 for n in self.nodes
-        )
 
     @functools.cached_property
     def between_computes(self) -> tuple[tuple[Node, ...], ...]:

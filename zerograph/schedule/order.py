@@ -84,24 +84,17 @@ def guess_order(
 def order_of(layout: Layout, direction: Direction, pieces: Iterable[Piece]) -> ExecutionOrder:
     """Return the order in which these graphs and this eager code use the units."""
     uses: list[UnitUse] = []
-    small_reads = small_gradients = _NONE
+    packed, small_reads, small_gradients = layout.packed_units, _NONE, _NONE
+    small = {param for unit in packed for param in layout.units[unit].params}
     for step in _steps(layout, pieces):
-        small_reads |= step.reads & layout.packed_units
-        small = {
-            p for p in step.started | step.finished if layout.specs[p].unit in layout.packed_units
-        }
+        small_reads |= step.reads & packed
         small_gradients |= step.finished & small
-        units = step.units - layout.packed_units
-        if units and not (uses and continues(uses[-1], units, adds_to_bucket=bool(step.finished))):
-            uses.append(UnitUse(units))
-        if units:
-            last = uses[-1]
-            uses[-1] = UnitUse(
-                last.units,
-                last.reads | (step.reads - layout.packed_units),
-                last.started | ((step.started | step.finished) - small),
-                last.finished | step.finished,
-            )
+        if not (units := step.units - packed):
+            continue
+        goes_on = uses and continues(uses[-1], units, adds_to_bucket=bool(step.finished))
+        use = uses.pop() if goes_on else UnitUse(units)
+        reads, started = use.reads | (step.reads - packed), (step.started | step.finished) - small
+        uses.append(UnitUse(use.units, reads, use.started | started, use.finished | step.finished))
     return _complete(direction, uses, small_reads, small_gradients)
 
 
@@ -121,14 +114,9 @@ def _steps(layout: Layout, pieces: Iterable[Piece]) -> Iterator[UnitUse]:
                 yield UnitUse(frozenset([node.unit]), finished=frozenset(node.params))
 
 
-def _complete(
-    direction: Direction,
-    uses: Iterable[UnitUse],
-    small_reads: frozenset[int],
-    small_gradients: frozenset[int],
-) -> ExecutionOrder:
+def _complete(direction: Direction, uses: list[UnitUse], *small: frozenset[int]) -> ExecutionOrder:
     # The module tree may name a tied unit twice running.
     distinct = [next(run) for _, run in itertools.groupby(uses, lambda use: use.units)]
-    if not distinct and (small_reads or small_gradients):
+    if not distinct and any(small):
         distinct = [UnitUse(_NONE)]
-    return ExecutionOrder(direction, tuple(distinct), small_reads, small_gradients)
+    return ExecutionOrder(direction, tuple(distinct), *small)

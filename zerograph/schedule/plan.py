@@ -64,9 +64,8 @@ class GraphRequirements:
     sums: bool = False  # whether micro-batches add up a unit's gradients before its reduction
 
     def __or__(self, other: "GraphRequirements") -> "GraphRequirements":
-        return GraphRequirements(
-            self.stops | other.stops, max(self.gradients, other.gradients), self.sums or other.sums
-        )
+        gradients = max(self.gradients, other.gradients)
+        return GraphRequirements(self.stops | other.stops, gradients, self.sums or other.sums)
 
 
 class GradientTally:

@@ -1,5 +1,7 @@
 """Proves a schedule safe before it runs, by walking it without tensors."""
 
+from collections.abc import Iterable
+
 from zerograph.errors import ScheduleError
 from zerograph.schedule.nodes import (
     Accumulate,
@@ -109,9 +111,8 @@ def verify_update(schedule: UpdateSchedule, layout: Layout) -> None:
             _require(start == covered[param], f"'{layout.specs[param].name}' has a gap or overlap")
             covered[param] = stop
         for spec, end in zip(layout.specs, covered, strict=True):
-            _require(
-                end == spec.chunk * (spec.placement != ON_DEVICE), f"'{spec.name}' is not covered"
-            )
+            offloaded = spec.chunk if spec.placement != ON_DEVICE else 0
+            _require(end == offloaded, f"'{spec.name}' is not covered")
     except _Fault as fault:
         raise ScheduleError(f"The update is unsafe: {fault}. Please report this.") from None
 
@@ -121,10 +122,14 @@ def _require(holds: object, fault: str) -> None:
         raise _Fault(fault)
 
 
+def _require_algorithm(node: AllGather | ReduceScatter, usable: Iterable[str], via: str) -> None:
+    _require(node.via in ("", via), f"other ranks would not expect {node.via!r}")
+    _require(node.algorithm in (None, *usable), f"{node.algorithm!r} cannot be used here")
+
+
 class _Walk:
     def __init__(self, schedule: Schedule, layout: Layout) -> None:
-        self.schedule = schedule
-        self.layout = layout
+        self.schedule, self.plan, self.layout = schedule, schedule.plan, layout
         self.gathered = set(schedule.start.held)
         self.whole = set(schedule.start.held - schedule.start.arriving)
         self.secondaries = set(schedule.start.secondaries)
@@ -148,8 +153,6 @@ class _Walk:
         _require(not self.handed_over, "it follows the hand-over")
         if isinstance(node, AllGather | Wait | Release | ReduceScatter | Accumulate | Copy):
             _require(node.unit in range(len(self.layout.units)), f"there is no unit {node.unit!r}")
-        if isinstance(node, AllGather | ReduceScatter):
-            self.choice(node)
         match node:
             case AllGather(unit):
                 self.gather(node)
@@ -162,12 +165,13 @@ class _Walk:
                 self.whole.remove(unit)
             case Compute():
                 self.compute(node)
-                self.sums(node)
-            case ReduceScatter():
+            case ReduceScatter(unit):
+                sharding = self.layout.units[unit].sharding
+                _require_algorithm(node, [sharding.reduction_algorithm], sharding.reduction)
                 self.reduce(node)
                 self.reducing.append((node.unit, node.params))
             case Accumulate(unit):
-                _require(unit in self.schedule.plan.postponed, f"{self.unit(unit)} has no sums")
+                _require(unit in self.plan.postponed, f"{self.unit(unit)} has no sums")
                 self.reduce(node)
                 self.unreduced.remove(node.params)
             case WaitReductions(unit):
@@ -188,33 +192,17 @@ class _Walk:
             case _:
                 raise _Fault("a schedule cannot do that")
 
-    def sums(self, node: Compute) -> None:
-        plan = self.schedule.plan
-        _require(node.micro_batches == self.schedule.start.micro_batches, "it skips micro-batches")
-        if node.micro_batches > 1 and node.gradients and plan.budget is not None:
-            nbytes = widening(self.layout) * self.unreduced.nbytes
-            _require(nbytes <= plan.shares.waiting, "the gradients' sums exceed their share")
-
-    def choice(self, node: AllGather | ReduceScatter) -> None:
-        sharding = self.layout.units[node.unit].sharding
-        via, algorithms = sharding.reduction, {sharding.reduction_algorithm}
-        if isinstance(node, AllGather):
-            via = sharding.gather()
-            algorithms = {
-                sharding.gather_algorithm(has) for has in (False, node.unit in self.secondaries)
-            }
-        _require(node.via in ("", via), f"other ranks would not expect {node.via!r}")
-        _require(node.algorithm in (None, *algorithms), f"{node.algorithm!r} cannot be used here")
-
     def gather(self, node: AllGather) -> None:
-        unit, plan = node.unit, self.schedule.plan
+        unit, plan, sharding = node.unit, self.plan, self.layout.units[node.unit].sharding
+        algorithms = map(sharding.gather_algorithm, (False, unit in self.secondaries))
+        _require_algorithm(node, algorithms, sharding.gather())
         _require(unit not in self.gathered, f"{self.unit(unit)} is gathered twice")
         needs_reload = node.algorithm != "hpz" and self.layout.has_offloaded_shards(unit)
         ready = unit in self.reloading or not needs_reload
         _require(ready, f"{self.unit(unit)} is gathered before its reload")
         self.reloading.discard(unit)
         self.gathered.add(unit)
-        if self.layout.units[unit].sharding.secondary_group.size > 1:
+        if sharding.secondary_group.size > 1:
             self.secondaries.add(unit)
         nbytes = sum(self.layout.units[member].nbytes for member in self.gathered - plan.resident)
         self.afford("gathered weights", nbytes, plan.shares.window)
@@ -229,12 +217,15 @@ class _Walk:
         self.values.update(node.outputs)
         self.computed.update(node.gradients)
         self.unreduced.add(node.gradients)
-        share = self.schedule.plan.shares.gradients
-        self.afford("unreduced gradients", self.unreduced.nbytes, share)
+        self.afford("unreduced gradients", self.unreduced.nbytes, self.plan.shares.gradients)
         self.unreduced.remove(node.absorbs)
+        _require(node.micro_batches == self.schedule.start.micro_batches, "it skips micro-batches")
+        if node.micro_batches > 1 and node.gradients and self.plan.budget is not None:
+            nbytes = widening(self.layout) * self.unreduced.nbytes
+            _require(nbytes <= self.plan.shares.waiting, "the gradients' sums exceed their share")
 
     def afford(self, what: str, nbytes: int, share: int) -> None:
-        if self.schedule.plan.budget is not None:
+        if self.plan.budget is not None:
             _require(nbytes <= share, f"{what} take {nbytes} bytes, and the budget leaves {share}")
 
     def reduce(self, node: ReduceScatter | Accumulate) -> None:
@@ -251,7 +242,7 @@ class _Walk:
 
     def finish(self) -> None:
         for unit in sorted(self.gathered):
-            _require(unit in self.schedule.plan.resident, f"{self.unit(unit)} is never released")
+            _require(unit in self.plan.resident, f"{self.unit(unit)} is never released")
         for unit in sorted(self.reloading):
             raise _Fault(f"{self.unit(unit)} is reloaded and never gathered")
         for unit, _ in sorted(self.reducing):

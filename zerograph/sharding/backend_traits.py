@@ -63,11 +63,7 @@ class BackendTraits:
     def reduction_buffers(self, layout: Layout, dtypes: Mapping[int, torch.dtype]) -> list[int]:
         """The sizes of the buffers for reducing gradients of one unit, given with their dtypes."""
         specs = {layout.specs[param]: dtype for param, dtype in dtypes.items()}
-        replicated: Counter[torch.dtype] = Counter()
-        for spec, dtype in specs.items():
-            if not spec.sharded:
-                replicated[self.dtype_summed(dtype)] += spec.numel
-        sizes = [count * dtype.itemsize for dtype, count in replicated.items()]
+        sizes = self._all_reduce_buffers((s.numel, d) for s, d in specs.items() if not s.sharded)
         if sharded := {spec: dtype for spec, dtype in specs.items() if spec.travels}:
             unit = layout.units[next(iter(sharded)).unit]
             if unit.sharding.quantized_gradients:
@@ -76,11 +72,14 @@ class BackendTraits:
             else:
                 sizes += self._plain_buffers(unit, sharded)
             if unit.sharding.replicate_group.size > 1:
-                sums: Counter[torch.dtype] = Counter()
-                for spec, dtype in sharded.items():
-                    sums[self.dtype_summed(dtype)] += spec.chunk
-                sizes += (count * dtype.itemsize for dtype, count in sums.items())
+                sizes += self._all_reduce_buffers((s.chunk, d) for s, d in sharded.items())
         return [nbytes for nbytes in sizes if nbytes]
+
+    def _all_reduce_buffers(self, gradients: Iterable[tuple[int, torch.dtype]]) -> list[int]:
+        counts: Counter[torch.dtype] = Counter()
+        for numel, dtype in gradients:
+            counts[self.dtype_summed(dtype)] += numel
+        return [count * dtype.itemsize for dtype, count in counts.items()]
 
     def _plain_buffers(self, unit: Unit, dtypes: Mapping[ParamSpec, torch.dtype]) -> list[int]:
         size, staging = unit.sharding.shard_group.size, self._staging_bytes(dtypes)

@@ -9,20 +9,14 @@ from zerograph.sharding.mesh import MeshDim
 
 @dataclass(frozen=True)
 class OptimizerFootprint:
-    """The size of the optimizers' state, and the traffic of their steps.
+    """The size of the optimizers' state, and the traffic of their steps."""
 
-    Attributes:
-        moments: How many tensors of a master's size an elementwise optimizer keeps.
-        tensors: The state of the parameters that Muon, Adafactor or an 8-bit optimizer updates, by
-            their indices. Each tensor's dtype is its spec's `master_dtype`.
-        sent: The bytes that rank 0 sends in a step, by the parameter and the ranks they go to.
-        has_counted: Whether `moments` is from a step, and no longer a guess.
-    """
-
-    moments: int = 2
+    moments: int = 2  # how many tensors of a master's size an elementwise optimizer keeps
+    # The state that Muon, Adafactor or an 8-bit optimizer keeps, each in its spec's `master_dtype`.
     tensors: Mapping[int, tuple[ParamSpec, ...]] = field(default_factory=dict, hash=False)
+    # For each parameter, the ranks to which rank 0 sends in a step, and how many bytes.
     sent: Mapping[int, tuple[MeshDim, int]] = field(default_factory=dict, hash=False)
-    has_counted: bool = field(default=False, compare=False)
+    has_counted: bool = field(default=False, compare=False)  # whether a step has shown `moments`
 
 
 ADAMW = OptimizerFootprint()

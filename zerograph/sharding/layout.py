@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from zerograph.config import DTYPES, Config
-from zerograph.sharding.boxes import Box
+from zerograph.sharding.boxes import Box, box_of
 from zerograph.sharding.mesh import MeshDim, ShardingSpec, choose_sharding
 from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, ModelParallel
 from zerograph.sharding.units import CODECS_MARK, Use, find_experts, find_uses
@@ -42,10 +42,8 @@ def choose_placements(
     state: Tier = (config.stage > 0 and config.offload_optimizer) or "device"
     moved = OffloadPlacement(master, "device", state)
     if state != "device" and config.offload_update == "host" and not config.zenflow:
-        stays = master == "device"
-        moved = OffloadPlacement(
-            "cpu" if stays else master, "cpu", state, stays and config.stage == 3
-        )
+        mirrored = master == "device" and config.stage == 3
+        moved = OffloadPlacement("cpu" if master == "device" else master, "cpu", state, mirrored)
 
     left = config.offload_ratio * sum(s for s, trains in zip(sizes, trained, strict=True) if trains)
     placements = []
@@ -87,8 +85,7 @@ class ParamSpec:
     @classmethod
     def standalone(cls, name: str, tensor: torch.Tensor, world_size: int, dim: int) -> "ParamSpec":
         """Build the spec of a tensor that is in no layout, and is sharded over a whole group."""
-        shape = tuple(tensor.shape)
-        dtypes = (tensor.dtype,) * 3
+        shape, dtypes = tuple(tensor.shape), (tensor.dtype,) * 3
         sharding = ShardingSpec(MeshDim(world_size))
         return cls((name,), shape, *dtypes, 0, 0, bool(shape), sharding, dim=dim)
 
@@ -184,10 +181,7 @@ class ParamSpec:
 
     def boxes(self, rank: int) -> list[tuple[Box, Box]]:
         """Pair the boxes that this rank's shard has in the whole tensor with those in the shard."""
-        box = [range(size) for size in self.shape]
-        if self.sharded:
-            start, length = self.extent(rank)
-            box[self.dim] = range(start, start + length)
+        box = box_of(self.shape, self.dim, self.extent(rank) if self.sharded else None)
         if self.model_parallel is not None:
             return self.model_parallel.boxes(box)
         return [(box, [range(len(side)) for side in box])] if all(box) else []
@@ -258,15 +252,12 @@ class Layout:
         return tuple(
             param
             for param, spec in enumerate(self.specs)
-            if spec.sharded
-            and choose_shard_dim(spec.shape, spec.sharding.shard_group.size, threshold=0)
+            if spec.sharded and choose_shard_dim(spec.shape, spec.sharding.shard_group.size, 0)
         )
 
     def has_offloaded_shards(self, unit: int) -> bool:
         """Whether the unit's all-gather needs shards that are not on the device."""
-        return any(
-            self.specs[param].placement.master != "device" for param in self.units[unit].params
-        )
+        return any(self.specs[p].placement.master != "device" for p in self.units[unit].params)
 
     def has_offloaded_gradients(self, params: Iterable[int]) -> bool:
         """Whether any of these parameters' sharded gradients is kept off the device."""
@@ -294,13 +285,10 @@ def build_layout(
     # A unit is the parameters that the same places read. Small ones go by dtype instead.
     members: dict[tuple[torch.dtype | tuple[str, ...], int], list[nn.Parameter]] = defaultdict(list)
     for parameter, own in uses_of.items():
-        small = (
-            _model_numel(parameter.numel(), _quantized_as(own[0])) < config.persistence_threshold
-        )
+        numel = _model_numel(parameter.numel(), _quantized_as(own[0]))
         places = tuple(dict.fromkeys(use.place for use in own))
-        members[dtypes[parameter] if small else places, ep_sizes.get(parameter, 1)].append(
-            parameter
-        )
+        key = dtypes[parameter] if numel < config.persistence_threshold else places
+        members[key, ep_sizes.get(parameter, 1)].append(parameter)
 
     sizes = [parameter.numel() if parameter.dim() else 0 for parameter in index]
     # ZenFlow takes all matrices, whenever they train, and updates vectors on the device.
@@ -345,9 +333,8 @@ def build_layout(
             numel = spec.chunk * ranks if sharded and not spec.is_strided else spec.numel
             offset += aligned(numel * spec.dtype.itemsize)
         # hpZ cuts the whole buffer into equal pieces.
-        nbytes = (
-            aligned(-(-offset // sharding.secondary_group.size)) * sharding.secondary_group.size
-        )
+        pieces = sharding.secondary_group.size
+        nbytes = aligned(-(-offset // pieces)) * pieces
         params = tuple(index[parameter] for parameter in parameters)
         if isinstance(key, torch.dtype):
             name = f"small {str(key).removeprefix('torch.')}" + " of experts" * (ep_size > 1)
@@ -362,15 +349,9 @@ def build_layout(
         return tuple(unit for _, unit in stops if not units[unit].packed)
 
     # The gradient of a lookup does not read the table.
-    needed_again = [use for use in uses if not isinstance(use.module, nn.Embedding)]
-    return Layout(
-        world_size,
-        node_size,
-        specs=tuple(specs[parameter] for parameter in index),
-        units=tuple(units),
-        forward_order=order(uses),
-        backward_order=order(needed_again)[::-1],
-    )
+    backward_order = order([use for use in uses if not isinstance(use.module, nn.Embedding)])[::-1]
+    in_order = tuple(specs[parameter] for parameter in index)
+    return Layout(world_size, node_size, in_order, tuple(units), order(uses), backward_order)
 
 
 def choose_shard_dim(shape: Sequence[int], ranks: int, threshold: int) -> int:

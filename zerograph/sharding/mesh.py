@@ -77,13 +77,10 @@ class ShardingSpec:
     @property
     def reduction(self) -> str:
         """The name of the reduction's algorithm, which is empty for a plain reduce-scatter."""
-        hops = " in two hops" * (len(self.hops) > 1)
-        replicate_group = f"all-reduce of {self.replicate_group.size} copies" * (
-            self.replicate_group.size > 1
-        )
-        return ", then ".join(
-            filter(None, (f"int4{hops}" * self.quantized_gradients, replicate_group))
-        )
+        first = "int4" + " in two hops" * (len(self.hops) > 1) if self.quantized_gradients else ""
+        copies = self.replicate_group.size
+        second = f"all-reduce of {copies} copies" if copies > 1 else ""
+        return ", then ".join(filter(None, (first, second)))
 
 
 def choose_sharding(
@@ -92,9 +89,8 @@ def choose_sharding(
     """Choose the sharding of experts that are split `ep_size` ways, or with 1 of any other unit."""
     if config.stage == 0:
         return ShardingSpec(MeshDim(world_size))
-    shard_group = MeshDim(
-        _dividing("'shard_size' (mics_shard_size)", config.shard_size, world_size)
-    )
+    shard_size = _dividing("'shard_size' (mics_shard_size)", config.shard_size, world_size)
+    shard_group = MeshDim(shard_size)
     secondary_group = hpz_mesh_dim(config, shard_group.size)
     if config.stage < 3 or secondary_group.size == shard_group.size or ep_size > 1:
         secondary_group = _ALONE

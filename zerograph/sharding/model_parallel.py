@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement
 
 from zerograph import _torch
-from zerograph.sharding.boxes import Box, slices_of
+from zerograph.sharding.boxes import Box, box_of, slices_of
 
 # The attribute in which a module has the `ModelParallel` of each such parameter, by name.
 MODEL_PARALLEL_MARK = "_zerograph_model_parallel"
@@ -33,20 +33,15 @@ MODEL_PARALLEL_MARK = "_zerograph_model_parallel"
 
 @dataclass(frozen=True)
 class ModelParallel:
-    """The mesh and the placements that a plan has given a parameter.
-
-    Attributes:
-        shape: The whole parameter's.
-        ep_size: How many consecutive ranks of the data-parallel group are in the mesh. That is
-            above 1 only for experts, which get their tokens from all of those ranks.
-        sums_gradients: Whether the forward expects a plain tensor, of whose gradient each rank of
-            the mesh computes one term.
-    """
+    """The mesh and the placements that a plan has given a parameter."""
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the whole parameter
+    # How many consecutive ranks of the data-parallel group are in the mesh. That is above 1 only
+    # for experts, which get their tokens from all of those ranks.
     ep_size: int = 1
+    # Whether the forward expects a plain tensor, of whose gradient each rank computes one term.
     sums_gradients: bool = False
     # Dynamo reads these two, and could trace neither.
     _is_even: bool = field(init=False)
@@ -100,13 +95,9 @@ class ModelParallel:
         sides = []
         for runs, side in zip(self._runs(self._coordinate), box, strict=True):
             found = _slice(runs, side.start, side.stop)
-            ends = itertools.accumulate(map(len, found))
-            sides.append(
-                [(r, range(end - len(r), end)) for r, end in zip(found, ends, strict=True)]
-            )
-        return [
-            ([w for w, _ in pairs], [p for _, p in pairs]) for pairs in itertools.product(*sides)
-        ]
+            bounds = itertools.pairwise(itertools.accumulate(map(len, found), initial=0))
+            sides.append(list(zip(found, itertools.starmap(range, bounds), strict=True)))
+        return [([w for w, _ in each], [p for _, p in each]) for each in itertools.product(*sides)]
 
     def part_of(self, whole: Tensor) -> Tensor:
         """Return this rank's part of a whole tensor. It is a view unless it has several boxes."""
@@ -122,7 +113,7 @@ class ModelParallel:
             return self.as_dtensor(part).full_tensor() if self.parts() > 1 else part
         # torch 2.11 cannot gather such parts, so they are added up in their places.
         whole = part.new_zeros(self.shape)
-        for box, own in self.boxes([range(size) for size in part.shape]):
+        for box, own in self.boxes(box_of(part.shape)):
             whole[slices_of(box)] = part[slices_of(own)]
         terms = [each if each.is_replicate() else Partial() for each in self.placements]
         return DTensor.from_local(whole, self.mesh, terms).full_tensor()

@@ -1,6 +1,6 @@
 """Cuts the offloaded parameters into the portions that an update takes one at a time."""
 
-import itertools
+from collections import defaultdict
 from typing import NamedTuple
 
 from zerograph.sharding.layout import ON_DEVICE, Layout, OffloadPlacement
@@ -31,17 +31,17 @@ class Portion(NamedTuple):
 
 def cut_portions(layout: Layout) -> tuple[Portion, ...]:
     """Cut the offloaded parameters so finely that the staging buffers are small beside them."""
-    away = [(p, spec) for p, spec in enumerate(layout.specs) if spec.placement != ON_DEVICE]
-    away.sort(key=lambda pair: (pair[1].unit, pair[1].placement))
-    even_share = sum(spec.chunk for _, spec in away) // _USUAL_COUNT
+    away = defaultdict(list)
+    for param, spec in enumerate(layout.specs):
+        if spec.placement != ON_DEVICE:
+            away[spec.unit, spec.placement].append((param, spec))
+    even_share = sum(spec.chunk for group in away.values() for _, spec in group) // _USUAL_COUNT
     size = min(_MOST, max(1, even_share // _LEAST) * _LEAST)
     portions: list[Portion] = []
-    for (unit, placement), members in itertools.groupby(
-        away, lambda pair: (pair[1].unit, pair[1].placement)
-    ):
+    for unit, placement in sorted(away):
         batches: list[list[Run]] = []
         room = 0
-        for param, spec in members:
+        for param, spec in away[unit, placement]:
             for start in range(0, spec.chunk, size):
                 run = Run(param, start, min(spec.chunk, start + size))
                 if run.stop - start > room:

@@ -52,8 +52,7 @@ def find_uses(model: nn.Module, leaves: Sequence[type | str] = ()) -> Iterator[U
         for name, parameter in _torch.own_parameters(module).items():
             if parameter is not None:
                 full_name = _join(path, name)
-                alone = isinstance(module, _PARAMETER_CONTAINERS)
-                own_place = full_name if alone else path
+                own_place = full_name if isinstance(module, _PARAMETER_CONTAINERS) else path
                 where = own_place if place is None else place
                 yield Use(rename(full_name), parameter, module, rename(where))
         for name, child in _torch.own_modules(module).items():

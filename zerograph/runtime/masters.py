@@ -1,4 +1,4 @@
-"""Detects edits to masters, so that a weight that stays gathered can be gathered again."""
+"""One model's masters, and the detection of edits after which a weight must be gathered again."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -6,6 +6,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from zerograph import _torch
+from zerograph.comm.communicator import Communicator
+from zerograph.offload.copy_engine import CopyEngine
+from zerograph.sharding.layout import Layout
+
+
+class Masters(NamedTuple):
+    """What each part of the runtime works with: the masters, and the means to move their values."""
+
+    layout: Layout
+    params: Sequence[Tensor]
+    communicator: Communicator
+    copy_engine: CopyEngine
 
 
 class Versions(NamedTuple):
@@ -75,9 +87,7 @@ class DirtyTracker:
 
     def note_evaluation(self) -> None:
         """Record that a forward without gradients has ended. Other ranks may have more to run."""
-        self._mark_unconfirmed(
-            [param for param in range(len(self._params)) if self._touched(param)]
-        )
+        self._mark_unconfirmed(list(filter(self._touched, range(len(self._params)))))
         self._evaluated = True
 
     def touched_after_evaluation(self) -> bool:
