@@ -118,6 +118,7 @@ class ZeroState:
         # The unsharded copies that the user has at present, by parameter.
         self.unsharded: dict[int, nn.Parameter] = {}
         self._guards: list[Callable[[], bool]] = []
+        self._before_update: list[Callable[[], None]] = []
         self.read_eagerly: set[int] = set()
         # Whether `deepspeed.initialize` has had the model.
         self.has_engine = False
@@ -179,8 +180,13 @@ class ZeroState:
     def add_update_with_state(self, update: Any) -> None:
         self.updates_with_state.add(update)
 
+    def call_before_update(self, callback: Callable[[], None]) -> None:
+        self._before_update.append(callback)
+
     def before_update(self) -> None:
         """Note that an optimizer step is about to change the masters."""
+        for callback in self._before_update:
+            callback()
         if self.memory is not None:
             self.memory.before_update()
 
@@ -359,8 +365,13 @@ class ZeroState:
             self.group_state.assert_same_across_ranks(doing, timeout, facts, model)
         if self.all_ranks.group_state is not self.group_state:
             if compares and self.config.stage and not self.splits_experts:
-                facts = {**(facts or {}), desync.HISTORY: str(log.of_masters())}
+                facts = {**(facts or {}), desync.HISTORY: str(self.edit_digest)}
             self.all_ranks.group_state.assert_same_across_ranks(doing, timeout, facts)
+
+    @property
+    def edit_digest(self) -> int:
+        """A number that is the same on ranks that have edited the masters alike."""
+        return self.runtime.edit_log.of_masters()
 
     def reshard(self, param: int, tensor: Any) -> Any:
         """Shard a DTensor of the parameter's shape as the parameter is. Return all else as it is.

@@ -10,7 +10,7 @@ from torch import nn
 import zerograph
 from tests.models import Block, Stack
 from tests.ranks import on_ranks
-from tests.world import capture, data, plain_loop
+from tests.world import capture, data, plain_loop, runtime_of
 
 both_ways = pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 
@@ -149,3 +149,38 @@ def test_parameters_that_share_memory_are_refused_at_stage_3_and_neighbours_are_
 @on_ranks(2)
 def test_a_timeout_of_any_length(world):
     world.check(Stack(), plain_loop(steps=1), False, timeout=1e300)
+
+
+@pytest.mark.parametrize("failing", [(1,), (0, 1)], ids=["one", "all"])
+@pytest.mark.parametrize("by_layer", [False, True])
+@on_ranks(2)
+def test_a_check_after_a_backward_raises_on_all_ranks_and_training_goes_on(
+    world, failing, by_layer
+):
+    calls = []
+
+    def check():
+        calls.append(world.rank)
+        return zerograph.ConfigError("No.") if world.rank in failing else None
+
+    def failing_backward(model):
+        def loss_fn(key):
+            loss = model(x := data(key).requires_grad_()).sum()
+            x.register_hook(lambda _: runtime_of(model).check_after_backward(check))
+            return loss
+
+        match = r"^No\.$" if world.rank in failing else r"^On rank 1: No\.$"
+        with pytest.raises(zerograph.ConfigError, match=match):
+            if by_layer:
+                zerograph.accumulate(model, loss_fn, [0, 1])
+            else:
+                loss_fn(0).backward()
+        assert all(parameter.grad is None for parameter in model.parameters())
+
+    def train(model, over_ranks):
+        if over_ranks == world.own:
+            failing_backward(model)
+        return plain_loop()(model, over_ranks)
+
+    world.check(Stack(), train, captured=False)
+    assert len(calls) == 1

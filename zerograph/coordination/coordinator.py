@@ -234,6 +234,10 @@ class Coordinator:
         self.disagreed = False
         if decision is None:
             dropped = self._break_off(statuses)
+            for rank, each in zip(self.ranks, statuses, strict=True):
+                if isinstance(error := each.facts, ZerographError):
+                    theirs = type(error)(f"On rank {rank}: {error}")
+                    raise facts if isinstance(facts, ZerographError) else theirs
             places = self.all_gather_object(watchdog.stack_summary(threading.main_thread()))
             raise RankMismatchError(desync.out_of_step(self.ranks, statuses, places, dropped))
         if len(distinct) == 1:

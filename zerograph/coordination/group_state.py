@@ -14,9 +14,12 @@ from zerograph.coordination.control_channel import ControlChannel
 from zerograph.coordination.coordinator import Coordinator, Participant
 from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.requests import Phase
-from zerograph.errors import RankMismatchError
+from zerograph.errors import RankMismatchError, ZerographError
 
 _of_group: weakref.WeakKeyDictionary[dist.ProcessGroup, "GroupState"] = weakref.WeakKeyDictionary()
+
+
+Check = Callable[[], ZerographError | None]
 
 
 def group_state_of(group: dist.ProcessGroup, timeout: float) -> "GroupState":
@@ -41,6 +44,7 @@ class _Backward:
     shadowed: int  # the coordinator's counts as it began
     withdrawn: int
     entered: set[int] = field(default_factory=set)  # the models that it has reached
+    checks: dict[Check, None] = field(default_factory=dict)
 
 
 class GroupState:
@@ -132,6 +136,11 @@ class GroupState:
         self._backward.entered.add(model_id)
         return is_first
 
+    def check_after_backward(self, check: Check) -> None:
+        """Run this once as the running backward ends. All ranks raise an error that it returns."""
+        assert self._backward is not None
+        self._backward.checks[check] = None
+
     def _end_backward(self) -> None:
         coordinator, backward = self.coordinator, self._backward
         assert backward is not None
@@ -145,12 +154,18 @@ class GroupState:
             model.end_backward()
         self._drop_zero_filled(backward)
         is_complete = not backward.nested and coordinator.phase == Phase.BACKWARD_END
+        error = next(filter(None, [check() for check in backward.checks]), None)
         if not backward.nested:
-            coordinator.barrier()
+            # This raises on all ranks if only some have an error.
+            coordinator.barrier(error, None if error is None else desync.summary(error))
             if is_complete:
                 self._record_barrier()
             coordinator.phase = None
         self._backward = None
+        if error is not None:
+            for model in self._models():
+                model.drop_gradients()
+            raise error
         self._deliver(is_complete=is_complete)
 
     def _drop_zero_filled(self, backward: _Backward) -> None:

@@ -68,7 +68,7 @@ class RankStatus:
     phase: Phase
     doing: str
     pending: tuple[CollectiveRequest, ...] = ()
-    facts: Any = None
+    facts: Any = None  # what a collective call compares, or the error of a check after a backward
     raised: str | None = None
     # The models that the rank still has. Garbage collection differs, so they are not compared.
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)

@@ -45,13 +45,16 @@ class CompileLog:
         self._log(message, parameter)
 
     def variant(self, name: str) -> None:
-        """Log the building of a graph's variant, which a memory limit has chosen."""
+        """Count and log the building of a graph's variant. `name` says which it is, and why."""
         self.traces += 1
-        self._log("Compiling a graph again, %s, since 'memory_limit' has chosen that.", name)
+        self._log("Compiling a graph again, %s.", name)
 
     def broken_block(self, label: str, cause: str) -> None:
-        message = "%s is no single graph, so 'memory_limit' can only checkpoint it as a whole: %s"
-        self._log(message, label, cause)
+        consequence = "it can only be checkpointed as a whole, and computes every token"
+        self._log("%s is no single graph, so %s: %s", label, consequence, cause)
+
+    def advice(self, message: str) -> None:
+        self._log("%s", message)
 
     def plain_loop(self, cause: str) -> None:
         self._log_once("The micro-batches run one after the other, since %s.", cause)

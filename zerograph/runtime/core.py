@@ -114,6 +114,7 @@ class Runtime:
         self.backwards = 0  # how many have reached the model
         self._unwraps = self._no_sync_depth = self._open_forwards = 0
         self._ran_alone = False  # whether the latest forward took no other rank
+        self.check_after_backward = group_state.check_after_backward
         # The calls of a `Participant` that only one part of the runtime answers.
         self.drop_zero_filled = reducer.drop_zero_filled
         self.record_barrier = self.gatherer.dirty_tracker.record_barrier
