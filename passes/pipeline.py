@@ -5,7 +5,6 @@ gathered. `adapt_to_start` fits their result to the real start, and `read_nodes`
 """
 
 import operator
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +18,9 @@ from zerograph.passes.offload import offload
 from zerograph.passes.reductions import insert_reductions, overlap_reductions
 from zerograph.schedule.nodes import (
     Accumulate,
-    AddToBucket,
     AllGather,
     Compute,
     Constant,
-    Copy,
     HandOver,
     Node,
     Offload,
@@ -103,7 +100,6 @@ PIPELINE: tuple[Pass, ...] = (
     offload,
     hand_over,
 )
-_WITH_INPUTS = Compute, ReduceScatter, Accumulate, AddToBucket, Copy
 
 
 def read_nodes(graph: fx.Graph) -> tuple[tuple[Node, ...], int, tuple[int | Constant, ...]]:
@@ -118,16 +114,17 @@ def read_nodes(graph: fx.Graph) -> tuple[tuple[Node, ...], int, tuple[int | Cons
     for node in graph.nodes:
         if node.op != "call_function" or node.target in (operator.getitem, ir.reduce):
             continue
-        if node.target not in typing.get_args(Node):
-            raise ScheduleError(f"{node.target} is no schedule node")
+        kind: Any = node.target
+        if not (isinstance(kind, type) and issubclass(kind, Node)):
+            raise ScheduleError(f"{kind} is no schedule node")
         fields: dict[str, Any] = dict(node.kwargs)
-        if issubclass(node.target, _WITH_INPUTS):  # type: ignore[arg-type]
+        if hasattr(kind, "inputs"):
             fields["inputs"] = tuple(map(number, node.args))
-        if node.target is Compute:
+        if kind is Compute:
             items = sorted(node.users, key=lambda item: item.args[1])  # type: ignore[arg-type,return-value]
             fields["outputs"] = tuple(map(number, items))
             fields |= {n: node.meta[n] for n in ("products", "kernel", "cost") if n in node.meta}
-        nodes.append(node.target(**fields))  # type: ignore[operator]
+        nodes.append(kind(**fields))
     returned: Any = graph.output_node().args[0]
     results = tuple(number(r) if isinstance(r, fx.Node) else Constant(r) for r in returned)
     return tuple(nodes), input_count, results

@@ -72,7 +72,6 @@ class ShardedParam:
         self.zero_state.runtime.edit_log.histories[self.index].restart(hash((self.index,)))
 
     def new_gradient(self) -> Tensor:
-        """Allocate an uninitialised sharded gradient, on the tier where the gradient lives."""
         return self.zero_state.runtime.reducer.new_gradient(self.index)
 
     def next_all_gather_input(self) -> Tensor | None:
@@ -89,7 +88,6 @@ class ShardedParam:
         self.zero_state.runtime.gatherer.mark_prefilled(self.index)
 
     def current_weight(self) -> Tensor | None:
-        """Return the gathered weight, if this rank holds one that is up to date."""
         return self.zero_state.runtime.gatherer.current_weight(self.index)
 
     def read(self, dtype: torch.dtype | None) -> Tensor:

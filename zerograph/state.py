@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
-from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination import desync
-from zerograph.coordination.coordinator import Coordinator
-from zerograph.coordination.group_state import GroupState
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.forward_context import ForwardContext
 from zerograph.memory.budget import AutoBudget, MeasuredBudget
@@ -41,21 +38,6 @@ _zero_states: weakref.WeakValueDictionary[int, "ZeroState"] = weakref.WeakValueD
 _sharded_params: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
 
 
-class Ranks(NamedTuple):
-    """All ranks that hold a part of a model. With tensor parallelism, they are several groups."""
-
-    communicator: Communicator
-    group_state: GroupState
-
-    @property
-    def rank(self) -> int:
-        return self.communicator.rank
-
-    @property
-    def coordinator(self) -> Coordinator:
-        return self.group_state.coordinator
-
-
 class Pausable(Protocol):
     """What a model's forward needs of the `MicroBatch` that runs it."""
 
@@ -74,12 +56,7 @@ class ZeroState:
     """
 
     def __init__(
-        self,
-        planner: Planner,
-        params: Sequence[nn.Parameter],
-        sharder: Sharder,
-        group_state: GroupState,
-        state_of_all_ranks: GroupState,
+        self, planner: Planner, params: Sequence[nn.Parameter], sharder: Sharder, *_: object
     ) -> None:
         number = self._number = next(_numbers)
         _zero_states[number] = self
@@ -90,10 +67,11 @@ class ZeroState:
         self.sharder = sharder
         self.communicator = communicator = sharder.communicator
         self.rank, self.device = communicator.rank, communicator.device
-        self.group_state, self.coordinator = group_state, group_state.coordinator
-        self.all_ranks = Ranks(sharder.all_ranks, state_of_all_ranks)
+        self.group_state, self.coordinator = communicator.group_state, communicator.coordinator
+        # All ranks that hold a part of the model. With tensor parallelism they are several groups.
+        self.all_ranks = sharder.all_ranks
         refresh = functools.partial(ZeroState.refresh, weakref.proxy(self))
-        self.runtime = runtime = Runtime(number, planner, params, sharder, group_state, refresh)
+        self.runtime = runtime = Runtime(number, planner, params, sharder, refresh)
         # What the other packages may use of the runtime.
         self.copy_engine, self.compile_log = runtime.copy_engine, runtime.compile_log
         self.splits_experts = runtime.splits_experts
@@ -214,7 +192,6 @@ class ZeroState:
         self.unsharded[param] = copy
 
     def take_back(self, param: int) -> nn.Parameter:
-        """Return the user's unsharded copy of a parameter, and forget it."""
         return self.unsharded.pop(param)
 
     # The runtime
@@ -363,10 +340,10 @@ class ZeroState:
             # A rank that waits for its own group can still shadow that group's collectives.
             model = self.communicator.model if compares else None
             self.group_state.assert_same_across_ranks(doing, timeout, facts, model)
-        if self.all_ranks.group_state is not self.group_state:
+        if self.all_ranks is not self.communicator:
             if compares and self.config.stage and not self.splits_experts:
                 facts = {**(facts or {}), desync.HISTORY: str(self.edit_digest)}
-            self.all_ranks.group_state.assert_same_across_ranks(doing, timeout, facts)
+            self.all_ranks.assert_same_across_ranks(doing, facts)
 
     @property
     def edit_digest(self) -> int:
@@ -433,7 +410,6 @@ def lookup(tensor: object) -> ShardedParam | None:
 
 
 def zero_states() -> list[ZeroState]:
-    """List the states of all living compiled models."""
     return list(_zero_states.values())
 
 

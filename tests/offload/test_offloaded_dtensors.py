@@ -14,6 +14,7 @@ from tests.ranks import on_ranks
 from zerograph import _torch
 from zerograph.init import preflight
 from zerograph.runtime.handles import Handles
+from zerograph.runtime.masters import Masters
 from zerograph.sharding.layout import OffloadPlacement
 
 ROWS = torch.arange(6.0).view(2, 3)
@@ -87,11 +88,9 @@ def test_what_autograd_accumulates_ends_up_on_its_tier(world):
         placement=OffloadPlacement(master="cpu", gradient="cpu", state="cpu")
     )
     reducer = types.SimpleNamespace(for_autograd={}, autograd_grad_params=set())
-    layout, group_state = (
-        types.SimpleNamespace(specs=[spec]),
-        types.SimpleNamespace(coordinator=None),
-    )
-    handles = Handles(0, layout, [parameter], reducer, group_state, world.own, world.own)
+    communicator = types.SimpleNamespace(group_state=types.SimpleNamespace(coordinator=None))
+    masters = Masters(types.SimpleNamespace(specs=[spec]), [parameter], communicator, None)
+    handles = Handles(0, masters, reducer, world.own, world.own)
     for count in (1, 2):
         reducer.for_autograd[0] = _torch.dtensor_like(parameter, ROWS.clone())
         handles.of(0).sum().backward()

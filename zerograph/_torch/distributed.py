@@ -63,7 +63,6 @@ def urgent_nccl_options(timeout: timedelta) -> Any:
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """Set the timeout of the group's later collectives."""
     (getattr(dist, "set_timeout", None) or distributed_c10d._set_pg_timeout)(timeout, group)
 
 

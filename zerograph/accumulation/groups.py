@@ -24,7 +24,6 @@ from zerograph.capture.adapter import Adapter
 from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.capture.modules import capture_by_blocks, module_state_of
 from zerograph.coordination import desync
-from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import Phase
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.state import ZeroState
@@ -227,15 +226,10 @@ def _groups(
             group, size = [], 0
 
 
-def _group_states(zero_state: ZeroState) -> list[GroupState]:
-    """List this rank's data-parallel group, and with tensor parallelism that of all ranks."""
-    return list(dict.fromkeys([zero_state.group_state, zero_state.all_ranks.group_state]))
-
-
 def _poll(zero_state: ZeroState, value: Any) -> list[Any]:
     """Return every rank's value, and until all have one take part in their collectives."""
-    for group_state in _group_states(zero_state):
-        with group_state.activity(Phase.COLLECTIVE_CALL, _DOING, zero_state.config.timeout):
+    for communicator in dict.fromkeys([zero_state.communicator, zero_state.all_ranks]):
+        with communicator.activity(Phase.COLLECTIVE_CALL, _DOING):
             pass
     return zero_state.all_ranks.coordinator.all_gather_object(value)
 
@@ -243,7 +237,7 @@ def _poll(zero_state: ZeroState, value: Any) -> list[Any]:
 @contextlib.contextmanager
 def _raising_on_all_ranks(zero_state: ZeroState) -> Iterator[None]:
     """Tell the other ranks of an error, or they would go on with this rank's next micro-batches."""
-    states = _group_states(zero_state)
+    states = zero_state.group_state, zero_state.all_ranks.group_state
     watchdogs = {s: channel.watchdog for s in states if (channel := s.coordinator.channel)}
     exchanges = {each: watchdog.exchanges for each, watchdog in watchdogs.items()}
     try:

@@ -138,6 +138,11 @@ class MicroBatch:
             self.region = region
             self._wait(Progress.IN_FORWARD)
 
+    def catch_up(self) -> None:
+        """Make the changes that were put off for the sake of the earlier micro-batches."""
+        while self.put_off:
+            self.put_off.pop()()
+
     def _wait(self, progress: Progress) -> None:
         self.progress = progress
         self.greenlet.parent.switch()  # type: ignore[union-attr]
@@ -193,8 +198,11 @@ class Interleaver:
         attributes, new = self._attributes, MicroBatch(compute_loss)
         waiting = [each for each in self._started if each.progress is not Progress.DONE]
         self._started = [*waiting, new]
-        watch = self._watch_for(waiting) if waiting else TensorWatch()
+        watch = TensorWatch()
         if waiting:
+            # Their forwards are yet to read the buffers and their inputs.
+            watch = self._watch = self._watch or self._watch_buffers()
+            watch.add(("an input", value) for value in _torch.tree_leaves(waiting[-1].call[1:]))
             previous = waiting[-1].stream or self._generators.current()
             new.stream = new.first_stream = self._generators.seeded_from(previous)
         attributes.changes()
@@ -230,7 +238,7 @@ class Interleaver:
 
     def run_alone(self, micro_batch: MicroBatch) -> None:
         """Finish a micro-batch that shares nothing, which may be the latest to have started."""
-        self._catch_up(micro_batch)
+        micro_batch.catch_up()
         micro_batch.is_alone, self._watch = True, None
         is_trial = not self._habits.is_known and micro_batch.progress is not Progress.DONE
         watch = self._watch_buffers() if is_trial else None
@@ -320,7 +328,7 @@ class Interleaver:
     def cancel(self) -> None:
         """Unwind the micro-batches that have not ended."""
         for each in reversed(self._started):
-            self._catch_up(each)
+            each.catch_up()
             if each.greenlet:
                 # A second error would hide the first.
                 with contextlib.suppress(Exception):
@@ -353,25 +361,12 @@ class Interleaver:
             if not is_same_stream(micro_batch.first_stream, micro_batch.stream or []):
                 _advance_seeds()
 
-    def _catch_up(self, micro_batch: MicroBatch) -> None:
-        """Make the changes that were put off for the micro-batches before this one."""
-        while micro_batch.put_off:
-            micro_batch.put_off.pop()()
-
     def _note_assignment(self, up_to: Sequence[MicroBatch], place: Place, change: Change) -> None:
         """Record what the last of these micro-batches has assigned, which the others do not see."""
         original = self._originals.setdefault(place, change.old)
         for earlier in up_to[:-1]:
             original = earlier.assigned.setdefault(place, original)
         up_to[-1].assigned[place] = change.new
-
-    def _watch_for(self, waiting: Sequence[MicroBatch]) -> TensorWatch:
-        """Watch the tensors that the waiting micro-batches' forwards are yet to read."""
-        if self._watch is None:
-            self._watch = self._watch_buffers()
-        inputs = _torch.tree_leaves(waiting[-1].call[1:])
-        self._watch.add(("an input", value) for value in inputs)
-        return self._watch
 
     def _watch_buffers(self) -> TensorWatch:
         watch = TensorWatch()

@@ -269,7 +269,6 @@ class Generators:
 
 
 def is_same_stream(first: Stream, second: Stream) -> bool:
-    """Whether nothing was drawn or seeded between these two."""
     return _as_bytes(first) == _as_bytes(second)
 
 

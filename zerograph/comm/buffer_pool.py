@@ -52,7 +52,6 @@ class BufferPool:
         return view(storage, torch.uint8, 0, (storage.nbytes(),))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Return an uninitialised tensor from the pool, as `torch.empty` would."""
         return view(self._storage(math.prod(shape) * dtype.itemsize), dtype, 0, shape)
 
     def empty_many(self, kinds: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[torch.Tensor]:

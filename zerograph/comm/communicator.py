@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerograph import _torch
@@ -28,9 +27,9 @@ from zerograph.comm.transports import (
     choose_transport,
 )
 from zerograph.config import Config
-from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.process_groups import backend_of
-from zerograph.coordination.requests import CollectiveRequest
+from zerograph.coordination.requests import CollectiveRequest, Phase
 from zerograph.kernels.accumulate import Pair, accumulate
 from zerograph.sharding.backend_traits import GRADIENT_FORMAT
 from zerograph.sharding.layout import Layout, ParamSpec
@@ -69,11 +68,10 @@ class Communicator:
     knows this model by the number `model`.
     """
 
-    def __init__(
-        self, group: ProcessGroup, device: torch.device, config: Config, coordinator: Coordinator
-    ) -> None:
-        self.coordinator = coordinator
-        self.model = next(coordinator.model_ids)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, config: Config, *_: object):
+        self.group_state = group_state_of(group, config.timeout)
+        self.coordinator = self.group_state.coordinator
+        self.model = next(self.coordinator.model_ids)
         self.timeout = timeout = config.timeout
         self.group = group
         self.device = device
@@ -94,10 +92,21 @@ class Communicator:
         self._in_flight: set[Transfer] = set()
         at_death = timedelta(seconds=min(timeout, 30)) if on_host else None
         weakref.finalize(self, _finish_in_flight, self._in_flight, at_death)
-        self._gather_stream, self._reduce_stream = (
-            torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-            for _ in range(2)
-        )
+        self._gather_stream = self._reduce_stream = None
+        if device.type == "cuda":
+            self._gather_stream = torch.cuda.Stream(device, priority=-1)
+            self._reduce_stream = torch.cuda.Stream(device, priority=-1)
+
+    @property
+    def communicator(self) -> "Communicator":
+        return self
+
+    def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
+        """Wait until the group's ranks make this call, and raise on all if any fact differs."""
+        self.group_state.assert_same_across_ranks(doing, self.timeout, facts)
+
+    def activity(self, phase: Phase, doing: str) -> contextlib.AbstractContextManager[None]:
+        return self.group_state.activity(phase, doing, self.timeout)
 
     def open(self, mesh_dims: Iterable[MeshDim], contended: Iterable[MeshDim] = ()) -> None:
         """Create the process groups of these mesh dimensions. All ranks call this together.
@@ -194,12 +203,7 @@ class Communicator:
         transfer.tensors.clear()
 
     def exchange(
-        self,
-        mesh_dim: MeshDim,
-        out: Tensor,
-        sent: list[int],
-        received: list[int],
-        what: str = "tokens",
+        self, mesh_dim: MeshDim, out: Tensor, sent: list[int], received: list[int], what: str
     ) -> Tensor:
         """Run an all-to-all with these numbers of rows, and return the rows that arrive."""
         into, group = out.new_empty(sum(received), *out.shape[1:]), self.over(mesh_dim).group
@@ -392,10 +396,8 @@ class ReductionPlan:
         chunk = sum(self._specs[param].chunk for param in gradients)
         # Small gradients that waited are wider than those that did not.
         common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
-        sources = [
-            _in_rank_order(self._specs[param], g if g.dtype == common else g.to(common))
-            for param, g in gradients.items()
-        ]
+        widened = {p: g if g.dtype == common else g.to(common) for p, g in gradients.items()}
+        sources = [_in_rank_order(self._specs[param], g) for param, g in widened.items()]
         if scale != 1:
             sources = list(_torch.foreach_mul(sources, scale))
         message = self._pool.empty((size, chunk), self._traits.dtype_sent(common))

@@ -68,9 +68,7 @@ class LaunchOrder:
         return works
 
 
-@functools.cache
-def launch_order_of(device: torch.device) -> LaunchOrder:
-    return LaunchOrder(device)
+launch_order_of = functools.cache(LaunchOrder)  # one for each device
 
 
 # Scripts, and accelerate, start their process group long before `compile`.

@@ -77,12 +77,7 @@ class Sharder:
         return sharded
 
     def from_first(
-        self,
-        name: str,
-        tensor: Tensor,
-        dtype: torch.dtype | None = None,
-        *,
-        is_buffer: bool = False,
+        self, name: str, tensor: Tensor, dtype: torch.dtype | None = None, is_buffer: bool = False
     ) -> Tensor:
         """Broadcast rank 0's whole tensor, and return a copy on this rank's device.
 
@@ -104,7 +99,6 @@ class Sharder:
         return as_sharded(ParamSpec.standalone(name, tensor, ranks, dim), tensor)
 
     def wrap(self, local: Tensor, spec: ParamSpec) -> DTensor:
-        """Wrap this rank's shard in a `DTensor`."""
         mesh, like = self._mesh_of(spec), torch.empty(spec.full_shape, device="meta")
         device = self.communicator.device
         on_device = local if local.device == device else _torch.stand_in(local, device)

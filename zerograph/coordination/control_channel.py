@@ -46,7 +46,6 @@ class ControlChannel:
             with process_groups.as_batch():
                 gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
             self._tree = Tree(gloo)
-            self._tree.connect()
         except RuntimeError as error:
             raise RankMismatchError(
                 f"All ranks have called zerograph.compile, but rank {dist.get_rank()} cannot reach "
@@ -59,8 +58,10 @@ class ControlChannel:
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
         """Return every rank's plain-data value. If all are equal, only a digest travels."""
+        digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
         with self.waiting(what):
-            values = [value] * self._size if self._all_equal(value) else self._all_values(value)
+            common = self._tree.all_reduce(digest, lambda a, b: a if a == b else b"", usual=12)
+            values = [value] * self._size if common else self._all_values(value)
         self.watchdog.exchanges += 1
         return values
 
@@ -84,10 +85,6 @@ class ControlChannel:
             raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
         finally:
             watchdog.wait = watchdog.interrupt = None
-
-    def _all_equal(self, value: Any) -> bool:
-        digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
-        return self._tree.all_reduce(digest, lambda a, b: a if a == b else b"", usual=12) != b""
 
     def _all_values(self, value: Any) -> list[Any]:
         # Each distinct value travels once, with a bit for each rank that has it.

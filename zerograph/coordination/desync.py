@@ -28,7 +28,6 @@ class Heartbeat(NamedTuple):
 
 
 def summary(error: BaseException) -> str:
-    """Summarise an exception in one short line."""
     line = str(error).strip().partition("\n")[0][:200]
     return f"{type(error).__name__}({line!r})" if line else type(error).__name__
 

@@ -89,7 +89,6 @@ class _Group:
         return notices
 
     def _fail(self, cause: str) -> None:
-        """Record the failure, and end the peers' waits."""
         self.failure = (
             f"The ranks {self._ranks} split the model between them, and are out of step: {cause}. "
             "Their process group cannot be used again. See that rank's log, and restart from a "

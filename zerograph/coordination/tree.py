@@ -29,7 +29,7 @@ def neighbours(rank: int, size: int) -> tuple[int, list[int]]:
 
 
 class Tree:
-    """One rank's place in the tree over a gloo group of two or more."""
+    """One rank's place in the tree over a gloo group of two or more, connected as it is made."""
 
     def __init__(self, gloo: Any) -> None:
         self.gloo = gloo
@@ -37,9 +37,7 @@ class Tree:
         self._parent, self._children = neighbours(rank, size)
         self._is_root = neighbours(self._parent, size)[0] == rank
         self.peers = [*self._children, self._parent]
-
-    def connect(self) -> None:
-        """Open the connections, from the leaves up. Both ends must ask for each."""
+        # The connections open from the leaves up. Both ends must ask for each.
         for peer in self.peers:
             sending = self.gloo.send([_tensor(bytearray(1))], peer, 0)
             self.gloo.recv([_tensor(bytearray(1))], peer, 0).wait()

@@ -63,7 +63,6 @@ class Weight(Tensor):
 
 
 def edit_error(name: str) -> UnsupportedError:
-    """Build the error for a forward that writes to a weight."""
     return UnsupportedError(
         f"The forward changes '{name}' in place, but it sees a copy, so the change would be "
         "lost at stage 3. Edit the parameter between steps, make it a buffer, or use stage 2."
@@ -147,7 +146,6 @@ class Gatherer:
         return [request] if unit in self.sharded_units else []
 
     def shadow(self, request: CollectiveRequest) -> None:
-        """Take part in an all-gather that only other ranks need."""
         if request.unit in self.held:
             # hpZ's shard comes from that gather.
             self.wait(request.unit)

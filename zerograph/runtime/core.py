@@ -11,7 +11,6 @@ from torch import Tensor
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
-from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.interrupts import interrupts
 from zerograph.coordination.requests import CollectiveRequest, DirtyState, Kind, Phase
 from zerograph.errors import RankMismatchError, StaleScheduleError, UnsupportedError
@@ -77,11 +76,11 @@ class Runtime:
         planner: Planning,
         params: Sequence[Tensor],
         sharder: Sharder,
-        group_state: GroupState,
         refresh: Callable[[], None],
     ) -> None:
-        self.layout, self.params, self.group_state = planner.layout, params, group_state
+        self.layout, self.params = planner.layout, params
         self.communicator = communicator = sharder.communicator
+        self.group_state = group_state = communicator.group_state
         self.compile_log = CompileLog(communicator.rank)
         self._planner, self._sharder, self._refresh = planner, sharder, refresh
         self._memory: Callable[[], MemoryHooks | None] = lambda: None
@@ -95,9 +94,7 @@ class Runtime:
         masters = Masters(layout, params, communicator, self.copy_engine)
         self.gatherer = Gatherer(masters, schedules.plan, self._stays_whole)
         self.reducer = reducer = Reducer(masters, schedules.plan, self.flush)
-        self.handles = Handles(
-            number, layout, params, reducer, group_state, self._finish_reductions, self.add_gradient
-        )
+        self.handles = Handles(number, masters, reducer, self._finish_reductions, self.add_gradient)
         self.executor = TensorExecutor(
             masters, self.gatherer, reducer, schedules, self.activations, self.handles
         )
@@ -201,7 +198,7 @@ class Runtime:
         is_local = is_local and self.gatherer.is_current()
         self._open_forwards += 1
         try:
-            with contextlib.nullcontext() if is_local else self._activity(phase, doing):
+            with contextlib.nullcontext() if is_local else self.communicator.activity(phase, doing):
                 yield
         except RankMismatchError:
             # The rank that has raised may have told the others why.
@@ -284,7 +281,8 @@ class Runtime:
     def shadow_backwards(self, doing: str) -> None:
         """Take part in the other ranks' forwards and backwards, with none of this rank's own."""
         more_follow = self.in_no_sync or self.coalescing
-        with self._activity(Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END, doing):
+        phase = Phase.MICRO_STEP_END if more_follow else Phase.BACKWARD_END
+        with self.communicator.activity(phase, doing):
             if not more_follow:
                 self.reducer.flush()
 
@@ -353,7 +351,8 @@ class Runtime:
 
     def reading(self, param: int) -> contextlib.AbstractContextManager[None]:
         """Wrap a use of a whole master outside a forward, which ranks may make differently."""
-        return self._activity(Phase.EVALUATION, f"a read of '{self.layout.specs[param].name}'")
+        name = self.layout.specs[param].name
+        return self.communicator.activity(Phase.EVALUATION, f"a read of '{name}'")
 
     def read(self, param: int, *, as_computed: bool) -> Tensor:
         """All-gather a copy of one master, in its own dtype or at least in the compute dtype."""
@@ -408,7 +407,7 @@ class Runtime:
 
     def flush(self, doing: str = _USE, offloaded: Sequence[str] = ("lp_grads",)) -> None:
         """Reload these kinds of offloaded state, and finish the postponed reductions."""
-        with self._activity(Phase.FLUSH, doing):
+        with self.communicator.activity(Phase.FLUSH, doing):
             self.gatherer.prefetcher.check()
             self.offloaded_states.fetch(offloaded)
             self.reducer.flush()
@@ -457,9 +456,6 @@ class Runtime:
             if schedules.plan != before:
                 self.gatherer.adopt(schedules.plan)
                 self.reducer.adopt(schedules.plan)
-
-    def _activity(self, phase: Phase, doing: str) -> contextlib.AbstractContextManager[None]:
-        return self.group_state.activity(phase, doing, self.communicator.timeout)
 
     def _finish_reductions(self) -> None:
         self.executor.finish_reductions()

@@ -47,7 +47,7 @@ from zerograph.sharding.mesh import Algorithm
 
 
 class Schedules(Protocol):
-    """The verified schedules of one plan. `planning.scheduler.Scheduler` makes them."""
+    """The verified schedules of one plan. The planner's `Scheduler` makes them."""
 
     plan: Plan
     trainable: frozenset[int]
@@ -193,7 +193,6 @@ class Executor(ABC):
         self._turn_to(frozenset([unit]) - self.layout.packed_units, frozenset([unit]))
 
     def add_gradients(self, unit: int, gradients: dict[int, Any]) -> None:
-        """Take the gradients that eager code has computed."""
         self.pieces.append(EagerGradients(unit, tuple(gradients)))
         self._add(unit, gradients)
 

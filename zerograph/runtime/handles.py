@@ -7,7 +7,7 @@ not a constant, one compiled graph can run every block, and every model, of the 
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.requests import Phase
 from zerograph.errors import RankMismatchError
 from zerograph.offload import storage_tiers
+from zerograph.runtime.masters import Masters
 from zerograph.runtime.reduce_scatter import Reducer
-from zerograph.sharding.layout import ON_DEVICE, Layout
+from zerograph.sharding.layout import ON_DEVICE
 
 PARAM_IDS_PER_MODEL = 1 << 24
 
@@ -68,18 +68,13 @@ class Handles:
     def __init__(
         self,
         model_number: int,
-        layout: Layout,
-        params: Sequence[Tensor],
+        masters: Masters,
         reducer: Reducer,
-        group_state: GroupState,
         finish_reductions: Callable[[], None],
         add_gradient: Callable[[int, Tensor], None],
     ) -> None:
-        first = model_number * PARAM_IDS_PER_MODEL
-        self._params = params
-        self._specs = layout.specs
-        self._reducer = reducer
-        self._group_state = group_state
+        self._specs, self._params = masters.layout.specs, masters.params
+        self._reducer, self._group_state = reducer, masters.communicator.group_state
         self._finish_reductions = weakref.WeakMethod(finish_reductions)
         self._add_gradient = weakref.WeakMethod(add_gradient)
         # The means that are on their way through autograd to their parameters.
@@ -88,7 +83,7 @@ class Handles:
         self._missing_scale: Callable[[], Callable[[], float] | None] = lambda: None
         # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
-        ids = range(first, first + len(params))
+        ids = [model_number * PARAM_IDS_PER_MODEL + param for param in range(len(self._params))]
         self._frozen = [_mark(torch.tensor([n], dtype=torch.float64, device="cpu")) for n in ids]
         self._attached: dict[int, Tensor] = {}
         self._accumulators: dict[int, Any] = {}

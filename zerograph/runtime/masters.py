@@ -65,7 +65,6 @@ class DirtyTracker:
         self._unconfirmed.update(range(len(self._params)))
 
     def maybe_dirty(self, params: Iterable[int]) -> list[int]:
-        """List those of the parameters that may have changed."""
         return [param for param in params if param in self._unconfirmed or self._touched(param)]
 
     def verify_clean(
@@ -82,7 +81,6 @@ class DirtyTracker:
         return True
 
     def record_barrier(self) -> None:
-        """Record that all ranks are at the same point of the script."""
         self._evaluated = self._touched_since = False
 
     def note_evaluation(self) -> None:

@@ -185,7 +185,6 @@ class GradAccumulator:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the sums that exist."""
         return sum(self._sums.values())
 
     def expect(self, param: int) -> UnreducedGrad:

@@ -271,7 +271,6 @@ class Orders:
         self._executor.leave()
 
     def forget_runs(self) -> None:
-        """Give up the running schedule, and forget what ran."""
         self.abandon()
         self.ran = {"forward": Ran(), "backward": Ran()}
 

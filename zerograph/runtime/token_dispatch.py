@@ -45,7 +45,7 @@ class TokenDispatcher:
         # The ranks must be at the same exchange of the same layer.
         which = self._param, ("counts", "tokens", "results").index(what)
         communicator.coordinator.take(CollectiveRequest("exchange", communicator.model, 0, which))
-        return communicator.exchange(self._mesh_dim, rows, splits[0], splits[1])
+        return communicator.exchange(self._mesh_dim, rows, splits[0], splits[1], "tokens")
 
 
 class _Exchange(torch.autograd.Function):

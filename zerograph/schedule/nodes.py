@@ -33,34 +33,40 @@ class Cost(NamedTuple):
     sent: Formula = 0  # the bytes sent in the model's own collectives, as of tensor parallelism
 
 
+class Node:
+    """A node of a forward or a backward. `op` is its name in dumps and in the profiler."""
+
+    op: ClassVar[str]
+
+
 @dataclass(frozen=True)
-class AllGather:
+class AllGather(Node):
     """Start gathering a unit."""
 
-    op: ClassVar[str] = "all_gather"
+    op = "all_gather"
     unit: int
     algorithm: Algorithm | None = None  # until `choose_collectives` has run
     via: str = ""  # the algorithm in words, unless it is a plain all-gather between all ranks
 
 
 @dataclass(frozen=True)
-class Wait:
+class Wait(Node):
     """Wait until a unit's weights are whole."""
 
-    op: ClassVar[str] = "wait"
+    op = "wait"
     unit: int
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(Node):
     """Give a unit's buffer back."""
 
-    op: ClassVar[str] = "release"
+    op = "release"
     unit: int
 
 
 @dataclass(frozen=True)
-class Compute:
+class Compute(Node):
     """Run one segment of a graph, or in a schedule all the compute of one use of a unit.
 
     It makes a gradient, or a term of one, for each parameter in `gradients`. It adds up the
@@ -69,7 +75,7 @@ class Compute:
     of its `micro_batches`, whose gradients add up in one sum.
     """
 
-    op: ClassVar[str] = "compute"
+    op = "compute"
     weights: tuple[int, ...]
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
@@ -82,10 +88,10 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class ReduceScatter:
+class ReduceScatter(Node):
     """Start averaging `inputs` into the shards of `params`. Unsharded ones are all-reduced."""
 
-    op: ClassVar[str] = "reduce_scatter"
+    op = "reduce_scatter"
     unit: int
     params: tuple[int, ...]
     inputs: tuple[int, ...] = ()
@@ -94,42 +100,42 @@ class ReduceScatter:
 
 
 @dataclass(frozen=True)
-class Accumulate:
+class Accumulate(Node):
     """Add the gradients in `inputs` to this rank's unreduced sums, as more micro-steps follow."""
 
-    op: ClassVar[str] = "postpone"
+    op = "postpone"
     unit: int
     params: tuple[int, ...]
     inputs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class AddToBucket:
+class AddToBucket(Node):
     """Put a graph's gradients into their unit's bucket, where the schedule's nodes find them."""
 
-    op: ClassVar[str] = "add_to_bucket"
+    op = "add_to_bucket"
     unit: int
     params: tuple[int, ...]
     inputs: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class WaitReductions:
+class WaitReductions(Node):
     """Wait for the reductions under way, or for one unit's, and add the results to `p.grad`."""
 
-    op: ClassVar[str] = "wait_reductions"
+    op = "wait_reductions"
     unit: int | None = None
 
 
 @dataclass(frozen=True)
-class HandOver:
+class HandOver(Node):
     """End with these units gathered and these reductions running.
 
     A forward leaves the units to its backward. Otherwise `adapt_to_start` replaces this node with
     their releases and waits.
     """
 
-    op: ClassVar[str] = "hand_over"
+    op = "hand_over"
     units: tuple[int, ...] = ()
     reductions: tuple[int, ...] = ()
 
@@ -139,10 +145,9 @@ LEAVING = 2
 
 
 @dataclass(frozen=True)
-class Copy:
+class Copy(Node):
     """Moves a unit's weights or gradients, the activations in `inputs`, or a portion's state."""
 
-    op: ClassVar[str]
     what: Literal["weights", "gradients", "activations", "state"]
     unit: int | None = None
     inputs: tuple[int, ...] = ()
@@ -182,22 +187,6 @@ class UpdateSchedule(NamedTuple):
 
     portions: tuple[Portion, ...] = ()
     nodes: tuple[Reload | WaitReload | Update | Offload, ...] = ()
-
-
-Node = (
-    AllGather
-    | Wait
-    | Release
-    | Compute
-    | ReduceScatter
-    | Accumulate
-    | AddToBucket
-    | WaitReductions
-    | HandOver
-    | Offload
-    | Reload
-    | WaitReload
-)
 
 
 @dataclass(frozen=True)

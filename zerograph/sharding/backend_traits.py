@@ -25,7 +25,6 @@ class BackendTraits:
     dtype: torch.dtype | None = None  # the config's `communication_data_type`
 
     def configured(self, config: Config) -> "BackendTraits":
-        """Return these traits with the config's `communication_data_type`."""
         asked = config.communication_data_type
         return replace(self, dtype=DTYPES[asked] if asked else None)
 

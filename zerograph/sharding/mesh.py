@@ -111,7 +111,6 @@ def choose_sharding(
 
 
 def hpz_mesh_dim(config: Config, ranks: int) -> MeshDim:
-    """hpZ's groups among this many ranks."""
     return MeshDim(_dividing("hpZ's 'zero_hpz_partition_size'", config.hpz_partition_size, ranks))
 
 
