@@ -100,12 +100,8 @@ def _product_under(node: fx.Node) -> tuple[fx.Node, bool] | None:
     while len(node.users) == 1:
         if node.target is ir.aten.mm.default:
             return node, transposed
-        if not _transposes(node):
+        swaps = node.target is ir.aten.permute.default and node.args[1] in ([1, 0], (1, 0))
+        if not (swaps or node.target is ir.aten.t.default):
             break
         node, transposed = node.all_input_nodes[0], not transposed
     return None
-
-
-def _transposes(node: fx.Node) -> bool:
-    swaps = node.target is ir.aten.permute.default and node.args[1] in ([1, 0], (1, 0))
-    return swaps or node.target is ir.aten.t.default

@@ -34,7 +34,7 @@ from zerograph.sharding.layout import Tier
 
 _numbers = itertools.count()
 _zero_states: weakref.WeakValueDictionary[int, "ZeroState"] = weakref.WeakValueDictionary()
-# By the `id` of the master, which each value keeps alive.
+# Each `ShardedParam` by the `id` of its master, which it keeps alive.
 _sharded_params: weakref.WeakValueDictionary[int, ShardedParam] = weakref.WeakValueDictionary()
 
 
@@ -98,7 +98,7 @@ class ZeroState:
         self._guards: list[Callable[[], bool]] = []
         self._before_update: list[Callable[[], None]] = []
         self.read_eagerly: set[int] = set()
-        # Whether `deepspeed.initialize` has had the model.
+        # Whether `deepspeed.initialize` has wrapped the model in an engine.
         self.has_engine = False
         # Whether an engine gave the first rank a whole state dict to save, and this rank `None`.
         self.gave_no_state_dict = False
@@ -289,7 +289,7 @@ class ZeroState:
         places = [(_torch.storage_id(s.untyped_storage()), s.storage_offset()) for s in shards]
         counts = Counter(places)
         for sharded, place in zip(self.sharded_params, places, strict=True):
-            # Files hold many masters, and the empty ones take no room there.
+            # A file holds many masters, and an empty shard has the same offset as the next.
             sharded.shares_memory = counts[place] > 1 and sharded.spec.placement.master == "device"
 
     def outdated_params(self) -> list[str]:
@@ -316,7 +316,7 @@ class ZeroState:
     def close(self) -> None:
         """Give up the masters, so that another `ZeroState` can take them."""
         del _zero_states[self._number]
-        # A traceback may keep this alive on some ranks, where it would count later backwards too.
+        # A traceback may keep the runtime alive on some ranks, which would hear of later backwards.
         self.coordinator.remove_model(self.communicator.model)
         if self.memory_limit is not None:
             self.memory_limit.close()
@@ -399,7 +399,7 @@ class ZeroState:
         )
 
 
-# Between two graphs this runs as plain Python, and is no frame to compile.
+# Between two graphs `in_forward` runs as plain Python, and is no frame to compile.
 _torch.skip_frame(vars(ZeroState)["in_forward"].fget.__code__)
 
 

@@ -74,7 +74,7 @@ def accumulate(
         is_stored = isinstance(micro_batches, list | tuple)
         batches = micro_batches if is_stored else map(_copy_of, micro_batches)
         calls: list[Call] = [functools.partial(_checked_loss, loss_fn, batch) for batch in batches]
-        # Stages 0 and 1 send no more for the plain loop.
+        # At stages 0 and 1 the plain loop sends no more than accumulation by layer.
         if zero_state.config.stage >= 2 and zero_state.config.capture != "model":
             can_interleave = group_size != 1 and _can_interleave(model, zero_state)
             able, counts = zip(*_poll(zero_state, (can_interleave, len(calls))), strict=True)
@@ -245,10 +245,10 @@ def _raising_on_all_ranks(zero_state: ZeroState) -> Iterator[None]:
     except Exception as error:
         timeout = min(zero_state.config.timeout, _REPORT_SECONDS)
         for each, watchdog in watchdogs.items():
-            # A forward or a backward that raised has told them, unless that was before this call.
+            # A forward or a backward that raised has told the ranks, unless it was an earlier one.
             if each.busy or (each.coordinator.has_failed and watchdog.exchanges > exchanges[each]):
                 continue
-            # In the earliest phase, the others learn of it at their next negotiation.
+            # In the earliest phase, the error reaches the other ranks at their next negotiation.
             with contextlib.suppress(Exception), each.coordinator.at(Phase.EVALUATION_START):
                 each.coordinator.begin(Phase.EVALUATION_START, _DOING, timeout)
                 each.coordinator.barrier(raised=desync.summary(error))

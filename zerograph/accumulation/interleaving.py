@@ -104,7 +104,7 @@ class MicroBatch:
         self.other_stream: Stream | None = None
         # The autograd nodes that it has created.
         self.nodes: list[Any] = []
-        # The bracket of the group's forward, which the first micro-batch opens.
+        # Holds the context of the group's forward, which the first micro-batch enters.
         self.opens: contextlib.ExitStack | None = None
         self.is_alone = False
         self.greenlet = greenlet.greenlet(compute_loss)
@@ -200,7 +200,7 @@ class Interleaver:
         self._started = [*waiting, new]
         watch = TensorWatch()
         if waiting:
-            # Their forwards are yet to read the buffers and their inputs.
+            # The waiting micro-batches' forwards are yet to read the buffers and inputs.
             watch = self._watch = self._watch or self._watch_buffers()
             watch.add(("an input", value) for value in _torch.tree_leaves(waiting[-1].call[1:]))
             previous = waiting[-1].stream or self._generators.current()
@@ -219,7 +219,7 @@ class Interleaver:
                 "micro-batches have yet to use. Pass group_size=1 to accumulate, which runs them "
                 "in turn."
             )
-        # The earlier micro-batches must not see its changes, which so wait until it goes on.
+        # The earlier micro-batches must not see the new one's changes, which are put off.
         if changes:
             attributes.assign({place: change.old for place, change in changes.items()})
             values = {place: change.new for place, change in changes.items()}
@@ -402,7 +402,7 @@ class Interleaver:
         pending, seen = [getattr(micro_batch.loss, "grad_fn", None)], set()
         while pending:
             node = pending.pop()
-            # Our own nodes lead to the parameters, and a leaf's has no number.
+            # Our own nodes lead to the parameters, and a leaf's node has no sequence number.
             if node is None or node in seen or hasattr(node, "zerograph_runtime"):
                 continue
             seen.add(node)

@@ -57,7 +57,7 @@ class Transfer:
     works: list[Any] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)
     then: list[Callable[[], object]] = field(default_factory=list)  # to do once all has arrived
-    # Whether it may have been agreed long before, so that another rank can be compiling by now.
+    # Whether a schedule has it. It was then agreed early, and another rank may be compiling now.
     is_scheduled: bool = False
 
 
@@ -116,7 +116,7 @@ class Communicator:
         group, coordinator, timeout = self.group, self.coordinator, self.timeout
         wanted = {mesh_dim for mesh_dim in mesh_dims if mesh_dim.size < self.size}
         if self._has_own_groups:
-            # Here transfers take cores from the compute, and our groups' threads take fewer.
+            # On CPUs transfers take cores from the compute, and our groups' threads take fewer.
             wanted.add(MeshDim(self.size))
         for mesh_dim in sorted(wanted - self._leased.keys()):
             lease = lease_group(group, mesh_dim, coordinator, timeout)
@@ -261,7 +261,7 @@ class Communicator:
         if stream is None:
             yield
             return
-        # This covers both the inputs and the last use of a reused buffer.
+        # The wait covers both the collective's inputs and the last use of a reused buffer.
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
             yield
@@ -394,7 +394,7 @@ class ReductionPlan:
         """Interleave small gradients in one message, so that each rank's rows are together."""
         size = self._unit.sharding.shard_group.size
         chunk = sum(self._specs[param].chunk for param in gradients)
-        # Small gradients that waited are wider than those that did not.
+        # A postponed sum may have a wider dtype than a fresh gradient.
         common = functools.reduce(torch.promote_types, {g.dtype for g in gradients.values()})
         widened = {p: g if g.dtype == common else g.to(common) for p, g in gradients.items()}
         sources = [_in_rank_order(self._specs[param], g) for param, g in widened.items()]

@@ -60,7 +60,7 @@ def lease_group(
     members = tuple(coordinator.ranks[rank] for rank in mesh_dim.members(parent.rank()))
     key = dist.get_backend_config(parent), members, purpose
     lease = leases.get(key)
-    # The garbage collector may have come by on some ranks only.
+    # The garbage collector may have freed the lease on some ranks only.
     known = lease.group.group_name if lease and lease.is_sound() else None
     names = coordinator.all_gather_object(known)
     pairs = ({names[rank] for rank in mesh_dim.members(own)} for own in range(len(names)))
@@ -75,7 +75,7 @@ def lease_group(
         if on_nccl:
             _permanent[key] = lease
         else:
-            # The watchdog ends these waits, and has more patience with a rank that compiles.
+            # The watchdog ends the group's waits, and has more patience with a rank that compiles.
             _torch.set_timeout(group, patience + timedelta(seconds=LONGEST_COMPILE))
             weakref.finalize(lease, _destroy, lease.group).atexit = False
     if coordinator.channel is not None:

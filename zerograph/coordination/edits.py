@@ -51,7 +51,7 @@ class Evidence(NamedTuple):
     edits: int
 
 
-# By the tensor's name in a message, and the first rank that holds the same tensor.
+# Each tensor's evidence, by its name in a message and the first rank that holds the same tensor.
 Report = dict[tuple[str, int], Evidence]
 
 

@@ -156,7 +156,7 @@ class GroupState:
         is_complete = not backward.nested and coordinator.phase == Phase.BACKWARD_END
         error = next(filter(None, [check() for check in backward.checks]), None)
         if not backward.nested:
-            # This raises on all ranks if only some have an error.
+            # The barrier raises on all ranks if only some have an error.
             coordinator.barrier(error, None if error is None else desync.summary(error))
             if is_complete:
                 self._record_barrier()

@@ -84,7 +84,7 @@ class _Interrupts:
         if self.is_pending or self._is_idle():
             self.is_pending, self.raised_alone = False, True
             raise KeyboardInterrupt
-        # A launcher sends the signal to one rank after the other, so this may be that same one.
+        # A launcher sends the signal to one rank after the other, so it may be the one just raised.
         raised, self._raised_for_others = self._raised_for_others, -_IDLE_SECONDS
         if time.monotonic() - raised > _IDLE_SECONDS:
             self.is_pending = True

@@ -71,7 +71,7 @@ def join_group(
     if not dist.is_initialized():
         backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         missing = [name for name in _TORCHRUN_VARIABLES if name not in os.environ]
-        # Without a device, that NCCL takes the GPU with the rank's number, and not the current one.
+        # Without `device_id`, that NCCL takes the GPU with the rank's number, not the current one.
         binds = "nccl" in backend and device.type == "cuda" and _torch.nccl_binds_at_start()
         bound = device if binds else None
         start = functools.partial(dist.init_process_group, backend, device_id=bound)
@@ -83,7 +83,7 @@ def join_group(
             raise ConfigError(
                 f"WORLD_SIZE is set, but {missing[0]} is not. Start the script with torchrun."
             )
-        # Finalizers run newest first at exit, so the models' come before this one.
+        # Finalizers run newest first at exit, so the models' run before the group is ended.
         weakref.finalize(dist, _leave, device)
     return group or cast(dist.ProcessGroup, dist.group.WORLD)
 

@@ -55,7 +55,7 @@ class Rendezvous:
             else:
                 digests = store.multi_get([f"digest/{r}/{number % 2}" for r in self._others])
         except RuntimeError as error:
-            # The store has gone with the rank that hosted it.
+            # The store has exited with the rank that hosted it.
             raise self._error(absent or self._others) from error
         if absent:
             raise self._error(absent)
@@ -77,7 +77,7 @@ class Rendezvous:
             if not absent or now - start > self._timeout:
                 return absent
             if now - seen > PATIENCE / 2:
-                # Negotiations go on only beside a save on another thread.
+                # The count of negotiations grows only if this save runs on another thread.
                 found = absent[-1], watchdog.work_of(absent[-1]), watchdog.exchanges
                 if found == work:
                     return absent

@@ -15,7 +15,7 @@ from torch import Tensor
 # The watchdog keeps the timeout, since it can tell a rank that is absent from one that compiles.
 _FOREVER = timedelta(days=365)
 _HEADER = 4
-# Nobody sends with this tag.
+# No rank sends with this tag, so a receive with it never ends.
 _UNUSED_TAG = 720720
 _NEVER_FILLED = torch.empty(1, device="cpu")
 

@@ -26,7 +26,7 @@ from zerograph.coordination.tree import Tree, departed_among, hang_up
 
 T = TypeVar("T")
 
-# Compiling excuses a rank, but a compiler can hang too.
+# The timeout pauses while a rank compiles, but for at most so many seconds: a compiler can hang.
 LONGEST_COMPILE = 3600
 # For so long after its last exchange, a rank looks at its connections whenever its watchdog wakes.
 _ALERT_SECONDS = 60

@@ -161,7 +161,7 @@ class ActivationOffloader:
 
 
 def _checked_source(outgoing: _CopyToHost) -> Tensor:
-    # Autograd's own check of this is lost with the source.
+    # Autograd's own check for edits in place is lost with the source.
     outgoing.offloaded.was_modified = _torch.version(outgoing.source) != outgoing.version
     return outgoing.source
 

@@ -111,7 +111,7 @@ class CudaCopyEngine(CopyEngine):
         return done.synchronize
 
     def behind_compute(self, stream: "CopyStream") -> contextlib.AbstractContextManager[None]:
-        # This covers both the job's inputs and the last use of a reused buffer.
+        # The event covers both the job's inputs and the last use of a reused buffer.
         ready = torch.cuda.current_stream(self.device).record_event()
         return self._on(self._cuda_streams[self.streams.index(stream)], ready)
 

@@ -79,7 +79,7 @@ class Folder(NamedTuple):
             undo.callback(_remove, path, descriptor, os.getpid())
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if not os.fstat(descriptor).st_nlink:
-                # A job that is starting took it for a dead one's before it was locked.
+                # Another job has removed the file as a dead job's, before it was locked here.
                 return self._create(nbytes)
             os.posix_fallocate(descriptor, 0, nbytes)
             mapping = _Mapping(descriptor, nbytes)

@@ -102,7 +102,7 @@ class OffloadedStates:
 
     def __init__(self, copy_engine: CopyEngine) -> None:
         self._copy_engine = copy_engine
-        # By kind and identity: the tensor, unless its user has dropped it, and where it came from.
+        # By kind and `id`: each tensor, unless its user has dropped it, and its former device.
         self._offloaded: dict[str, dict[int, tuple[weakref.ref[Tensor], torch.device]]] = {}
 
     def offload(

@@ -7,7 +7,7 @@ Training and the offline dump both use them.
 import functools
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx, nn
@@ -44,54 +44,28 @@ from zerograph.sharding.layout import Layout
 _MOST_SCHEDULES = 128
 
 
-@dataclass(eq=False)
 class Scheduler:
     """Makes and keeps the schedules of one plan, for one set of trainable parameters."""
 
-    layout: Layout
-    plan: Plan
-    trainable: frozenset[int]
-    own_passes: Sequence[tuple[str, Pass]]  # the user's, with their names
-    _guesses: dict[tuple[Any, ...], ExecutionOrder] = field(default_factory=dict)
-    _graphs: dict[ExecutionOrder, tuple[fx.Graph, Schedule]] = field(default_factory=dict)
-    _schedules: dict[tuple[Any, ...], Schedule] = field(default_factory=dict)
+    def __init__(
+        self, layout: Layout, plan: Plan, trainable: frozenset[int], own: Sequence[tuple[str, Pass]]
+    ) -> None:
+        self.layout, self.plan, self.trainable = layout, plan, trainable
+        self._own_passes = own
+        self._guess = functools.cache(functools.partial(guess_order, layout))
+        self._planned = functools.cache(self._run_passes)
+        self.schedule = functools.lru_cache(_MOST_SCHEDULES)(self._adapt)
+        self.gathers = functools.lru_cache(_MOST_SCHEDULES)(self._plan_gathers)
 
     def guess(self, direction: Direction, scope: frozenset[int] | None = None) -> ExecutionOrder:
         """Return the order of the module tree, for the units in `scope` or for all."""
         everything = range(len(self.layout.units))
-        key = direction, everything if scope is None or len(scope) == len(everything) else scope
-        if key not in self._guesses:
-            self._guesses[key] = guess_order(self.layout, direction, self.trainable, key[1])
-        return self._guesses[key]
+        is_all = scope is None or len(scope) == len(everything)
+        return self._guess(direction, self.trainable, everything if is_all else scope)
 
     def planned(self, order: ExecutionOrder) -> Schedule:
         """Return the verified result of the passes, which starts with nothing gathered."""
-        if order not in self._graphs:
-            context = ir.Context(self.layout, order.direction, self.plan, self.trainable)
-            gradients = order.small_gradients.union(*(use.finished for use in order.uses))
-            stages = self.stages(order)
-            graph = next(graph for name, graph in stages if name == PIPELINE[-1].__name__)
-            schedule = Schedule(order.direction, self.plan, *read_nodes(graph), gradients)
-            verify(schedule, self.layout)
-            for name, graph in stages:
-                schedule = _check_own(name, graph, context, schedule)
-            self._graphs[order] = graph, schedule
-        return self._graphs[order][1]
-
-    def schedule(self, order: ExecutionOrder, start: Start) -> Schedule:
-        """Return the verified schedule that runs the order from this state."""
-        if (order, start) not in self._schedules:
-            planned = self.planned(order)
-            context = ir.Context(self.layout, order.direction, self.plan, self.trainable, start)
-            graph = adapt_to_start(ir.copy_of(self._graphs[order][0]), context)
-            self._keep((order, start), replace(planned, nodes=read_nodes(graph)[0], start=start))
-        return self._schedules[order, start]
-
-    def gathers(self, units: tuple[int, ...]) -> Schedule:
-        """Return the verified schedule with which stages 1 and 2 gather these units."""
-        if (units,) not in self._schedules:
-            self._keep((units,), Schedule("forward", self.plan, plan_gathers(self.layout, units)))
-        return self._schedules[units,]
+        return self._planned(order)[1]
 
     def stages(self, order: ExecutionOrder) -> Iterator[tuple[str, fx.Graph]]:
         """Yield the graph after each pass, which the next pass changes in place."""
@@ -99,16 +73,31 @@ class Scheduler:
         graph = build_graph(order, self.layout)
         yield PIPELINE[0].__name__, graph
         # A forward that uses no parameter has nothing for a user's pass.
-        own = self.own_passes if order.uses else ()
+        own = self._own_passes if order.uses else ()
         for name, run in [*((run.__name__, run) for run in PIPELINE[1:]), *own]:
             graph = run(graph, context)
             yield name, graph
 
-    def _keep(self, key: tuple[Any, ...], schedule: Schedule) -> None:
+    def _run_passes(self, order: ExecutionOrder) -> tuple[fx.Graph, Schedule]:
+        gradients = order.small_gradients.union(*(use.finished for use in order.uses))
+        stages = self.stages(order)
+        graph = next(graph for name, graph in stages if name == PIPELINE[-1].__name__)
+        schedule = Schedule(order.direction, self.plan, *read_nodes(graph), gradients)
         verify(schedule, self.layout)
-        if len(self._schedules) == _MOST_SCHEDULES:
-            del self._schedules[next(iter(self._schedules))]
-        self._schedules[key] = schedule
+        for name, graph in stages:
+            schedule = _check_own(name, graph, self.layout, schedule)
+        return graph, schedule
+
+    def _adapt(self, order: ExecutionOrder, start: Start) -> Schedule:
+        """Return the verified schedule that runs the order from this state."""
+        graph, planned = self._planned(order)
+        context = ir.Context(self.layout, order.direction, self.plan, self.trainable, start)
+        graph = adapt_to_start(ir.copy_of(graph), context)
+        return verify(replace(planned, nodes=read_nodes(graph)[0], start=start), self.layout)
+
+    def _plan_gathers(self, units: tuple[int, ...]) -> Schedule:
+        """Return the verified schedule with which stages 1 and 2 gather these units."""
+        return verify(Schedule("forward", self.plan, plan_gathers(self.layout, units)), self.layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +141,7 @@ class Planner:
         self._requirements = GraphRequirements()
         self._plans: dict[Hashable, Plan] = {}
         self._schedulers: dict[tuple[Any, ...], Scheduler] = {}
-        # A budget that is too small, or a faulty pass, shows before the model is changed.
+        # A budget that is too small, or a faulty pass, raises before the model is changed.
         scheduler = self.scheduler()
         scheduler.planned(scheduler.guess("forward"))
         scheduler.planned(scheduler.guess("backward"))
@@ -171,7 +160,7 @@ class Planner:
 
         With `with_sums`, its shares have the sums of a group of micro-batches.
         """
-        # A limit has room for whole gradients only in a budget.
+        # Under a memory limit, only a budget has room for a coalescing block's unsharded sums.
         coalescing &= bool(budget) or self.config.memory_limit is None
         # Without a budget, what the graphs need changes nothing.
         requirements = self._requirements if budget else GraphRequirements()
@@ -282,7 +271,7 @@ def _resolve_pass(own: Pass | str) -> Pass:
     return found  # type: ignore[no-any-return]
 
 
-def _check_own(name: str, graph: Any, context: ir.Context, before: Schedule) -> Schedule:
+def _check_own(name: str, graph: Any, layout: Layout, before: Schedule) -> Schedule:
     """Verify what a user's pass returned."""
     try:
         if not isinstance(graph, fx.Graph):
@@ -294,8 +283,7 @@ def _check_own(name: str, graph: Any, context: ir.Context, before: Schedule) -> 
         raise ScheduleError(
             f"The pass '{name}' left no schedule: {error}. Mend it, or take it out of 'passes'."
         ) from None
-    verify(schedule, context.layout, culprit=name)
-    return schedule
+    return verify(schedule, layout, culprit=name)
 
 
 def _computes(schedule: Schedule) -> list[tuple[tuple[int, ...], ...]]:

@@ -133,7 +133,7 @@ class Gatherer:
         for request in self.requests_for(unit, algorithm):
             algorithm = cast(Algorithm, self._communicator.coordinator.take(request).algorithm)
         self.started.append(unit)
-        # A buffer outlives the mode of the forward that happened to fill it.
+        # A buffer outlives the grad mode or inference mode of the forward that happened to fill it.
         with _torch.outside_autograd():
             pool = self._resident_pools.get(unit, self.pool)
             buffer = self._next_buffers.pop(unit, None)
@@ -147,7 +147,7 @@ class Gatherer:
 
     def shadow(self, request: CollectiveRequest) -> None:
         if request.unit in self.held:
-            # hpZ's shard comes from that gather.
+            # hpZ's secondary shard is copied out of this rank's own all-gather of the unit.
             self.wait(request.unit)
         self._complete(self._gather(request.unit, cast(Algorithm, request.algorithm), self.pool))
 
@@ -188,8 +188,7 @@ class Gatherer:
     def unit_under(self, tensor: Tensor) -> int | None:
         """Return the unit whose pooled buffer the tensor points into, if any."""
         storage = tensor.untyped_storage()
-        unit = self._unit_in.get(_torch.storage_id(storage))
-        if unit is None:
+        if (unit := self._unit_in.get(_torch.storage_id(storage))) is None:
             return None
         # The identity of a buffer that was freed may be another tensor's by now.
         pool = self._resident_pools.get(unit, self.pool)

@@ -201,7 +201,7 @@ class Runtime:
             with contextlib.nullcontext() if is_local else self.communicator.activity(phase, doing):
                 yield
         except RankMismatchError:
-            # The rank that has raised may have told the others why.
+            # The mismatch may stem from a rank that has passed its memory limit, which says so.
             for runtime in list(self.group_state.coordinator.models.values()):
                 runtime.memory.after_barrier()
             raise
@@ -253,7 +253,7 @@ class Runtime:
         """Note that a backward has reached the model. Later calls in the same one do nothing."""
         if self.group_state.enter_backward(self.communicator.model, self.communicator.timeout):
             self.offloaded_states.fetch((*WEIGHTS, "lp_grads"))
-            # A forward since this one's, as under `disable_adapter`, may have seen others train.
+            # A later forward, as under `disable_adapter`, may have seen other parameters train.
             self._refresh()
             self.backwards += 1
             self.edit_log.begin_backward()
@@ -394,7 +394,7 @@ class Runtime:
         try:
             yield
         except Exception:
-            # If the others have failed too, or fail to come, the gradients stay and wait on.
+            # If the other ranks have failed too, or do not come, the gradients stay unreduced.
             with contextlib.suppress(RankMismatchError):
                 if not (self.group_state.busy or self.group_state.coordinator.has_failed):
                     self.flush(_END_OF_BLOCK)
@@ -417,7 +417,7 @@ class Runtime:
         """Release every unit, resident ones too."""
         self.orders.forget_runs()
         if self.gatherer.has_hpz:
-            # hpZ's shards are dropped once all ranks know of this, at the next forward.
+            # hpZ's shards are dropped at the next forward, once all ranks know of the reset.
             self.gatherer.dirty_tracker.mark_all_dirty()
         self.gatherer.release_all()
 

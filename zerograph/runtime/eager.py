@@ -99,7 +99,7 @@ def _input_of(function: Any, runtime: Runtime, param: int) -> Tensor | None:
     """Return a tensor without values in the place of the weight that the function took, if any."""
     for node, position in function.next_functions:
         if getattr(node, "zerograph_runtime", None) is runtime and node.params[position] == param:
-            # A backward inside the function's own may have run the node, which frees these.
+            # A backward inside the function's own may have run the node, and freed its outputs.
             with contextlib.suppress(RuntimeError, IndexError):
                 return node.saved_tensors[position]  # type: ignore[no-any-return]
     return None
@@ -142,7 +142,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         outer, hands_on = _torch.saved_tensor_hooks(), user_hooks_saved_tensors()
         pack_other, unpack_other = outer or (_pack_plain, _unpack_plain)
 
-        # Code that Dynamo has given up on saves tensors too, and Dynamo would trace these.
+        # Code that Dynamo has given up on saves tensors too, and Dynamo would trace the hooks.
         @torch.compiler.disable
         def pack(tensor: Tensor) -> Any:
             if (note := _note(runtime, tensor)) is None:
@@ -238,7 +238,7 @@ def _pack_plain(tensor: Tensor) -> Any:
 
 
 def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
-    # Autograd skips this check of its own for a tensor that went through hooks.
+    # Autograd skips its own version check for a tensor that went through hooks.
     tensor, version = saved
     if _torch.version(tensor) != version:
         raise RuntimeError(

@@ -17,7 +17,7 @@ from zerograph import _torch
 from zerograph.coordination.edits import Evidence, History, Report, sketch
 from zerograph.runtime.masters import DirtyTracker, Masters
 
-# What recurs in each step of replicas is compared by value the first time, and then this seldom.
+# Replicas compare a recurring write by value the first time, and then once in so many steps.
 AUDIT_EVERY = 100
 
 _value = operator.attrgetter("value")
@@ -166,7 +166,7 @@ class ReplicaLog(EditLog):
         # The calls that have compared the masters in this step, and in the one before.
         self._calls: set[str] = set()
         self._earlier_calls: set[str] = set()
-        # Kernels take writable pointers to the weights that they read.
+        # Whether a forward or backward runs, whose kernels read weights through writable pointers.
         self._is_in_use = False
         self._watch_masters()
 

@@ -79,7 +79,7 @@ class Handles:
         self._add_gradient = weakref.WeakMethod(add_gradient)
         # The means that are on their way through autograd to their parameters.
         self._returned: dict[int, Tensor] = {}
-        # A weak reference to the engine's method that says what a backward's loss lacks.
+        # A weak reference to the engine's method that returns the factor which the loss lacks.
         self._missing_scale: Callable[[], Callable[[], float] | None] = lambda: None
         # Whether other ranks may yet add to the gradients that are kept for autograd.
         self._incomplete = False
@@ -167,7 +167,7 @@ class Handles:
                 coordinator.barrier()
         reducer.autograd_grad_params.discard(param)
         gradient = reducer.for_autograd.pop(param, None)
-        # Autograd takes a view of it, out of any subclass's sight.
+        # Autograd takes a view of the gradient, which no tensor subclass can intercept.
         if gradient is not None:
             gradient = self._returned[param] = _torch.at_its_rows(gradient)
         return gradient

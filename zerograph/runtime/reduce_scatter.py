@@ -162,7 +162,7 @@ class GradAccumulator:
                 earlier = earlier.reduced
             total = gradient
             if earlier is not None and not isinstance(earlier, DTensor):
-                # All ranks hold this whole, so it can go through the mean again.
+                # All ranks hold the earlier gradient whole, so it can go through the mean again.
                 total, earlier = earlier, None
                 later.append((total, gradient))
             elif gradient.dtype != dtype or not _torch.is_sole_owner(gradient):
@@ -202,7 +202,7 @@ class GradAccumulator:
         totals = {param: cast(Tensor, unreduced.local) for param, unreduced in closed.items()}
         for param, unreduced in closed.items():
             if unreduced.reduced is not None and not isinstance(unreduced.reduced, DTensor):
-                # On a rank that began to wait later, this is part of the sum.
+                # On a rank that began to postpone later, the plain gradient is part of the sum.
                 totals[param].add_(unreduced.reduced)
                 unreduced.reduced = None
         self._add_terms([(total, terms[p]) for p, total in totals.items() if p in terms])
@@ -232,14 +232,12 @@ class Reducer:
         self.pool = BufferPool(masters.communicator.device)
         # The bytes of the latest reductions' gradients, until a memory limit has read them.
         self.started: deque[int] = deque(maxlen=16)
-        # Whether the running backward was told that more micro-steps follow.
-        self.postponing = False
+        self.postponing = False  # whether more micro-steps follow the running backward
         # Parameters whose result autograd is to deliver, with what they have so far.
         self.for_autograd: dict[int, Tensor | None] = {}
         # The parameters among those that `autograd.grad` asks for, on any rank.
         self.autograd_grad_params: set[int] = set()
-        # Whether the running backward is a call of `autograd.grad`.
-        self.in_autograd_grad = False
+        self.in_autograd_grad = False  # whether the running backward is a call of `autograd.grad`
         self.accumulator = GradAccumulator(masters, flush)
         # The parameters whose gradients hold nothing but zeros from this rank.
         self._zero_filled: set[int] = set()
@@ -270,8 +268,7 @@ class Reducer:
 
         Without an `algorithm`, only the gradients that autograd is to deliver are reduced now.
         """
-        gradients = self.buckets.pop(unit, None)
-        if not gradients:
+        if not (gradients := self.buckets.pop(unit, None)):
             return
         if any(reduction.unit == unit for reduction in self._running):
             self.wait()
@@ -281,7 +278,7 @@ class Reducer:
             self.wait()
         if own is not None:
             if algorithm is None:
-                # Hooks need their gradients now, though the schedule has no wait for that.
+                # Gradient hooks need the reduction now, though the schedule has no wait before it.
                 self.wait()
             now = {param: gradients.pop(param) for param in own.params if param in gradients}
             self.started.append(sum(self._specs[param].nbytes for param in own.params))

@@ -294,5 +294,5 @@ class EagerGradients(NamedTuple):
     params: tuple[int, ...]
 
 
-# What the model's code does in a forward or a backward is a sequence of these.
+# What the model's code does in a forward or a backward is a sequence of pieces.
 Piece = Segments | EagerRead | EagerGradients

@@ -32,8 +32,8 @@ class _Fault(Exception):
     pass
 
 
-def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> None:
-    """Raise `ScheduleError` unless all of this holds.
+def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> Schedule:
+    """Return the schedule, or raise `ScheduleError` unless all of this holds.
 
     - A weight is waited for before its use, and not used after its release.
     - Every unit is released, resident, or handed over. That includes the units that the schedule
@@ -61,6 +61,7 @@ def verify(schedule: Schedule, layout: Layout, culprit: str | None = None) -> No
         raise ScheduleError(
             f"The {schedule.direction} schedule is unsafe at {where}: {fault}. {remedy}"
         ) from None
+    return schedule
 
 
 def verify_segments(graph: Segments) -> None:
@@ -104,7 +105,7 @@ def verify_update(schedule: UpdateSchedule, layout: Layout) -> None:
             _require(due == [type(node)], f"portion {node.portion} is not ready for {node.op}")
             progress[node.portion] += 1
             staged += isinstance(node, Reload) - isinstance(node, Offload)
-            # The latest that was offloaded still has its buffer.
+            # The portion that was offloaded last still has its buffer.
             _require(staged < STAGED, f"over {STAGED} portions are staged")
         _require(set(progress) <= {len(order)}, "a portion is never written back")
         for param, start, stop in (run for portion in schedule.portions for run in portion.runs):

@@ -79,7 +79,7 @@ class ParamSpec:
     dim: int = 0  # the dimension along which it is sharded
     # The format and the shape of the quantized weight whose bytes it holds, as in "nf4 64x32".
     quantized: str | None = None
-    # With this, `shape` and all that follows from it describe this rank's part of the parameter.
+    # If it is set, `shape` and all that follows from it describe this rank's part of the parameter.
     model_parallel: ModelParallel | None = None
 
     @classmethod

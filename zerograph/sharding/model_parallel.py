@@ -43,7 +43,7 @@ class ModelParallel:
     ep_size: int = 1
     # Whether the forward expects a plain tensor, of whose gradient each rank computes one term.
     sums_gradients: bool = False
-    # Dynamo reads these two, and could trace neither.
+    # Dynamo reads these two fields, and could not trace their computation.
     _is_even: bool = field(init=False)
     _strides: tuple[int, ...] = field(init=False)
 
@@ -111,7 +111,7 @@ class ModelParallel:
         """All-gather the parts. All ranks of the mesh call this together."""
         if not any(map(self.is_strided, range(len(self.shape)))):
             return self.as_dtensor(part).full_tensor() if self.parts() > 1 else part
-        # torch 2.11 cannot gather such parts, so they are added up in their places.
+        # torch 2.11 cannot gather strided parts, so they are added up in their places.
         whole = part.new_zeros(self.shape)
         for box, own in self.boxes(box_of(part.shape)):
             whole[slices_of(box)] = part[slices_of(own)]

@@ -8,7 +8,7 @@ from zerograph.sharding.layout import ON_DEVICE, Layout, OffloadPlacement
 # The portions with a staging buffer: one is read, one is updated, and one is written.
 STAGED = 3
 
-# A portion's elements. It begins at a multiple of the least, which suits direct I/O in any dtype.
+# A portion's size. Runs begin at multiples of `_LEAST`, which suits direct I/O in any dtype.
 _LEAST, _MOST = 2**16, 2**24
 _USUAL_COUNT = 48
 
