@@ -128,9 +128,8 @@ class _Meter:
         # Generated code drops each input at its last use, and Python only on returning.
         lasting = (seen - dying if self.fused else seen) | _storages(*compute.users)
         seen, lasting = seen | inlined, lasting | inlined
-        flops, level, peaks, rising = 0, 0, set(), False
+        level, peaks, rising = 0, set(), False
         for node in nodes:
-            flops += self.flops(node)
             new = _storages(node) - seen
             seen |= new
             freed = {s for s in reads[node] | _storages(node) if last_use[s] is node} - lasting
@@ -149,7 +148,7 @@ class _Meter:
                 if rising:
                     peaks.add(level)
                 level, rising = level - self.total(freed), False
-        return flops, peaks | {level}
+        return sum(map(self.flops, nodes)), peaks | {level}
 
     def inlined(self, segment: fx.Graph) -> set[int]:
         """The storages that fusion never allocates."""
@@ -173,10 +172,11 @@ class _Meter:
         tensors = [value for value in values.values() if isinstance(value, Tensor)]
         if ir.is_attention(node):
             return self.attention_flops(op.name(), tensors)
-        if node.target is PRODUCT or (op is not None and "grouped_mm" in op.name()):
-            return self.product_flops(op.name(), tensors)
-        if (packet := getattr(op, "overloadpacket", None)) in _LEFT_FACTOR:
-            return self.product_flops(op.name(), tensors[_LEFT_FACTOR[packet] :])
+        packet: Any = getattr(op, "overloadpacket", None)
+        if node.target is PRODUCT or packet in _LEFT_FACTOR or (op and "grouped_mm" in op.name()):
+            left, right = map(self.shape, tensors[_LEFT_FACTOR.get(packet, 0) :][:2])
+            # The backward of a grouped product has two.
+            return (4 if "backward" in op.name() else 2) * math.prod(left) * right[-1]
         if packet not in flop_registry:
             return 0
         given = list(values.values()), node.meta.get("val")
@@ -186,11 +186,6 @@ class _Meter:
         except Exception:
             # A library's formula may compare sizes, or need tensors. That must not stop training.
             return 0
-
-    def product_flops(self, name: str, tensors: list[Tensor]) -> Formula:
-        """Those of a product, or of the two that the backward of a grouped one has."""
-        left, right = map(self.shape, tensors[:2])
-        return (4 if "backward" in name else 2) * math.prod(left) * right[-1]
 
     def attention_flops(self, name: str, tensors: list[Tensor]) -> Formula:
         """Those of a fused kernel. Ragged rows count as if all had the mean length."""

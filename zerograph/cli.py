@@ -79,8 +79,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         return own.add_argument
 
-    summary = "plan a training step and predict its cost, with no GPU, ranks or weights"
-    add = command("schedule", summary)
+    add = command("schedule", "plan a step and predict its cost, with no GPU, ranks or weights")
     _add_job_arguments(add)
     add("--batch", type=_positive, metavar="B", help="micro-batch (default: the config's, or 1)")
     add("--micro-steps", type=_positive, metavar="M", help="default: the config's, or 1")
@@ -110,8 +109,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--dtype", choices=DTYPES, help="of the floating parameters (default: the masters')")
     add("--key", help="the entry to export from an FSDP2 checkpoint that has several models")
 
-    summary = "run a command in which `import deepspeed` and the deepspeed launcher are zerograph's"
-    add = command("run", summary)
+    add = command("run", "run a command in which deepspeed and its launcher are zerograph's")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND ...")
     arguments = parser.parse_args(words)
     if "device" in arguments and arguments.device is None:
@@ -130,10 +128,9 @@ def _schedule(arguments: argparse.Namespace) -> str:
 
 
 def _export(arguments: argparse.Namespace) -> str:
-    path, folder = arguments.checkpoint, arguments.folder
-    keys = [arguments.key] if arguments.key else []
-    count = export_checkpoint(path, folder, DTYPES.get(arguments.dtype), keys)
-    return f"Wrote {count} tensors to {folder}"
+    dtype, keys = DTYPES.get(arguments.dtype), [arguments.key] if arguments.key else []
+    count = export_checkpoint(arguments.checkpoint, arguments.folder, dtype, keys)
+    return f"Wrote {count} tensors to {arguments.folder}"
 
 
 def main(words: Sequence[str] | None = None) -> None:

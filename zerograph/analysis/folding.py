@@ -60,13 +60,11 @@ class Fold:
         indices = {block: index for index, block in enumerate(self.blocks)}
         bases, period = list(map(type, self.blocks)), len(self.blocks) // len(self.params)
         watched = {base: type(base.__name__, (base,), {"__call__": call}) for base in set(bases)}
-        try:
+        with contextlib.ExitStack() as undo:
             for block, base in zip(self.blocks, bases, strict=True):
+                undo.callback(setattr, block, "__class__", base)
                 block.__class__ = watched[base]
             yield
-        finally:
-            for block, base in zip(self.blocks, bases, strict=True):
-                block.__class__ = base
         if order and order != list(range(len(self.blocks))):
             raise NotRegular
 
@@ -78,6 +76,10 @@ class Fold:
         def block_of(compute: fx.Node) -> int | None:
             large = params_of(compute, self.layout, packed=False)
             return next((place[param][0] for param in large if param in place), None)
+
+        def moved(params: Any, move: dict[int, int]) -> tuple[int, ...]:
+            places = ((param, *place.get(param, (-1, 0))) for param in params)
+            return tuple(self.params[move[b]][i] if b in move else p for p, b, i in places)
 
         runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
         found = [block for block, _ in runs]
@@ -97,14 +99,7 @@ class Fold:
                     for index in range(_TEMPLATE, after)
                 ][:: 1 if direction == "forward" else -1]
             for move, compute in itertools.product(moves, computes):
-
-                def moved(param: Any, move: dict[int, int] = move) -> Any:
-                    block, position = place.get(param, (-1, 0))
-                    return self.params[move[block]][position] if block in move else param
-
-                fields: Any = {
-                    n: tuple(map(moved, ir.field(compute, n))) for n in ir.PARAMETER_FIELDS
-                }
+                fields: Any = {n: moved(ir.field(compute, n), move) for n in ir.PARAMETER_FIELDS}
                 copy = chain.call_function(Compute, (value,), fields)
                 copy.meta["cost"] = compute.meta["cost"]
                 if "activations" in compute.meta:
@@ -112,7 +107,7 @@ class Fold:
                 value = chain.call_function(operator.getitem, (copy, 0))
                 marker = ir.after(compute)
                 while marker.target is ir.reduce:
-                    chain.call_function(ir.reduce, (value, moved(marker.args[1])))
+                    chain.call_function(ir.reduce, (value, *moved(marker.args[1:2], move)))
                     marker = marker.next
         chain.output((value,))
         reduced = [marker.args[1] for marker in ir.calls(chain, ir.reduce)]

@@ -1,6 +1,7 @@
 """Times a step's events on the device and its links, and returns the prediction as plain data."""
 
 import math
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _WAITS_FOR = {
 _TRANSFERS = AllGather.op, ReduceScatter.op
 _COPIES = Offload.op, Reload.op
 _LANES = {**dict.fromkeys(_TRANSFERS, "link"), Offload.op: "outward", Reload.op: "inward"}
+_END = operator.attrgetter("end")
 
 # A time, as amounts that are each divided by a rate.
 _Terms = list[tuple[Formula, Formula]]
@@ -52,8 +54,8 @@ class Timeline:
         running: dict[tuple[Any, ...], deque[_Work]] = defaultdict(deque)
 
         def add(lane: str, event: Event, terms: _Terms, awaited: _Work | None = None) -> _Work:
-            host = latest.get("host")
-            after = _last(latest.get(lane, host), awaited, host)
+            earlier = latest.get(lane) or latest.get("host"), awaited, latest.get("host")
+            after = max(filter(None, earlier), key=_END, default=None)
             seconds = sum(point(amount) / rates[rate] for amount, rate in terms)
             start = after.end if after else 0.0
             latest[lane] = _Work(event, terms, seconds, start + seconds, after)
@@ -63,7 +65,7 @@ class Timeline:
         for event in step.events:
             if latest and event.micro_step != latest["host"].event.micro_step:
                 # A micro-step ends with its transfers done.
-                latest = {"host": max(latest.values(), key=lambda work: work.end)}
+                latest = {"host": max(latest.values(), key=_END)}
             on_host, on_lane = _terms(event, point, given)
             awaited = running[_WAITS_FOR.get(event.op), event.what, event.unit]
             issue = own = add("host", event, on_host, awaited.popleft() if awaited else None)
@@ -72,7 +74,7 @@ class Timeline:
                 running[event.op, event.what, event.unit].append(own)
             self.works.append((issue, own))
         self.critical_path: list[_Work] = []
-        work = _last(*latest.values())
+        work = max(latest.values(), key=_END, default=None)
         while work is not None:
             self.critical_path.append(work)
             work = work.after
@@ -92,10 +94,6 @@ class Timeline:
             for amount, rate in work.terms:
                 by_rate[rate].append(work.event.repeats * amount)
         return total(total(amounts) / rate for rate, amounts in by_rate.items())
-
-
-def _last(*works: _Work | None) -> _Work | None:
-    return max(filter(None, works), key=lambda work: work.end, default=None)
 
 
 def _terms(event: Event, point: Point, given: Assumptions) -> tuple[_Terms, _Terms]:

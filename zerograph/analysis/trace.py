@@ -122,36 +122,31 @@ def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = T
             elif folds:
                 folds = []
             else:
-                raise UnsupportedError(
-                    f"The forward fails{_where(error)}: {type(error).__name__}: {error}"
-                ) from error
+                cause = f"{type(error).__name__}: {error}"
+                raise UnsupportedError(f"The forward fails{_where(error)}: {cause}") from error
 
 
 def _capture(
     model: nn.Module, example: Example, planner: Planner, folds: list[Fold], symbolic: bool
 ) -> Trace:
     config, layout, mode = planner.config, planner.layout, _torch.fake_mode()
-    # A size of 1 is never symbolic.
-    examples = {symbol: max(2, size) for symbol, size in example.sizes.items()}
     sizes: Mapping[Any, Any] = example.sizes
     if symbolic:
-        sizes = {s: _torch.symbolic_size(mode, str(s), size) for s, size in examples.items()}
+        # A size of 1 is never symbolic.
+        sizes = {s: _torch.symbolic_size(mode, str(s), max(2, size)) for s, size in sizes.items()}
     skipped = {param for fold in folds for param in fold.skipped_params}
     params = [param for param in range(len(layout.specs)) if param not in skipped]
     tables = [t for module in model.modules() for t in (_torch.own_buffers(module), vars(module))]
     places = [(t, name) for t in tables for name, v in t.items() if isinstance(v, Tensor)]
     with mode:
-        handles = [
-            torch.empty(1, dtype=torch.float64, requires_grad=p in planner.trainable)
-            for p in params
-        ]
+        trains = (param in planner.trainable for param in params)
+        handles = [torch.empty(1, dtype=torch.float64, requires_grad=flag) for flag in trains]
         buffers = [torch.empty(t[name].shape, dtype=t[name].dtype) for t, name in places]
         inputs = example.make(sizes)
     tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
     roles = choose_roles(model, config.capture_mode)
-    stacks = [] if config.memory_limit is None else find_stacks(roles)
-    planned = {block for stack in stacks for block in stack}
+    planned = set() if config.memory_limit is None else set().union(*find_stacks(roles))
     are_logits: list[bool] = []
     running: dict[str, object] = {_CALL: None}  # an identity for the block's call that is traced
 
@@ -162,10 +157,8 @@ def _capture(
         running[_CALL] = None
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
-        weights = {
-            param: functools.partial(_read, handle, layout.specs[param])
-            for param, handle in zip(params, handles, strict=True)
-        }
+        pairs = zip(params, handles, strict=True)
+        weights = {p: functools.partial(_read, handle, layout.specs[p]) for p, handle in pairs}
         remaining = iter(tensors)
         args, kwargs = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
         with contextlib.ExitStack() as stack:
@@ -225,7 +218,7 @@ def _capture(
                 regions |= dict.fromkeys(own, module)
 
     def variant(level: Level, lazy: bool) -> Trace:
-        return partitioned(level if stacks else Level.EVERYTHING, lazy and any(are_logits))
+        return partitioned(level if planned else Level.EVERYTHING, lazy and any(are_logits))
 
     @functools.cache
     def partitioned(level: Level, lazy: bool) -> Trace:

@@ -94,9 +94,9 @@ def render_html(subject: str, summary: str, step: dict[str, Any]) -> str:
             for name, colour in _COLOURS.items()
             if name in lanes_of(step) or name not in ("reload", "offload")
         ),
-        '<span class="note">A dark edge marks the critical path.</span></p>',
-        *_figures(step),
-        f"<details><summary>Nodes</summary><pre>{escape(listing)}</pre></details>",
+        '<span class="note">A dark edge marks the critical path.</span></p><div class="figures">',
+        *itertools.starmap(_table, text.figures(step)),
+        f"</div><details><summary>Nodes</summary><pre>{escape(listing)}</pre></details>",
         "<details><summary>Formulas</summary>",
         f"<pre>{escape(text.render_formulas(step))}</pre></details></body></html>",
     ]
@@ -138,29 +138,20 @@ def _memory(step: dict[str, Any], end: float, top: float) -> Iterator[str]:
     times = [f"{1000 * node['issued_seconds'] / end:.3f}" for node in nodes] + ["1000"]
     yield '<div class="lane memory" id="memory">'
     yield '<svg viewBox="0 0 1000 100" preserveAspectRatio="none">'
-    kinds = list(KINDS)
-    for depth in range(len(kinds), 0, -1):
-        levels = (sum(node["memory"][kind] for kind in kinds[:depth]) for node in nodes)
-        outline = "".join(
-            f"V{100 - 100 * level / top:.2f}H{until}"
-            for level, until in zip(levels, times[1:], strict=True)
-        )
-        kind = kinds[depth - 1]
+    stacks = [list(itertools.accumulate(node["memory"][kind] for kind in KINDS)) for node in nodes]
+    for depth, kind in reversed(list(enumerate(KINDS))):
+        steps = zip(stacks, times[1:], strict=True)
+        outline = "".join(f"V{100 - 100 * stack[depth] / top:.2f}H{x}" for stack, x in steps)
         tip = escape(f"{KINDS[kind]}: {format_bytes(memory['at_peak'][kind])} at the peak")
         yield f'<path d="M0 100{outline}V100Z" fill="{_COLOURS[kind]}"><title>{tip}</title></path>'
     yield "</svg>"
-    marks = {"peak": memory["peak_bytes"], "device": memory["device_bytes"]}
-    for name, nbytes in marks.items():
-        if nbytes is not None:
+    for name in ("peak", "device"):
+        if (nbytes := memory[f"{name}_bytes"]) is not None:
             yield f'<div class="line {name}" style="bottom:{100 * nbytes / top:.2f}%">'
             yield f"{name} {format_bytes(nbytes)}</div>"
     yield "</div>"
 
 
-def _figures(step: dict[str, Any]) -> Iterator[str]:
-    yield '<div class="figures">'
-    for heading, rows in text.figures(step):
-        yield f"<div><h2>{escape(heading)}</h2><table>"
-        yield from (f"<tr><td>{escape(a)}</td><td>{escape(b)}</td></tr>" for a, b in rows)
-        yield "</table></div>"
-    yield "</div>"
+def _table(heading: str, rows: list[tuple[str, str]]) -> str:
+    cells = "".join(f"<tr><td>{escape(a)}</td><td>{escape(b)}</td></tr>" for a, b in rows)
+    return f"<div><h2>{escape(heading)}</h2><table>{cells}</table></div>"
