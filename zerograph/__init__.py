@@ -29,8 +29,7 @@ from zerograph.errors import (
 )
 from zerograph.hf.adapter import HuggingFaceAdapter
 from zerograph.hf.named_parameters import named_full_parameters
-from zerograph.init.compile import compile
-from zerograph.init.context import Init
+from zerograph.init.compile import Init, compile
 from zerograph.moe.layer import MoE
 from zerograph.optim.optimizer import Optimizer
 from zerograph.unshard.gathered_parameters import GatheredParameters

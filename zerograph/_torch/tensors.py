@@ -12,14 +12,16 @@ from torch import Tensor
 
 T = TypeVar("T", bound=Tensor)
 
-
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 chunk_cat = torch._chunk_cat
+flatten = torch._C._nn.flatten_dense_tensors
+make_subclass = Tensor._make_subclass
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_any_torch_function = torch._C.DisableTorchFunction
+with_torch_function = torch._C._EnableTorchFunction
 call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
@@ -44,10 +46,10 @@ def aten_overloads(name: str) -> list[Any]:
     return [getattr(packet, overload) for overload in packet.overloads()]
 
 
-def allow_foreach(kind: type[Tensor]) -> None:
-    """Register a tensor subclass for the foreach and fused paths, as `DTensor` registers itself."""
+def allow_foreach(*kinds: type[Tensor]) -> None:
+    """Register tensor subclasses for the foreach and fused paths, as `DTensor` registers itself."""
     for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        importlib.import_module(name)._foreach_supported_types.append(kind)
+        importlib.import_module(name)._foreach_supported_types.extend(kinds)
 
 
 def make_wrapper(kind: type[T], like: Tensor, device: torch.device) -> T:
@@ -80,11 +82,6 @@ def copy_many(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             sources.append(source)
     for destinations, sources in groups.values():
         torch._foreach_copy_(destinations, sources)
-
-
-def make_subclass(kind: type[T], data: Tensor) -> T:
-    """An instance of a tensor subclass in the storage of `data`."""
-    return Tensor._make_subclass(kind, data)
 
 
 def version(tensor: Tensor) -> int:
@@ -157,18 +154,8 @@ def writes_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     return versions, [position for position, flag in enumerate(watched) if not flag]
 
 
-def with_torch_function() -> Any:
-    """Let subclasses override torch functions again, inside a call that has turned that off."""
-    return torch._C._EnableTorchFunction()
-
-
 def on_meta(tensor: Tensor) -> Tensor:
     """A plain tensor without values, of any tensor's shape and dtype."""
     return torch.empty(
         tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad
     )
-
-
-def flatten(tensors: list[Tensor]) -> Tensor:
-    """The tensors' elements, one after the other, in one call."""
-    return torch._C._nn.flatten_dense_tensors(tensors)

@@ -16,8 +16,7 @@ from zerograph.errors import ConfigError
 from zerograph.hf import meta_models
 from zerograph.quantized.modules import pack_model
 
-DEFAULT_BATCH = 1
-DEFAULT_SEQUENCE = 2048
+_LONGEST_DEFAULT_SEQUENCE = 2048
 
 
 def build_model(
@@ -32,20 +31,16 @@ def build_model(
     if ":" in source and not Path(source).exists():
         model, example = _from_factory(source, batch, sequence)
     else:
-        model, example = _from_hub(source, batch or DEFAULT_BATCH, sequence)
+        model = meta_models.build(source)
+        inputs, usual = meta_models.example_inputs(model, source, _LONGEST_DEFAULT_SEQUENCE)
+        sizes = {BATCH: batch or 1} | ({} if usual is None else {SEQUENCE: sequence or usual})
+        example = Example(sizes, lambda given: inputs(*(given[symbol] for symbol in sizes)))
     if checkpointing:
         meta_models.enable_checkpointing(model)
     meta_models.quantize(model, always=in_4_bits)
     model = model if lora is None else meta_models.with_adapters(model, lora)
     pack_model(model, torch.device("cpu"), None)
     return model, example
-
-
-def _from_hub(source: str, batch: int, sequence: int | None) -> tuple[nn.Module, Example]:
-    model = meta_models.build(source)
-    inputs, usual = meta_models.example_inputs(model, source, DEFAULT_SEQUENCE)
-    sizes = {BATCH: batch} if usual is None else {BATCH: batch, SEQUENCE: sequence or usual}
-    return model, Example(sizes, lambda given: inputs(*(given[symbol] for symbol in sizes)))
 
 
 def _from_factory(name: str, batch: int | None, sequence: int | None) -> tuple[nn.Module, Example]:

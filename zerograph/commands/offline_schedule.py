@@ -20,8 +20,7 @@ from zerograph.commands.model_sources import build_model
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
-from zerograph.hf import parallel_plans
-from zerograph.hf.meta_models import as_in_training
+from zerograph.hf.meta_models import as_in_training, laid_out
 from zerograph.init import preflight
 from zerograph.memory.budget import auto_budget
 from zerograph.memory.device import SHARE_OF_FREE
@@ -40,7 +39,7 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
     """Trace and plan what the arguments describe."""
     config = read_config(arguments.config)
     # A file is written for one world size, and may be tried here at others.
-    ranks = parallel_plans.data_parallel_ranks(arguments)
+    ranks = data_parallel_ranks(arguments)
     _, batch, micro_steps = batch_sizes.solve(vars(config), ranks)
     offloads = config.offload_optimizer or config.offload_param
     if offloads and (problem := offload_problem(config.optimizer)):
@@ -89,12 +88,23 @@ def traces_of(
     arguments: argparse.Namespace, config: Config, batch: int | None, checkpointing: bool
 ) -> Iterator[Traces]:
     """Build the model as training under this config would run it. Trace it inside the block."""
+    lora, mesh = (arguments.lora, arguments.load_in_4bit), (arguments.tp, arguments.ep)
     with warnings.catch_warnings(action="ignore"):
-        lora = arguments.lora, arguments.load_in_4bit
         model, example = build_model(arguments.model, batch, arguments.seq, checkpointing, *lora)
-        with as_in_training(model, config), parallel_plans.laid_out(model, config, arguments):
+        with as_in_training(model, config), laid_out(model, config, *mesh, any(lora)):
             preflight.check_model(model, config)
             yield Traces(model, dataclasses.replace(example, on_gpu=arguments.device == "cuda"))
+
+
+def data_parallel_ranks(arguments: argparse.Namespace) -> int:
+    """Return how many ranks get batches of their own, or raise if the sizes do not fit."""
+    ranks, tp, ep = arguments.world_size, arguments.tp, arguments.ep
+    if ranks % tp or ranks % ep or (ep > 1 and ep % tp):
+        raise ConfigError(
+            f"--tp is {tp} and --ep is {ep}. Both must divide --world-size, which is {ranks}, and "
+            "--ep must be 1 or a multiple of --tp."
+        )
+    return int(ranks // tp)
 
 
 def read_machine(arguments: argparse.Namespace, micro_steps: int) -> Assumptions:

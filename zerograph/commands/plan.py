@@ -16,7 +16,6 @@ from zerograph.commands import offline_schedule
 from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
-from zerograph.hf import parallel_plans
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes, format_seconds, parse_bytes
 
@@ -47,7 +46,7 @@ def run(arguments: argparse.Namespace) -> str:
 
 def _search(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the best settings as plain data, or else the fewest ranks on which some would fit."""
-    device, ranks = arguments.device, parallel_plans.data_parallel_ranks(arguments)
+    device, ranks = arguments.device, offline_schedule.data_parallel_ranks(arguments)
     reading = read(arguments.config or {"bf16": {"enabled": device == "cuda"}})
     node_size = offline_schedule.node_size_of(arguments, reading.config)
     given = offline_schedule.read_machine(arguments, 1)

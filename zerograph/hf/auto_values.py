@@ -53,13 +53,8 @@ def merge(config: Config, compiled: Config, args: Any) -> Config:
 
 
 def _from_arguments(args: Any, steps: int | None) -> dict[str, Any]:
-    lengths = {
-        "scheduler.params.total_num_steps": steps,
-        "scheduler.params.warmup_num_steps": args.get_warmup_steps(steps or 0),
-    }
-    return {
+    asked = {
         **_batch_sizes(args),
-        **(lengths if steps is not None else {}),
         "gradient_clipping": args.max_grad_norm or 0,
         "fp16.enabled": bool(args.fp16),
         "bf16.enabled": bool(args.bf16),
@@ -71,6 +66,10 @@ def _from_arguments(args: Any, steps: int | None) -> dict[str, Any]:
         "scheduler.params.warmup_min_lr": 0,
         "scheduler.params.warmup_max_lr": args.learning_rate,
     }
+    if steps is not None:
+        asked["scheduler.params.total_num_steps"] = steps
+        asked["scheduler.params.warmup_num_steps"] = args.get_warmup_steps(steps)
+    return asked
 
 
 def _batch_sizes(args: Any) -> dict[str, int]:

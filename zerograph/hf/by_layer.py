@@ -4,7 +4,6 @@ The script's own code between micro-batches rules that out. It may keep state in
 accumulation by layer cannot see it.
 """
 
-import itertools
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -40,11 +39,8 @@ def training_step(
 ) -> Tensor:
     """Run a micro-batch, or under a memory limit all those of a step when the last one comes.
 
-    Args:
-        trainer: A trainer whose model is compiled.
-        step: Its own `training_step`, bound to the micro-batch.
-        scale: What `accelerator.backward` does to a loss before the backward.
-        update: What `accelerator.backward` does after a step's last backward.
+    `step` is the trainer's own `training_step`, bound to the micro-batch. `scale` and `update` are
+    what `accelerator.backward` does to a loss before a backward, and after a step's last one.
     """
     if not trainer.is_in_train:
         return step()
@@ -119,18 +115,17 @@ _OUTSIDE_STEPS = re.compile(
 
 def why_in_turn(trainer: Any, model: nn.Module) -> str | None:
     """Say why the trainer's micro-batches must run one after the other, if they must."""
-    kinds = type(trainer).__mro__
-    others = [kind for kind in kinds if kind.__module__.startswith("trl.")]
+    others = [kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
     if any(kind.__name__ not in ("SFTTrainer", "_BaseTrainer") for kind in others):
         return f"{others[0].__name__} does more in a step than compute the loss"
     if getattr(trainer.args, "activation_offloading", False):
         return "TRL's activation offloading takes one forward at a time"
-    callbacks = script_callbacks(trainer, "on_substep_end")
-    found = itertools.chain(_in_trainer(trainer), callbacks, _in_model(model))
+    found = _script_code(trainer, model)
     return next((f"they could share state through {name}" for name in found), None)
 
 
-def _in_trainer(trainer: Any) -> Iterator[str]:
+def _script_code(trainer: Any, model: nn.Module) -> Iterator[str]:
+    """Name the script's functions that run in a micro-batch, or between two."""
     owners = [*type(trainer).__mro__, trainer]
     # The libraries call only the names that they define.
     known = {name for kind in owners[:-1] if not is_script_code(kind) for name in vars(kind)}
@@ -138,19 +133,16 @@ def _in_trainer(trainer: Any) -> Iterator[str]:
         name = found.rpartition(".")[2]
         if (name in known or name in vars(trainer)) and not _OUTSIDE_STEPS.fullmatch(name):
             yield found
+    yield from script_callbacks(trainer, "on_substep_end")
+    yield from filter(None, [script_code_in(model)])
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            attention = module.config._attn_implementation
+            if is_script_code(ALL_ATTENTION_FUNCTIONS.get(attention)):
+                yield f"the attention function '{attention}'"
 
 
 def script_callbacks(trainer: Any, event: str) -> list[str]:
     """Name the trainer's callbacks that run the script's code at this event."""
     callbacks = trainer.callback_handler.callbacks
     return [f"{type(c).__name__}.{event}" for c in callbacks if is_script_code(getattr(c, event))]
-
-
-def _in_model(model: nn.Module) -> Iterator[str]:
-    if name := script_code_in(model):
-        yield name
-    for module in model.modules():
-        if isinstance(module, transformers.PreTrainedModel):
-            attention = module.config._attn_implementation
-            if is_script_code(ALL_ATTENTION_FUNCTIONS.get(attention)):
-                yield f"the attention function '{attention}'"

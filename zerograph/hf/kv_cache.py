@@ -45,10 +45,9 @@ def _is_cache(value: Any) -> bool:
 @contextlib.contextmanager
 def bound_to_block(block: nn.Module, arguments: Iterable[Any]) -> Iterator[None]:
     """Bind the caches among a block's arguments to its layer, for the time of its call."""
-    caches = list(filter(_is_cache, arguments))
     with contextlib.ExitStack() as undo:
-        if caches and (index := _layer_index(block)) is not None:
-            for cache in caches:
+        for cache in filter(_is_cache, arguments):
+            if (index := _layer_index(block)) is not None:
                 _bind(cache, index, sys.modules[_LIBRARY], undo)
         yield
 

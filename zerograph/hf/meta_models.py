@@ -1,6 +1,7 @@
-"""Builds the models of transformers and PEFT on the meta device, and prepares their trace."""
+"""Builds the models of transformers and PEFT on the meta device, for the offline trace."""
 
 import contextlib
+import copy
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -8,11 +9,19 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from zerograph import _torch
 from zerograph.capture.regions import choose_roles, find_stacks
 from zerograph.config import Config
 from zerograph.errors import ConfigError
+from zerograph.hf.distributed_config import take_over_layout
+from zerograph.init import model_parallel
+
+_EVEN_ROUTING = "zerograph_even_routing"
 
 
 def _require(library: str, purpose: str) -> Any:
@@ -149,3 +158,66 @@ def _gated_delta_rule(
     """Read all inputs, and return a tensor of the result's shape, as the kernel does."""
     weights = (query * key).mean((-2, -1), keepdim=True) * (g * beta)[..., None]
     return torch.tanh(value * weights.to(value.dtype)), None
+
+
+@contextlib.contextmanager
+def laid_out(model: Any, config: Config, tp: int, ep: int, is_adapted: bool) -> Iterator[None]:
+    """Split the model by transformers' plans, as the first rank would, for the block's forward."""
+    if tp == ep == 1:
+        yield
+        return
+    for flag, size, plan in (("--tp", tp, "tp_plan"), ("--ep", ep, "ep_plan")):
+        if size > 1 and (is_adapted or not getattr(model, plan, None)):
+            raise ConfigError(
+                f"{flag} needs a Hugging Face model with a '{plan}', and neither --lora nor "
+                "--load-in-4bit."
+            )
+    from transformers.distributed import DistributedConfig, expert_parallel, utils
+
+    expert_parallel.EPImplementationInterface.register(_EVEN_ROUTING, _even_routing)
+    # One copy of the mesh says how a parameter is split, whatever the number of copies.
+    size = max(tp, ep)
+    plan = DistributedConfig(tp, fsdp_size=size // tp, ep_size=ep, ep_implementation=_EVEN_ROUTING)
+    _torch.init_fake_group(size)
+    try:
+        names = ("pp", "dp_replicate", "fsdp", "tp"), ("pp", "dp_replicate", "efsdp", "ep")
+        meshes = (
+            init_device_mesh("cpu", (1, 1, size // inner, inner), mesh_dim_names=own)
+            for inner, own in zip((tp, ep), names, strict=True)
+        )
+        # `from_pretrained` too ties weights only after it has split them.
+        for module in model.modules():
+            table = _torch.own_parameters(module)
+            table.update({k: copy.deepcopy(p) for k, p in table.items()})
+        try:
+            model.maybe_distribute_model(model, plan, utils.TransformersDeviceMesh(*meshes))
+        except ValueError as error:
+            raise ConfigError(f"transformers cannot split the model so: {error}") from None
+        model.tie_weights()
+        group: Any = take_over_layout(model, config, None)[1]
+        model_parallel.mark_split_parameters(model, config, group)
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _even_routing(experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> Callable[..., Tensor]:
+    """Stand in for transformers' all-to-all, whose sizes depend on the tokens.
+
+    Every rank gets as many tokens as it sends.
+    """
+    forward, group = experts.forward, ep_mesh.get_group()
+
+    def own_share(tokens: Tensor) -> Tensor:
+        whole = DTensor.from_local(tokens, tp_mesh, [Replicate()])
+        return whole.redistribute(placements=[Shard(0)]).to_local()
+
+    def dispatch(tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        tokens, chosen, weights = map(own_share, (tokens, chosen, weights))
+        arrived = _torch.all_to_all(tokens.repeat_interleave(chosen.shape[1], 0), group)
+        numbers = chosen.reshape(-1, 1) % experts.num_experts
+        results = _torch.all_to_all(forward(arrived, numbers, numbers.to(arrived.dtype)), group)
+        total = (results.view(*weights.shape, -1) * weights[..., None]).sum(1)
+        return DTensor.from_local(total, tp_mesh, [Shard(0)]).full_tensor()
+
+    return dispatch

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zerograph.capture.lookup import unwrapped, zero_state_of
+from zerograph.capture.lookup import require_sharded, unwrapped, zero_state_of
 from zerograph.capture.modules import uninstalled
 from zerograph.errors import UnsupportedError
 from zerograph.quantized.modules import codecs_of
-from zerograph.state import ZeroState, lookup
+from zerograph.state import lookup
 
 _CALL = "zerograph.named_full_parameters"
 
@@ -37,36 +37,31 @@ def named_full_parameters(
     zero_state.require_consistent()
     zero_state.require_whole_model(_CALL)
     seen: set[int] = set()
-    compute_dtype = zero_state.config.compute_dtype
+    floating = dtype or zero_state.config.compute_dtype
 
     def visit(module: nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
         if peft is not None and _has_adapters(module, peft):
-            for name, merged in _merged(module, zero_state).named_parameters(path):
-                is_cast = merged.is_floating_point() and (dtype or compute_dtype)
-                yield name, merged.detach().to(dtype or compute_dtype if is_cast else merged.dtype)
+            for name, merged in _merged(module).named_parameters(path):
+                wanted = floating if merged.is_floating_point() else None
+                yield name, merged.detach().to(dtype=wanted)
             return
         for name, parameter in module.named_parameters(path, recurse=False):
             if id(parameter) not in seen and (sharded := lookup(parameter)) is not None:
                 seen.add(id(parameter))
                 narrow = dtype or sharded.spec.dtype if parameter.is_floating_point() else None
-                whole = _gather(parameter, zero_state, narrow)
-                yield name, _values_of(module, name, whole, dtype or compute_dtype)
+                whole = _gather(parameter, narrow)
+                codec = codecs_of(module).get(name.rpartition(".")[2])
+                yield name, codec.dequantize(whole, floating or torch.float32) if codec else whole
         for name, child in module.named_children():
             yield from visit(child, f"{path}.{name}" if path else name)
 
     return visit(model, "")
 
 
-def _gather(parameter: Tensor, zero_state: ZeroState, dtype: torch.dtype | None = None) -> Tensor:
-    sharded = lookup(parameter)
-    assert sharded is not None
-    zero_state.assert_same_across_ranks(_CALL, {"The parameter": f"'{sharded.spec.name}'"})
-    return zero_state.sharder.whole(parameter, sharded.spec, dtype)
-
-
-def _values_of(module: nn.Module, name: str, whole: Tensor, dtype: torch.dtype | None) -> Tensor:
-    codec = codecs_of(module).get(name.rpartition(".")[2])
-    return whole if codec is None else codec.dequantize(whole, dtype or torch.float32)
+def _gather(parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    sharded = require_sharded(parameter)
+    sharded.zero_state.assert_same_across_ranks(_CALL, {"The parameter": f"'{sharded.spec.name}'"})
+    return sharded.zero_state.sharder.whole(parameter, sharded.spec, dtype)
 
 
 def _has_adapters(module: nn.Module, peft: Any) -> bool:
@@ -75,14 +70,14 @@ def _has_adapters(module: nn.Module, peft: Any) -> bool:
 
 
 @torch.no_grad()
-def _merged(layer: nn.Module, zero_state: ZeroState) -> nn.Module:
+def _merged(layer: nn.Module) -> Any:
     """Let PEFT merge a whole copy of its layer, and return the plain module that it leaves."""
-    wholes = {id(p): nn.Parameter(_gather(p, zero_state), False) for p in layer.parameters()}
+    wholes = {id(p): nn.Parameter(_gather(p), False) for p in layer.parameters()}
     with uninstalled(layer):
         twin: Any = copy.deepcopy(layer, wholes)
-    if codecs_of(base := getattr(twin, "base_layer", twin)):
+    if codecs := codecs_of(base := getattr(twin, "base_layer", twin)):
         # PEFT would quantize the sum again, which rounds most of an adapter away.
-        values = _values_of(base, "weight", base._packed_weight, None)
+        values = codecs["weight"].dequantize(base._packed_weight, torch.float32)
         plain = nn.Linear(1, 1, device="meta")
         deltas = map(twin.get_delta_weight, twin.active_adapters)
         plain.weight, plain.bias = nn.Parameter(sum(deltas, values), False), base.bias
@@ -90,6 +85,6 @@ def _merged(layer: nn.Module, zero_state: ZeroState) -> nn.Module:
             raise UnsupportedError(f"{_CALL} merges only plain LoRA into a quantized weight.")
         return plain
     if hasattr(twin, "unload_and_optionally_merge_module"):
-        return twin.unload_and_optionally_merge_module(True, False, None)  # type: ignore[no-any-return]
+        return twin.unload_and_optionally_merge_module(True, False, None)
     twin.merge()
-    return twin.get_base_layer()  # type: ignore[no-any-return]
+    return twin.get_base_layer()

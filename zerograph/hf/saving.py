@@ -1,12 +1,11 @@
 """Saving in the files of transformers, PEFT and diffusers: by their own method, or by `export`."""
 
-import contextlib
 import functools
 import inspect
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.capture.modules import uninstalled
 from zerograph.checkpoint.tensor_files import Description, Piece
 from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.quantized.modules import named_codecs
 from zerograph.state import ZeroState
+from zerograph.unshard.copies import as_plain
 
 _CALL = "save_pretrained"
 
@@ -32,47 +31,39 @@ def with_whole_weights(save_pretrained: Callable[..., Any]) -> Callable[..., Any
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(save_pretrained).bind(self, *args, **kwargs)
         holder = kwargs if "state_dict" in kwargs else given.arguments
-        state = holder.get("state_dict")
+        state, module_state = holder.get("state_dict"), self._zerograph
+        zero_state: ZeroState = module_state.zero_state
+        is_first = zero_state.all_ranks.rank == 0
         if state is not None and not state:
             # That is what `full_state_dict(model, rank0_only=True)` gives the other ranks.
-            is_first = self._zerograph.zero_state.all_ranks.rank == 0
             return save_pretrained(self, *args, **kwargs) if is_first else None
-        if (
-            state is None
-            and "state_dict" in holder
-            and self._zerograph.zero_state.gave_no_state_dict
-        ):
+        if state is None and "state_dict" in holder and zero_state.gave_no_state_dict:
             return None
         if not any(isinstance(value, DTensor) for value in (state or self.state_dict()).values()):
             return save_pretrained(self, *args, **kwargs)
-        if self._zerograph.parameter_guard.catch_up(self._zerograph.zero_state):
+        if module_state.parameter_guard.catch_up(zero_state):
             return type(self).save_pretrained(self, *args, **kwargs)
-        zero_state: ZeroState = self._zerograph.zero_state
         zero_state.require_consistent()
         zero_state.require_whole_model(_CALL)
-        zero_state.assert_same_across_ranks(_CALL, {"The model": self._zerograph.label})
+        zero_state.assert_same_across_ranks(_CALL, {"The model": module_state.label})
+        copies = []
         if state is None:
             wanted = _parameters_to_save(self)
-            copies = {
-                id(p): _on_first_rank(p, zero_state, id(p) in wanted) for p in self.parameters()
-            }
+            copies = [(p, _on_host(p, id(p) in wanted, is_first)) for p in self.parameters()]
         else:
-            copies = {}
-            holder["state_dict"] = {
-                k: _on_first_rank(v, zero_state, True) for k, v in state.items()
-            }
+            holder["state_dict"] = {k: _on_host(v, True, is_first) for k, v in state.items()}
         if holder is not kwargs:
             args, kwargs = given.args[1:], given.kwargs
         with raise_on_all_ranks(zero_state.all_ranks.coordinator, "", CheckpointError):
-            if zero_state.all_ranks.rank == 0:
-                with uninstalled(self), _replaced(self, copies):
+            if is_first:
+                with as_plain(self, copies):
                     return save_pretrained(self, *args, **kwargs)
         return None
 
     return wrapper
 
 
-def _on_first_rank(value: Any, zero_state: ZeroState, is_wanted: bool) -> Any:
+def _on_host(value: Any, is_wanted: bool, is_first: bool) -> Any:
     """Return a whole copy on the first rank's host. All others get one without memory."""
     if not isinstance(value, DTensor):
         return value
@@ -80,40 +71,33 @@ def _on_first_rank(value: Any, zero_state: ZeroState, is_wanted: bool) -> Any:
     if is_wanted:
         with torch.no_grad():
             gathered = value.full_tensor()
-        whole = gathered.cpu() if zero_state.all_ranks.rank == 0 else whole
+        whole = gathered.cpu() if is_first else whole
     return nn.Parameter(whole, value.requires_grad) if isinstance(value, nn.Parameter) else whole
 
 
 def _parameters_to_save(model: Any) -> set[int]:
     """Return the ids of all parameters, or of a PEFT model's adapters without its base."""
-    state, peft = model.state_dict(keep_vars=True), sys.modules.get("peft")
-    everything = set(map(id, model.parameters()))
-    if peft is None or not getattr(model, "peft_config", None):
+    state, everything = model.state_dict(keep_vars=True), set(map(id, model.parameters()))
+    if "peft" not in sys.modules or not getattr(model, "peft_config", None):
         return everything
-    stand_ins = _stand_ins(state)
-    sources = {id(stand_in): id(state[key]) for key, stand_in in stand_ins.items()}
     wanted = {id(p) for name, p in state.items() if p.requires_grad or "prompt_encoder" in name}
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):
         wanted.update(map(id, () if module is None else module.parameters()))
     for name, config in model.peft_config.items():
         if not config.is_prompt_learning:
-            chosen = peft.get_peft_model_state_dict(model, stand_ins, name).values()
-            if not all(id(tensor) in sources for tensor in chosen):
+            if (saved := _saved_by_peft(model, state, name)) is None:
                 return everything
-            wanted.update(sources[id(tensor)] for tensor in chosen)
+            wanted.update(id(state[key]) for key in saved)
     return wanted
 
 
-@contextlib.contextmanager
-def _replaced(model: nn.Module, copies: dict[int, Tensor]) -> Iterator[None]:
-    before = [(table, dict(table)) for table in map(_torch.own_parameters, model.modules())]
-    for table, masters in before:
-        table.update({name: copies.get(id(master), master) for name, master in masters.items()})
-    try:
-        yield
-    finally:
-        for table, masters in before:
-            table.update(masters)
+def _saved_by_peft(model: Any, state: dict[str, Tensor], adapter: str) -> dict[str, str] | None:
+    """Map the keys that PEFT saves of an adapter to its names, or return `None` if it computes."""
+    stand_ins = _stand_ins(state)
+    keys = {id(tensor): key for key, tensor in stand_ins.items()}
+    chosen = sys.modules["peft"].get_peft_model_state_dict(model, stand_ins, adapter)
+    is_plain = all(id(tensor) in keys for tensor in chosen.values())
+    return {keys[id(tensor)]: name for name, tensor in chosen.items()} if is_plain else None
 
 
 def describe_export(model: Any) -> Description | None:
@@ -177,17 +161,15 @@ def _stand_ins(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _adapter(model: nn.Module, name: str, peft: Any, prefix: str = "") -> Description:
-    stand_ins = _stand_ins(model.state_dict())
-    sources = {id(tensor): key for key, tensor in stand_ins.items()}
     config: Any = model.peft_config[name]  # type: ignore[index]
     if config.is_prompt_learning:
         # Without a projection, the prompt is the encoder's only parameter.
-        own = [t for key, t in stand_ins.items() if key.startswith(f"prompt_encoder.{name}.")]
+        own = [key for key in model.state_dict() if key.startswith(f"prompt_encoder.{name}.")]
         is_all = len(own) == 1 and not getattr(model, "modules_to_save", None)
-        chosen = {"prompt_embeddings": own[0]} if is_all else {}
+        saved = {own[0]: "prompt_embeddings"} if is_all else None
     else:
-        chosen = peft.get_peft_model_state_dict(model, stand_ins, name)
-    if not chosen or not all(id(tensor) in sources for tensor in chosen.values()):
+        saved = _saved_by_peft(model, model.state_dict(), name)
+    if not saved:
         raise UnsupportedError(
             f"PEFT computes what it saves of a {type(config).__name__}. Load the checkpoint "
             "into its model, and call zerograph.export."
@@ -199,5 +181,5 @@ def _adapter(model: nn.Module, name: str, peft: Any, prefix: str = "") -> Descri
             model.create_or_update_model_card(folder)
         cards = {path.name: path.read_text() for path in Path(folder).glob("README.md")}
     text = json.dumps(settings | {"inference_mode": True}, indent=2, sort_keys=True) + "\n"
-    names = {sources[id(tensor)]: prefix + key for key, tensor in chosen.items()}
+    names = {key: prefix + new for key, new in saved.items()}
     return Description("adapter_model", {"adapter_config.json": text, **cards}, names, [])

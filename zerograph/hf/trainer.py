@@ -54,20 +54,15 @@ class TrainerMixin:
                 "'fsdp', and pass the config as zerograph_config."
             )
         compile_around(self.model)
-        module_state = module_state_of(self.model)
-        if zerograph_config is None and module_state is not None:
-            self.zerograph_config = module_state.zero_state.config
+        compiled = _config_of(self.model)
+        self.zerograph_config = compiled if zerograph_config is None else zerograph_config
         self._zerograph = resolve(self.zerograph_config, self.args)
         if self.args.fp16:
             self._zerograph = dataclasses.replace(self._zerograph, precision="fp16")
-        if (
-            self.args.fp16
-            and module_state is not None
-            and module_state.zero_state.config.precision != "fp16"
-        ):
+        if self.args.fp16 and compiled is not None and compiled.precision != "fp16":
             raise ConfigError("The training arguments ask for fp16. Compile the model with that.")
-        if module_state is not None:
-            self._zerograph = merge(self._zerograph, module_state.zero_state.config, self.args)
+        if compiled is not None:
+            self._zerograph = merge(self._zerograph, compiled, self.args)
         self._steps_per_epoch = None
         # The optimizer scales the loss and clips.
         self.accelerator.scaler, backward = None, self.accelerator.backward
@@ -93,12 +88,8 @@ class TrainerMixin:
         self.accelerator.prepare_model = prepare_model
 
     def _config_for_frozen_models(self: Any) -> zerograph.Config:
-        module_state = module_state_of(self.model)
-        if module_state is None:
-            with warnings.catch_warnings(action="ignore"):
-                config = resolve(self.zerograph_config, self.args)
-        else:
-            config = module_state.zero_state.config
+        with warnings.catch_warnings(action="ignore"):
+            config = _config_of(self.model) or resolve(self.zerograph_config, self.args)
         precision = "fp16" if self.args.fp16 else config.precision
         return dataclasses.replace(
             config,
@@ -128,8 +119,7 @@ class TrainerMixin:
 
     def autocast_smart_context_manager(self: Any, cache_enabled: bool | None = True) -> Any:
         """Use autocast as under DDP, unless the config has a precision."""
-        config = module_state_of(self._compiled_model()).zero_state.config  # type: ignore[union-attr]
-        if config.precision is None and self.args.bf16:
+        if _config_of(self._compiled_model()).precision is None and self.args.bf16:
             return torch.autocast(self.args.device.type, torch.bfloat16)
         return contextlib.nullcontext()
 
@@ -205,13 +195,10 @@ class TrainerMixin:
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             # The state is written last, and a job that was killed may have left a folder without.
-            states = Path(self.args.output_dir).glob(
-                f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"
-            )
-            steps = {state.parent.name.rpartition("-")[2]: state for state in states}
-            whole = {
-                int(n): s.parent for n, s in steps.items() if n.isdecimal() and s.stat().st_size
-            }
+            pattern = f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"
+            states = Path(self.args.output_dir).glob(pattern)
+            steps = {s.parent.name.rpartition("-")[2]: s.parent for s in states if s.stat().st_size}
+            whole = {int(step): folder for step, folder in steps.items() if step.isdecimal()}
             resume_from_checkpoint = str(whole[max(whole)]) if whole else True
         return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
 
@@ -257,6 +244,12 @@ class TrainerMixin:
             zerograph.load(shards, self.model, random_state=False)
         else:
             super()._load_best_model()  # type: ignore[misc]
+
+
+def _config_of(model: Any) -> Any:
+    """Return the config of a compiled model, or else `None`."""
+    module_state = module_state_of(model)
+    return module_state and module_state.zero_state.config
 
 
 def _shards_in(checkpoint: str) -> Path | None:

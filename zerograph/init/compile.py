@@ -1,4 +1,4 @@
-"""`zerograph.compile`.
+"""`zerograph.compile`, and `zerograph.Init`.
 
 [Note: provisional compilation]
 Scripts do much to a model between the end of `Init` and `compile`: they load, tie, resize and
@@ -35,18 +35,12 @@ from zerograph.comm.sharder import Sharder
 from zerograph.comm.subgroups import contended
 from zerograph.config import Config
 from zerograph.config.reader import ConfigLike, read_config
+from zerograph.coordination import process_groups
 from zerograph.coordination.group_state import group_state_of
 from zerograph.coordination.interrupts import interrupts
-from zerograph.coordination.process_groups import (
-    join_group,
-    node_size_in,
-    pick_device,
-    use_share_of_cores,
-)
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks, meta, model_parallel, preflight, shared_memory
-from zerograph.init.data_assignment import watch_data_assignments
-from zerograph.init.pager import allow_backward
+from zerograph.init.pager import allow_backward, on_all_ranks
 from zerograph.moe import experts
 from zerograph.offload import storage_tiers
 from zerograph.optim.step_hooks import watch_optimizers
@@ -61,7 +55,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILE = "zerograph.compile"
 _AGAIN = "compiling the model again for the change of '{}'"
-_provisional: weakref.WeakKeyDictionary[ZeroState, ParameterSetGuard] = weakref.WeakKeyDictionary()
+_provisional = weakref.WeakKeyDictionary[ZeroState, ParameterSetGuard]()
 
 
 def compile(
@@ -98,36 +92,33 @@ def _compile(
     """Compile a checked model. The former masters, given by their ids, keep their precision."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     devices = (tensor.device for tensor in tensors if not tensor.is_meta)
-    device = pick_device(process_group, next(devices, torch.device("cpu")))
+    device = process_groups.pick_device(process_group, next(devices, torch.device("cpu")))
     preflight.check_toolchain(config, device)
-    group = join_group(process_group, device, config.timeout)
+    group = process_groups.join_group(process_group, device, config.timeout)
     if device.type == "cuda" and (config.offload_optimizer or config.offload_param):
-        use_share_of_cores()
+        process_groups.use_share_of_cores()
     group_state = group_state_of(group, config.timeout)
     blocks.finish_early(model)
     replace_retired(model.modules())
     shared = shared_memory.tied_parameters(model, config)
-    predecessors = dissolve(model)
+    predecessors = _dissolve(model)
     with blocks.suspended():
         _copy_views(model)
         pack_model(model, device, config.compute_dtype)
     model_parallel.mark_split_parameters(model, config, group)
-    of_all = model_parallel.group_of_all_ranks(
-        model, group, group_state.coordinator, config.timeout
-    )
+    of_all = model_parallel.group_of_all_ranks(model, group, config.timeout)
     state_of_all = group_state_of(of_all, config.timeout)
 
     own_experts = {} if provisional else experts.assign(model, config, group)
     with experts.only(own_experts):
-        layout = build_layout(model, config, group.size(), node_size_in(group))
+        layout = build_layout(model, config, group.size(), process_groups.node_size_in(group))
         facts = preflight.facts_of(model, config, layout)
-        group_state.assert_same_across_ranks(
-            _COMPILE, config.timeout, facts | preflight.buffer_facts(model)
-        )
-        communicator = all_ranks = Communicator(group, device, config, group_state.coordinator)
+        own_facts = facts | preflight.buffer_facts(model)
+        group_state.assert_same_across_ranks(_COMPILE, config.timeout, own_facts)
+        communicator = all_ranks = Communicator(group, device, config)
         if of_all is not group:
             state_of_all.assert_same_across_ranks(_COMPILE, config.timeout, facts)
-            all_ranks = Communicator(of_all, device, config, state_of_all.coordinator)
+            all_ranks = Communicator(of_all, device, config)
         planner = Planner(config, layout, communicator.traits, model)
         reserved = storage_tiers.reserve_masters(
             model.parameters(), layout, config, group.rank(), group_state.coordinator
@@ -144,13 +135,10 @@ def _compile(
         parameters = dict(model.named_parameters())
         for first, second in shared:
             _torch.replace_local(parameters[second], _torch.local_tensor(parameters[first]))
-        zero_state = ZeroState(
-            planner, list(model.parameters()), sharder, group_state, state_of_all
-        )
+        zero_state = ZeroState(planner, list(model.parameters()), sharder)
         zero_state.find_shared_memory()
         sharded_tensor.adopt_masters(zero_state)
-        for unfilled in meta.guards(model):
-            zero_state.add_guard(unfilled)
+        meta.guard_unset_tensors(model, zero_state)
         settings: dict[str, Any] = {"config": config, "group": group}
         guard = ParameterSetGuard(
             model,
@@ -165,17 +153,57 @@ def _compile(
             stacks = find_stacks(choose_roles(model, config.capture_mode))
             zero_state.limit_memory([[names[block] for block in s] for s in stacks], Promises)
         watch_optimizers()
-        watch_data_assignments()
         interrupts.install()
         zero_state.gather_ahead(_COMPILE, wait=True)
 
 
-def compile_provisionally(model: nn.Module, config: Config, group: dist.ProcessGroup) -> None:
-    """Compile a model on the shards that `Init` has made under this config."""
-    _compile(model, _provisional_config(config), group, provisional=True)
+class Init(blocks.InitBlock):
+    """Shards the parameters of the modules that are built inside, as they are made.
+
+    All ranks enter it together and run the same constructors. Rank 0's values win. Blocks nest,
+    and after the outermost a model behaves as a compiled one at stage 3, whose forward runs
+    eagerly. `zerograph.compile` then gives it its settings.
+
+    Args:
+        config: The model's. At stage 0 nothing is sharded.
+        process_group: The ranks to shard over. By default an outer block's, else all.
+    """
+
+    def _hand_over(
+        self, sharder: Sharder, parameters: dict[int, nn.Parameter], modules: list[nn.Module]
+    ) -> None:
+        """Compile the largest modules that have only these parameters, provisionally."""
+        numbers = {id(parameter): number for number, parameter in parameters.items()}
+        # A module goes by its parameters' numbers, and by its size among those with the same ones.
+        candidates: dict[tuple[tuple[int, ...], int], nn.Module] = {}
+        for module in modules:
+            own = tuple(numbers.get(id(p), 0) for p in nn.Module.parameters(module))
+            if own and all(own):
+                candidates.setdefault((own, len(list(module.modules()))), module)
+        # A constructor's garbage may have been collected on some ranks only.
+        left, roots = on_all_ranks(sharder, parameters, candidates)
+        given, group = sharder.config, sharder.communicator.group
+        config = Config(
+            backend="eager",
+            capture="model",
+            timeout=given.timeout,
+            gradient_clipping=given.gradient_clipping,
+            persistence_threshold=given.persistence_threshold,
+            offload_param="cpu" if given.offload_optimizer or given.offload_param else None,
+        )
+        with _torch.outside_autograd():
+            for key in sorted(roots, key=lambda key: (-len(key[0]), -key[1], key)):
+                if left.issuperset(key[0]) and _can_compile_provisionally(candidates[key]):
+                    _compile(candidates[key], config, group, provisional=True)
+                    left.difference_update(key[0])
+            if left:
+                # These parameters fill no module, and become sharded tensors without a model.
+                holder = nn.ParameterList(parameters[number] for number in sorted(left))
+                _compile(holder, config, group, provisional=True)
+                _dissolve(holder)
 
 
-def can_compile_provisionally(model: nn.Module) -> bool:
+def _can_compile_provisionally(model: nn.Module) -> bool:
     """Whether `compile` would take the model as it is. If not, the script may yet change it."""
     try:
         preflight.check_model(model, Config(), list(_provisional))
@@ -184,7 +212,7 @@ def can_compile_provisionally(model: nn.Module) -> bool:
     return not _needs_real_settings(model)
 
 
-def dissolve(model: nn.Module, *, together: bool = True) -> list[ZeroState]:
+def _dissolve(model: nn.Module, *, together: bool = True) -> list[ZeroState]:
     """End and return the provisional states that have a module or a parameter of this model."""
     found = filter(None, (module_state_of(m, provisional=True) for m in model.modules()))
     own = [z for z in dict.fromkeys(state.zero_state for state in found) if z in _provisional]
@@ -200,27 +228,13 @@ def dissolve(model: nn.Module, *, together: bool = True) -> list[ZeroState]:
     return zero_states
 
 
-def _provisional_config(config: Config) -> Config:
-    return Config(
-        backend="eager",
-        capture="model",
-        timeout=config.timeout,
-        gradient_clipping=config.gradient_clipping,
-        persistence_threshold=config.persistence_threshold,
-        offload_param="cpu" if config.offload_optimizer or config.offload_param else None,
-    )
-
-
 def _needs_real_settings(model: nn.Module) -> bool:
     """Whether it has a compiled part, or tensors that only `compile` may fill, pack or lay out."""
-    return (
-        any(map(module_state_of, model.modules()))
-        or any(buffer.is_meta for buffer in model.buffers())
-        or any(
-            p.is_meta or has_codec(p) or (isinstance(p, DTensor) and not is_own_mesh(p.device_mesh))
-            for p in model.parameters()
-        )
-    )
+    meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
+    if any(map(module_state_of, model.modules())) or not all(map(is_own_mesh, meshes)):
+        return True
+    has_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    return has_meta or any(map(has_codec, model.parameters()))
 
 
 def _provisionally_again(
@@ -230,7 +244,7 @@ def _provisionally_again(
     group_state = group_state_of(group, config.timeout)
     if group_state.busy or _needs_real_settings(model):
         # Inside another model's forward, only some ranks may have come here.
-        dissolve(model, together=False)
+        _dissolve(model, together=False)
         return
     group_state.assert_same_across_ranks(_AGAIN.format(changed), config.timeout)
     preflight.check_model(model, config, list(_provisional))
@@ -254,16 +268,13 @@ def _compile_again(model: nn.Module, changed: str) -> None:
     zero_state.assert_same_across_ranks(doing)
     # A compiled model that has become a part of this one is taken over.
     guards = {state.zero_state: state.parameter_guard for state in found}
-    for other in guards:
-        if other.updates_with_state or (other.config, other.group_state) != (
-            config,
-            zero_state.group_state,
-        ):
-            raise UnsupportedError(
-                f"'{changed}' was added, removed or replaced after zerograph.compile. That works "
-                "neither once ZenFlow steps the model, nor with parts that were compiled with "
-                "other settings. Finish the model before compiling it."
-            )
+    own = config, zero_state.group_state
+    if any(z.updates_with_state or (z.config, z.group_state) != own for z in guards):
+        raise UnsupportedError(
+            f"'{changed}' was added, removed or replaced after zerograph.compile. That works "
+            "neither once ZenFlow steps the model, nor with parts that were compiled with "
+            "other settings. Finish the model before compiling it."
+        )
     _replace_states(model, config, guards, doing)
 
 
@@ -277,13 +288,9 @@ def compile_around(model: nn.Module) -> None:
 def compile_with(model: nn.Module, config: Config) -> None:
     """Compile a compiled model with other settings. Its masters keep their values."""
     zero_state, doing = zero_state_of(model), "compiling the model again with other settings"
-    module_state = module_state_of(model)
-    assert module_state is not None
-    if (
-        not module_state.is_root
-        or zero_state.updates_with_state
-        or (zero_state.config.stage and not config.stage)
-    ):
+    module_state: Any = module_state_of(model)
+    to_stage_0 = zero_state.config.stage and not config.stage
+    if not module_state.is_root or zero_state.updates_with_state or to_stage_0:
         raise UnsupportedError(
             "The model is compiled already, with other settings. They cannot change for a part of "
             "a model, to stage 0, or once ZenFlow steps it. Pass the same config, or a new model."

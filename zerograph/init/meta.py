@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from zerograph.capture.lookup import replace_retired, retire
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
 from zerograph.init import blocks
+from zerograph.state import ZeroState
 
 # All bits set is NaN in every floating dtype, and hardly what a constructor leaves in another.
 _UNSET = 0xFF
@@ -47,14 +48,12 @@ def materialize(model: nn.Module, config: Config, group: dist.ProcessGroup) -> N
             vars(tensor)[_WAS_META] = True
 
 
-def guards(model: nn.Module) -> list[Callable[[], bool]]:
-    """Return a check, if any is needed, that raises in a forward while a tensor has no values."""
+def guard_unset_tensors(model: nn.Module, zero_state: ZeroState) -> None:
+    """Make a forward raise for as long as a tensor from the meta device has no values."""
     alive = weakref.ref(model)
 
     def marked() -> list[tuple[str, Tensor]]:
-        return [
-            pair for pair in _named_tensors(alive() or nn.Module()) if _WAS_META in vars(pair[1])
-        ]
+        return [(n, t) for n, t in _named_tensors(alive() or nn.Module()) if _WAS_META in vars(t)]
 
     def all_have_values() -> bool:
         for name, tensor in marked():
@@ -67,7 +66,8 @@ def guards(model: nn.Module) -> list[Callable[[], bool]]:
             del vars(tensor)[_WAS_META]
         return True
 
-    return [all_have_values] if marked() else []
+    if marked():
+        zero_state.add_guard(all_have_values)
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -14,7 +14,7 @@ from zerograph import _torch
 from zerograph.comm.communicator import is_own_mesh
 from zerograph.comm.subgroups import group_of
 from zerograph.config import Config
-from zerograph.coordination.coordinator import Coordinator
+from zerograph.coordination.group_state import group_state_of
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.sharding.model_parallel import MODEL_PARALLEL_MARK, ModelParallel
 
@@ -41,14 +41,14 @@ def mark_split_parameters(model: nn.Module, config: Config, group: dist.ProcessG
 
 
 def group_of_all_ranks(
-    model: nn.Module, group: dist.ProcessGroup, coordinator: Coordinator, timeout: float
+    model: nn.Module, group: dist.ProcessGroup, timeout: float
 ) -> dist.ProcessGroup:
     """Return the ranks that hold the model between them. The group's ranks call this together."""
     meshes = {split.mesh for split in _splits(model)}
-    if not meshes:
+    if not (own := sorted({rank for mesh in meshes for rank in _ranks_of(mesh)})):
         return group
-    own = sorted({rank for mesh in meshes for rank in _ranks_of(mesh)})
-    members = sorted(set().union(*coordinator.all_gather_object(own)))
+    found = group_state_of(group, timeout).coordinator.all_gather_object(own)
+    members = sorted(set().union(*found))
     return group if len(members) == group.size() else group_of(members, timeout)
 
 
@@ -70,9 +70,8 @@ def _split_of(
         raise UnsupportedError(f"'{name}' is a partial sum. Give it Shard or Replicate placements.")
     inside = [position for position, rank in enumerate(ranks) if rank in _ranks_of(mesh)]
     has_experts = vars(module).get("_is_expert_parallel") or parameter.dim() == 3
-    by_expert = (
-        list(map(_torch.cut_of, placements)) == [(0, 1)] and len(parameter) % mesh.size() == 0
-    )
+    cuts = list(map(_torch.cut_of, placements))
+    by_expert = cuts == [(0, 1)] and len(parameter) % mesh.size() == 0
     in_a_row = inside[-1] - inside[0] < len(inside) and inside[0] % len(inside) == 0
     if len(inside) > 1 and not (has_experts and by_expert and in_a_row):
         raise ConfigError(

@@ -21,11 +21,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zerograph import _torch
 from zerograph.capture.lookup import retire
 from zerograph.comm.sharder import Sharder
-from zerograph.coordination.group_state import GroupState
 from zerograph.errors import UnsupportedError
 from zerograph.sharding.layout import ParamSpec
 
-_DOING = "zerograph.Init"
+InitGroup = Sharder
+DOING = "zerograph.Init"
 # A layer's constructor tends to make its matrices first, and to fill them afterwards.
 _STAY_WHOLE = 2
 # Vectors below this size are not worth a collective before the end.
@@ -43,27 +43,11 @@ _refusals = WeakIdKeyDictionary()
 
 
 @dataclass(eq=False)
-class InitGroup:
-    """The ranks over which one `Init` shards."""
-
-    sharder: Sharder
-    group_state: GroupState
-
-    def assert_same_across_ranks(self, facts: dict[str, str] | None = None) -> None:
-        self.group_state.assert_same_across_ranks(_DOING, self.sharder.communicator.timeout, facts)
-
-
-# Sharded parameters by their groups, and by their numbers there, which start at 1.
-Finished = dict[InitGroup, dict[int, nn.Parameter]]
-
-
-@dataclass(eq=False)
 class _Page:
     parameter: weakref.ref[nn.Parameter]
-    init_group: InitGroup
+    sharder: Sharder  # of the group over which it is sharded
     number: int  # among its group's parameters, and so the same on all its ranks
     name: str
-    used: int = 0
     sharded: tuple[ParamSpec, Tensor] | None = None
     stub: int = 0  # the identity of its storage while it is sharded
 
@@ -74,10 +58,9 @@ class Pager(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.pages: dict[int, _Page] = {}  # by the parameter's identity
-        self._whole: set[_Page] = set()
+        self._whole: dict[_Page, None] = {}  # the least recently used first
         self._by_stub: dict[int, _Page] = {}
-        self._clock = itertools.count(1)
-        self._numbers: weakref.WeakKeyDictionary[InitGroup, int] = weakref.WeakKeyDictionary()
+        self._numbers = weakref.WeakKeyDictionary[Sharder, int]()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -93,7 +76,7 @@ class Pager(TorchFunctionMode):
                 self._use([self.pages[id(leaf)] for leaf in leaves if id(leaf) in self.pages])
         return func(*args, **(kwargs or {}))
 
-    def follow(self, parameter: nn.Parameter, name: str, init_group: InitGroup) -> None:
+    def follow(self, parameter: nn.Parameter, name: str, sharder: Sharder) -> None:
         """Track a new parameter, and shard older ones to make room for it."""
         if id(parameter) in self.pages:
             return
@@ -102,15 +85,12 @@ class Pager(TorchFunctionMode):
             if original := self._by_stub.get(_torch.storage_id(parameter.untyped_storage())):
                 self._use([original])
                 parameter.data = original.parameter().data  # type: ignore[union-attr]
-            number = self._numbers[init_group] = self._numbers.get(init_group, 0) + 1
+            number = self._numbers[sharder] = self._numbers.get(sharder, 0) + 1
             forget = functools.partial(self._forget, id(parameter))
-            page = _Page(
-                weakref.ref(parameter, forget), init_group, number, name, next(self._clock)
-            )
-            self.pages[id(parameter)] = page
+            page = _Page(weakref.ref(parameter, forget), sharder, number, name)
+            self.pages[id(parameter)], self._whole[page] = page, None
             # A copy is registered nowhere, and a list of them may be the whole model.
             vars(parameter)["__deepcopy__"] = functools.partial(self._copy, page)
-            self._whole.add(page)
             self._make_room([page])
 
     def finish(
@@ -119,19 +99,20 @@ class Pager(TorchFunctionMode):
         *,
         stay_whole: Collection[int] = (),
         alone: bool = False,
-    ) -> Finished:
+    ) -> dict[Sharder, dict[int, nn.Parameter]]:
         """Replace the parameters with DTensors, but for those whose ids are in `stay_whole`.
 
         If `alone`, replace only those that are sharded already, which takes no other rank.
+        Return the new parameters by their groups, and by their numbers there, which start at 1.
         """
         with _torch.without_any_torch_function():
             keys = self.pages if parameters is None else set(map(id, parameters))
             pages = [page for key, page in self.pages.items() if key in keys]
-            finished: Finished = {page.init_group: {} for page in pages}
+            finished: dict[Sharder, dict[int, nn.Parameter]] = {page.sharder: {} for page in pages}
             wanted = [page for page in pages if id(page.parameter()) not in stay_whole]
-            for init_group in () if alone else finished:
-                own = [page for page in wanted if page.init_group is init_group]
-                self._shard_where_all_agree(init_group, own, all_of=True)
+            for sharder in () if alone else finished:
+                own = [page for page in wanted if page.sharder is sharder]
+                self._shard_where_all_agree(sharder, own, all_of=True)
             for page in pages:
                 if (old := page.parameter()) is None:
                     continue
@@ -139,83 +120,65 @@ class Pager(TorchFunctionMode):
                 self._forget(id(old))
                 if page.sharded is not None:
                     spec, local = page.sharded
-                    sharder = page.init_group.sharder
                     with _torch.outside_autograd():
-                        stub = _torch.stand_in(local, sharder.communicator.device)
-                        new = nn.Parameter(sharder.wrap(stub, spec), old.requires_grad)
+                        stub = _torch.stand_in(local, page.sharder.communicator.device)
+                        new = nn.Parameter(page.sharder.wrap(stub, spec), old.requires_grad)
                     _torch.replace_local(new, local)
                     retire(old, new)
                     vars(new)[CREATION_ORDER] = next(_finished)
-                    finished[page.init_group][page.number] = new
+                    finished[page.sharder][page.number] = new
                 elif not alone and old.requires_grad:
                     _refusals[old] = old.register_hook(functools.partial(_refuse, page.name))
         return finished
 
     def _copy(self, page: _Page, memo: dict[int, Any]) -> nn.Parameter:
-        original = page.parameter()
-        assert original is not None
+        original: Any = page.parameter()
         if id(original) not in memo:
-            self.follow(nn.Parameter.__deepcopy__(original, memo), page.name, page.init_group)
+            self.follow(nn.Parameter.__deepcopy__(original, memo), page.name, page.sharder)
         return memo[id(original)]  # type: ignore[no-any-return]
 
     def _forget(self, key: int, _: object = None) -> None:
         if (page := self.pages.pop(key, None)) is not None:
-            self._whole.discard(page)
+            self._whole.pop(page, None)
             self._by_stub.pop(page.stub, None)
 
     def _use(self, pages: list[_Page]) -> None:
         for page in pages:
-            page.used = next(self._clock)
-        for page in pages:
-            if page.sharded is None or (parameter := page.parameter()) is None:
-                continue
-            with _torch.without_any_torch_function():
-                self._make_room(pages)
-                spec, local = page.sharded
-                page.init_group.assert_same_across_ranks(
-                    {"What is read": f"parameter {page.number}, '{page.name}'"}
-                )
-                whole = page.init_group.sharder.whole(local, spec)
+            if page.sharded is not None and (parameter := page.parameter()) is not None:
+                with _torch.without_any_torch_function():
+                    self._make_room(pages)
+                    spec, local = page.sharded
+                    facts = {"What is read": f"parameter {page.number}, '{page.name}'"}
+                    page.sharder.communicator.assert_same_across_ranks(DOING, facts)
+                    parameter.data = page.sharder.whole(local, spec).to(parameter.device)
                 del self._by_stub[page.stub]
-                parameter.data, page.sharded, page.stub = whole.to(parameter.device), None, 0
-                self._whole.add(page)
+                page.sharded, page.stub = None, 0
+            self._whole[page] = self._whole.pop(page, None)
 
     def _make_room(self, needed: list[_Page]) -> None:
         """Shard all but the latest large parameters. All ranks do so, in the same constructor."""
         if not any(map(_is_large, needed)):
             return
-        init_group = needed[0].init_group
-        others = (
-            p
-            for p in self._whole
-            if p.init_group is init_group and p not in needed and _is_large(p)
-        )
-        by_use = sorted(others, key=lambda page: -page.used)
-        self._shard_where_all_agree(init_group, by_use[_STAY_WHOLE - 1 :], all_of=False)
+        sharder = needed[0].sharder
+        others = [p for p in list(self._whole) if p.sharder is sharder and p not in needed]
+        by_use = list(filter(_is_large, reversed(others)))
+        self._shard_where_all_agree(sharder, by_use[_STAY_WHOLE - 1 :], all_of=False)
 
-    def _shard_where_all_agree(
-        self, init_group: InitGroup, pages: list[_Page], *, all_of: bool
-    ) -> None:
+    def _shard_where_all_agree(self, sharder: Sharder, pages: list[_Page], *, all_of: bool) -> None:
         """Shard the parameters that no rank has a view of. That can differ between ranks."""
         offers = {
-            (page.number, page.name, tuple(parameter.shape), str(parameter.dtype)): (
-                page,
-                parameter,
-            )
-            for page in sorted(pages, key=lambda page: page.number)
+            (page.number, page.name, tuple(whole.shape), str(whole.dtype)): (page, whole)
+            for page in pages
             if page.sharded is None
-            and (parameter := page.parameter()) is not None
-            and (all_of or _torch.is_unshared(parameter))
+            and (whole := page.parameter()) is not None
+            and (all_of or _torch.is_unshared(whole))
         }
-        init_group.assert_same_across_ranks()
-        agreed = set(offers).intersection(
-            *init_group.group_state.coordinator.all_gather_object(tuple(offers))
-        )
-        for key in sorted(agreed):
+        sharder.communicator.assert_same_across_ranks(DOING)
+        for key in sorted(on_all_ranks(sharder, offers)[0]):
             self._shard(*offers[key])
 
     def _shard(self, page: _Page, parameter: nn.Parameter) -> None:
-        sharder = page.init_group.sharder
+        sharder = page.sharder
         spec = sharder.standalone_spec(page.name, parameter)
         whole = parameter.detach().to(sharder.communicator.device).contiguous()
         if sharder.communicator.rank and not whole.untyped_storage().resizable():
@@ -229,7 +192,13 @@ class Pager(TorchFunctionMode):
         parameter.data = stub.expand(spec.shape)
         page.stub = _torch.storage_id(stub.untyped_storage())
         self._by_stub[page.stub] = page
-        self._whole.discard(page)
+        self._whole.pop(page, None)
+
+
+def on_all_ranks(sharder: Sharder, *offers: Iterable[Any]) -> list[set[Any]]:
+    """Return, for each of these collections, the members that it has on all ranks."""
+    found = sharder.communicator.coordinator.all_gather_object(list(map(tuple, offers)))
+    return [set.intersection(*map(set, each)) for each in zip(*found, strict=True)]
 
 
 def allow_backward(parameter: nn.Parameter) -> None:

@@ -18,13 +18,11 @@ from zerograph.config import PATHS, Config
 from zerograph.errors import ToolchainError, UnsupportedError
 from zerograph.init.shared_memory import tied_parameters
 from zerograph.quantized.codecs import has_codec
-from zerograph.quantized.modules import require_frozen
 from zerograph.sharding.layout import Layout
 from zerograph.sharding.units import common_names, find_leaves
 from zerograph.state import ZeroState, zero_states
-from zerograph.tensors.narrowed import NarrowedParameter
 from zerograph.tensors.sharded_tensor import ShardedTensor, ShardedView
-from zerograph.tensors.whole_tensor import WholeTensor
+from zerograph.tensors.unsharded import NarrowedParameter, WholeTensor
 
 
 def check_uncompiled(model: nn.Module) -> None:
@@ -32,8 +30,8 @@ def check_uncompiled(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
     for path, module in model.named_modules():
-        what = f"'{path}'" if path else "The model"
         if module_state_of(module) is not None:
+            what = f"'{path}'" if path else "The model"
             raise UnsupportedError(f"{what} is compiled already. Call zerograph.compile once.")
 
 
@@ -43,9 +41,8 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
         what = f"'{path}'" if path else "The model"
         if "FSDPModule" in {kind.__name__ for kind in type(module).__mro__}:
             raise UnsupportedError(f"{what} is sharded by FSDP. Pass the plain module.")
-        if _torch.is_compiled_wrapper(module) or isinstance(
-            module, torch.jit.ScriptModule | nn.parallel.DistributedDataParallel | nn.DataParallel
-        ):
+        wrappers = torch.jit.ScriptModule, nn.parallel.DistributedDataParallel, nn.DataParallel
+        if _torch.is_compiled_wrapper(module) or isinstance(module, wrappers):
             raise UnsupportedError(
                 f"{what} is wrapped as {type(module).__name__}. Pass the plain module; "
                 "zerograph compiles and distributes it."
@@ -72,8 +69,13 @@ def check_model(model: nn.Module, config: Config, former: Collection[ZeroState] 
                 "give Init this config."
             )
         if has_codec(parameter):
-            require_frozen(name, parameter)
-            continue
+            if not parameter.requires_grad:
+                continue
+            raise UnsupportedError(
+                f"'{name}' is a {type(parameter).__name__} that requires a gradient. A tensor "
+                "subclass is sharded in its packed form, which cannot train. Freeze it, and train "
+                "adapters."
+            )
         kinds = nn.Parameter, NarrowedParameter, WholeTensor, ShardedTensor, ShardedView
         plain = type(parameter) in kinds or _torch.is_dtensor(parameter)
         if not plain or parameter.layout != torch.strided or id(parameter) in taken:

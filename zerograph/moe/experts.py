@@ -86,9 +86,8 @@ def all_present(
 ) -> Iterator[None]:
     """Put the other ranks' experts back for a while. It is collective.
 
-    Args:
-        whole: Gives the whole value of a parameter or buffer of one of this rank's experts.
-        keep: Copies such a value of another rank's to where it is wanted.
+    `whole` gives the whole value of a tensor of one of this rank's experts, and `keep` copies such
+    a value of another rank's to where it is wanted.
     """
     lists = [(experts, size, vars(experts)[_ASIDE]) for _, experts, size in find_experts(model)]
     try:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from zerograph.capture.modules import module_state_of
 from zerograph.errors import ConfigError, bad_value
-from zerograph.sharded_param import ShardedParam
 
 
 class MoE(nn.Module):
@@ -58,9 +57,7 @@ class MoE(nn.Module):
     @torch.compiler.disable
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the output, the load-balancing loss, and this rank's tokens for each expert."""
-        tokens = (
-            hidden_states.flatten(end_dim=-2) if hidden_states.dim() > 1 else hidden_states[None]
-        )
+        tokens = torch.atleast_2d(hidden_states).flatten(end_dim=-2)
         logits = self.gate(tokens)
         shares = logits.softmax(dim=1, dtype=torch.promote_types(logits.dtype, torch.float32))
         weights, choices = shares.topk(self.k, dim=1)
@@ -106,24 +103,16 @@ class MoE(nn.Module):
         if len(here) == self.num_experts:
             sizes = counts.tolist()
             return sum(sizes), lambda tokens: _run_experts(here, tokens, sizes)
-        dispatcher = self._first_param(here[0]).token_dispatcher(counts)
+        # The index of an expert's first parameter is the same on all ranks.
+        states = filter(None, map(module_state_of, here[0].modules()))
+        first = next(sharded for state in states for sharded in state.sharded_params.values())
+        dispatcher = first.token_dispatcher(counts)
 
         def run(tokens: Tensor) -> Tensor:
-            return dispatcher.combine(
-                _run_experts(here, dispatcher.dispatch(tokens), dispatcher.tokens_received)
-            )
+            arrived = dispatcher.dispatch(tokens)
+            return dispatcher.combine(_run_experts(here, arrived, dispatcher.tokens_received))
 
         return dispatcher.tokens_sent, run
-
-    @staticmethod
-    def _first_param(expert: nn.Module) -> ShardedParam:
-        """Return one of its parameters, whose index is the same for this expert on all ranks."""
-        module_states = filter(None, map(module_state_of, expert.modules()))
-        return next(
-            sharded
-            for module_state in module_states
-            for sharded in module_state.sharded_params.values()
-        )
 
 
 def _run_experts(experts: list[nn.Module], tokens: Tensor, counts: list[int]) -> Tensor:

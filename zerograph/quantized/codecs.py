@@ -41,18 +41,12 @@ class _Flattened(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ParamCodec:
-    """The packed form of all weights of one shape and format.
+    """The packed form of all weights of one shape and format."""
 
-    Attributes:
-        name: The format, the shape and a digest of all settings, by which graphs refer to it.
-        shape: The shape of the weight that the bytes stand for.
-        fields: The offset, shape and dtype of each tensor in the bytes.
-    """
-
-    name: str
-    shape: tuple[int, ...]
+    name: str  # the format, the shape and a digest of all settings, by which graphs refer to it
+    shape: tuple[int, ...]  # of the weight that the bytes stand for
     nbytes: int
-    fields: tuple[tuple[int, tuple[int, ...], torch.dtype], ...]
+    fields: tuple[tuple[int, tuple[int, ...], torch.dtype], ...]  # each part's offset, shape, dtype
     rebuild: Callable[[list[Tensor]], Tensor]
 
     @property
@@ -63,12 +57,11 @@ class ParamCodec:
     def decode(self, packed: Tensor) -> Tensor:
         """Return the library's object, whose tensors are views of these bytes."""
         packed = packed.detach().as_subclass(Tensor)
-        return self.rebuild(
-            [
-                packed[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-                for offset, shape, dtype in self.fields
-            ]
-        )
+        parts = [
+            packed[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+            for offset, shape, dtype in self.fields
+        ]
+        return self.rebuild(parts)
 
     def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         """Multiply with the library's own kernel."""
@@ -138,7 +131,7 @@ def _bnb() -> Any:
 
 
 def _flatten_bitsandbytes(weight: Any, device: torch.device) -> _Flattened:
-    bnb = _bnb()
+    bnb, quant_state = _bnb(), _bnb().functional.QuantState
     data, state = weight.data, weight.quant_state
     if state is None:
         data, state = bnb.functional.quantize_4bit(
@@ -152,9 +145,7 @@ def _flatten_bitsandbytes(weight: Any, device: torch.device) -> _Flattened:
         # An evaluation on some CPUs has rearranged the codes.
         data, state = bnb.functional._convert_weight_packed_for_cpu_inverse(data, state)
     device = data.device if data.is_meta else device
-    settings = {
-        name: getattr(state, name) for name in ("shape", "blocksize", "quant_type", "dtype")
-    }
+    settings = {key: getattr(state, key) for key in ("shape", "blocksize", "quant_type", "dtype")}
     code, tensors, inner, inner_code = state.code.to(device), [data, state.absmax], {}, None
     if state.nested:
         inner = {"blocksize": state.state2.blocksize, "dtype": state.state2.dtype}
@@ -163,11 +154,9 @@ def _flatten_bitsandbytes(weight: Any, device: torch.device) -> _Flattened:
 
     def rebuild(tensors: list[Tensor]) -> Tensor:
         data, absmax, *rest = tensors
-        state2 = bnb.functional.QuantState(rest[0], code=inner_code, **inner) if rest else None
+        state2 = quant_state(rest[0], code=inner_code, **inner) if rest else None
         offset = rest[1] if rest else None
-        state = bnb.functional.QuantState(
-            absmax, code=code, offset=offset, state2=state2, **settings
-        )
+        state = quant_state(absmax, code=code, offset=offset, state2=state2, **settings)
         return bnb.nn.Params4bit(  # type: ignore[no-any-return]
             data,
             quant_state=state,
@@ -194,7 +183,10 @@ def _flatten_by_hooks(weight: Any, module: nn.Module, dtype: torch.dtype | None)
     leaves, structure = _torch.tree_flatten(metadata)
     tensors = [*outputs, *(leaf for leaf in leaves if isinstance(leaf, Tensor))]
     leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    shell, gathered, param_dtype = _without_values(weight), len(outputs), dtype or weight.dtype
+    gathered, param_dtype = len(outputs), dtype or weight.dtype
+    # This object has the weight's methods, and does not keep its memory.
+    shell = _torch.make_wrapper(type(weight), weight, weight.device)
+    vars(shell).update(_torch.tree_map_only(Tensor, _torch.on_meta, vars(weight)))
 
     def rebuild(tensors: list[Tensor]) -> Tensor:
         rest = iter(tensors[gathered:])
@@ -204,13 +196,6 @@ def _flatten_by_hooks(weight: Any, module: nn.Module, dtype: torch.dtype | None)
     settings = {key: value for key, value in vars(weight).items() if not isinstance(value, Tensor)}
     description = f"{type(weight).__name__} {tuple(weight.shape)} {param_dtype} {leaves} {settings}"
     return _Flattened(tensors, rebuild, description, weight.shape)
-
-
-def _without_values(weight: Any) -> Any:
-    """Return an object on which to call the weight's methods, without keeping its memory."""
-    shell = _torch.make_wrapper(type(weight), weight, weight.device)
-    vars(shell).update(_torch.tree_map_only(Tensor, _torch.on_meta, vars(weight)))
-    return shell
 
 
 def _flatten_subclass(weight: Any) -> _Flattened:

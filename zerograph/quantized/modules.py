@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.errors import CheckpointError, UnsupportedError
+from zerograph.errors import CheckpointError
 from zerograph.quantized.codecs import CODECS, ParamCodec, encode, has_codec, is_bitsandbytes
 from zerograph.quantized.linear import QUANTIZED_LINEAR
 from zerograph.sharding.units import CODECS_MARK
@@ -65,14 +65,6 @@ def pack(
         vars(module)["quant_state"] = None
     _set_codec(module, name, codec)
     return parameter
-
-
-def require_frozen(name: str, weight: Tensor) -> None:
-    if weight.requires_grad:
-        raise UnsupportedError(
-            f"'{name}' is a {type(weight).__name__} that requires a gradient. A tensor subclass is "
-            "sharded in its packed form, which cannot train. Freeze it, and train adapters."
-        )
 
 
 def entries_of(key: str, codec: ParamCodec, packed: Tensor) -> dict[str, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -17,9 +17,7 @@ from zerograph.state import zero_states
 from zerograph.tensors import history, ops, shards
 from zerograph.tensors.ops import Op
 from zerograph.tensors.shards import Shard
-from zerograph.tensors.whole_tensor import mark_whole
-
-Function = Callable[..., Any]
+from zerograph.tensors.unsharded import Function, mark_whole
 
 
 def is_aligned(tensor: DTensor, reference: Shard) -> bool:
@@ -66,7 +64,7 @@ def pointwise(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any
     is_sum_of_gradients = op.name in ("add", "add_") and _torch.in_backward()
     if target is not None:
         if is_recorded:
-            shards.assign(cast(Shard, target), result)
+            shards.Assign.apply(target, result)
         elif isinstance(target, Shard):
             shards.note_edit(target)
         if isinstance(target, Shard) and (target._link is not None or not is_sum_of_gradients):
@@ -102,10 +100,8 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
         for position, value in enumerate(args)
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor)
     }
-    references: list[Shard | None] = []
-    targets: list[Shard] = []
-    if _take_alike_shards(list(lists.values()), targets):
-        references += targets
+    targets = _take_alike_shards(list(lists.values()))
+    references: list[Shard | None] = list(targets)
     for index, operands in enumerate(() if references else zip(*lists.values(), strict=True)):
         first = operands[0]
         if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
@@ -141,16 +137,16 @@ def foreach(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
     return results
 
 
-def _take_alike_shards(lists: list[list[Any]], firsts: list[Shard]) -> bool:
+def _take_alike_shards(lists: list[list[Any]]) -> list[Shard]:
     """Replace the tensors with their shards if nothing else is needed, as in an optimizer's step.
 
-    `firsts` then gets the tensors of the first list.
+    Return the tensors of the first list if so, and else none.
     """
     if not lists or torch.is_grad_enabled() or any(s.in_forward for s in zero_states()):
-        return False
-    kind, tensors = type(lists[0][0]), lists[0]
+        return []
+    kind, tensors = type(lists[0][0]), list(lists[0])
     if not issubclass(kind, Shard) or any(type(tensor) is not kind for tensor in tensors):
-        return False
+        return []
     origins = [tensor._origin for tensor in tensors]
     replaced = []
     for operands in lists:
@@ -159,16 +155,15 @@ def _take_alike_shards(lists: list[list[Any]], firsts: list[Shard]) -> bool:
         elif [getattr(operand, "_origin", None) for operand in operands] == origins:
             replaced.append(list(map(shards.local_of, operands)))
         else:
-            return False
+            return []
     # Offloaded shards may have to move, and frozen 16-bit ones to widen.
     devices = {part.device for parts in replaced for part in parts if part.dim()}
     dtypes = zip(replaced[0], origins, strict=True)
     if len(devices) > 1 or any(part.dtype != origin.spec.master_dtype for part, origin in dtypes):
-        return False
-    firsts += tensors
+        return []
     for operands, parts in zip(lists, replaced, strict=True):
         operands[:] = parts
-    return True
+    return tensors
 
 
 def random(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -267,11 +262,10 @@ def _reference(operands: Sequence[Tensor], target: Tensor | None) -> Shard | Non
     for operand in operands:
         if isinstance(operand, Shard) and shards.is_in_forward(operand):
             return None
-        if operand is reference or (
-            isinstance(operand, DTensor) and is_aligned(operand, reference)
-        ):
+        is_dtensor = isinstance(operand, DTensor)
+        if operand is reference or (is_dtensor and is_aligned(cast(DTensor, operand), reference)):
             continue
-        if isinstance(operand, DTensor) and not isinstance(operand, Shard):
+        if is_dtensor and not isinstance(operand, Shard):
             return None
         if operand.dim() and not (target is reference and _broadcasts(operand, reference)):
             return None

@@ -22,14 +22,12 @@ from zerograph import _torch
 from zerograph.coordination.edits import History
 from zerograph.errors import UnsupportedError
 from zerograph.state import ZeroState, lookup
-from zerograph.tensors import history, local_ops, narrowed, ops, shards
-from zerograph.tensors.narrowed import NarrowedParameter
+from zerograph.tensors import history, local_ops, ops, shards, unsharded
 from zerograph.tensors.ops import Kind, Op
 from zerograph.tensors.shards import Link, Origin, Shard
-from zerograph.tensors.whole_tensor import WholeTensor, mark_whole, start_backward
+from zerograph.tensors.unsharded import Function, NarrowedParameter, WholeTensor, mark_whole
 
-Function = Callable[..., Any]
-
+_DATA: Any = Tensor.data
 # For a plain parameter that has got a copy where torch would share memory, the master's link.
 copied_from = WeakIdKeyDictionary()
 
@@ -203,15 +201,10 @@ ShardedTensor.__slots__ = DTensor.__slots__  # type: ignore[assignment]
 
 
 class ShardedView(Tensor):
-    """A view of a sharded tensor, such as `p[0]` or `p.T`. It has no values until it is used.
-
-    Attributes:
-        source: The sharded tensor.
-        replay: The function that takes the same view of a whole tensor.
-    """
+    """A view of a sharded tensor, such as `p[0]` or `p.T`. It has no values until it is used."""
 
     source: Shard
-    replay: Callable[[Tensor], Tensor]
+    replay: Callable[[Tensor], Tensor]  # takes the same view of a whole tensor
 
     is_sharded = True
     placements = WholeTensor.placements
@@ -222,7 +215,17 @@ class ShardedView(Tensor):
     def of(cls, source: Shard, replay: Callable[[Tensor], Tensor], meta: Tensor) -> "ShardedView":
         if not shards.records(source):
             source = shards.alias(source)
-        view = cast(ShardedView, _View.apply(source, replay, meta))
+        template, is_master = shards.template_of(source), shards.master_of(source) is source
+
+        # This runs for a custom autograd function that takes the view as an input.
+        def backward(gradient: Tensor) -> Tensor:
+            with torch.enable_grad():
+                whole = gradient.new_empty(template.shape, dtype=template.dtype, requires_grad=True)
+                (gradient,) = torch.autograd.grad(replay(whole), whole, gradient)
+            return gradient if is_master else shards.average(template, gradient)
+
+        make = functools.partial(_torch.make_wrapper, cls, meta, source.device)
+        view = shards.recorded(source, make, backward)
         view.source, view.replay = source, replay
         return view
 
@@ -237,44 +240,43 @@ class ShardedView(Tensor):
         return self.full_tensor().detach().clone().__reduce_ex__(protocol)
 
 
-class _View(torch.autograd.Function):
-    """Gives a view a backward, for a custom autograd function that takes it as an input."""
-
-    @staticmethod
-    def forward(ctx: Any, source: Shard, replay: Function, meta: Tensor) -> Tensor:
-        ctx.template, ctx.replay = shards.template_of(source), replay
-        ctx.is_master = shards.master_of(source) is source
-        return _torch.make_wrapper(ShardedView, meta, source.device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        template = ctx.template
-        with torch.enable_grad():
-            whole = gradient.new_empty(template.shape, dtype=template.dtype, requires_grad=True)
-            (gradient,) = torch.autograd.grad(ctx.replay(whole), whole, gradient)
-        return gradient if ctx.is_master else shards.average(template, gradient), None, None
-
-
 def adopt_masters(zero_state: ZeroState) -> None:
     """Give a model's masters their classes."""
     weight = weakref.WeakMethod(zero_state.gradient_weight)
     for sharded in zero_state.sharded_params:
         if isinstance(master := sharded.master, DTensor):
-            groups = zero_state.group_state, zero_state.all_ranks.group_state
-            origin = Origin(sharded.spec, zero_state.sharder, *groups, weight)
+            origin = Origin(sharded.spec, zero_state.sharder, weight)
             cast(Any, master).__class__ = ShardedTensor
             vars(master).update(_origin=origin, _link=Link(master), _shares_version=True)
             # The history begins with which master this is, and with its edits before a compile.
             cell = history.cell_of(master)
-            model = zero_state.all_ranks.communicator.model
+            model = zero_state.sharder.all_ranks.model
             cell.restart(hash((model, sharded.index, cell.value)), cell.edits)
             sharded.track(cell)
-            continue
-        vars(master).pop("_history", None)
-        if master.dtype != sharded.spec.master_dtype:
-            master.__class__ = NarrowedParameter  # type: ignore[assignment]
-    for kind in (ShardedTensor, WholeTensor, *narrowed.CLASSES):
+        else:
+            vars(master).pop("_history", None)
+            if master.dtype != sharded.spec.master_dtype:
+                master.__class__ = NarrowedParameter  # type: ignore[assignment]
+    for kind in (ShardedTensor, *unsharded.CLASSES):
         _torch.set_traceable(kind, False)
+    if "data" not in vars(nn.Parameter):
+        # Reading `data` stays torch's own C function.
+        nn.Parameter.data = property(_DATA.__get__, _assign_data)  # type: ignore[assignment]
+
+
+def _assign_data(parameter: nn.Parameter, value: Any) -> None:
+    """Make `plain.data = sharded` gather the value, as in `new.weight.data = old.weight.data`.
+
+    torch offers that assignment to the target's `__torch_function__` only. It would give a plain
+    parameter the null pointer of the `DTensor`'s wrapper, and the next use would crash the process.
+    So `nn.Parameter` gets this setter, which is the one attribute of torch that is replaced.
+    """
+    if hasattr(type(value), "stands_in"):
+        value = value.detach()
+    if _is_ours(value) and not hasattr(parameter, "stands_in"):
+        value.__torch_function__(_DATA.__set__, (type(value),), (parameter, value))
+    else:
+        _DATA.__set__(parameter, value)
 
 
 def release(tensor: Tensor | None) -> None:
@@ -315,7 +317,7 @@ def _call_eagerly(func: Function, args: Any, kwargs: Any) -> Any:
 
 def _run(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if op.kind is Kind.BACKWARD:
-        return start_backward(func, args, kwargs)
+        return unsharded.start_backward(func, args, kwargs)
     if "tensor" in kwargs and func.__module__ == "torch.nn.init":
         with torch.no_grad():
             return _run(func, op, [kwargs.pop("tensor")], kwargs)
@@ -425,10 +427,8 @@ def _on_wholes(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, An
                 whole = shards.whole(source, dtype, shared=op.kind is Kind.OTHER)
             copies.append((source, whole, -1 if is_target else _torch.version(whole)))
         values[id(tensor)] = replay(whole)
-    plain_args, plain_kwargs = _torch.tree_map_only(
-        Tensor, lambda t: values.get(id(t), t), (args, kwargs)
-    )
-    result = func(*plain_args, **plain_kwargs)
+    wholes = _torch.tree_map_only(Tensor, lambda t: values.get(id(t), t), (args, kwargs))
+    result = func(*wholes[0], **wholes[1])
     if is_collective and isinstance(result, torch.distributed.Work):
         result.wait()
     for source, whole, version in copies:

@@ -17,7 +17,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ from zerograph.capture.module_state import eager_view, sees_weights
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.coordination.edits import History
-from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.rank_files import Rendezvous
 from zerograph.errors import UnsupportedError
 from zerograph.offload import files
@@ -37,10 +36,10 @@ from zerograph.sharding.layout import ParamSpec
 from zerograph.state import lookup
 from zerograph.tensors import history
 
+T = TypeVar("T", bound=Tensor)
+
 _LONGEST_RECIPE = 8
-_rendezvous: weakref.WeakKeyDictionary[Communicator, dict[str, Rendezvous]] = (
-    weakref.WeakKeyDictionary()
-)
+_rendezvous = weakref.WeakKeyDictionary[Communicator, dict[str, Rendezvous]]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +48,6 @@ class Origin:
 
     spec: ParamSpec
     sharder: Sharder
-    group_state: GroupState
-    state_of_all_ranks: GroupState
     gradient_weight: Callable[[], Callable[[], float] | None]  # a weak reference
 
     @property
@@ -62,7 +59,7 @@ class Origin:
     @functools.cached_property
     def has_peers(self) -> bool:
         """Whether there are other ranks to compare edits with."""
-        return self.state_of_all_ranks.coordinator.channel is not None
+        return self.sharder.all_ranks.coordinator.channel is not None
 
     @property
     def has_replicas(self) -> bool:
@@ -90,9 +87,10 @@ class Origin:
         doing = f"a call that {verb} {name} or its gradient"
         facts = {"The shape": str(self.spec.full_shape), "The number of tensors": str(len(tensors))}
         facts |= history.as_facts(tensors)
-        others = [self.state_of_all_ranks] if of_model or self.spec.model_parallel else []
-        for group_state in dict.fromkeys([self.group_state, *others]):
-            group_state.assert_same_across_ranks(doing, self.sharder.communicator.timeout, facts)
+        own, everyone = self.sharder.communicator, self.sharder.all_ranks
+        own.assert_same_across_ranks(doing, facts)
+        if everyone is not own and (of_model or self.spec.model_parallel):
+            everyone.assert_same_across_ranks(doing, facts)
 
 
 class Link:
@@ -169,7 +167,8 @@ def like(template: Shard, local: Tensor, device: torch.device | None = None) -> 
     if device is None:
         device = template.device if local.device == local_of(template).device else local.device
     if local.requires_grad and not local.is_leaf:
-        return cast(Shard, _FromLocal.apply(local, template_of(template), device))
+        to_local = functools.partial(_local_gradient, template_of(template), local.device)
+        return recorded(local, lambda: like(template, local.detach(), device), to_local)
     result = cast(Shard, _torch.dtensor_like(template, local.detach(), device))
     return cast(Shard, result.requires_grad_()) if local.requires_grad else result
 
@@ -186,7 +185,9 @@ def alias(tensor: Shard, *, shares_version: bool = True) -> Shard:
 
 def recorded_alias(tensor: Shard) -> Shard:
     """Return a tensor with the same shard, one autograd node away from this one."""
-    return cast(Shard, _Alias.apply(tensor))
+    result = _averaging(tensor, lambda: like(tensor, local_of(tensor)))
+    result._history = history.cell_of(tensor)
+    return result
 
 
 def note_edit(*tensors: Shard) -> None:
@@ -215,12 +216,14 @@ def records(tensor: Tensor) -> bool:
 
 def local_with_autograd(tensor: Shard) -> Tensor:
     """Return this rank's part, whose gradient becomes a shard of the tensor's."""
-    return cast(Tensor, _ToLocal.apply(tensor)) if records(tensor) else local_of(tensor)
+    if not records(tensor):
+        return local_of(tensor)
+    template = template_of(tensor)
 
+    def to_shard(gradient: Tensor) -> Tensor:
+        return like(template, gradient.to(template.device).contiguous())
 
-def assign(tensor: Shard, local: Tensor) -> None:
-    """Write a local result into the tensor, and continue that result's autograd graph."""
-    _Assign.apply(tensor, local)
+    return recorded(tensor, local_of(tensor).detach, to_shard)
 
 
 def extend_recipe(source: Shard, result: Shard, step: Callable[[Tensor], Tensor]) -> None:
@@ -275,7 +278,7 @@ def whole(tensor: Shard, dtype: torch.dtype | None = None, *, shared: bool = Fal
         return _gather(tensor, dtype)
     sharded, link = sharded_param_of(tensor), tensor._link
     if sharded is None or link is None or master_of(tensor) is not tensor or sharded.model_parallel:
-        return cast(Tensor, _Gather.apply(tensor, None)).to(dtype or tensor.dtype)
+        return _averaging(tensor, lambda: _gather(tensor).data).to(dtype or tensor.dtype)
     # The chunks of a loss share one copy of the output layer, and so one reduction.
     key = dtype, _versions(tensor)
     if shared and link.attached_key == key and (copy := link.attached()) is not None:
@@ -312,11 +315,9 @@ def partial_results(tensor: Shard, reduce: Callable[[Tensor], Tensor]) -> Tensor
     """Return the number that `reduce` makes of each rank's shard, if that is not empty."""
     origin, spec = tensor._origin, tensor._origin.spec
     local = local_with_autograd(tensor)
-    if local.numel():
-        own = reduce(local)[None]
-    else:
-        own = reduce(torch.cat([local.flatten(), local.new_ones(1)]))[None][:0]
-    own = own.to(origin.sharder.communicator.device)
+    # An empty shard gives no number, and yet stays in the autograd graph.
+    part = local if local.numel() else torch.cat([local.flatten(), local.new_ones(1)])
+    own = reduce(part)[None][: min(1, local.numel())].to(origin.sharder.communicator.device)
     with torch.no_grad():
         if (known := held_whole(tensor)) is not None:
             known = torch.stack([reduce(part) for part in known.split(spec.rows, spec.dim)])
@@ -324,7 +325,8 @@ def partial_results(tensor: Shard, reduce: Callable[[Tensor], Tensor]) -> Tensor
     template = _wrap(type(tensor), origin.reshaped((count,), 0), own.detach())
     partials = like(template, own)
     partials._history = tensor._history
-    return cast(Tensor, _Gather.apply(partials, known)).to(tensor.device)
+    found = _averaging(partials, lambda: (_gather(partials) if known is None else known).data)
+    return found.to(tensor.device)
 
 
 def distribute(template: Shard, whole: Tensor) -> Shard:
@@ -365,10 +367,9 @@ def rebind(tensor: Shard, value: DTensor) -> None:
 
 
 def _wrap(kind: type[Shard], origin: Origin, local: Tensor) -> Shard:
-    result = origin.sharder.wrap(local, origin.spec)
-    result.__class__ = kind
-    vars(result)["_origin"] = origin
-    return cast(Shard, result)
+    result = cast(Shard, origin.sharder.wrap(local, origin.spec))
+    result.__class__, result._origin = kind, origin
+    return result
 
 
 def write(tensor: Shard, whole: Tensor) -> None:
@@ -396,9 +397,8 @@ def average(template: Shard, gradient: Tensor) -> Shard:
         )
     communicator = origin.sharder.communicator
     origin.require_all_ranks("differentiates")
-    weight = method() if (method := origin.gradient_weight()) else origin.group_state.weight
-    total = gradient.to(communicator.device) * (weight / communicator.size)
-    total = total.contiguous()
+    weight = method() if (method := origin.gradient_weight()) else communicator.group_state.weight
+    total = (gradient.to(communicator.device) * (weight / communicator.size)).contiguous()
     ranks = None if origin.spec.model_parallel else origin.spec.sharding.data_parallel_group
     communicator.add_up(f"'{origin.spec.name}'", total, ranks)
     return scatter(template, total.to(gradient.device))
@@ -441,61 +441,40 @@ def template_of(tensor: Shard) -> Shard:
     return cast(Shard, _torch.dtensor_like(tensor, _torch.stand_in(local, local.device)))
 
 
-class _ToLocal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Shard) -> Tensor:
-        ctx.template = template_of(tensor)
-        return local_of(tensor).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return like(ctx.template, gradient.to(ctx.template.device).contiguous())
+def recorded(tensor: Tensor, forward: Callable[[], T], backward: Callable[[Tensor], Tensor]) -> T:
+    """Call `forward`, and record its result as one autograd step away from `tensor`."""
+    return cast(T, _Recorded.apply(tensor, forward, backward))
 
 
-class _FromLocal(torch.autograd.Function):
+def _averaging(tensor: Shard, forward: Callable[[], T]) -> T:
+    return recorded(tensor, forward, functools.partial(average, template_of(tensor)))
+
+
+def _local_gradient(template: Shard, device: torch.device, gradient: Tensor) -> Tensor:
+    return local_with_autograd(average(template, gradient)).to(device)
+
+
+class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, template: Shard, device: torch.device) -> Tensor:
-        ctx.template, ctx.device = template, local.device
-        return like(template, local.detach(), device)
+    def forward(ctx: Any, tensor: Tensor, forward: Any, backward: Any) -> Any:
+        ctx.differentiate = backward
+        return forward()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return local_with_autograd(average(ctx.template, gradient)).to(ctx.device), None, None
+        return ctx.differentiate(gradient), None, None
 
 
-class _Alias(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Shard) -> Tensor:
-        ctx.template = template_of(tensor)
-        result = like(tensor, local_of(tensor))
-        result._history = history.cell_of(tensor)
-        return result
+class Assign(torch.autograd.Function):
+    """Writes a local result into a sharded tensor, and continues that result's autograd graph."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return average(ctx.template, gradient)
-
-
-class _Assign(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Shard, local: Tensor) -> Tensor:
-        ctx.template = template_of(tensor)
-        ctx.device = local.device
+        ctx.template, ctx.device = template_of(tensor), local.device
         ctx.mark_dirty(tensor)
         local_of(tensor).copy_(local)
         return tensor
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return None, local_with_autograd(average(ctx.template, gradient)).to(ctx.device)
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Shard, known: Tensor | None) -> Tensor:
-        ctx.template = template_of(tensor)
-        return (_gather(tensor) if known is None else known).data
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
-        return average(ctx.template, gradient), None
+        return None, _local_gradient(ctx.template, ctx.device, gradient)

@@ -1,9 +1,13 @@
 """Whole copies of parameters that a user may read or edit."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from torch import Tensor, nn
 
+from zerograph import _torch
+from zerograph.capture.modules import uninstalled
 from zerograph.coordination.edits import checksum
 from zerograph.errors import UnsupportedError
 from zerograph.tensors.sharded_tensor import public_attributes
@@ -22,11 +26,25 @@ def lend(whole: Tensor, master: Tensor, name: str, block: str) -> nn.Parameter:
     copy = nn.Parameter(whole, requires_grad=can_train)
     if can_train:
         copy.register_hook(refuse)
-    vars(copy).update(
-        {key: value for key, value in public_attributes(master).items() if key != "_is_param"}
-    )
-    copy.requires_grad_(master.requires_grad)
-    return copy
+    vars(copy).update({k: v for k, v in public_attributes(master).items() if k != "_is_param"})
+    return copy.requires_grad_(master.requires_grad)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def as_plain(model: nn.Module, pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Give the modules their own classes for a while, and each master's copy in its place."""
+    tables = [_torch.own_parameters(module) for module in model.modules()]
+
+    def swap(by_id: dict[int, Tensor]) -> None:
+        for table in tables:
+            table.update({n: by_id[id(p)] for n, p in table.items() if id(p) in by_id})
+
+    with uninstalled(model):
+        swap({id(master): copy for master, copy in pairs})
+        try:
+            yield
+        finally:
+            swap({id(copy): master for master, copy in pairs})
 
 
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:

@@ -1,9 +1,11 @@
 """`zerograph.GatheredParameters`."""
 
 import contextlib
+import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,17 +17,19 @@ from zerograph.capture.lookup import current
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import Sharder
 from zerograph.config import Config
-from zerograph.coordination.group_state import GroupState, group_state_of
+from zerograph.coordination.group_state import GroupState
 from zerograph.coordination.process_groups import pick_device
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.init import blocks
 from zerograph.init.pager import CREATION_ORDER
+from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.layout import ParamSpec
-from zerograph.state import ZeroState, lookup, zero_states
-from zerograph.tensors import history
+from zerograph.state import lookup, zero_states
+from zerograph.tensors import history, ops
 from zerograph.unshard.copies import fingerprint, lend
 
 _BLOCK = "GatheredParameters"
+_UNNAMED = "a parameter"
 _IN_A_FORWARD = (
     f"{_BLOCK} cannot begin inside a forward or a backward. A parameter that is read as its "
     "module's attribute is whole there already."
@@ -45,10 +49,7 @@ class _Gathered(DTensor):
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = func.__name__
-        if name in ("__get__", "__set__"):
-            name = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-        if _OWN.fullmatch(name):
+        if _OWN.fullmatch(ops.classify(func).name):
             with _torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
         first = args[0] if args else None
@@ -66,14 +67,20 @@ class _Gathered(DTensor):
         return repr(self.whole)
 
 
+@dataclass(eq=False)
 class _Loan:
-    """One parameter's state while it is gathered."""
+    """One parameter of a block. Its `whole` value is the user's from `open` to `close`."""
 
-    def __init__(self, parameter: Any, spec: ParamSpec, sharder: Sharder) -> None:
-        self.parameter, self.spec, self.sharder = parameter, spec, sharder
-        self.whole = parameter
+    parameter: Any
+    spec: ParamSpec
+    sharder: Sharder
+    lender: ShardedParam | None = None  # unless no model has it, or an outer block has lent it
+
+    def open(self) -> None:
+        self.whole = parameter = self.parameter
         if isinstance(parameter, DTensor):
-            self.whole = lend(sharder.whole(parameter, spec), parameter, spec.name, _BLOCK)
+            whole = self.sharder.whole(parameter, self.spec)
+            self.whole = lend(whole, parameter, self.spec.name, _BLOCK)
             self._class = type(parameter)
             vars(parameter)["whole"], parameter.__class__ = self.whole, _Gathered
         else:
@@ -81,26 +88,25 @@ class _Loan:
             self._data, self._before = parameter.data, parameter.detach().clone()
         self.print = fingerprint(self.whole)
 
-    def close(self) -> tuple[Tensor, bool]:
-        """Restore the parameter, and return this rank's whole value and whether it was edited."""
-        value, parameter = self.whole.detach(), self.parameter
-        edited = fingerprint(value) != self.print
+    def close(self) -> None:
+        """Restore the parameter, and keep this rank's whole `value` and whether it `is_edited`."""
+        self.value, parameter = self.whole.detach(), self.parameter
+        self.is_edited = fingerprint(self.value) != self.print
         if isinstance(parameter, _Gathered):
             self.parameter.__class__ = self._class
             del vars(parameter)["whole"]
             # The shard may be offloaded, or have come back meanwhile.
             _torch.replace_local(parameter, _torch.local_tensor(parameter))
-        elif edited or value.data_ptr() != self._data.data_ptr():
-            value = value.clone()
+        elif self.is_edited or self.value.data_ptr() != self._data.data_ptr():
+            self.value = self.value.clone()
             parameter.data = self._data.copy_(self._before)
-        return value, edited
 
-    def take_from(self, source: int, value: Tensor) -> None:
+    def take_from(self, source: int) -> None:
         """Write one rank's whole value into every rank's shard."""
         communicator, spec, parameter = self.sharder.all_ranks, self.spec, self.parameter
         whole = torch.empty(spec.full_shape, dtype=parameter.dtype, device=communicator.device)
         if communicator.rank == source:
-            whole.copy_(value)
+            whole.copy_(self.value)
         communicator.broadcast(f"'{spec.name}'", whole, source)
         if self.first_holder(source) == self.first_holder(communicator.rank):
             self.keep(whole)
@@ -141,168 +147,140 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         if not all(isinstance(parameter, Tensor) for parameter in self._params):
             raise UnsupportedError(f"{_BLOCK} takes parameters. Pass model.parameters().")
         self._modifier = modifier_rank
-        self._loans: dict[GroupState, list[_Loan]] = {}
-        self._undo = contextlib.ExitStack()
+        self._entered: list[tuple[Iterable[list[_Loan]], contextlib.ExitStack]] = []
 
     def __enter__(self) -> None:
-        wanted = self._find()
-        for group_state, entries in wanted.items():
+        groups = _find(self._params)
+        for group_state, loans in groups.items():
             if group_state.busy:
                 raise UnsupportedError(_IN_A_FORWARD)
             if self._modifier not in (None, *group_state.coordinator.ranks):
                 expected = f"None or one of {list(group_state.coordinator.ranks)}"
                 raise ConfigError(bad_value("modifier_rank", self._modifier, expected))
-            facts = {
-                f"Parameter {i}": f"'{e[1].name}' {e[1].full_shape}" for i, e in enumerate(entries)
-            }
+            specs = enumerate(loan.spec for loan in loans)
+            facts = {f"Parameter {i}": f"'{spec.name}' {spec.full_shape}" for i, spec in specs}
             facts["'modifier_rank'"] = str(self._modifier)
-            facts |= history.as_facts(entry[0] for entry in entries)
-            group_state.assert_same_across_ranks(_BLOCK, entries[0][2].communicator.timeout, facts)
-        try:
-            for group_state, entries in wanted.items():
-                for parameter, spec, sharder, lender in entries:
-                    with torch.inference_mode(False):
-                        loan = _Loan(parameter, spec, sharder)
-                    self._loans.setdefault(group_state, []).append(loan)
-                    if lender is not None:
-                        self._register(loan, lender.zero_state, lender.index)
-        except BaseException:
-            self._close()
-            raise
+            facts |= history.as_facts(loan.parameter for loan in loans)
+            loans[0].sharder.all_ranks.assert_same_across_ranks(_BLOCK, facts)
+        with contextlib.ExitStack() as undo:
+            for loan in itertools.chain(*groups.values()):
+                with torch.inference_mode(False):
+                    loan.open()
+                undo.callback(loan.close)
+                if loan.lender is not None:
+                    _guard_forwards(loan, loan.lender, undo)
+            self._entered.append((groups.values(), undo.pop_all()))
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        closed = self._close()
-        if kind is None:
-            self._write_back(closed, raised=False)
-        elif issubclass(kind, Exception):
+        groups, undo = self._entered.pop()
+        undo.close()
+        if kind is None or issubclass(kind, Exception):
             # A second error would hide the first.
-            with contextlib.suppress(Exception):
-                self._write_back(closed, raised=True)
+            with contextlib.suppress(Exception) if kind else contextlib.nullcontext():
+                for loans in groups:
+                    _write_back(loans, self._modifier, raised=kind is not None)
 
-    def _find(self) -> dict[GroupState, list[tuple[nn.Parameter, ParamSpec, Sharder, Any]]]:
-        unwrapped = {
-            id(p): o.sharded_params[n] for o in zero_states() for n, p in o.unsharded.items()
-        }
-        wanted: dict[GroupState, list[Any]] = {}
-        sharders: dict[GroupState, Sharder] = {}
 
-        def order(parameter: Tensor) -> tuple[int, int]:
-            if sharded := lookup(parameter) or unwrapped.get(id(parameter)):
-                return sharded.zero_state.communicator.model, sharded.index
-            return -1, vars(parameter).get(CREATION_ORDER, 0)
+def _find(parameters: Iterable[Any]) -> dict[GroupState, list[_Loan]]:
+    """Make a loan for each parameter that something shards, and sort them by their groups."""
+    lent = {id(p): z.sharded_params[n] for z in zero_states() for n, p in z.unsharded.items()}
+    groups: dict[GroupState, list[_Loan]] = {}
+    sharders: dict[Any, Sharder] = {}
 
-        # The parameters may come from a set, whose order differs between the ranks.
-        for parameter in sorted({id(p): p for p in map(current, self._params)}.values(), key=order):
-            sharded = lookup(parameter) or unwrapped.get(id(parameter))
-            lender = None
-            # A reshaped parameter's spec is outdated until its model is compiled again.
-            if sharded is None or sharded.is_reshaped:
-                sharded, parameter = None, getattr(parameter, "whole", parameter)
-            if sharded is not None:
-                zero_state, spec = sharded.zero_state, sharded.spec
-                # A copy that an outer block has lent gets this block's edits.
-                lender = None if sharded.index in zero_state.unsharded else sharded
-                parameter = zero_state.unsharded.get(sharded.index, parameter)
-                zero_state.require_consistent()
-                group_state, sharder = zero_state.all_ranks.group_state, zero_state.sharder
-                if zero_state.group_state.busy:
-                    raise UnsupportedError(_IN_A_FORWARD)
-                if spec.model_parallel and _torch.is_dtensor(parameter):
-                    raise UnsupportedError(
-                        f"Inside an unwrap, '{spec.name}' stays split by its plan. Use {_BLOCK} "
-                        "outside, or the parameter's full_tensor()."
-                    )
-            elif (init_group := blocks.init_group_of(parameter)) is not None:
-                group_state, sharder = init_group.group_state, init_group.sharder
-                spec = sharder.standalone_spec("a parameter", parameter)
-            elif isinstance(parameter, DTensor):
-                group, config = parameter.device_mesh.get_group(), Config()
-                group_state = group_state_of(group, config.timeout)
-                if group_state not in sharders:
+    def order(parameter: Tensor) -> tuple[int, int]:
+        if sharded := lookup(parameter) or lent.get(id(parameter)):
+            return sharded.zero_state.communicator.model, sharded.index
+        return -1, vars(parameter).get(CREATION_ORDER, 0)
+
+    # The parameters may come from a set, whose order differs between the ranks.
+    for parameter in sorted({id(p): p for p in map(current, parameters)}.values(), key=order):
+        sharded = lookup(parameter) or lent.get(id(parameter))
+        # A reshaped parameter's spec is outdated until its model is compiled again.
+        if sharded is not None and not sharded.is_reshaped:
+            loan = _loan_from_model(sharded)
+        else:
+            parameter = getattr(parameter, "whole", parameter)
+            if (sharder := blocks.sharder_of(parameter)) is None:
+                if not isinstance(parameter, DTensor):
+                    continue
+                if (group := parameter.device_mesh.get_group()) not in sharders:
                     device = pick_device(group, parameter.device)
-                    communicator = Communicator(group, device, config, group_state.coordinator)
-                    sharders[group_state] = Sharder(communicator, config)
-                sharder = sharders[group_state]
-                spec = sharder.standalone_spec("a parameter", parameter)
-            else:
-                continue
-            wanted.setdefault(group_state, []).append((parameter, spec, sharder, lender))
-        return wanted
+                    sharders[group] = Sharder(Communicator(group, device, Config()), Config())
+                sharder = sharders[group]
+            loan = _Loan(parameter, sharder.standalone_spec(_UNNAMED, parameter), sharder)
+        groups.setdefault(loan.sharder.all_ranks.group_state, []).append(loan)
+    return groups
 
-    def _register(self, loan: _Loan, zero_state: ZeroState, param: int) -> None:
-        """Make a forward inside the block raise after an edit, since it uses the shards."""
-        alive = weakref.ref(loan)
 
-        def is_over() -> bool:
-            if (loan := alive()) is None or param not in zero_state.unsharded:
-                return True
-            if loan.whole is not loan.parameter and fingerprint(loan.whole) != loan.print:
-                raise UnsupportedError(
-                    f"'{loan.spec.name}' was edited inside {_BLOCK}, and a forward would miss "
-                    "that until the block ends. Run it afterwards, or use "
-                    "unwrap_model_for_generation."
-                )
-            return False
+def _loan_from_model(sharded: ShardedParam) -> _Loan:
+    zero_state, spec = sharded.zero_state, sharded.spec
+    zero_state.require_consistent()
+    if zero_state.group_state.busy:
+        raise UnsupportedError(_IN_A_FORWARD)
+    # A copy that an outer block has lent gets this block's edits.
+    parameter = zero_state.unsharded.get(sharded.index, sharded.master)
+    if spec.model_parallel and _torch.is_dtensor(parameter):
+        raise UnsupportedError(
+            f"Inside an unwrap, '{spec.name}' stays split by its plan. Use {_BLOCK} outside, or "
+            "the parameter's full_tensor()."
+        )
+    lender = None if sharded.index in zero_state.unsharded else sharded
+    return _Loan(parameter, spec, zero_state.sharder, lender)
 
-        zero_state.lend(param, loan.whole)
-        zero_state.add_guard(is_over)
-        self._undo.callback(zero_state.take_back, param)
-        self._undo.callback(zero_state.remove_guard, is_over)
 
-    def _close(self) -> dict[GroupState, list[tuple[_Loan, Tensor, bool]]]:
-        self._undo.close()
-        loans, self._loans = self._loans, {}
-        return {key: [(loan, *loan.close()) for loan in own] for key, own in loans.items()}
+def _guard_forwards(loan: _Loan, lender: ShardedParam, undo: contextlib.ExitStack) -> None:
+    """Make a forward inside the block raise after an edit, since it uses the shards."""
+    alive, zero_state, param = weakref.ref(loan), lender.zero_state, lender.index
 
-    def _write_back(
-        self, closed: dict[GroupState, list[tuple[_Loan, Tensor, bool]]], raised: bool
-    ) -> None:
-        for group_state, loans in closed.items():
-            coordinator = group_state.coordinator
-            group_state.assert_same_across_ranks(
-                f"the end of {_BLOCK}", loans[0][0].sharder.communicator.timeout
+    def is_over() -> bool:
+        if (loan := alive()) is None or param not in zero_state.unsharded:
+            return True
+        if loan.whole is not loan.parameter and fingerprint(loan.whole) != loan.print:
+            raise UnsupportedError(
+                f"'{loan.spec.name}' was edited inside {_BLOCK}, and a forward would miss that "
+                "until the block ends. Run it afterwards, or use unwrap_model_for_generation."
             )
-            # An exception leaves an edit half made.
-            own = {
-                position: (tuple(value.shape), fingerprint(value))
-                for position, (_, value, edited) in enumerate(loans)
-                if edited and not raised
-            }
-            edits = coordinator.all_gather_object(own)
-            source = None if self._modifier is None else coordinator.ranks.index(self._modifier)
-            if source is None:
-                _require_alike(loans, edits, coordinator.ranks)
-            for made in edits if source is None else [edits[source]]:
-                for position, (shape, _) in made.items():
-                    if shape != loans[position][0].spec.full_shape:
-                        raise UnsupportedError(
-                            f"{_named(loans, position)} became {shape} inside {_BLOCK}, so no edit "
-                            "of the block is kept. Give a parameter its shape before it is sharded."
-                        )
-            for position in own if source is None else edits[source]:
-                loan, value, _ = loans[position]
-                if source is None:
-                    loan.keep(value)
-                else:
-                    loan.take_from(source, value)
+        return False
+
+    zero_state.lend(param, loan.whole)
+    zero_state.add_guard(is_over)
+    undo.callback(zero_state.take_back, param)
+    undo.callback(zero_state.remove_guard, is_over)
 
 
-def _require_alike(
-    loans: list[tuple[_Loan, Tensor, bool]], edits: Sequence[dict[int, Any]], ranks: Sequence[int]
-) -> None:
-    """Raise unless all ranks that hold a parameter have made the same edit of it."""
-    for position in sorted(set().union(*edits)):
+def _write_back(loans: list[_Loan], modifier: int | None, *, raised: bool) -> None:
+    """Keep the modifier's edits, or those that all holders have made alike. Else keep none."""
+    communicator = loans[0].sharder.all_ranks
+    communicator.assert_same_across_ranks(f"the end of {_BLOCK}")
+    # An exception leaves an edit half made.
+    kept = () if raised else enumerate(loans)
+    own = {position: fingerprint(loan.value) for position, loan in kept if loan.is_edited}
+    edits, ranks = communicator.coordinator.all_gather_object(own), communicator.coordinator.ranks
+
+    def named(position: int) -> str:
+        name = loans[position].spec.name
+        return f"parameter {position} of those given" if name == _UNNAMED else f"'{name}'"
+
+    for position in sorted(set().union(*edits)) if modifier is None else ():
         for member, made in enumerate(edits):
-            first = loans[position][0].first_holder(member)
+            first = loans[position].first_holder(member)
             if made.get(position) != edits[first].get(position):
                 rank = ranks[first if position in edits[first] else member]
                 raise UnsupportedError(
-                    f"rank {rank} has edited {_named(loans, position)} inside {_BLOCK} without a "
+                    f"rank {rank} has edited {named(position)} inside {_BLOCK} without a "
                     "modifier_rank, and not all ranks alike, so the block's edits are undone. Pass "
                     f"modifier_rank={rank} to keep that rank's."
                 )
-
-
-def _named(loans: list[tuple[_Loan, Tensor, bool]], position: int) -> str:
-    name = loans[position][0].spec.name
-    return f"parameter {position} of those given" if name == "a parameter" else f"'{name}'"
+    for made in edits if modifier is None else [edits[ranks.index(modifier)]]:
+        for position, (shape, *_) in made.items():
+            if shape != loans[position].spec.full_shape:
+                raise UnsupportedError(
+                    f"{named(position)} became {shape} inside {_BLOCK}, so no edit of the block is "
+                    "kept. Give a parameter its shape before it is sharded."
+                )
+    if modifier is None:
+        for position in own:
+            loans[position].keep(loans[position].value)
+    else:
+        for position in edits[ranks.index(modifier)]:
+            loans[position].take_from(ranks.index(modifier))

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from zerograph import _torch
 from zerograph.capture.input_casts import casting_inputs_of
 from zerograph.capture.lookup import unwrapped, zero_state_of
-from zerograph.capture.modules import module_state_of, uninstalled
+from zerograph.capture.modules import module_state_of
 from zerograph.comm.sharder import merge_edit
 from zerograph.errors import RankMismatchError, UnsupportedError
 from zerograph.moe import experts
 from zerograph.state import ZeroState, lookup
-from zerograph.unshard.copies import fingerprint, lend
+from zerograph.unshard.copies import as_plain, fingerprint, lend
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,43 +55,21 @@ def unwrap_model_for_generation(model: Model) -> Iterator[Model]:
                 if spec.model_parallel is not None:
                     whole = spec.model_parallel.for_forward(whole)
                 zero_state.lend(param, lend(whole, master, spec.name, _BLOCK))
-        with _plain(module, zero_state):
+        with (
+            as_plain(module, [(zero_state.params[p], zero_state.unsharded[p]) for p in params]),
+            experts.all_present(module, zero_state.sharder, Tensor.detach, Tensor.clone),
+            casting_inputs_of(module, zero_state.config.compute_dtype),
+        ):
             for copy in zero_state.unsharded.values():
                 _torch.watch_for_writes(_torch.local_tensor(copy))
             inside = True
             yield model
-    except Exception:
+    except BaseException as error:
         # A second error would hide the first.
         with contextlib.suppress(Exception):
-            _leave(zero_state, together=inside)
-        raise
-    except BaseException:
-        _leave(zero_state, together=False)
+            _leave(zero_state, together=inside and isinstance(error, Exception))
         raise
     _leave(zero_state, together=True)
-
-
-@contextlib.contextmanager
-def _plain(model: nn.Module, zero_state: ZeroState) -> Iterator[None]:
-    tables = [_torch.own_parameters(module) for module in model.modules()]
-    pairs = [(zero_state.params[param], copy) for param, copy in zero_state.unsharded.items()]
-
-    def swap(old: int, new: int) -> None:
-        replacements = {id(pair[old]): pair[new] for pair in pairs}
-        for table in tables:
-            table.update(
-                {n: replacements[id(p)] for n, p in table.items() if id(p) in replacements}
-            )
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(uninstalled(model))
-        swap(0, 1)
-        stack.callback(swap, 1, 0)
-        stack.enter_context(
-            experts.all_present(model, zero_state.sharder, Tensor.detach, Tensor.clone)
-        )
-        stack.enter_context(casting_inputs_of(model, zero_state.config.compute_dtype))
-        yield
 
 
 def _leave(zero_state: ZeroState, *, together: bool) -> None:
@@ -111,11 +89,8 @@ def _leave(zero_state: ZeroState, *, together: bool) -> None:
 def _keep_edits(zero_state: ZeroState, copies: dict[int, Tensor]) -> None:
     """Write edits of the whole weights into the shards, or raise on all ranks before any write."""
     coordinator, specs = zero_state.coordinator, zero_state.layout.specs
-    touched = coordinator.all_gather_object(
-        [param for param, copy in copies.items() if _torch.may_be_written(copy)]
-    )
-    maybe_dirty = sorted(set().union(*touched))
-    if not maybe_dirty:
+    written = [param for param, copy in copies.items() if _torch.may_be_written(copy)]
+    if not (maybe_dirty := sorted(set().union(*coordinator.all_gather_object(written)))):
         return
     prints = coordinator.all_gather_object([fingerprint(copies[param]) for param in maybe_dirty])
     edited = []
