@@ -17,10 +17,10 @@ from zerograph.schedule.nodes import Compute, Cost, Formula
 
 aten = torch.ops.aten
 
-# Inductor computes these inside the loop of whatever reads them.
+# Inductor computes these ops inside the loop of whatever reads them.
 _INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "constant_pad_nd")
 _DROPOUTS = ("native_dropout", "native_dropout_backward")
-# These read their inputs one element at a time, so the inputs need not be stored.
+# These ops read their inputs one element at a time, so the inputs need not be stored.
 _LOOPS = ("sum", "mean", "amax", "amin", "max", "var_mean", "any", "cat", "gather", "slice_scatter")
 # Where the factors begin among a product's tensors. torch's formulas for these ops assert that the
 # inner sizes are equal, which two symbolic sizes may be in value only.
@@ -67,7 +67,7 @@ class _Meter:
         self.sizes: dict[int, Formula] = {}
 
     def costs(self) -> list[Cost]:
-        """A forward's growths add up to what it saves, and its backward's take that away."""
+        """List the segments' costs. A forward grows by what it saves, which its backward frees."""
         graph = self.graph
         computes = ir.calls(graph, Compute)
         read = {node for compute in computes for node in compute.all_input_nodes}
@@ -164,7 +164,7 @@ class _Meter:
         return candidates - stored
 
     def flops(self, node: fx.Node) -> Formula:
-        """Those of matrix products, convolutions and attention. The rest is not counted."""
+        """Count the FLOPs of a matrix product, a convolution or attention. Other ops have none."""
         if node.target in OP_COSTS:
             return OP_COSTS[node.target](node, self.shape)[0]
         op, arguments = ir.operator_call(node)
@@ -175,7 +175,7 @@ class _Meter:
         packet: Any = getattr(op, "overloadpacket", None)
         if node.target is PRODUCT or packet in _LEFT_FACTOR or (op and "grouped_mm" in op.name()):
             left, right = map(self.shape, tensors[_LEFT_FACTOR.get(packet, 0) :][:2])
-            # The backward of a grouped product has two.
+            # The backward of a grouped product runs two products.
             return (4 if "backward" in op.name() else 2) * math.prod(left) * right[-1]
         if packet not in flop_registry:
             return 0
@@ -188,7 +188,7 @@ class _Meter:
             return 0
 
     def attention_flops(self, name: str, tensors: list[Tensor]) -> Formula:
-        """Those of a fused kernel. Ragged rows count as if all had the mean length."""
+        """Count a fused kernel's FLOPs. Ragged rows count as if all had the mean length."""
         is_backward = "backward" in name or "bwd" in name
         # A backward takes the output's gradient first, except that of `flex_attention`.
         query, key = map(self.shape, tensors[is_backward and "flex" not in name :][:2])

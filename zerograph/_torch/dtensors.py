@@ -76,7 +76,7 @@ def _aliases(name: str) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
-    """Whether it is a DTensor and no more than that, wherever its rows are."""
+    """Whether the tensor is a DTensor of no other subclass, wherever its rows are."""
     return type(tensor) in (DTensor, _Offloaded)
 
 

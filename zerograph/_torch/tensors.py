@@ -156,6 +156,4 @@ def writes_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
 
 def on_meta(tensor: Tensor) -> Tensor:
     """A plain tensor without values, of any tensor's shape and dtype."""
-    return torch.empty(
-        tensor.shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad
-    )
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -62,7 +62,7 @@ def _from_factory(name: str, batch: int | None, sequence: int | None) -> tuple[n
     except RuntimeError as error:
         if "meta" not in str(error).lower():
             raise
-        # It reads its weights, or moves them to a device, so it must have real ones.
+        # The factory reads its weights, or moves them to a device, so it must have real ones.
         made = factory()
     if not (isinstance(made, tuple | list) and len(made) > 1 and isinstance(made[0], nn.Module)):
         raise ConfigError(f"'{name}' must return a model and its example inputs.")

@@ -18,7 +18,7 @@ _FIXED_AT_COMPILE = (
 
 
 def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
-    """`steps` is the length of the training, once that is known."""
+    """Read the config, with `"auto"` filled in. `steps` is the training's length, once known."""
     if not isinstance(config, Config | None):
         config = copy.deepcopy(load(config))
         for path, value in _from_arguments(args, steps).items():

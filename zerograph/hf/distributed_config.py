@@ -56,14 +56,14 @@ def take_over_layout(
         _torch.remove_fsdp(module)
         hooks = _torch.forward_pre_hooks(module)
         for key, hook in list(hooks.items()):
-            # It would all-reduce `p.grad`, which is a shard here, and may be a sum of micro-steps.
+            # This hook would all-reduce `p.grad`, which is a shard here, or a sum of micro-steps.
             if getattr(hook, "__qualname__", "").startswith(_HOOK_THAT_SUMS):
                 del hooks[key]
                 vars(module)[MODEL_PARALLEL_MARK] = {
                     name: ModelParallel(meshes("tp"), (Replicate(),), (), sums_gradients=True)
                     for name, _ in module.named_parameters(recurse=False)
                 }
-    # With these, `generate` keeps the ranks in step, and `save_pretrained` gathers nothing itself.
+    # The flag keeps `generate` in step. Without the plan, `save_pretrained` gathers nothing itself.
     vars(root)["_is_fsdp_managed_module"] = plan.ep_size > plan.tp_size
     root.config.distributed_config = None
     if plan.dp_replicate_size > 1 and config.shard_size is None:

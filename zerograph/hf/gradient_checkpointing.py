@@ -92,6 +92,6 @@ def _without_default_cache(forward: Callable[..., Any], names: list[str]) -> Cal
     return functools.wraps(forward)(wrapper)
 
 
-# After a graph break these run as plain Python, and are no frames to compile.
+# After a graph break these functions run as plain Python, and are no frames to compile.
 _torch.skip_frame(_get_function.__code__)
 _torch.skip_frame(_checkpoint_unless_planned.__code__)

@@ -163,7 +163,7 @@ class _LayerFlags(MutableMapping[int, bool]):
         return _torch.is_unguarded_attribute(_INDEX, key) or key == self.index
 
 
-# After a graph break these run as plain Python, and are no frames to compile.
+# After a graph break these methods run as plain Python, and are no frames to compile.
 for _method in (*vars(_LayerMethod).values(), *vars(_LayerFlags).values()):
     if inspect.isfunction(_method):
         _torch.skip_frame(_method.__code__)

@@ -35,13 +35,13 @@ def from_pretrained(
     """A compiled model, of which no rank ever holds more than its shards and a few tensors.
 
     Args:
-        model_class: Such as `AutoModelForCausalLM`.
+        model_class: A class of transformers, such as `AutoModelForCausalLM`.
         name_or_path: What its `from_pretrained` takes.
         config: zerograph's config.
         process_group: As for `zerograph.compile`.
         model_config: What `from_pretrained` calls `config`.
         adapt: Changes the model before it is compiled, as `peft.get_peft_model` does.
-        **kwargs: For `from_pretrained`. `use_kernels` is off unless it is asked for, since Inductor
+        **kwargs: Passed on. `use_kernels` is off unless it is asked for, since Inductor
             fuses what those kernels do, and they need the hub. A `distributed_config` keeps its
             tensor and expert plans, and zerograph takes the place of its FSDP2.
     """

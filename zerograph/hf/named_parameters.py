@@ -27,7 +27,7 @@ def named_full_parameters(
 
     Args:
         model: A compiled model.
-        dtype: For the floating parameters. By default the compute dtype.
+        dtype: The dtype of the floating parameters. By default the compute dtype.
         merge_adapters: Whether a PEFT model gives the names and values of `merge_and_unload()`.
     """
     peft, model = sys.modules.get("peft") if merge_adapters else None, unwrapped(model)

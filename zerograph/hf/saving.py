@@ -35,7 +35,7 @@ def with_whole_weights(save_pretrained: Callable[..., Any]) -> Callable[..., Any
         zero_state: ZeroState = module_state.zero_state
         is_first = zero_state.all_ranks.rank == 0
         if state is not None and not state:
-            # That is what `full_state_dict(model, rank0_only=True)` gives the other ranks.
+            # `full_state_dict(model, rank0_only=True)` gives the other ranks an empty dict.
             return save_pretrained(self, *args, **kwargs) if is_first else None
         if state is None and "state_dict" in holder and zero_state.gave_no_state_dict:
             return None
@@ -67,7 +67,7 @@ def _on_host(value: Any, is_wanted: bool, is_first: bool) -> Any:
     """Return a whole copy on the first rank's host. All others get one without memory."""
     if not isinstance(value, DTensor):
         return value
-    whole = torch.empty(value.shape, dtype=value.dtype, device="meta")
+    whole = _torch.on_meta(value)
     if is_wanted:
         with torch.no_grad():
             gathered = value.full_tensor()
@@ -157,7 +157,7 @@ class _WithoutCopies(torch.overrides.TorchFunctionMode):
 
 
 def _stand_ins(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in state.items()}
+    return {k: _torch.on_meta(v) for k, v in state.items()}
 
 
 def _adapter(model: nn.Module, name: str, peft: Any, prefix: str = "") -> Description:

@@ -32,7 +32,7 @@ _SHARDS = "zerograph"
 
 
 class TrainerMixin:
-    """Put it first: `class Trainer(zerograph.hf.TrainerMixin, trl.SFTTrainer)`.
+    """Put this mixin first: `class Trainer(zerograph.hf.TrainerMixin, trl.SFTTrainer)`.
 
     The model is compiled at its first use, so a subclass may wrap it before. One that is compiled
     already keeps its settings, and takes only clipping, optimizer and scheduler from the config.
@@ -104,13 +104,13 @@ class TrainerMixin:
         )
 
     def _move_model_to_device(self, model: Any, device: torch.device) -> None:
-        """Compiling moves the shards alone."""
+        """Leave the model where it is, since `compile` moves only its shards."""
 
     def _compiled_model(self: Any) -> Any:
         if module_state_of(self.model) is None:
             zerograph.compile(self.model, self._zerograph)
             _load_hub_kernels(self.model)
-        # Or else accelerate would wrap it in DDP.
+        # Without this flag, Accelerate would wrap the model in DDP.
         self.model._is_accelerate_prepared = True
         return self.model
 
@@ -165,7 +165,7 @@ class TrainerMixin:
         return super().create_scheduler(num_training_steps, optimizer)  # type: ignore[misc]
 
     def _clip_grad_norm(self, model: Any) -> None:
-        """The step clips, or else `_get_grad_norm`, which runs without a `max_grad_norm` too."""
+        """Leave clipping to the step or to `_get_grad_norm`, which the Trainer always calls."""
 
     def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
         """Leave the norm to the step, unless a callback before it expects clipped gradients."""
@@ -194,7 +194,7 @@ class TrainerMixin:
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
-            # The state is written last, and a job that was killed may have left a folder without.
+            # The state file is written last, so a killed job may have left a folder without one.
             pattern = f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"
             states = Path(self.args.output_dir).glob(pattern)
             steps = {s.parent.name.rpartition("-")[2]: s.parent for s in states if s.stat().st_size}

@@ -127,7 +127,7 @@ def _compile(
     communicator.open(mesh_dims, contended(layout))
     sharder = Sharder(communicator, config, all_ranks)
     sharder.join_meshes(layout.specs)
-    # They have kept their process groups alive for this model.
+    # The provisional states have kept their process groups alive for this model.
     del predecessors
     meta.materialize(model, config, of_all)
     with blocks.suspended():
@@ -165,7 +165,7 @@ class Init(blocks.InitBlock):
     eagerly. `zerograph.compile` then gives it its settings.
 
     Args:
-        config: The model's. At stage 0 nothing is sharded.
+        config: The model's config. At stage 0 nothing is sharded.
         process_group: The ranks to shard over. By default an outer block's, else all.
     """
 
@@ -229,7 +229,7 @@ def _dissolve(model: nn.Module, *, together: bool = True) -> list[ZeroState]:
 
 
 def _needs_real_settings(model: nn.Module) -> bool:
-    """Whether it has a compiled part, or tensors that only `compile` may fill, pack or lay out."""
+    """Whether a part is compiled, or has tensors that only `compile` may fill, pack or lay out."""
     meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
     if any(map(module_state_of, model.modules())) or not all(map(is_own_mesh, meshes)):
         return True

@@ -64,7 +64,7 @@ def _split_of(
     hooks = _torch.forward_pre_hooks(module).values()
     is_planned = vars(module).get("_is_hooked") or any(map(_torch.is_hook_of_plan, hooks))
     if _ranks_of(mesh) == ranks and not is_planned:
-        # It is sharded as `compile` would shard it.
+        # The parameter is sharded as `compile` would shard it.
         return None
     if any(placement.is_partial() for placement in placements):
         raise UnsupportedError(f"'{name}' is a partial sum. Give it Shard or Replicate placements.")

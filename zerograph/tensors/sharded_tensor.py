@@ -332,7 +332,8 @@ def _run(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if op.kind is Kind.SET_DATA or (op.name == "set_" and len(args) == 2):
         _set_data(args[0], args[1])
         return args[0]
-    if op.name == "__setitem__" and _is_mask(args[1], args[0]) and isinstance(args[2], int | float):
+    is_mask = op.name == "__setitem__" and getattr(args[1], "dtype", None) is torch.bool
+    if is_mask and args[1].shape == args[0].shape and isinstance(args[2], int | float):
         args[0].masked_fill_(args[1], args[2])
         return None
     handler = _HANDLERS.get(op.kind) if args else None
@@ -345,7 +346,7 @@ def _alias(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) 
     if isinstance(tensor, Shard):
         return shards.alias(tensor, shares_version=shares_version)
     source = shards.alias(tensor.source, shares_version=shares_version)
-    return ShardedView.of(source, tensor.replay, tensor.replay(_meta(source)))
+    return ShardedView.of(source, tensor.replay, tensor.replay(_torch.on_meta(source)))
 
 
 def _view(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -353,14 +354,14 @@ def _view(func: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -
     if not _is_ours(tensor) or (_operands(rest, kwargs) and op.name not in ops.TAKE_A_TEMPLATE):
         return NotImplemented
     source, before = _source_of(tensor)
-    rest = _torch.tree_map_only(Tensor, _meta, rest)
+    rest = _torch.tree_map_only(Tensor, _torch.on_meta, rest)
 
     def replay(whole: Tensor, position: int | None) -> Any:
         result = func(before(whole), *rest, **kwargs)
         return result if position is None else result[position]
 
     with torch.inference_mode(False):
-        meta = _meta(source)
+        meta = _torch.on_meta(source)
         result = replay(meta, None)
     results = result if isinstance(result, tuple | list) else [result]
     if not all(isinstance(t, Tensor) and _torch.same_storage(t, meta) for t in results):
@@ -525,18 +526,10 @@ def _source_of(tensor: Any) -> tuple[Shard, Callable[[Tensor], Tensor]]:
     return tensor, lambda whole: whole
 
 
-def _is_mask(index: object, tensor: Tensor) -> bool:
-    return isinstance(index, Tensor) and (index.dtype, index.shape) == (torch.bool, tensor.shape)
-
-
 def _as_index(tensor: Tensor) -> Any:
     """Turn an integer tensor without dimensions into a number, which also selects a view."""
     is_index = not _is_ours(tensor) and not tensor.dim() and tensor.dtype == torch.int64
     return int(tensor) if is_index else tensor
-
-
-def _meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:

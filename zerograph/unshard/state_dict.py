@@ -10,7 +10,7 @@ from zerograph.quantized.modules import entries_of, named_codecs
 
 
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
-    """The `state_dict()` with whole CPU tensors. All ranks call this together.
+    """Return the `state_dict()` with whole CPU tensors. All ranks call this together.
 
     With `rank0_only`, the other ranks get an empty dict. Tied names share one tensor.
     """
