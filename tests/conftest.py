@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import os
@@ -7,14 +8,19 @@ import re
 import pytest
 from hypothesis import settings
 
+from tests import overhead
 from tests.ranks import Ranks, collect_seldom
 
 collect_seldom()
+overhead.skip_debug_logs()
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # Inductor would build and load a trial program for each of the CPU's instruction sets.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # It would also start a pool of processes for each rank, each of which imports torch.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# A third of a kernel's build is linking against torch, which gold does three times as fast as ld.
+if os.path.exists("/usr/lib/gold-ld/ld"):
+    os.environ.setdefault("COMPILER_PATH", "/usr/lib/gold-ld")
 # A gloo thread that wakes would otherwise preempt the holder of its lock, and spin.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -83,6 +89,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # A full collection would go through all imported libraries each time.
     gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(overhead.on_one_stack_chunk, item.runtest)
 
 
 def pytest_sessionfinish():

@@ -9,13 +9,18 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def python(*arguments, cwd=ROOT, **environment):
-    """Run Python, with the checkout importable unless told otherwise, and return its output."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+def job_environment(**variables):
+    """A job's variables. The checkout is importable, unless they have another PYTHONPATH."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
     environment["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "site")
+    return environment
+
+
+def python(*arguments, cwd=ROOT, **variables):
+    """Run Python, and return its output."""
     command = [sys.executable, *map(str, arguments)]
     options = {"capture_output": True, "text": True, "timeout": 600}
-    done = subprocess.run(command, cwd=cwd, env=environment, **options)
+    done = subprocess.run(command, cwd=cwd, env=job_environment(**variables), **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
 

@@ -9,6 +9,10 @@ import importlib
 import multiprocessing
 
 from tests.gpu import spawned
+from tests.overhead import on_one_stack_chunk
+
+# Each rank would import these at its first backward graph, or its first symbolic size.
+_LOADED_ON_FIRST_USE = "torch._inductor.compile_fx", "networkx", "sympy.tensor.tensor"
 
 
 def serve(pipe, device, modules, has_gpu):
@@ -16,7 +20,7 @@ def serve(pipe, device, modules, has_gpu):
     # A process that has asked for a GPU cannot fork.
     context = multiprocessing.get_context("spawn" if has_gpu else "fork")
     if not has_gpu:
-        _preload(device, modules)
+        on_one_stack_chunk(_preload, device, modules)
     processes = []
     try:
         while True:
@@ -48,7 +52,8 @@ def _run_rank(rank, store_path, pipes, device, has_gpu):
     if has_gpu and device != "cpu":
         spawned.become_cuda_rank(rank)
     gc.enable()
-    importlib.import_module("tests.ranks").serve(rank, store_path, pipes[rank], device)
+    ranks = importlib.import_module("tests.ranks")
+    on_one_stack_chunk(ranks.serve, rank, store_path, pipes[rank], device)
 
 
 def _preload(device, modules):
@@ -58,8 +63,8 @@ def _preload(device, modules):
     import torch
 
     torch.set_num_threads(1)
-    for module in modules:
-        # The module's own tests will report it.
+    for module in (*modules, *_LOADED_ON_FIRST_USE):
+        # The tests that need the module will report it.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     # The first trace loads much of the compiler. After a backward, autograd may refuse a fork.

@@ -17,15 +17,14 @@ from datetime import timedelta
 import psutil
 import pytest
 import torch
-import torch._dynamo
 import torch.distributed as dist
 
-from tests import hostcuda, rank_parent, shared_graphs, world
+from tests import hostcuda, overhead, rank_parent, shared_graphs, world
 
 MOST_RANKS = 4
 SECONDS_A_TEST = 420
-# Tests leave gloo groups behind, whose threads poll. Past this, new ranks take less time.
-MOST_THREADS = 100
+# Tests leave gloo groups behind, each with threads and sockets. Past this, new ranks start.
+MOST_THREADS = 200
 
 
 def collect_seldom():
@@ -37,8 +36,8 @@ def serve(rank, store_path, pipe, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     collect_seldom()
-    # For a line in its debug log, Dynamo flushes the CPU's caches and times each graph's guards.
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    overhead.skip_debug_logs()
+    overhead.share_gloo_device()
     world.DEVICE = torch.device(device)
     dist.init_process_group(
         "gloo" if device == "cpu" else "nccl",

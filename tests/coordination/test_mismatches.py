@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import gc
-import os
 import re
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import zerograph
-from tests.launching import ROOT, free_port
+from tests.launching import free_port, job_environment
 from tests.models import Routed, Stack
 from tests.ranks import on_ranks
 from tests.runtime.test_errors import assert_refused
@@ -308,7 +307,7 @@ zerograph.full_state_dict(model)
     ],
 )
 def test_a_rank_that_dies_is_named_at_once_on_all_others(tmp_path, how, victim, words):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    environment = job_environment(CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-c", DYING, how, str(victim), str(free_port())]
     # This returns when all three have closed their output.
     subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=180)
@@ -337,7 +336,7 @@ finally:
 
 @pytest.mark.processes
 def test_a_stopped_rank_that_hosts_the_store_is_noticed():
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    environment = job_environment(CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-c", FROZEN, str(free_port())]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=90)
     assert "store does not answer. Its host, which is rank 0" in done.stdout, done.stderr

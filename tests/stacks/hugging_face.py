@@ -17,6 +17,7 @@ import transformers
 from torch.distributed.tensor import DTensor
 
 import zerograph
+from tests.overhead import on_one_stack_chunk
 from tests.stacks import jobs
 from tests.standins import trl_head
 
@@ -146,5 +147,5 @@ if __name__ == "__main__":
             elif job == "target":
                 check_a_target_that_bf16_cannot_hold()
             else:
-                check(job, int(stage), bool(captured))
+                on_one_stack_chunk(check, job, int(stage), bool(captured))
         print(f"passed {case}", flush=True)

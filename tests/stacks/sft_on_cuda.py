@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from tests.gpu.spawned import become_cuda_rank
+from tests.overhead import on_one_stack_chunk
 
 COMPILING = re.compile("Compiling the forward of '(.*?)'")
 
@@ -76,4 +77,4 @@ def main(folder, backend):
 if __name__ == "__main__":
     # The host-memory device has to be there before torch is imported.
     become_cuda_rank(os.environ["RANK"])
-    main(Path(sys.argv[-2]), sys.argv[-1])
+    on_one_stack_chunk(main, Path(sys.argv[-2]), sys.argv[-1])

@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 from tests.gpu.spawned import become_cuda_rank
+from tests.overhead import on_one_stack_chunk
 
 KIB, LENGTH = 2**10, 64
 # Each is between the job's leanest plan and what it takes without recomputation.
@@ -141,4 +142,4 @@ if __name__ == "__main__":
     # The host-memory device has to be there before torch is imported.
     become_cuda_rank(os.environ["RANK"])
     folder, *names = (word for word in sys.argv[1:] if not word.startswith("--"))
-    main(Path(folder), names)
+    on_one_stack_chunk(main, Path(folder), names)

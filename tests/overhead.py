@@ -1,0 +1,56 @@
+"""Removes work of Python, torch and gloo on which no test's result depends.
+
+This module must not import torch, which `hostcuda` has to precede.
+"""
+
+import importlib
+
+
+def on_one_stack_chunk(function, *arguments):
+    """Call the function with 1 MiB of Python's frame stack mapped in advance.
+
+    Python maps that stack in chunks of 16 KiB, and unmaps each as soon as it is empty. The
+    compiler's deep recursion does that thousands of times in a trace. This frame is so large that
+    it gets a chunk of twice its size, and all calls inside it fit the other half.
+    """
+    return function(*arguments)
+
+
+on_one_stack_chunk.__code__ = on_one_stack_chunk.__code__.replace(co_stacksize=2**17)
+
+# What these functions return goes only to torch's debug logs, but torch calls them in any case.
+# A release that lacks one of them just takes longer.
+_FOR_DEBUG_LOGS = {
+    # It flushes the CPU's caches and times each graph's guards.
+    "_dynamo.guards.profile_guard_manager": 0.0,
+    "_dynamo.symbolic_convert.get_funcname": None,
+    "_dynamo.utils._get_dynamo_config_for_logging": None,
+    "_dynamo.utils._scrubbed_inductor_config_for_logging": None,
+    "_functorch._aot_autograd.graph_compile._log_joint_graph": None,
+    "_functorch._aot_autograd.graph_compile._log_fw_bw_graphs": (None, None),
+}
+
+
+def skip_debug_logs():
+    for path, result in _FOR_DEBUG_LOGS.items():
+        module, _, name = f"torch.{path}".rpartition(".")
+        setattr(importlib.import_module(module), name, lambda *_, result=result, **__: result)
+
+
+def share_gloo_device():
+    """Let this process's gloo groups share one socket thread, unless they bring their own device.
+
+    Each group would start its own, which wakes 100 times a second for as long as the group lives.
+    """
+    from torch.distributed import ProcessGroupGloo as gloo
+
+    plain_init, device = gloo.__init__, gloo.create_device(interface="lo")
+
+    def init(self, store, rank, size, options=None, *, timeout=None):
+        if options is None:
+            options = gloo._Options()
+            options._devices = [device]
+            options._timeout = timeout or options._timeout
+        plain_init(self, store, rank, size, options)
+
+    gloo.__init__ = init
