@@ -250,16 +250,16 @@ def test_a_clients_objects_come_back_as_data_and_run_no_code(tmp_path, zipped):
     assert not witness.exists()
     assert {key: extra[key] for key in data} == data
     torch.testing.assert_close({key: extra[key] for key in arrays}, arrays)
-    assert torch.equal(save.tensor("model.mix"), model.mix)
+    assert torch.equal(save.tensors["model.mix"].read(), model.mix)
 
 
 @pytest.mark.parametrize("name", ["stage2-round-robin", "stage3-sub-groups"])
-def test_any_slice_is_read_from_the_partitions(name):
+def test_any_box_is_read_from_the_partitions(name):
     save, whole = reading.open_alone(SAMPLES / name), expected_of(name, "saved")["weights"]["mix"]
-    for dim, size in enumerate(whole.shape):
-        for start, end in itertools.combinations_with_replacement(range(size + 1), 2):
-            part = save.tensor("model.mix", dim, (start, end - start))
-            assert torch.equal(part, whole.narrow(dim, start, end - start))
+    ends = (itertools.combinations_with_replacement(range(size + 1), 2) for size in whole.shape)
+    for sides in itertools.islice(itertools.product(*ends), None, None, 43):
+        part = save.tensors["model.mix"].read([range(*side) for side in sides])
+        assert torch.equal(part, whole[tuple(slice(*side) for side in sides)])
 
 
 def test_a_checkpoint_converts_and_exports_in_one_process(tmp_path):

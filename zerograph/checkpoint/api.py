@@ -6,7 +6,6 @@ import functools
 import os
 import random
 import shutil
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,14 +16,8 @@ from torch import nn
 
 from zerograph.capture.lookup import unwrapped, zero_state_of
 from zerograph.checkpoint import codec, folders, model_state, optimizer_state, reading, writing
-from zerograph.checkpoint.codec import require_bounded
-from zerograph.checkpoint.collective import (
-    BackgroundSave,
-    begin,
-    failing_on_all_ranks,
-    in_background,
-)
-from zerograph.checkpoint.stored import Save, misfit
+from zerograph.checkpoint.collective import BackgroundSave, begin, failing_on_all_ranks
+from zerograph.checkpoint.stored import Save
 from zerograph.checkpoint.tensor_files import describe
 from zerograph.coordination.coordinator import Coordinator, raise_on_all_ranks
 from zerograph.coordination.interrupts import interrupts
@@ -32,6 +25,7 @@ from zerograph.errors import CheckpointError, ConfigError, ZerographError, bad_v
 from zerograph.state import ZeroState
 
 _AS_BEFORE = "The path holds what it held before."
+_NOT_LOADED = "Nothing was loaded."
 _HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
 
 
@@ -53,7 +47,6 @@ def save(
 
     Args:
         path: A folder that all ranks share.
-        model: A compiled model.
         optimizer: A plain one or a `zerograph.Optimizer`, or a list such as of Muon and AdamW.
         scheduler: Anything with `state_dict` and `load_state_dict`, or a list of such.
         extra: This rank's numbers, strings, containers, tensors and arrays, for `load` to return.
@@ -65,28 +58,29 @@ def save(
     if type(keep) is not int or keep < 1:
         raise ConfigError(bad_value("keep", keep, "an integer, 1 or more"))
     zero_state = zero_state_of(model, provisional=True)
-    model = unwrapped(model)
-    path = Path(path).expanduser().absolute()
-    communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
-    zero_state.require_consistent()
+    model, path = unwrapped(model), Path(path).expanduser().absolute()
+    rank, coordinator = zero_state.all_ranks.rank, zero_state.all_ranks.coordinator
     begin(zero_state, "zerograph.save", path, optimizer, scheduler, keep, background, frozen)
     state = model.state_dict(keep_vars=True)
     prints = coordinator.all_gather_object(model_state.buffer_prints(state))
     with failing_on_all_ranks(zero_state, _AS_BEFORE):
         is_first = zero_state.coordinator.ranks[0] == coordinator.ranks[0]
-        part = writing.Part(communicator.rank, zero_state.rank, is_first)
+        part = writing.Part(rank, zero_state.rank, is_first)
         model_state.collect(part, state, prints, zero_state, frozen)
-        _add_training(part, zero_state, model, optimizer, _as_one(scheduler), extra)
+        for table, each in optimizer_state.by_table(optimizer).items():
+            zero_state.fold_states()
+            optimizer_state.collect(part, table, each, model)
+        _add_values(part, zero_state.device, _as_one(scheduler), extra)
+        if rank == 0:
+            part.state["export"] = _description_of(model)
         part = part.snapshot() if background else part
-    token = coordinator.all_gather_object(uuid.uuid4().hex if communicator.rank == 0 else None)[0]
-    folder = folders.unfinished(path, token)
     with failing_on_all_ranks(zero_state, _AS_BEFORE):
-        if communicator.rank == 0:
-            folders.begin(path, token)
+        name = folders.begin(path) if rank == 0 else None
+    folder = path / coordinator.all_gather_object(name)[0]
     if not background:
         _write(folder, part, keep, coordinator)
         return None
-    return in_background(zero_state, path, functools.partial(_write, folder, part, keep))
+    return BackgroundSave(zero_state, path, functools.partial(_write, folder, part, keep))
 
 
 def _write(folder: Path, part: writing.Part, keep: int, coordinator: Coordinator) -> None:
@@ -122,7 +116,6 @@ def load(
     Args:
         path: What `save` was given, or one of the saves in it. Or a checkpoint of DeepSpeed's or
             FSDP2's, whose `extra` is all that it has beside the model and the optimizer.
-        model: A compiled model.
         optimizer: An optimizer with the saved one's parameters, in the same groups.
         scheduler: A scheduler of the saved one's class.
         strict: Whether the model and the checkpoint must have the same names.
@@ -131,20 +124,21 @@ def load(
             schedulers, such as `"ema"` or `["net", "optimizers.0"]`.
     """
     zero_state = zero_state_of(model)
-    model = unwrapped(model)
-    path = Path(path).expanduser().absolute()
-    communicator, coordinator = zero_state.all_ranks.communicator, zero_state.all_ranks.coordinator
+    model, path = unwrapped(model), Path(path).expanduser().absolute()
+    rank, coordinator = zero_state.all_ranks.rank, zero_state.all_ranks.coordinator
     arguments = optimizer, scheduler, strict, repr(keys)
     begin(zero_state, "zerograph.load", path, *arguments, uses_values=False)
-    unchanged = "Nothing was loaded."
-    with failing_on_all_ranks(zero_state, unchanged):
-        found = str(reading.locate(path)) if communicator.rank == 0 else None
+    with failing_on_all_ranks(zero_state, _NOT_LOADED):
+        found = str(reading.locate(path)) if rank == 0 else None
     folder = Path(coordinator.all_gather_object(found)[0])
-    with failing_on_all_ranks(zero_state, unchanged):
-        stored = reading.open_save(folder, communicator.rank)
-        stored.choose([keys] if isinstance(keys, str) else keys)
-        stored.verify(communicator.rank, communicator.size)
-    with failing_on_all_ranks(zero_state, unchanged), torch.inference_mode(False), torch.no_grad():
+    with failing_on_all_ranks(zero_state, _NOT_LOADED):
+        stored = reading.open_save(folder, rank, [keys] if isinstance(keys, str) else keys)
+        stored.verify(rank, zero_state.all_ranks.communicator.size)
+    with (
+        failing_on_all_ranks(zero_state, _NOT_LOADED),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         zero_state.reload_states()
         # After a failed step, folding ZenFlow's state would only raise again.
         with contextlib.suppress(Exception):
@@ -156,22 +150,22 @@ def load(
             optimizer_state.OptimizerState(stored, table, each, model, zero_state)
             for table, each in optimizers.items()
         )
-        own = stored.parts[communicator.rank % len(stored.parts)]
-        extra, generators = stored.extra(communicator.rank), stored.decode(own.get("random"))
+        extra, generators = stored.extra(rank), stored.decode(stored.part_of(rank).get("random"))
     for piece in pieces[not strict :]:
         # A rank has only its own experts.
         names = coordinator.all_gather_object(sorted(piece.names))
         if spare := piece.saved_names.difference(*names):
-            raise misfit(stored, f"has '{min(spare)}', which is not here")
+            raise stored.misfit(f"has '{min(spare)}', which is not here")
 
-    _load_scheduler(zero_state, stored, _as_one(scheduler), unchanged)
+    if scheduler is not None:
+        _load_scheduler(zero_state, stored, _as_one(scheduler))
     earlier = zero_state.damage
     zero_state.set_damage(_HALF_LOADED)
     with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
         for piece in pieces:
             piece.apply()
         if random_state and generators is not None:
-            _set_random_state(generators, communicator.device)
+            _set_random_state(generators, zero_state.device)
     # Weights alone do not mend an optimizer that has taken half a step.
     zero_state.set_damage(None if optimizer is not None or earlier == _HALF_LOADED else earlier)
     zero_state.gather_ahead("zerograph.load")
@@ -196,42 +190,31 @@ def _as_one(scheduler: Any) -> Any:
     return Schedulers(scheduler) if isinstance(scheduler, list | tuple) else scheduler
 
 
-def _add_training(
-    part: writing.Part,
-    zero_state: ZeroState,
-    model: nn.Module,
-    optimizer: Any,
-    scheduler: Any,
-    extra: Any,
-) -> None:
-    communicator, keep = zero_state.all_ranks.communicator, part.keep
-    for table, each in optimizer_state.by_table(optimizer).items():
-        zero_state.fold_states()
-        optimizer_state.collect(part, table, each, model)
-    require_bounded(extra, "'extra'")
-    part.state["extra"] = codec.encode(extra, "'extra'", keep)
-    part.state["random"] = codec.encode(_random_state(communicator.device), "random", keep)
+def _add_values(part: writing.Part, device: torch.device, scheduler: Any, extra: Any) -> None:
+    codec.require_bounded(extra, "'extra'")
+    part.state["extra"] = codec.encode(extra, "'extra'", part.keep)
+    part.state["random"] = codec.encode(_random_state(device), "random", part.keep)
     if scheduler is not None:
-        state = codec.encode(scheduler.state_dict(), "The scheduler's state", keep)
+        state = codec.encode(scheduler.state_dict(), "The scheduler's state", part.keep)
         part.state["scheduler"] = {"class": type(scheduler).__name__, "state": state}
-    if communicator.rank == 0:
-        try:
-            part.state["export"] = describe(model)._asdict()
-        except Exception as error:
-            # A model that cannot be exported must still get its checkpoint.
-            part.state["export"] = {"error": f"{type(error).__name__}: {error}"}
 
 
-def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any, unchanged: str) -> None:
-    """Load the scheduler's state, and restore the old one if that fails on any rank."""
-    before = None if scheduler is None else copy.deepcopy(scheduler.state_dict())
+def _description_of(model: nn.Module) -> dict[str, Any]:
     try:
-        with failing_on_all_ranks(zero_state, unchanged):
-            if scheduler is not None:
-                scheduler.load_state_dict(stored.scheduler_state(scheduler))
+        return describe(model)._asdict()
+    except Exception as error:
+        # A model that cannot be exported must still get its checkpoint.
+        return {"error": f"{type(error).__name__}: {error}"}
+
+
+def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any) -> None:
+    """Load the scheduler's state, and restore the old one if that fails on any rank."""
+    before = copy.deepcopy(scheduler.state_dict())
+    try:
+        with failing_on_all_ranks(zero_state, _NOT_LOADED):
+            scheduler.load_state_dict(stored.scheduler_state(scheduler))
     except CheckpointError:
-        if scheduler is not None:
-            scheduler.load_state_dict(before)
+        scheduler.load_state_dict(before)
         raise
 
 

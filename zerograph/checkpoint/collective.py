@@ -28,11 +28,14 @@ class BackgroundSave:
     If it fails and no call raises that, the process exits with status 1.
     """
 
-    def __init__(self, path: Path, write: Callable[[], None]) -> None:
+    def __init__(self, zero_state: ZeroState, path: Path, write: Callable[[Coordinator], None]):
+        """Start the thread, for which the next `begin` waits. It is collective."""
         self._path, self._failure = path, ""
         self._ended, self._reported = threading.Event(), threading.Event()
-        # In a list, so that the thread can let go of the host copy once that is written.
-        threading.Thread(target=self._run, args=([write],), name="zerograph save").start()
+        # The work is in a list, so that the thread can free the host copy once that is written.
+        work = [functools.partial(write, _background_coordinator(zero_state))]
+        threading.Thread(target=self._run, args=(work,), name="zerograph save").start()
+        _latest[zero_state.group_state] = self
 
     def done(self) -> bool:
         """Whether the save has ended on all ranks, with or without an error."""
@@ -50,7 +53,7 @@ class BackgroundSave:
         if not self._reported.is_set():
             self.wait()
 
-    def _run(self, work: list[Callable[[], None]]) -> None:
+    def _run(self, work: list[Any]) -> None:
         try:
             work.pop()()
         except Exception as error:
@@ -60,9 +63,7 @@ class BackgroundSave:
             self._ended.set()
         while self._failure and not self._reported.wait(0.05):
             if not threading.main_thread().is_alive():
-                _logger.error(
-                    "Exiting with status 1, since the last save to %s failed.", self._path
-                )
+                _logger.error(f"Exiting with status 1, since the last save to {self._path} failed.")
                 _fail_at_exit()
                 return
 
@@ -98,30 +99,20 @@ def begin(
 
     Without `uses_values`, the ranks may have edited the model differently, which a load mends.
     """
-    group_state = zero_state.group_state
-    if zero_state.unsharded or group_state.busy:
+    if uses_values:
+        zero_state.require_consistent()
+    if zero_state.unsharded or zero_state.group_state.busy:
         raise UnsupportedError(
             f"{doing} cannot run inside a forward, a backward, GatheredParameters or "
             "unwrap_model_for_generation. Call it outside."
         )
-    plain = [
-        each if isinstance(each, int | str | None) else type(each).__name__ for each in arguments
-    ]
+    plain = [a if isinstance(a, int | str | None) else type(a).__name__ for a in arguments]
     facts = {"The model": f"number {zero_state.communicator.model}", "The path": str(path)}
     facts["The other arguments"] = str(plain)
     zero_state.assert_same_across_ranks(doing, facts, uses_values=uses_values)
-    if (running := _latest.pop(group_state, None)) is not None:
+    if (running := _latest.pop(zero_state.group_state, None)) is not None:
         with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
             running.flush()
-
-
-def in_background(
-    zero_state: ZeroState, path: Path, write: Callable[[Coordinator], None]
-) -> BackgroundSave:
-    """Start a save on a thread, for which the next `begin` waits. It is collective."""
-    write_all = functools.partial(write, _background_coordinator(zero_state))
-    running = _latest[zero_state.group_state] = BackgroundSave(path, write_all)
-    return running
 
 
 def _background_coordinator(zero_state: ZeroState) -> Coordinator:
@@ -130,16 +121,15 @@ def _background_coordinator(zero_state: ZeroState) -> Coordinator:
     Its control channel is a second one, so the threads' messages never cross training's, and a
     save goes on after training has failed.
     """
-    ranks, timeout = zero_state.all_ranks, zero_state.config.timeout
-    if ranks.coordinator.channel is None:
-        return Coordinator(ranks.coordinator.ranks, None)
+    main, timeout = zero_state.all_ranks.coordinator, zero_state.config.timeout
+    if main.channel is None:
+        return Coordinator(main.ranks, None)
     known = _beside.get(zero_state.group_state)
-    is_usable = (
-        known is not None and not known.has_failed and known.ranks == ranks.coordinator.ranks
-    )
-    if not all(ranks.coordinator.all_gather_object(is_usable)) or known is None:
-        channel = ControlChannel(ranks.communicator.group, timeout, follows_script=False)
-        known = _beside[zero_state.group_state] = Coordinator(ranks.coordinator.ranks, channel)
+    is_usable = known is not None and not known.has_failed and known.ranks == main.ranks
+    if not all(main.all_gather_object(is_usable)) or known is None:
+        group = zero_state.all_ranks.communicator.group
+        channel = ControlChannel(group, timeout, follows_script=False)
+        known = _beside[zero_state.group_state] = Coordinator(main.ranks, channel)
     known.name_activity("the save", timeout)
     return known
 

@@ -1,26 +1,18 @@
 """`zerograph.export`, from a model or from a checkpoint."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zerograph.capture.lookup import unwrapped, zero_state_of
-from zerograph.checkpoint import reading
+from zerograph.checkpoint import reading, tensor_files
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
-from zerograph.checkpoint.model_state import key_of, specs_of
-from zerograph.checkpoint.tensor_files import (
-    Description,
-    Kind,
-    Piece,
-    TensorFiles,
-    cut,
-    describe,
-    needs_its_own_method,
-)
+from zerograph.checkpoint.model_state import specs_of
+from zerograph.checkpoint.tensor_files import Description, Write, meta_like, safetensors_writer
 from zerograph.errors import CheckpointError
 from zerograph.sharding.mesh import MeshDim
 from zerograph.state import ZeroState
@@ -33,46 +25,23 @@ def export(
 ) -> None:
     """Write safetensors that `from_pretrained` reads, or a PEFT model's adapter. It is collective.
 
-    The first rank writes, and holds one tensor at a time.
-
-    Args:
-        model: A compiled model.
-        folder: The folder to write.
-        dtype: The dtype of the floating parameters. By default it is the masters'.
+    The first rank writes, and holds one tensor at a time. `dtype` is that of the floating
+    parameters, and by default the masters'.
     """
     zero_state = zero_state_of(model, provisional=True)
     model, folder = unwrapped(model), Path(folder).expanduser()
-    zero_state.require_consistent()
     begin(zero_state, "zerograph.export", folder)
-    coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0
     kinds = whole_kinds(zero_state, model, dtype)
-    pieces: dict[str, list[Piece]] = {}
     with failing_on_all_ranks(zero_state, _KEPT):
-        is_computed = needs_its_own_method(model) and dtype is None
-        if writes and not is_computed:
-            description = describe(model)
-            pieces = description.pieces(kinds)
-            files = TensorFiles(folder, description, _kinds_of(pieces, kinds))
-    if is_computed:
-        with failing_on_all_ranks(zero_state, ""):
-            if writes or zero_state.config.stage > 0:
-                model.save_pretrained(folder)  # type: ignore[operator]
+        is_computed = dtype is None and tensor_files.needs_its_own_method(model)
+        description = None if is_computed else tensor_files.describe(model)
+    if description is not None:
+        writer = safetensors_writer(folder, description, kinds)
+        stream(zero_state, model, description.pieces(kinds), writer, _KEPT)
         return
-    try:
-        failure = stream(
-            zero_state,
-            model,
-            set(coordinator.all_gather_object(list(pieces))[0]),
-            lambda name, whole: _write(files, pieces[name], whole),
-        )
-        with failing_on_all_ranks(zero_state, _KEPT):
-            if failure is not None:
-                raise failure
-            if writes:
-                files.finish()
-    finally:
-        if writes:
-            files.discard()
+    with failing_on_all_ranks(zero_state, ""):
+        if zero_state.all_ranks.rank == 0 or zero_state.config.stage > 0:
+            model.save_pretrained(folder)  # type: ignore[operator]
 
 
 def export_checkpoint(
@@ -82,88 +51,71 @@ def export_checkpoint(
     save = reading.open_alone(path, keys)
     if "error" in (fields := save.parts[0]["export"]):
         raise CheckpointError(f"The model of {save.folder} cannot be exported: {fields['error']}")
-    description, entries = Description(**fields), save.united("model")
-    pieces, stored, kinds = description.pieces(entries), {}, {}
+    description, entries = Description(**fields), save.table("model")
+    pieces, tensors, kinds = description.pieces(entries), {}, {}
     for name in pieces:
-        entry = entries[name]
-        if entry == {"parameter": None}:
+        if (entry := entries[name]) == {"parameter": None}:
             raise CheckpointError(
                 f"{save.folder} was saved without the frozen '{name}'. Load it into its model, and "
                 "call zerograph.export."
             )
-        if key := key_of(entry):
-            stored[name], kinds[name] = (
-                key,
-                _cast(save.kind_of(key), "parameter" in entry and dtype),
-            )
-    written = _kinds_of({name: pieces[name] for name in stored}, kinds)
-    files = TensorFiles(folder, description, written)
-    try:
-        for name, key in stored.items():
-            _write(files, pieces[name], save.tensor(key))
-        files.finish()
-    finally:
-        files.discard()
-    return len(written)
-
-
-def _kinds_of(pieces: Mapping[str, list[Piece]], kinds: Mapping[str, Kind]) -> dict[str, Kind]:
-    return {
-        new: kinds[name] if geometry is None else (tuple(geometry[0]), kinds[name][1])
-        for name, own in pieces.items()
-        for new, geometry in own
-    }
-
-
-def _write(files: TensorFiles, pieces: list[Piece], whole: Tensor) -> None:
-    for name, geometry in pieces:
-        files.write(name, cut(whole, geometry))
+        if stored := save.tensor_of(entry):
+            tensors[name] = stored
+            kinds[name] = meta_like(stored, dtype if "parameter" in entry else None)
+    with safetensors_writer(folder, description, kinds) as write:
+        for name, stored in tensors.items():
+            write(name, stored.read())
+    return sum(len(pieces[name]) for name in tensors)
 
 
 def whole_kinds(
     zero_state: ZeroState, model: nn.Module, dtype: torch.dtype | None
-) -> dict[str, Kind]:
-    """Return the shapes and dtypes of the state dict, with all ranks' experts. It is collective."""
+) -> dict[str, Tensor]:
+    """Return the state dict as meta tensors, with all ranks' experts. It is collective."""
     return {
-        name: _cast((tuple(value.shape), value.dtype), isinstance(value, nn.Parameter) and dtype)
+        name: meta_like(value, dtype if isinstance(value, nn.Parameter) else None)
         for names, value in _entries(zero_state, model)
         for name in names
     }
 
 
 def stream(
-    zero_state: ZeroState, model: nn.Module, wanted: Any, take: Callable[[str, Tensor], None]
-) -> Exception | None:
-    """Gather each wanted tensor for `take` on rank 0, and return what `take` raised, if anything.
-
-    It is collective, so a failure must not end it early.
-    """
+    zero_state: ZeroState,
+    model: nn.Module,
+    names: Iterable[str],
+    writer: contextlib.AbstractContextManager[Write],
+    consequence: str,
+) -> None:
+    """Gather the tensors that the first rank names for its writer. It is collective."""
+    wanted = set(zero_state.all_ranks.coordinator.all_gather_object(list(names))[0])
     specs, failure = specs_of(zero_state), None
-    for names, value in _entries(zero_state, model):
-        if not any(name in wanted for name in names):
-            continue
-        spec = specs.get(id(value))
-        whole = value.detach() if spec is None else zero_state.sharder.whole(value, spec)
-        if len(names) > 1:
-            whole = zero_state.sharder.join(whole, whole.numel(), MeshDim(len(names)), names[0])
-        for name, own in zip(names, whole.reshape(len(names), *value.shape), strict=True):
-            if zero_state.all_ranks.rank == 0 and failure is None and name in wanted:
+    with contextlib.ExitStack() as stack:
+        with failing_on_all_ranks(zero_state, consequence):
+            write = stack.enter_context(writer) if zero_state.all_ranks.rank == 0 else None
+        for own, value in _entries(zero_state, model):
+            if wanted.isdisjoint(own):
+                continue
+            spec = specs.get(id(value))
+            whole = value.detach() if spec is None else zero_state.sharder.whole(value, spec)
+            if len(own) > 1:
+                whole = zero_state.sharder.join(whole, whole.numel(), MeshDim(len(own)), own[0])
+            for name, tensor in zip(own, whole.reshape(len(own), *value.shape), strict=True):
                 try:
-                    take(name, own)
+                    if write is not None and failure is None and name in wanted:
+                        write(name, tensor)
                 except Exception as error:
+                    # The other ranks go on gathering, so this one must too.
                     failure = error
-    return failure
+        with failing_on_all_ranks(zero_state, consequence):
+            if failure is not None:
+                raise failure
+            stack.close()
 
 
 def _entries(zero_state: ZeroState, model: nn.Module) -> Iterator[tuple[list[str], Tensor]]:
     """Yield each tensor with its name, or with the names of all ranks' experts in its place."""
     state = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     everyone = zero_state.coordinator.all_gather_object(tuple(state))
-    for names, value in zip(
-        zip(*dict.fromkeys(everyone), strict=True), state.values(), strict=True
-    ):
+    places = zip(*dict.fromkeys(everyone), strict=True)
+    for names, value in zip(places, state.values(), strict=True):
         yield list(dict.fromkeys(names)), value
-
-
-def _cast(kind: Kind, dtype: Any) -> Kind:
-    return kind[0], dtype if dtype and kind[1].is_floating_point else kind[1]

@@ -4,10 +4,12 @@ So whatever has a number is complete, and the highest is the one to load.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shutil
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +21,10 @@ MANIFEST = "manifest.json"
 
 _SAVE = re.compile(r"save-(\d{6,})")
 _UNFINISHED = ".unfinished-"
+_REMEDIES = {
+    "read": "Check the path, and that every rank sees it.",
+    "write": "Check that it is a writable folder with room.",
+}
 
 
 def saves_in(path: Path) -> list[Path]:
@@ -33,8 +39,8 @@ def is_save(path: Path) -> bool:
     return bool(_SAVE.fullmatch(path.name)) or any(mark.exists() for mark in marks)
 
 
-def begin(path: Path, token: str) -> Path:
-    """Clear away what interrupted saves have left, and make the folder for a new one."""
+def begin(path: Path) -> str:
+    """Clear away what interrupted saves have left, and return the name of a new one's folder."""
     with naming("write", path):
         if (path / MANIFEST).exists():
             raise CheckpointError(f"{path} is one save of a checkpoint. Save to {path.parent}.")
@@ -44,8 +50,8 @@ def begin(path: Path, token: str) -> Path:
             sync(folder.parent)
         for child in path.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(child, ignore_errors=True)
-        unfinished(path, token).mkdir()
-    return unfinished(path, token)
+        (draft := unfinished(path, uuid.uuid4().hex)).mkdir()
+    return draft.name
 
 
 def unfinished(path: Path, token: str) -> Path:
@@ -53,7 +59,7 @@ def unfinished(path: Path, token: str) -> Path:
 
 
 def commit(folder: Path, keep: int) -> None:
-    """Make it the newest save, and only then remove those that are too old."""
+    """Make the folder the newest save, and only then remove those that are too old."""
     path = folder.parent
     with naming("write", path):
         earlier = saves_in(path)
@@ -89,11 +95,8 @@ def naming(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Check that it is a writable folder with room." * (verb == "write")
-        raise CheckpointError(
-            f"Cannot {verb} {error.filename or path}: {error.strerror or error}. "
-            + (remedy or "Check the path, and that every rank sees it.")
-        ) from error
+        cause = f"Cannot {verb} {error.filename or path}: {error.strerror or error}."
+        raise CheckpointError(f"{cause} {_REMEDIES[verb]}") from error
 
 
 # The format's version grows when an older release could not read a save. Older ones stay readable.
@@ -111,10 +114,7 @@ class Seal(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Iterable[bytes]) -> "Seal":
-        seal = cls(0, 0)
-        for block in blocks:
-            seal = seal.followed_by(block)
-        return seal
+        return functools.reduce(cls.followed_by, blocks, cls(0, 0))
 
     @classmethod
     def of_file(cls, path: Path) -> "Seal":

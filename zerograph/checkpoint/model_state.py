@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
 from zerograph.checkpoint import codec
-from zerograph.checkpoint.stored import Save, misfit
+from zerograph.checkpoint.stored import LazyTensor, Save
 from zerograph.checkpoint.writing import Chunk, Part, plain_values
 from zerograph.offload import files
 from zerograph.sharded_param import ShardedParam
-from zerograph.sharding.boxes import slices_of
+from zerograph.sharding.boxes import box_of, slices_of
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import ZeroState, lookup
 from zerograph.unshard.copies import fingerprint
@@ -46,14 +46,15 @@ def add_shard(part: Part, key: str, tensor: Tensor, spec: ParamSpec) -> None:
         ]
 
 
-def read_shard(save: Save, key: str, spec: ParamSpec, rank: int) -> Tensor:
+def read_shard(stored: LazyTensor, spec: ParamSpec, rank: int) -> Tensor:
     """Read this rank's shard, however the tensor was sharded in the save."""
     if spec.model_parallel is None:
-        return save.tensor(key, spec.dim, spec.extent(rank)) if spec.sharded else save.tensor(key)
+        extent = spec.extent(rank) if spec.sharded else None
+        return stored.read(box_of(stored.shape, spec.dim, extent))
     shape = spec.shard_of(torch.empty(spec.shape, device="meta"), rank).shape
-    shard = torch.empty(shape, dtype=save.kind_of(key)[1], device="cpu")
+    shard = torch.empty(shape, dtype=stored.dtype, device="cpu")
     for box, own in spec.boxes(rank):
-        shard[slices_of(own)] = save.box(key, box)
+        shard[slices_of(own)] = stored.read(box)
     return shard
 
 
@@ -81,15 +82,13 @@ def collect(
     for name, value in state.items():
         if (spec := specs.get(id(value))) is not None:
             key = f"model.{first_names.setdefault(id(value), name)}"
-            entries[name] = {"parameter": key if frozen or value.requires_grad else None}
-            if entries[name]["parameter"]:
-                add_shard(part, key, value, spec)
-                if not value.requires_grad:
-                    entries[name]["frozen"] = True
-                if spec.quantized:
-                    entries[name]["quantized"] = spec.quantized
-                if not value.requires_grad and value.dtype != spec.dtype:
-                    entries[name]["widened"] = True
+            if not (frozen or value.requires_grad):
+                entries[name] = {"parameter": None}
+                continue
+            add_shard(part, key, value, spec)
+            marks = {"frozen": not value.requires_grad, "quantized": spec.quantized}
+            marks["widened"] = not value.requires_grad and value.dtype != spec.dtype
+            entries[name] = {"parameter": key} | {k: mark for k, mark in marks.items() if mark}
         elif name in prints[rank]:
             holders = [other for other, own in enumerate(prints) if name in own]
             writer = next(other for other in holders if prints[other][name] == prints[rank][name])
@@ -106,12 +105,11 @@ class Weights:
     """One rank's model state in a save. The constructor checks that it fits the model."""
 
     def __init__(self, save: Save, model: nn.Module, zero_state: ZeroState, strict: bool) -> None:
-        self._save, self._model = save, model
-        self._specs, self._rank = specs_of(zero_state), zero_state.rank
-        own = save.parts[zero_state.all_ranks.rank % len(save.parts)]["model"]
-        entries, state = save.united("model") | own, model.state_dict(keep_vars=True)
+        entries, specs = save.table("model", zero_state.all_ranks.rank), specs_of(zero_state)
+        state = model.state_dict(keep_vars=True)
         self.names, self.saved_names = set(state), set(entries)
-        self._parameters: dict[int, tuple[Tensor, str]] = {}
+        self._model, self._rank = model, zero_state.rank
+        self._parameters: dict[ShardedParam, Any] = {}  # each with its tensor in the save
         self._others: dict[str, Any] = {}
         self._widened: list[ShardedParam] = []
         for name, value in state.items():
@@ -120,47 +118,37 @@ class Weights:
                 continue
             if entry is None or entry == {"parameter": None}:
                 if strict:
-                    raise misfit(save, f"has no '{name}'")
+                    raise save.misfit(f"has no '{name}'")
                 continue
-            key, spec = key_of(entry), self._specs.get(id(value))
+            stored, spec = save.tensor_of(entry), specs.get(id(value))
             forms = entry.get("quantized"), spec and spec.quantized
             if forms[0] != forms[1]:
                 theirs, ours = (form or "plain values" for form in forms)
-                raise misfit(save, f"has '{name}' as {theirs}, and this model as {ours}")
+                raise save.misfit(f"has '{name}' as {theirs}, and this model as {ours}")
             if isinstance(value, Tensor):
-                self._require_fit(name, value, key)
-            if entry.get("widened") and (sharded := lookup(value)) is not None:
+                if stored is None or (isinstance(value, DTensor) and spec is None):
+                    raise save.misfit(f"has another kind of thing as '{name}'")
+                if not _fits(stored, value):
+                    theirs, ours = (f"{tuple(t.shape)} {t.dtype}" for t in (stored, value))
+                    raise save.misfit(f"has '{name}' as {theirs}, and this model as {ours}")
+            if spec is None or (sharded := lookup(value)) is None:
+                self._others[name] = stored.read() if stored else save.decode(entry["value"])
+            elif self._parameters.setdefault(sharded, stored) is not stored:
+                raise save.misfit(f"has a '{name}' of its own, which this model ties to another")
+            elif entry.get("widened"):
                 self._widened.append(sharded)
-            if id(value) not in self._specs:
-                self._others[name] = save.tensor(key) if key else save.decode(entry["value"])
-            elif self._parameters.setdefault(id(value), (value, key))[1] != key:
-                raise misfit(save, f"has a '{name}' of its own, which this model ties to another")
 
     def apply(self) -> None:
         for narrow in self._widened:
             narrow.widen()
-        for parameter, key in self._parameters.values():
-            spec = self._specs[id(parameter)]
-            write_into(parameter, read_shard(self._save, key, spec, self._rank))
-            torch.autograd.graph.increment_version(parameter)
-            if (sharded := lookup(parameter)) is not None:
-                sharded.forget_edits()
+        for sharded, stored in self._parameters.items():
+            write_into(sharded.master, read_shard(stored, sharded.spec, self._rank))
+            torch.autograd.graph.increment_version(sharded.master)
+            sharded.forget_edits()
         if self._others:
             self._model.load_state_dict(self._others, strict=False)
 
-    def _require_fit(self, name: str, value: Tensor, key: str | None) -> None:
-        if key is None or (isinstance(value, DTensor) and id(value) not in self._specs):
-            raise misfit(self._save, f"has another kind of thing as '{name}'")
-        shape, dtype = self._save.kind_of(key)
-        castable = dtype == value.dtype or (dtype.is_floating_point and value.is_floating_point())
-        if shape != tuple(value.shape) or not castable:
-            ours = f"{tuple(value.shape)} {value.dtype}"
-            raise misfit(self._save, f"has '{name}' as {shape} {dtype}, and this model as {ours}")
 
-
-def key_of(entry: Mapping[str, Any]) -> Any:
-    """Return the key of the tensor that a save has for a name, or `None` if it has no tensor."""
-    if "parameter" in entry:
-        return entry["parameter"]
-    value = entry["value"]
-    return value.get("tensor") if isinstance(value, dict) else None
+def _fits(stored: LazyTensor, value: Tensor) -> bool:
+    are_floats = stored.dtype.is_floating_point and value.is_floating_point()
+    return stored.shape == value.shape and (are_floats or stored.dtype == value.dtype)

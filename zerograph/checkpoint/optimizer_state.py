@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from zerograph import _torch
 from zerograph.checkpoint import codec
 from zerograph.checkpoint.model_state import add_shard, read_shard, write_into
-from zerograph.checkpoint.stored import Save, misfit
+from zerograph.checkpoint.stored import LazyTensor, Save
 from zerograph.checkpoint.writing import Part
 from zerograph.errors import CheckpointError
 from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
@@ -95,7 +95,7 @@ class OptimizerState:
         self._update = update_of(inner)
         saved = save.parts[0].get(table)
         if saved is None and "optimizer" in save.parts[0]:
-            raise misfit(save, "has fewer optimizers than were given")
+            raise save.misfit("has fewer optimizers than were given")
         if saved is None:
             raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
         self._settings = save.decode(saved["settings"])
@@ -103,9 +103,8 @@ class OptimizerState:
         ours = (family_of(inner), len(inner.param_groups))
         if theirs != ours:
             how = "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
-            raise misfit(save, how)
-        entries = save.united(f"{table}_state")
-        entries |= save.parts[zero_state.all_ranks.rank % len(save.parts)][f"{table}_state"]
+            raise save.misfit(how)
+        entries = save.table(f"{table}_state", zero_state.all_ranks.rank)
         members = list(named_params_of(inner, model))
         self.names, self.saved_names = {member.name for member in members}, set(entries)
         left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
@@ -117,9 +116,7 @@ class OptimizerState:
         self._wanted: dict[ZeroState, list[offloaded_state.Wanted]] = defaultdict(list)
         for member in members:
             if (entry := entries.get(member.name, {})).get("group") != member.group:
-                raise misfit(
-                    save, f"has no '{member.name}' in the optimizer's group {member.group}"
-                )
+                raise save.misfit(f"has no '{member.name}' in the optimizer's group {member.group}")
             dropped = left_out if is_from_zenflow else ()
             self._prepare(member, {k: v for k, v in entry["state"].items() if k not in dropped})
         for owner, wanted in self._wanted.items():
@@ -157,20 +154,21 @@ class OptimizerState:
         state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
         self._states[parameter] = state
         for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
-            (shape, dtype), spec = self._save.kind_of(key), specs.get(name, member.spec)
+            stored, spec = self._save.tensors[key], specs.get(name, member.spec)
+            shape, dtype = stored.shape, stored.dtype
             is_unpicked = name in zenflow_columns.UNPICKED
             expected = spec and (spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape)
             if member.sharded is None or spec is None or shape != expected:
-                raise misfit(self._save, f"has '{key}' in the shape {shape}")
+                raise self._save.misfit(f"has '{key}' in the shape {shape}")
             zero_state, there = member.sharded.zero_state, self._inner.state.get(parameter, {})
-            read = functools.partial(read_shard, self._save, key, spec, self._rank)
+            read = functools.partial(read_shard, stored, spec, self._rank)
             if is_unpicked:
                 picked = state["picked"]
                 state[name] = self._allocate_unpicked(zero_state, spec, name, dtype, picked)
-                read = functools.partial(self._read_unpicked, key, spec, picked)
+                read = functools.partial(self._read_unpicked, stored, spec, picked)
             elif name in specs:
                 if dtype.is_floating_point != spec.master_dtype.is_floating_point:
-                    raise misfit(self._save, f"has '{key}' in {dtype}")
+                    raise self._save.misfit(f"has '{key}' in {dtype}")
                 state[name] = zeros(parameter, spec)
             elif is_elementwise(name, there.get(name), parameter):
                 state[name] = there[name]
@@ -196,14 +194,14 @@ class OptimizerState:
         local = torch.empty(shape, dtype=dtype, device=device)
         return zenflow_columns.wrap_unpicked(zero_state, spec, local)
 
-    def _read_unpicked(self, key: str, spec: ParamSpec, picked: Tensor) -> Tensor:
+    def _read_unpicked(self, stored: LazyTensor, spec: ParamSpec, picked: Tensor) -> Tensor:
         """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""
-        save, own = self._save, zenflow_columns.OwnColumns(spec, self._rank)
-        if save.kind_of(key)[0] == spec.shape:
-            return read_shard(save, key, spec, self._rank).flatten(1)[:, ~own.of(picked)]
+        own = zenflow_columns.OwnColumns(spec, self._rank)
+        if stored.shape == spec.shape:
+            return read_shard(stored, spec, self._rank).flatten(1)[:, ~own.of(picked)]
         if spec.dim:
-            return own.unpicked_in(save.tensor(key), picked)
-        return read_shard(save, key, spec, self._rank)
+            return own.unpicked_in(stored.read(), picked)
+        return read_shard(stored, spec, self._rank)
 
 
 def _state_specs(

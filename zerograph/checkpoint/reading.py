@@ -7,8 +7,7 @@ from pathlib import Path
 from zerograph.checkpoint import folders
 from zerograph.checkpoint.foreign.dcp_save import DcpSave
 from zerograph.checkpoint.foreign.deepspeed_save import LATEST, DeepSpeedSave
-from zerograph.checkpoint.own_save import OwnSave
-from zerograph.checkpoint.stored import Save
+from zerograph.checkpoint.stored import OwnSave, Save
 from zerograph.errors import CheckpointError
 
 
@@ -36,17 +35,18 @@ def locate(path: Path) -> Path:
     return found
 
 
-def open_save(folder: Path, rank: int = 0) -> Save:
-    """Open what `locate` has found."""
-    if folders.is_save(folder):
-        return OwnSave(folder)
-    return DeepSpeedSave(folder, rank) if DeepSpeedSave.is_in(folder) else DcpSave(folder)
+def open_save(folder: Path, rank: int = 0, keys: Sequence[str] = ()) -> Save:
+    """Open what `locate` has found. `keys` choose among the entries of an FSDP2 checkpoint."""
+    if not (folders.is_save(folder) or DeepSpeedSave.is_in(folder)):
+        return DcpSave(folder, keys)
+    if keys:
+        raise CheckpointError(f"{folder} has one model. Load it without 'keys'.")
+    return OwnSave(folder) if folders.is_save(folder) else DeepSpeedSave(folder, rank)
 
 
 def open_alone(path: Path, keys: Sequence[str] = ()) -> Save:
     """Open and check a checkpoint in one process, with the names that it was saved under."""
-    save = open_save(locate(path))
-    save.choose(keys)
+    save = open_save(locate(path), keys=keys)
     save.verify()
     save.fit()
     return save

@@ -3,11 +3,11 @@
 The writer of safetensors would take all tensors at once.
 """
 
+import contextlib
 import json
-import math
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from zerograph.capture.adapter import Adapter
 from zerograph.checkpoint import codec, folders
 from zerograph.errors import CheckpointError, UnsupportedError
+from zerograph.optim.update import in_slices
 from zerograph.quantized.modules import named_codecs
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's shape, strides and offset
 Piece = tuple[str, Geometry | None]  # a tensor in the files, as all of the model's or a view of it
+Write = Callable[[str, Tensor], None]  # takes a whole tensor with its name in the state dict
 
 
 class Description(NamedTuple):
@@ -41,7 +43,7 @@ class Description(NamedTuple):
         return {n: converted.get(n, [(n, None)]) for n in state_names if n not in left_out}
 
 
-def cut(whole: Tensor, geometry: Geometry | None) -> Tensor:
+def _cut(whole: Tensor, geometry: Geometry | None) -> Tensor:
     if geometry is None:
         return whole
     shape, strides, offset = geometry
@@ -69,8 +71,6 @@ def describe(model: nn.Module) -> Description:
     return description or Description("model", {}, None, [])
 
 
-Kind = tuple[tuple[int, ...], torch.dtype]
-
 _LARGEST_FILE = 5 * 10**9
 _DTYPES = {
     torch.bool: "BOOL",
@@ -84,104 +84,108 @@ _DTYPES = {
 }
 
 
-def split_into_files(stem: str, kinds: Mapping[str, Kind], largest: float) -> dict[str, list[str]]:
-    """Map each file's stem, numbered as transformers does, to the names of its tensors."""
-    batches: list[list[str]] = [[]]
-    filled = 0
-    for name, (shape, dtype) in kinds.items():
-        nbytes = math.prod(shape) * dtype.itemsize
-        if batches[-1] and filled + nbytes > largest:
-            batches.append([])
-            filled = 0
-        batches[-1].append(name)
-        filled += nbytes
-    if len(batches) == 1:
-        return {stem: batches[0]}
-    return {f"{stem}-{n:05}-of-{len(batches):05}": names for n, names in enumerate(batches, 1)}
+def meta_like(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a meta tensor of this shape, which has the given dtype if its own is floating."""
+    dtype = dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype
+    return torch.empty(tensor.shape, dtype=dtype, device="meta")
 
 
-class TensorFiles:
-    """Writes an export. Nothing in the folder is replaced before all of it is written."""
+def split_into_files(
+    file_name: str, kinds: Mapping[str, Tensor], largest: float
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Return files with their tensors' names, numbered as transformers does, and their index."""
+    batches = list(in_slices(kinds, lambda name: kinds[name].nbytes, largest))
+    if len(batches) < 2:
+        return {file_name: list(kinds)}, {}
+    stem, _, suffix = file_name.rpartition(".")
+    files = {f"{stem}-{n:05}-of-{len(batches):05}.{suffix}": b for n, b in enumerate(batches, 1)}
+    index = {
+        "metadata": {"total_size": sum(kind.nbytes for kind in kinds.values())},
+        "weight_map": {name: file for file, names in files.items() for name in names},
+    }
+    return files, {f"{file_name}.index.json": json.dumps(index, indent=2) + "\n"}
 
-    def __init__(
-        self,
-        folder: Path,
-        description: Description,
-        kinds: Mapping[str, Kind],
-        largest_file: float | None = None,
-    ) -> None:
-        self._folder, self._description, self._kinds = folder, description, kinds
-        self._draft = folders.unfinished(folder, "export")
-        self._places: dict[str, tuple[str, int]] = {}
-        for name, (_, dtype) in kinds.items():
-            if dtype not in _DTYPES:
-                raise CheckpointError(f"safetensors has no {dtype} for '{name}'. Use a checkpoint.")
+
+@contextlib.contextmanager
+def safetensors_writer(
+    folder: Path, description: Description, kinds: Mapping[str, Tensor], largest: float = 0
+) -> Iterator[Write]:
+    """Yield the function that takes each tensor of an export, for which `kinds` has a meta tensor.
+
+    Nothing in the folder is replaced before the block has ended without an error.
+    """
+    pieces, draft = description.pieces(kinds), folders.unfinished(folder, "export")
+    stored = {new: _cut(kinds[name], view) for name in pieces for new, view in pieces[name]}
+    for name, kind in stored.items():
+        if kind.dtype not in _DTYPES:
+            raise CheckpointError(
+                f"safetensors has no {kind.dtype} for '{name}'. Use a checkpoint."
+            )
+    file_name = f"{description.stem}.safetensors"
+    files, index = split_into_files(file_name, stored, largest or _LARGEST_FILE)
+    places: dict[str, tuple[Path, int]] = {}
+
+    def write(name: str, whole: Tensor) -> None:
+        for new, geometry in pieces[name]:
+            values = _cut(whole, geometry).to("cpu", stored[new].dtype).contiguous()
+            path, offset = places[new]
+            with folders.naming("write", folder), path.open("r+b") as file:
+                file.seek(offset)
+                file.write(values.view(-1).view(torch.uint8).numpy().data)
+
+    try:
         with folders.naming("write", folder):
-            shutil.rmtree(self._draft, ignore_errors=True)
-            self._draft.mkdir(parents=True)
-            largest = largest_file or _LARGEST_FILE
-            for stem, names in split_into_files(description.stem, kinds, largest).items():
-                self._begin(f"{stem}.safetensors", names)
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            for file, names in files.items():
+                places |= _write_header(draft / file, {name: stored[name] for name in names})
+        yield write
+        with folders.naming("write", folder):
+            for name, text in (_small_files(folder, description, stored) | index).items():
+                (draft / Path(name).name).write_text(text)
+            _replace_export(draft, description.stem)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
-    def write(self, name: str, tensor: Tensor) -> None:
-        file_name, offset = self._places[name]
-        data = tensor.to("cpu", self._kinds[name][1]).contiguous().view(-1).view(torch.uint8)
-        with folders.naming("write", self._folder), (self._draft / file_name).open("r+b") as file:
-            file.seek(offset)
-            file.write(data.numpy().data)
 
-    def finish(self) -> None:
-        """Write the small files, and replace an earlier export with this one."""
-        stem, texts = self._description.stem, dict(self._description.files)
-        weight_map = {name: file_name for name, (file_name, _) in self._places.items()}
-        if len(set(weight_map.values())) > 1:
-            total = {"total_size": sum(map(self._nbytes, self._kinds))}
-            index = {"metadata": total, "weight_map": weight_map}
-            texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2) + "\n"
-        if (self._folder / "README.md").exists():
-            texts.pop("README.md", None)
-        if "config.json" in texts and stem == "model":
-            config = json.loads(texts["config.json"]) | {"dtype": codec.name_of(self._main_dtype())}
-            texts["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
-        with folders.naming("write", self._folder):
-            for name, text in texts.items():
-                (self._draft / Path(name).name).write_text(text)
-            written = {path.name: path for path in self._draft.iterdir()}
-            for path in written.values():
-                folders.sync(path)
-            for name, path in written.items():
-                path.replace(self._folder / name)
-            ours = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-            for path in self._folder.iterdir():
-                if ours.fullmatch(path.name) and path.name not in written:
-                    path.unlink()
-            self._draft.rmdir()
-            folders.sync(self._folder)
+def _write_header(path: Path, kinds: Mapping[str, Tensor]) -> dict[str, tuple[Path, int]]:
+    """Begin a file of safetensors, and return where each tensor's bytes go."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    # With the widest dtype first, each tensor is aligned.
+    for name, kind in sorted(kinds.items(), key=lambda pair: -pair[1].itemsize):
+        offsets = [end, end := end + kind.nbytes]
+        header[name] = {"dtype": _DTYPES[kind.dtype], "shape": kind.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {name: (path, 8 + len(text) + header[name]["data_offsets"][0]) for name in kinds}
 
-    def discard(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
 
-    def _begin(self, file_name: str, names: list[str]) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        starts, end = {}, 0
-        # With the widest first, each tensor is aligned.
-        for name in sorted(names, key=lambda name: -self._kinds[name][1].itemsize):
-            (shape, dtype), starts[name], end = self._kinds[name], end, end + self._nbytes(name)
-            header[name] = {
-                "dtype": _DTYPES[dtype],
-                "shape": shape,
-                "data_offsets": [starts[name], end],
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        (self._draft / file_name).write_bytes(len(text).to_bytes(8, "little") + text)
-        self._places |= {name: (file_name, 8 + len(text) + start) for name, start in starts.items()}
+def _small_files(
+    folder: Path, description: Description, kinds: dict[str, Tensor]
+) -> dict[str, str]:
+    texts = dict(description.files)
+    if (folder / "README.md").exists():
+        texts.pop("README.md", None)
+    if "config.json" in texts and description.stem == "model":
+        # Loading in the widest dtype among the matrices rounds none of them.
+        dtypes = {t.dtype for t in kinds.values() if t.is_floating_point() and t.dim() > 1}
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        config = json.loads(texts["config.json"]) | {"dtype": codec.name_of(widest)}
+        texts["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
+    return texts
 
-    def _nbytes(self, name: str) -> int:
-        shape, dtype = self._kinds[name]
-        return math.prod(shape) * dtype.itemsize
 
-    def _main_dtype(self) -> torch.dtype:
-        """Return the widest dtype among the matrices, so that loading in it rounds none."""
-        dtypes = {d for shape, d in self._kinds.values() if d.is_floating_point and len(shape) > 1}
-        return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+def _replace_export(draft: Path, stem: str) -> None:
+    """Move the draft's files up into its parent, and remove an earlier export's tensors there."""
+    folder, written = draft.parent, [path.name for path in draft.iterdir()]
+    for name in written:
+        folders.sync(draft / name)
+    for name in written:
+        (draft / name).replace(folder / name)
+    ours = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    for path in folder.iterdir():
+        if ours.fullmatch(path.name) and path.name not in written:
+            path.unlink()
+    folders.sync(folder)

@@ -40,17 +40,11 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Part:
-    """The tensors and plain data that one rank writes.
+    """The tensors and plain data that one rank writes."""
 
-    Attributes:
-        rank: The writer's position among all ranks of the model.
-        data_parallel_rank: Its position in its data-parallel group.
-        is_in_first_group: Whether that group writes what tensor parallelism replicates.
-    """
-
-    rank: int
+    rank: int  # among all ranks of the model
     data_parallel_rank: int
-    is_in_first_group: bool
+    is_in_first_group: bool  # whether its group writes what tensor parallelism replicates
     tensors: dict[str, list[Chunk]] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
 

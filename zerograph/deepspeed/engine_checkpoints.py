@@ -1,8 +1,9 @@
 """The engine's checkpoint methods: DeepSpeed's folders and counters around `zerograph.save`."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,10 @@ import torch
 import zerograph
 from zerograph.capture.lookup import zero_state_of
 from zerograph.checkpoint import codec, export, folders
-from zerograph.checkpoint.codec import require_bounded
 from zerograph.checkpoint.collective import begin, failing_on_all_ranks
 from zerograph.checkpoint.foreign.deepspeed_save import COUNTERS, LATEST
 from zerograph.checkpoint.reading import contents, holds_checkpoint
+from zerograph.checkpoint.tensor_files import Write
 from zerograph.errors import CheckpointError, UnsupportedError
 from zerograph.offload import files
 
@@ -40,7 +41,7 @@ def save_checkpoint(
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
     begin(zero_state_of(self), "save_checkpoint", path)
     with failing_on_all_ranks(zero_state_of(self), "Nothing was saved."):
-        require_bounded(client_state, "'client_state'")
+        codec.require_bounded(client_state, "'client_state'")
         extra = {"engine": counters, "client_state": dict(codec.simplified(client_state or {}))}
     zerograph.save(path, self.module, self.optimizer, self.lr_scheduler, extra, frozen=frozen)
     with failing_on_all_ranks(zero_state_of(self), f"The checkpoint itself is whole, at {path}."):
@@ -129,32 +130,25 @@ def save_16bit_model(
 ) -> bool:
     """Write the whole state dict in the compute dtype, for `torch.load`. It is collective."""
     zero_state, path = zero_state_of(self), Path(save_dir, save_filename)
-    zero_state.require_consistent()
     begin(zero_state, "save_16bit_model", path)
-    coordinator, writes = zero_state.all_ranks.coordinator, zero_state.all_ranks.rank == 0
     kinds = export.whole_kinds(zero_state, self.module, zero_state.config.compute_dtype)
     if exclude_frozen_parameters:
         named = self.module.named_parameters(remove_duplicate=False)
         frozen = [name for name, parameter in named if not parameter.requires_grad]
-        for name in set().union(*coordinator.all_gather_object(frozen)):
+        for name in set().union(*zero_state.all_ranks.coordinator.all_gather_object(frozen)):
             kinds.pop(name, None)
     kept = f"An earlier {path} is kept."
-    with failing_on_all_ranks(zero_state, kept):
-        if writes:
-            # torch.save takes all tensors at once, so they wait in a file.
-            (folder := files.Folder(path.parent)).prepare()
-            state = dict(zip(kinds, folder.reserve(list(kinds.values())), strict=True))
-    failure = export.stream(
-        zero_state,
-        self.module,
-        kinds,
-        lambda name, t: files.store(state[name].view(-1), t.reshape(-1)),
-    )
-    with failing_on_all_ranks(zero_state, kept):
-        if failure is not None:
-            raise failure
-        if writes:
-            torch.save(state, draft := folders.unfinished(path.parent, path.name))
-            folders.sync(draft)
-            draft.replace(path)
+    export.stream(zero_state, self.module, kinds, _pickle_writer(path, kinds), kept)
     return True
+
+
+@contextlib.contextmanager
+def _pickle_writer(path: Path, kinds: Mapping[str, torch.Tensor]) -> Iterator[Write]:
+    """`torch.save` takes all tensors at once, so they wait in a temporary file."""
+    (folder := files.Folder(path.parent)).prepare()
+    buffers = folder.reserve([(kind.shape, kind.dtype) for kind in kinds.values()])
+    state = dict(zip(kinds, buffers, strict=True))
+    yield lambda name, whole: files.store(state[name].view(-1), whole.reshape(-1))
+    torch.save(state, draft := folders.unfinished(path.parent, path.name))
+    folders.sync(draft)
+    draft.replace(path)

@@ -3,9 +3,7 @@
 The functions read the engine's checkpoints and DeepSpeed's own alike.
 """
 
-import dataclasses
 import functools
-import json
 import math
 import os
 import re
@@ -16,10 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from zerograph.checkpoint import folders, reading
-from zerograph.checkpoint.model_state import key_of
-from zerograph.checkpoint.stored import Save
-from zerograph.checkpoint.tensor_files import Description, TensorFiles, split_into_files
+from zerograph.checkpoint import folders, reading, tensor_files
+from zerograph.checkpoint.stored import LazyTensor
 from zerograph.deepspeed.engine_checkpoints import is_engine_extra
 from zerograph.errors import ConfigError, bad_value
 from zerograph.quantities import parse_bytes
@@ -33,24 +29,16 @@ _WEIGHT_FILES = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class LazyWeight:
-    """A tensor of a checkpoint, which `contiguous` reads."""
+    """A tensor of a checkpoint, which `contiguous` reads and widens."""
 
-    save: Save
-    key: str
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.save.kind_of(self.key)[0])
-
-    @property
-    def dtype(self) -> torch.dtype:
-        stored = self.save.kind_of(self.key)[1]
-        return torch.float32 if stored.is_floating_point and stored.itemsize < 4 else stored
+    def __init__(self, stored: LazyTensor) -> None:
+        is_narrow = stored.dtype.is_floating_point and stored.dtype.itemsize < 4
+        self.dtype = torch.float32 if is_narrow else stored.dtype
+        self.shape, self._stored = torch.Size(stored.shape), stored
 
     def contiguous(self) -> Tensor:
-        return self.save.tensor(self.key).to(self.dtype).contiguous()
+        return self._stored.read().to(self.dtype).contiguous()
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
@@ -61,21 +49,18 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Any]:
     """Return the whole state dict on the host, with 16-bit tensors widened to fp32.
 
-    Args:
-        checkpoint_dir: What `save_checkpoint` was given.
-        tag: The checkpoint's tag. By default it is read from `latest`.
-        exclude_frozen_parameters: Whether to leave out those that did not train.
-        lazy_mode: Whether each tensor stays in the files until its `contiguous()` is called.
+    `tag` is by default read from `latest`. With `lazy_mode`, each tensor stays in the files until
+    its `contiguous()` is called.
     """
     save = reading.open_alone(Path(checkpoint_dir, "" if tag is None else str(tag)).expanduser())
     # Tied names get one tensor.
-    read = functools.cache(LazyWeight.contiguous)
+    weight_of, read = functools.cache(LazyWeight), functools.cache(LazyWeight.contiguous)
     state = {}
-    for name, entry in save.united("model").items():
+    for name, entry in save.table("model").items():
         if entry.get("frozen") and exclude_frozen_parameters:
             continue
-        if key := key_of(entry):
-            state[name] = LazyWeight(save, key) if lazy_mode else read(LazyWeight(save, key))
+        if stored := save.tensor_of(entry):
+            state[name] = weight_of(stored) if lazy_mode else read(weight_of(stored))
         elif "value" in entry:
             state[name] = save.decode(entry["value"])
     return state
@@ -97,21 +82,25 @@ def convert_zero_checkpoint_to_fp32_state_dict(
         checkpoint_dir, tag, exclude_frozen_parameters, lazy_mode=True
     )
     weights = {name: value for name, value in state.items() if isinstance(value, LazyWeight)}
-    kinds = {name: (tuple(weight.shape), weight.dtype) for name, weight in weights.items()}
+    kinds = {name: tensor_files.meta_like(weight) for name, weight in weights.items()}
     folder = Path(output_dir).expanduser()
+    file_name = "model.safetensors" if safe_serialization else "pytorch_model.bin"
+    files, index = tensor_files.split_into_files(file_name, kinds, largest)
     if safe_serialization:
-        files = TensorFiles(folder, Description("model", {}, None, []), kinds, largest)
-        try:
+        description = tensor_files.Description("model", {}, None, [])
+        with tensor_files.safetensors_writer(folder, description, kinds, largest) as write:
             for name, weight in weights.items():
-                files.write(name, weight.contiguous())
-            files.finish()
-        finally:
-            files.discard()
-        written = {path.name for path in folder.glob("*.safetensors*")}
+                write(name, weight.contiguous())
     else:
-        written = _write_pickles(folder, weights, split_into_files("pytorch_model", kinds, largest))
+        with folders.naming("write", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for file, names in files.items():
+                read = functools.cache(LazyWeight.contiguous)
+                torch.save({name: read(weights[name]) for name in names}, folder / file)
+            for file, text in index.items():
+                (folder / file).write_text(text)
     for path in folder.iterdir():
-        if _WEIGHT_FILES.fullmatch(path.name) and path.name not in written:
+        if _WEIGHT_FILES.fullmatch(path.name) and path.name not in {*files, *index}:
             path.unlink()
 
 
@@ -140,27 +129,6 @@ def get_model_state_file(checkpoint_dir: Folder, zero_stage: int) -> str:
     save.fit()
     extra = save.extra(0)
     return _stand_in(extra["engine"] | extra["client_state"] if is_engine_extra(extra) else extra)
-
-
-def _write_pickles(
-    folder: Path, weights: dict[str, LazyWeight], shards: dict[str, list[str]]
-) -> set[str]:
-    """Write one shard at a time, and return the files' names."""
-    weight_map = {name: f"{stem}.bin" for stem, names in shards.items() for name in names}
-    written = {f"{stem}.bin" for stem in shards}
-    with folders.naming("write", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for stem, names in shards.items():
-            read = functools.cache(LazyWeight.contiguous)
-            torch.save({name: read(weights[name]) for name in names}, folder / f"{stem}.bin")
-        if len(shards) > 1:
-            total = sum(weight.shape.numel() * weight.dtype.itemsize for weight in weights.values())
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-            (path := folder / "pytorch_model.bin.index.json").write_text(
-                json.dumps(index, indent=2)
-            )
-            written.add(path.name)
-    return written
 
 
 @functools.cache

@@ -6,24 +6,23 @@ the script, so the model, the optimizer and the scheduler are recognized by thei
 Where several entries fit equally well, the caller chooses by their keys.
 """
 
-import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import unpickling
 from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
-from zerograph.checkpoint.foreign.unpickling import FileTensor, LazyTensor
+from zerograph.checkpoint.foreign.unpickling import FileTensor
 from zerograph.checkpoint.optimizer_state import NamedParam
+from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
-from zerograph.sharding.boxes import Box, Extent, assemble, box_of, overlap
+from zerograph.sharding.boxes import Box, assemble, box_of, overlap
 
 _METADATA = ".metadata"
 # What accelerate and the Trainer write: a folder each, or with FULL_STATE_DICT a file each.
@@ -40,22 +39,22 @@ KeyPath = tuple[str, ...]  # the keys and indices that lead to an entry
 
 class _Place(NamedTuple):
     path: Path
-    start: int
-    length: int
+    start: int = 0
+    length: int | None = None
 
 
-@dataclasses.dataclass
 class _Chunked(LazyTensor):
     """A tensor that is stored as boxes, each by the rank that held it."""
 
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    chunks: dict[_Place, Box]
-
-    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        chunks = ((box, functools.partial(self._read, at)) for at, box in self.chunks.items())
-        return assemble(box_of(self.shape, dim, extent), self.dtype, chunks)
+    def __init__(self, name: str, entry: Tree, places: dict[Any, _Place]) -> None:
+        properties = entry["properties"].state
+        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        super().__init__(entry["size"], dtype, self._assemble)
+        self.name, self.chunks = name, {}
+        for chunk in (record.state for record in entry["chunks"]):
+            sides = zip(chunk["offsets"], chunk["sizes"], strict=True)
+            if all(box := [range(start, start + size) for start, size in sides]):
+                self.chunks[places[name, tuple(chunk["offsets"])]] = box
 
     def open_chunk(self, place: _Place) -> FileTensor:
         chunk, shape = unpickling.load_torch(*place), tuple(map(len, self.chunks[place]))
@@ -77,6 +76,10 @@ class _Chunked(LazyTensor):
                     return False
         return sum(math.prod(map(len, box)) for box in boxes) == self.numel()
 
+    def _assemble(self, box: Box) -> Tensor:
+        chunks = ((own, functools.partial(self._read, at)) for at, own in self.chunks.items())
+        return assemble(box, self.dtype, chunks)
+
     def _read(self, place: _Place, part: tuple[slice, ...]) -> Tensor:
         return self.open_chunk(place).read_part(part)
 
@@ -89,13 +92,12 @@ class DcpSave(ForeignSave):
         marks = _METADATA, _MODEL_FOLDER, _MODEL_FILE
         return any((folder / name).exists() for name in marks) or any(folder.glob("*.distcp"))
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keys: Sequence[str]) -> None:
         super().__init__(folder)
         self._chunked: list[_Chunked] = []
-        self._values: list[_Place] = []
-        self._whole_files: list[Path] = []
+        self._others: list[_Place] = []  # the other values, and whole files
         self._model_node: Tree | None = None
-        self._keys: Sequence[str] = ()
+        self._keys = keys
         with parsing(folder):
             self._tree = self._read_tree()
             nodes = dict(_nodes(self._tree))
@@ -106,8 +108,6 @@ class DcpSave(ForeignSave):
             if (scaler := self._read_file("scaler.pt")) and "scale" in scaler:
                 scale = {"value": scaler["scale"], "clean_steps": scaler["_growth_tracker"]}
                 self.wrapper_state["loss_scale"] = scale | {"hysteresis": 1}
-
-    def choose(self, keys: Sequence[str]) -> None:
         paths = [*self._models, *self._optimizers, *self._schedulers]
         for key in keys:
             if not any(_is_under(path, key) for path in paths):
@@ -115,7 +115,6 @@ class DcpSave(ForeignSave):
                     f"{self.folder} has no model, optimizer or scheduler under '{key}'. "
                     f"Choose among {_listed(paths)}."
                 )
-        self._keys = keys
 
     def verify(self, position: int = 0, among: int = 1) -> None:
         for tensor in self._chunked[position::among]:
@@ -124,10 +123,8 @@ class DcpSave(ForeignSave):
             for place in tensor.chunks:
                 unpickling.verify_torch(*place)
                 tensor.open_chunk(place)
-        for place in self._values[position::among]:
+        for place in self._others[position::among]:
             unpickling.verify_torch(*place)
-        for path in self._whole_files[position::among]:
-            unpickling.verify_torch(path)
 
     def contents(self) -> set[str]:
         held = {"optimizer": self._optimizers, "scheduler": self._schedulers}
@@ -138,11 +135,9 @@ class DcpSave(ForeignSave):
         names = set(map(unwrapped_name, state))
         if not self._models:
             raise CheckpointError(f"{self.folder} has no model. Give the folder that has it.")
-        models = self._chosen(self._models)
         # A copy, such as an average, may lack the buffers and the frozen weights.
         trained = {n: v for n, v in state.items() if getattr(v, "requires_grad", False)} or state
-        paths = _best({path: _model_likeness(node, trained) for path, node in models.items()})
-        node = models[self._only("models", _conventional(paths))]
+        node = self._choose("models", self._models, lambda _, node: _model_likeness(node, trained))
 
         def is_weight(name: str) -> bool:
             if node is not self._tree or unwrapped_name(name) in names:
@@ -170,35 +165,33 @@ class DcpSave(ForeignSave):
     def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
         if not self._optimizers:
             return None
-        found = {path: _unflattened(node) for path, node in self._chosen(self._optimizers).items()}
+        found = {path: _unflattened(node) for path, node in self._optimizers.items()}
         names = {unwrapped_name(member.name) for member in members}
 
-        def likeness(saved: Tree) -> tuple[int, bool]:
+        def likeness(_: KeyPath, saved: Tree) -> tuple[int, bool]:
             keys = [key for group in saved["param_groups"] for key in group["params"]]
             matches = len(names.intersection(unwrapped_name(str(key)) for key in keys))
             return matches, len(keys) == len(names)
 
-        paths = _best({path: likeness(saved) for path, saved in found.items()})
-        return self.groups_in(found[self._only("optimizers", paths)], members)
+        return self.groups_in(self._choose("optimizers", found, likeness), members)
 
     def scheduler_state(self, scheduler: Any) -> Any:
-        if found := self._chosen(self._schedulers):
-            paths = _best({path: _scheduler_likeness(path, node) for path, node in found.items()})
-            self.scheduler = found[self._only("schedulers", paths)]
+        if self._schedulers:
+            self.scheduler = self._choose("schedulers", self._schedulers, _scheduler_likeness)
         return super().scheduler_state(scheduler)
 
-    def _chosen(self, entries: dict[KeyPath, Tree]) -> dict[KeyPath, Tree]:
-        """Narrow entries of one kind to those under the caller's keys, if any are."""
-        named = (path for path in entries if any(_is_under(path, key) for key in self._keys))
-        return {path: entries[path] for path in named} or entries
-
-    def _only(self, kind: str, paths: Sequence[KeyPath]) -> KeyPath:
-        if len(paths) > 1:
+    def _choose(self, kind: str, entries: dict[KeyPath, Tree], rate: Callable[..., Any]) -> Tree:
+        """Return the entry that rates highest, of those under the caller's keys if any are."""
+        named = [path for path in entries if any(_is_under(path, key) for key in self._keys)]
+        ratings = {path: rate(path, entries[path]) for path in named or entries}
+        highest = max(ratings.values())
+        paths = [path for path in ratings if ratings[path] == highest]
+        if len(paths := _conventional(paths) if kind == "models" else paths) > 1:
             raise CheckpointError(
                 f"{self.folder} has several {kind} that could be meant: {_listed(paths)}. Name one "
                 "in 'keys' of zerograph.load, or in --key of zerograph export."
             )
-        return paths[0]
+        return entries[paths[0]]
 
     def _rest_of(self, node: Any, sharded: list[str]) -> Any:
         """Return a value without the model, the optimizers and other sharded tensors."""
@@ -239,7 +232,7 @@ class DcpSave(ForeignSave):
     def _read_file(self, name: str) -> Any:
         if not (path := self.folder / name).is_file():
             return None
-        self._whole_files.append(path)
+        self._others.append(_Place(path))
         return unpickling.load_torch(path)
 
     def _read_folder(self, folder: Path) -> Tree:
@@ -259,9 +252,9 @@ class DcpSave(ForeignSave):
         tree: Tree = {}
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.origin.endswith(".TensorStorageMetadata"):
-                self._chunked.append(value := _chunked(name, entry.state, places))
+                self._chunked.append(value := _Chunked(name, entry.state, places))
             else:
-                self._values.append(places[name, ()])
+                self._others.append(places[name, ()])
                 value = unpickling.load_torch(*places[name, ()])
             *parents, last = (metadata.get("planner_data") or {}).get(name, (name,))
             parent = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
@@ -276,16 +269,6 @@ class DcpSave(ForeignSave):
             what = f"was written through the extension {transforms[0]}"
             raise self.unsupported(what, "Save it again without extensions.")
         return _Place(folder / name, info.state["offset"], info.state["length"])
-
-
-def _chunked(name: str, entry: Tree, places: dict[Any, _Place]) -> _Chunked:
-    properties, chunks = entry["properties"].state, {}
-    for chunk in (record.state for record in entry["chunks"]):
-        sides = zip(chunk["offsets"], chunk["sizes"], strict=True)
-        if all(box := [range(start, start + size) for start, size in sides]):
-            chunks[places[name, tuple(chunk["offsets"])]] = box
-    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    return _Chunked(name, tuple(entry["size"]), dtype, chunks)
 
 
 def _with_lists(node: Any) -> Any:
@@ -320,11 +303,6 @@ def _listed(paths: Sequence[KeyPath]) -> str:
     return ", ".join(f"'{'.'.join(path)}'" if path else "its top level" for path in paths)
 
 
-def _best(likeness: Mapping[KeyPath, Any]) -> list[KeyPath]:
-    highest = max(likeness.values())
-    return [path for path in likeness if likeness[path] == highest]
-
-
 def _tensors_in(node: Tree) -> dict[str, LazyTensor]:
     return {unwrapped_name(str(k)): v for k, v in node.items() if isinstance(v, LazyTensor)}
 
@@ -335,9 +313,7 @@ def _model_likeness(node: Tree, state: Mapping[str, Any]) -> tuple[int, int, boo
     Where no name tells, as in an export, any dict with a matrix may be the model.
     """
     saved = _tensors_in(node)
-    pairs = [
-        (saved[n], value) for name, value in state.items() if (n := unwrapped_name(name)) in saved
-    ]
+    pairs = [(saved[n], state[name]) for name in state if (n := unwrapped_name(name)) in saved]
     fitting = sum(theirs.shape == getattr(ours, "shape", None) for theirs, ours in pairs)
     return len(pairs), fitting, bool(pairs) or any(len(t.shape) > 1 for t in saved.values())
 

@@ -15,7 +15,7 @@ rank's partitions: vectors of fp32 masters, and the state of the optimizer that 
 """
 
 import bisect
-import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -27,18 +27,13 @@ import torch
 from torch import Tensor
 
 from zerograph.checkpoint.folders import damaged, parsing
-from zerograph.checkpoint.foreign import unpickling
-from zerograph.checkpoint.foreign.foreign_save import (
-    ForeignSave,
-    SavedGroup,
-    look_equal,
-    unwrapped_name,
-)
-from zerograph.checkpoint.foreign.unpickling import FileTensor, LazyTensor, Record
+from zerograph.checkpoint.foreign import foreign_save, unpickling
+from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
+from zerograph.checkpoint.foreign.unpickling import FileTensor, Record
 from zerograph.checkpoint.optimizer_state import NamedParam
-from zerograph.checkpoint.stored import misfit
+from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
-from zerograph.sharding.boxes import Box, Extent, assemble, box_of
+from zerograph.sharding.boxes import Box, assemble, slices_of
 
 LATEST = "latest"  # the file that names the newest tag
 COUNTERS = "global_steps", "global_samples", "skipped_steps"
@@ -65,54 +60,6 @@ _UNSUPPORTED = {
 }
 
 
-@dataclasses.dataclass
-class _Joined(LazyTensor):
-    """A tensor whose elements are those of some vectors, one after the other."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    vectors: list[FileTensor]
-
-    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        shape = [len(side) for side in box_of(self.shape, dim, extent)]
-        if not math.prod(shape):
-            return torch.empty(shape, dtype=self.dtype, device="cpu")
-        # As a matrix with the dimensions from `dim` on in its rows, the slice is some columns.
-        rows, inner = math.prod(self.shape[:dim]), math.prod(self.shape[dim + 1 :])
-        matrix = rows, self.numel() // rows
-        columns = (extent[0] * inner, extent[1] * inner) if extent and self.shape else None
-        chunks = ((box, view.read_part) for box, view in self._rectangles(matrix[1]))
-        return assemble(box_of(matrix, 1, columns), self.dtype, chunks).view(shape)
-
-    def _rectangles(self, width: int) -> Iterator[tuple[Box, FileTensor]]:
-        """Cut each vector into the end of a row, whole rows, and the start of a row."""
-        position = 0
-        for vector in self.vectors:
-            used = 0
-            while left := vector.numel() - used:
-                row, column = divmod(position + used, width)
-                columns = min(width - column, left)
-                rows = left // width if columns == width else 1
-                box = [range(row, row + rows), range(column, column + columns)]
-                yield box, vector.view(used, rows, columns)
-                used += rows * columns
-            position += used
-
-
-@dataclasses.dataclass
-class _Unscaled(LazyTensor):
-    """A tensor that was saved with the loss scale in it."""
-
-    source: LazyTensor
-    scale: float
-
-    def __post_init__(self) -> None:
-        self.shape, self.dtype = self.source.shape, torch.float32
-
-    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        return self.source.read(dim, extent).float() / self.scale
-
-
 class DeepSpeedSave(ForeignSave):
     """The folder of one tag. See [Note: DeepSpeed's layout]."""
 
@@ -134,11 +81,9 @@ class DeepSpeedSave(ForeignSave):
             self._first = first = self._load(self._model_file(0))
             self._require_data_parallel()
             self._partitions = self._load_partitions() if first.get("param_shapes") else []
-            model_count = (
-                (len(self._partitions) or first["dp_world_size"]) if self._is_stage_3 else 1
-            )
-            self._model_files = [self._require(self._model_file(r)) for r in range(model_count)]
-            own = self._load_model_file(rank % model_count)
+            count = (len(self._partitions) or first["dp_world_size"]) if self._is_stage_3 else 1
+            self._model_files = [self._require(self._model_file(r)) for r in range(count)]
+            own = self._load_model_file(rank % count)
             self._read_weights(own)
             self._read_counters(own)
         latest = folder.parent / LATEST
@@ -278,7 +223,8 @@ class DeepSpeedSave(ForeignSave):
         cuts = _cut(vectors, start, math.prod(shape))
         if sum(cut.numel() for cut in cuts) != math.prod(shape):
             raise damaged(self.folder, f"its partitions do not cover '{name}'")
-        return _Joined(tuple(shape), vectors[0].dtype if vectors else torch.float32, cuts)
+        dtype = vectors[0].dtype if vectors else torch.float32
+        return LazyTensor(shape, dtype, functools.partial(_read_joined, cuts, shape, dtype))
 
     # The optimizer
 
@@ -313,7 +259,7 @@ class DeepSpeedSave(ForeignSave):
         result: dict[str, dict[str, Any]] = {n: {} for n in self._first["param_shapes"][index]}
         for key, value in states[0].items():
             values = [state[key] for state in states]
-            if isinstance(value, FileTensor) and value.shape and key != "step":
+            if _is_vector(value) and key != "step":
                 own = self._split(index, values)
             elif isinstance(value, list | dict | Record):
                 what = f"has '{key}' in its optimizer's state as a {type(value).__name__}"
@@ -336,7 +282,7 @@ class DeepSpeedSave(ForeignSave):
         # Except where it offloads the optimizer, DeepSpeed adds fp16's scaled gradients to it.
         scaler = self._partitions[0].get("loss_scaler")
         if scaler and (whole or self._is_stage_3) and not self._offloads_optimizer():
-            momenta = {n: _Unscaled(each, scaler.state["cur_scale"]) for n, each in momenta.items()}
+            momenta = {n: _unscaled(each, scaler.state["cur_scale"]) for n, each in momenta.items()}
         return {name: {_MOMENTUM: momentum} for name, momentum in momenta.items()}
 
     def _whole_matrices(self, index: int, vectors: Sequence[Any]) -> dict[str, LazyTensor] | None:
@@ -381,14 +327,16 @@ class DeepSpeedSave(ForeignSave):
                 trained = [m for m in own if m.parameter.requires_grad and m.parameter.numel()]
                 own = own if len(own) == len(sizes) and not is_flat else trained
             if sum(sizes) != sum(member.parameter.numel() for member in own):
-                raise misfit(self, f"has other parameters in the group of '{members[0].name}'")
+                raise self.misfit(f"has other parameters in the group of '{members[0].name}'")
             groups.append(SavedGroup(settings, {}))
             offset = 0
             for position, member in enumerate(own):
                 if is_flat:
                     place = offset, *member.parameter.shape
                     master = stored.view(*place)
-                    state = {k: _view_if_vector(v, place) for k, v in states[0].items()}
+                    state = {
+                        k: v.view(*place) if _is_vector(v) else v for k, v in states[0].items()
+                    }
                     offset += member.parameter.numel()
                 else:
                     master, state = stored[position], states[position]
@@ -399,8 +347,9 @@ class DeepSpeedSave(ForeignSave):
     def _use_master(self, name: str, master: FileTensor) -> None:
         """Replace a 16-bit weight, which also shows whether the master's position was right."""
         saved_name = name if name in self.weights else unwrapped_name(name)
-        if saved_name not in self.weights or not look_equal(master, self.weights[saved_name]):
-            raise misfit(self, f"has another parameter in the optimizer's place of '{name}'")
+        weight = self.weights.get(saved_name)
+        if weight is None or not foreign_save.look_equal(master, weight):
+            raise self.misfit(f"has another parameter in the optimizer's place of '{name}'")
         self.weights[saved_name] = master
 
     def _read_counters(self, own: Mapping[str, Any]) -> None:
@@ -440,5 +389,40 @@ def _cut(vectors: Sequence[FileTensor], start: int, length: int) -> list[FileTen
     return cuts
 
 
-def _view_if_vector(value: Any, place: Sequence[int]) -> Any:
-    return value.view(*place) if isinstance(value, FileTensor) and value.shape else value
+def _read_joined(
+    vectors: Sequence[FileTensor], shape: Sequence[int], dtype: torch.dtype, box: Box
+) -> Tensor:
+    """Read a box of a tensor whose elements are those of some vectors, one after the other."""
+    if not all(box):
+        return torch.empty([*map(len, box)], dtype=dtype, device="cpu")
+    # As a matrix with the dimensions from `dim` on in its rows, the box lies in some columns.
+    dim = next((dim for dim, side in enumerate(box) if len(side) < shape[dim]), 0)
+    side, inner = box[dim] if box else range(1), math.prod(shape[dim + 1 :])
+    columns = [range(math.prod(shape[:dim])), range(side.start * inner, side.stop * inner)]
+    values = assemble(columns, dtype, _rectangles(vectors, math.prod(shape[dim:])))
+    values = values.view([*map(len, box[: dim + 1]), *shape[dim + 1 :]])
+    return values[..., *slices_of(box[dim + 1 :])]
+
+
+def _rectangles(vectors: Sequence[FileTensor], width: int) -> Iterator[tuple[Box, Any]]:
+    """Cut each vector into the end of a row, whole rows and the start of a row, with readers."""
+    position = 0
+    for vector in vectors:
+        used = 0
+        while left := vector.numel() - used:
+            row, column = divmod(position + used, width)
+            columns = min(width - column, left)
+            rows = left // width if columns == width else 1
+            box = [range(row, row + rows), range(column, column + columns)]
+            yield box, vector.view(used, rows, columns).read_part
+            used += rows * columns
+        position += used
+
+
+def _unscaled(tensor: LazyTensor, scale: float) -> LazyTensor:
+    """Take the loss scale out of a tensor that was saved with it."""
+    return LazyTensor(tensor.shape, torch.float32, lambda box: tensor.read(box).float() / scale)
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, FileTensor) and bool(value.shape)

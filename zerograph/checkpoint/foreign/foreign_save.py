@@ -19,13 +19,12 @@ from torch import Tensor, nn
 from zerograph.checkpoint import codec
 from zerograph.checkpoint.folders import parsing
 from zerograph.checkpoint.foreign import unpickling
-from zerograph.checkpoint.foreign.unpickling import LazyTensor
 from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
-from zerograph.checkpoint.stored import Save, misfit
-from zerograph.checkpoint.tensor_files import Description
+from zerograph.checkpoint.stored import LazyTensor, Save
+from zerograph.checkpoint.tensor_files import Description, meta_like
 from zerograph.errors import CheckpointError
 from zerograph.optim.update import is_elementwise
-from zerograph.sharding.boxes import Extent
+from zerograph.sharding.boxes import box_of, slices_of
 
 _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\."
@@ -53,28 +52,17 @@ class SavedGroup:
 
 
 class ForeignSave(Save):
-    """What the readers of DeepSpeed's and of torch's format share.
-
-    Attributes:
-        weights: The model's state dict, with lazy tensors.
-        buffers: The names among those that are known not to be parameters.
-        frozen: The parameters that are known not to train.
-        wrapper_state: The loss scale and the skipped steps, as `Optimizer.own_state` has them.
-        scheduler: The scheduler's state, if there is one.
-        script_state: What `extra` returns, with lazy tensors.
-        outer_folder: Where a Trainer would have put the model's config.
-    """
+    """What the readers of DeepSpeed's and of torch's format share."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = self.outer_folder = folder
-        self.parts = []
-        self.weights: dict[str, Any] = {}
-        self.buffers: set[str] = set()
-        self.frozen: set[str] = set()
-        self.wrapper_state: dict[str, Any] = {}
-        self.scheduler: Any = None
-        self.script_state: dict[str, Any] = {}
-        self._tensors: dict[str, LazyTensor | Tensor] = {}
+        super().__init__(folder)
+        self.outer_folder = folder  # where a Trainer would have put the model's config
+        self.weights: dict[str, Any] = {}  # the model's state dict, with lazy tensors
+        self.buffers: set[str] = set()  # the names there that are known not to be parameters
+        self.frozen: set[str] = set()  # the parameters that are known not to train
+        self.wrapper_state: dict[str, Any] = {}  # as `zerograph.Optimizer.own_state` returns it
+        self.scheduler: Any = None  # the scheduler's state, if there is one
+        self.script_state: dict[str, Any] = {}  # what `extra` returns, with lazy tensors
         # For each of the loading optimizer's groups, the saved group that it continues.
         self._sources: list[int | None] = []
         self._saved_group_count = 0
@@ -95,15 +83,6 @@ class ForeignSave(Save):
                 part |= self._fit_optimizer(groups, inner, members, state)
         self.parts = [part | {"model": self._fit_model(model, state)}]
 
-    def kind_of(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
-        return tuple(self._tensors[key].shape), self._tensors[key].dtype
-
-    def tensor(self, key: str, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        tensor = self._tensors[key]
-        if isinstance(tensor, LazyTensor):
-            return tensor.read(dim, extent)
-        return (tensor if extent is None else tensor.narrow(dim, *extent)).clone()
-
     def extra(self, rank: int) -> Any:
         replaced: set[str] = set()
         extra = unpickling.as_data(self.script_state, replaced)
@@ -118,13 +97,13 @@ class ForeignSave(Save):
     def scheduler_state(self, scheduler: Any) -> Any:
         kind, own = type(scheduler).__name__, scheduler.state_dict()
         if not isinstance(self.scheduler, dict):
-            raise misfit(self, f"has no scheduler, and this is a {kind}")
+            raise self.misfit(f"has no scheduler, and this is a {kind}")
         saved = unpickling.as_data(self.scheduler, set())
         # DeepSpeed's schedulers save nothing else, and ours have it as a property.
         if saved.keys() == {"last_batch_iteration"} and hasattr(scheduler, "last_batch_iteration"):
             return saved
         if others := [k for k in saved if k not in (*own, "verbose") and not k.startswith("_")]:
-            raise misfit(self, f"has a scheduler with '{others[0]}', which this {kind} lacks")
+            raise self.misfit(f"has a scheduler with '{others[0]}', which this {kind} lacks")
         return self._overlaid(own, saved)
 
     def unsupported(self, what: str, remedy: str) -> CheckpointError:
@@ -143,7 +122,7 @@ class ForeignSave(Save):
         for member in members:
             own.setdefault(member.group, []).append(member)
         if len(groups) != len(own):
-            raise misfit(self, f"has {len(groups)} parameter groups, and this has {len(own)}")
+            raise self.misfit(f"has {len(groups)} parameter groups, and this has {len(own)}")
         return list(zip(groups, own.values(), strict=True))
 
     def groups_in(self, state_dict: Any, members: Sequence[NamedParam]) -> list[SavedGroup]:
@@ -151,18 +130,13 @@ class ForeignSave(Save):
         # A distributed checkpoint turns the numbers into strings.
         states = {str(key): state for key, state in state_dict.get("state", {}).items()}
         groups = [group for group in state_dict["param_groups"] if group["params"]]
-        if all(isinstance(key, str) for group in groups for key in group["params"]):
-            names = [group["params"] for group in groups]
-        else:
-            names = [
-                [member.name for member in own] for _, own in self.by_position(groups, members)
-            ]
+        names = [group["params"] for group in groups]
+        if not all(isinstance(key, str) for own in names for key in own):
+            names = [[m.name for m in own] for _, own in self.by_position(groups, members)]
         result = []
         for group, own in zip(groups, names, strict=True):
             if len(own) != len(keys := group["params"]):
-                raise misfit(
-                    self, f"has {len(keys)} parameters in a group that here has {len(own)}"
-                )
+                raise self.misfit(f"has {len(keys)} parameters in a group that here has {len(own)}")
             pairs = zip(own, keys, strict=True)
             result.append(SavedGroup(group, {n: states.get(str(key), {}) for n, key in pairs}))
         return result
@@ -170,17 +144,17 @@ class ForeignSave(Save):
     # The model
 
     def _fit_model(self, model: nn.Module | None, state: Mapping[str, Any]) -> dict[str, Any]:
-        entries, keys = {}, {}
+        entries: dict[str, Any] = {}
+        keys: dict[LazyTensor, str] = {}
         for name, value in self.weights.items():
             if not isinstance(value, LazyTensor):
                 entries[name] = {"value": self._encode(value, f"The model's '{name}'")}
                 continue
-            if id(value) not in keys:
-                keys[id(value)] = self._keep(value, f"model.{name}")
+            self.tensors[key := keys.setdefault(value, f"model.{name}")] = value
             if name in self.buffers:
-                entries[name] = {"value": {"tensor": keys[id(value)]}}
+                entries[name] = {"value": {"tensor": key}}
             else:
-                entries[name] = {"parameter": keys[id(value)], "frozen": name in self.frozen}
+                entries[name] = {"parameter": key, "frozen": name in self.frozen}
         own_names = {unwrapped_name(name): name for name in state}
         adapter_names = _adapter_names(model, state)
         is_adapter = any(unwrapped_name(name) in adapter_names for name in entries)
@@ -192,8 +166,9 @@ class ForeignSave(Save):
             if isinstance(value, Tensor):
                 ties.setdefault(id(value), []).append(name)
         # Either all frozen parameters were left out, or each that is missing is a fault.
-        is_frozen = [n for n, *_ in ties.values() if _is_frozen_parameter(state[n])]
-        lacks_frozen = entries.keys().isdisjoint(is_frozen)
+        parameters = (name for name, *_ in ties.values() if isinstance(state[name], nn.Parameter))
+        frozen = {name for name in parameters if not state[name].requires_grad}
+        lacks_frozen = frozen.isdisjoint(entries)
         for names in ties.values():
             self._tie(names, entries)
             value = state[names[0]]
@@ -202,7 +177,7 @@ class ForeignSave(Save):
             if not value.numel():
                 empty = torch.empty(value.shape, dtype=value.dtype, device="cpu")
                 entries |= dict.fromkeys(names, {"parameter": self._keep(empty)})  # noqa: RUF024
-            elif is_adapter or (lacks_frozen and _is_frozen_parameter(value)):
+            elif is_adapter or (lacks_frozen and names[0] in frozen):
                 entries |= {name: {"parameter": None} for name in names}
         return entries
 
@@ -211,13 +186,12 @@ class ForeignSave(Save):
         saved = [name for name in names if entries.get(name, {}).get("parameter")]
         if len(names) == 1 or not saved:
             return
-        tensors = {name: self._tensors[entries[name]["parameter"]] for name in saved}
+        tensors = {name: self.tensors[entries[name]["parameter"]] for name in saved}
         # One name may have the master, and the others its 16-bit copy.
         source = max(saved, key=lambda name: tensors[name].dtype.itemsize)
         for name in names:
-            if name not in entries or (
-                name in saved and look_equal(tensors[source], tensors[name])
-            ):
+            is_equal = name in saved and look_equal(tensors[source], tensors[name])
+            if is_equal or name not in entries:
                 entries[name] = entries[source]
 
     def _description(self) -> Description:
@@ -253,15 +227,14 @@ class ForeignSave(Save):
             entries[member.name] = {"group": member.group, "state": {}}
             if member.name not in saved:
                 if member.parameter.requires_grad and member.parameter.numel():
-                    raise misfit(self, f"has no '{member.name}' in its optimizer")
+                    raise self.misfit(f"has no '{member.name}' in its optimizer")
                 continue
             number, state = saved[member.name]
             own = self._fit_settings(saved_settings[number], optimizer, member.group)
             if self._sources[member.group] is None:
                 self._sources[member.group], settings[member.group] = number, own
             elif self._sources[member.group] != number and own != settings[member.group]:
-                raise misfit(
-                    self,
+                raise self.misfit(
                     f"has other settings for '{member.name}' than for the rest of the optimizer's "
                     f"group {member.group}",
                 )
@@ -285,9 +258,9 @@ class ForeignSave(Save):
         if differences and saved.keys() - {"lr", "step"}:
             key = min(differences)
             how = "with" if key in saved else "without"
-            raise misfit(self, f"has an optimizer {how} '{key}', and this is {kind}")
+            raise self.misfit(f"has an optimizer {how} '{key}', and this is {kind}")
         if not saved.get("bias_correction", True) and "bias_correction" not in own:
-            raise misfit(self, f"has an optimizer without bias correction, and this is {kind}")
+            raise self.misfit(f"has an optimizer without bias correction, and this is {kind}")
         known = {*own, "initial_lr"} - {"params", "param_names"}
         return {key: value for key, value in saved.items() if key in known}
 
@@ -295,14 +268,13 @@ class ForeignSave(Save):
         self, saved: Mapping[str, Any], member: NamedParam, family: str
     ) -> dict[str, Any]:
         if saved and (missing := _NEEDED_STATE.get(family, set()) - saved.keys()):
-            raise misfit(self, f"has no '{min(missing)}' for '{member.name}', which {family} needs")
+            raise self.misfit(f"has no '{min(missing)}' for '{member.name}', which {family} needs")
         state = {}
         for key, value in saved.items():
             place = f"optimizer.{member.name}.{key}"
             if isinstance(value, LazyTensor):
-                stand_in = torch.empty(value.shape, device="meta")
-                if value.numel() > 1 or is_elementwise(key, stand_in, member.parameter):
-                    state[key] = {"rows": self._keep(value, place)}
+                if value.numel() > 1 or is_elementwise(key, meta_like(value), member.parameter):
+                    self.tensors[place], state[key] = value, {"rows": place}
                     continue
             elif key == "step" and (hasattr(torch.optim, family) or family == "MuonWithAdam"):
                 # DeepSpeed's optimizers count in an integer, and torch's in a tensor.
@@ -335,9 +307,10 @@ class ForeignSave(Save):
     def _encode(self, value: Any, place: str) -> Any:
         return codec.encode(unpickling.as_data(value, set()), place, self._keep)
 
-    def _keep(self, tensor: LazyTensor | Tensor, key: str | None = None) -> str:
-        key = key or str(len(self._tensors))
-        self._tensors[key] = tensor
+    def _keep(self, tensor: Tensor) -> str:
+        """Add a tensor that is in memory, and return its key."""
+        copy = LazyTensor(tensor.shape, tensor.dtype, lambda box: tensor[slices_of(box)].clone())
+        self.tensors[key := str(len(self.tensors))] = copy
         return key
 
 
@@ -351,13 +324,9 @@ def look_equal(wide: Any, narrow: Any) -> bool:
     if wide is narrow or wide.shape != narrow.shape or not wide.numel():
         return bool(wide.shape == narrow.shape)
     rows = wide.shape[0] if wide.shape else 1
-    extent = 0, min(rows, 1 + 4096 * rows // wide.numel())
-    first, second = wide.read(0, extent).to(narrow.dtype), narrow.read(0, extent)
+    top = box_of(wide.shape, 0, (0, min(rows, 1 + 4096 * rows // wide.numel())))
+    first, second = wide.read(top).to(narrow.dtype), narrow.read(top)
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
-
-
-def _is_frozen_parameter(value: Tensor) -> bool:
-    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def _adapter_names(model: Any, state: Mapping[str, Any]) -> dict[str, str]:

@@ -16,7 +16,6 @@ import pickle
 import struct
 import zipfile
 import zlib
-from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,25 +29,12 @@ from torch import Tensor
 from zerograph.checkpoint import folders
 from zerograph.checkpoint.codec import require_bounded
 from zerograph.checkpoint.folders import damaged
+from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
-from zerograph.sharding.boxes import Extent, box_of, slices_of
+from zerograph.sharding.boxes import slices_of
 
 _BLOCK = 2**22
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-
-
-class LazyTensor(ABC):
-    """A tensor whose values are still in files."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @abstractmethod
-    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        """Copy it to the host, or its slice with this start and length along `dim`."""
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclasses.dataclass
@@ -59,19 +45,17 @@ class _Storage:
     start: int = -1  # in the file, which is known once the pickle has been read
 
 
-@dataclasses.dataclass
 class FileTensor(LazyTensor):
     """A strided view of a file's bytes. Only the pages that a read needs are touched."""
 
-    storage: _Storage
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        is_inside = (self.offset + self._span()) * self.dtype.itemsize <= self.storage.nbytes
-        if min((self.offset, *self.shape, *self.strides)) < 0 or (self.numel() and not is_inside):
+    def __init__(
+        self, storage: _Storage, offset: int, shape: Any, strides: Any, dtype: torch.dtype
+    ) -> None:
+        super().__init__(shape, dtype, lambda box: self.read_part(slices_of(box)))
+        self.storage, self.offset, self.strides = storage, offset, tuple(strides)
+        self._span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        is_inside = (offset + self._span) * dtype.itemsize <= storage.nbytes
+        if min((offset, *shape, *strides)) < 0 or (self.numel() and not is_inside):
             raise ValueError("a tensor reaches outside its storage")
 
     def view(self, start: int, *shape: int) -> "FileTensor":
@@ -80,9 +64,6 @@ class FileTensor(LazyTensor):
         strides = tuple(step * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return FileTensor(self.storage, self.offset + start * step, shape, strides, self.dtype)
 
-    def read(self, dim: int = 0, extent: Extent | None = None) -> Tensor:
-        return self.read_part(slices_of(box_of(self.shape, dim, extent)))
-
     def read_part(self, part: tuple[slice, ...]) -> Tensor:
         if not self.numel():
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")[part]
@@ -90,7 +71,7 @@ class FileTensor(LazyTensor):
         start = self.storage.start + self.offset * width
         lead = start % mmap.ALLOCATIONGRANULARITY
         with folders.naming("read", path), path.open("rb") as file:
-            length = lead + self._span() * width
+            length = lead + self._span * width
             pages = mmap.mmap(file.fileno(), length, offset=start - lead, access=mmap.ACCESS_COPY)
         # The values are copied as bytes, since a distributed checkpoint does not align its tensors.
         strides = [stride * width for stride in self.strides]
@@ -100,26 +81,15 @@ class FileTensor(LazyTensor):
         result.view(-1).view(torch.uint8).view(data.shape).copy_(data)
         return result
 
-    def _span(self) -> int:
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
 
 class Record:
-    """An object of a class that was not imported. See [Note: inert unpickling].
+    """An object of a class that was not imported. See [Note: inert unpickling]."""
 
-    Attributes:
-        origin: The module and the name of the class or function.
-        arguments: What it was called with.
-        state: The object's attributes, or whatever else its class has pickled.
-        entries: The keys and values that it has as a mapping.
-        elements: What it has as a list or a set.
-    """
-
-    origin = ""
-    arguments: tuple[Any, ...]
-    state: Any
-    entries: list[tuple[Any, Any]]
-    elements: list[Any]
+    origin = ""  # the module and the name of the class or function
+    arguments: tuple[Any, ...]  # what that was called with
+    state: Any  # the object's attributes, or whatever else its class has pickled
+    entries: list[tuple[Any, Any]]  # the keys and values that it has as a mapping
+    elements: list[Any]  # the items that it has as a list or a set
 
     def __new__(cls, /, *arguments: Any, **_: Any) -> "Record":
         record = super().__new__(cls)
@@ -134,9 +104,6 @@ class Record:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries.append((key, value))
-
-    def extend(self, elements: Any) -> None:
-        self.elements.extend(elements)
 
     def append(self, element: Any) -> None:
         self.elements.append(element)
@@ -310,40 +277,36 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(self._path, dtype, count * dtype.itemsize))
 
 
-def _interpreted(raw: Any, path: Path) -> Any:
-    require_bounded(raw, str(path), Record)
-    return _Interpreter().value_of(raw)
+def _interpreted(root: Any, path: Path) -> Any:
+    """Turn the records on the allowlist into values."""
+    require_bounded(root, str(path), Record)
+    # Each raw object is kept with its value, so that its id is not used again.
+    done: dict[int, tuple[Any, Any]] = {}
 
-
-class _Interpreter:
-    """Turns the records on the allowlist into values."""
-
-    def __init__(self) -> None:
-        # Each raw object is kept with its value, so that its id is not used again.
-        self._done: dict[int, tuple[Any, Any]] = {}
-
-    def value_of(self, raw: Any) -> Any:
+    def value_of(raw: Any) -> Any:
         if raw is None or type(raw) in (bool, int, float, str, bytes, bytearray, _Storage):
             return raw
-        if id(raw) not in self._done:
-            self._done[id(raw)] = raw, None  # what an object that contains itself finds
-            self._done[id(raw)] = raw, self._interpret(raw)
-        return self._done[id(raw)][1]
+        if id(raw) not in done:
+            done[id(raw)] = raw, None  # what an object that contains itself finds
+            done[id(raw)] = raw, interpret(raw)
+        return done[id(raw)][1]
 
-    def _interpret(self, raw: Any) -> Any:
+    def interpret(raw: Any) -> Any:
         if type(raw) is dict:
-            return {self.value_of(key): self.value_of(item) for key, item in raw.items()}
+            return {value_of(key): value_of(item) for key, item in raw.items()}
         if type(raw) in (list, tuple, set, frozenset):
-            return type(raw)(map(self.value_of, raw))
+            return type(raw)(map(value_of, raw))
         if isinstance(raw, type) and issubclass(raw, Record):
-            # A global that was named and not called.
+            # This is a global that was named and not called.
             module, _, name = raw.origin.rpartition(".")
             dtype = vars(torch).get(name) if module == "torch" else None
             return dtype if isinstance(dtype, torch.dtype) else raw()
-        record = type(raw)(*map(self.value_of, raw.arguments))
-        record.state, record.elements = self.value_of(raw.state), self.value_of(raw.elements)
-        record.entries = self.value_of(raw.entries)
+        record = type(raw)(*map(value_of, raw.arguments))
+        record.state, record.elements = value_of(raw.state), value_of(raw.elements)
+        record.entries = value_of(raw.entries)
         return _built(record)
+
+    return value_of(root)
 
 
 def _built(record: Record) -> Any:
@@ -355,7 +318,7 @@ def _tensor(record: Record) -> FileTensor:
     dtype = rest[2] if record.origin.endswith("v3") else storage.dtype
     if not isinstance(storage, _Storage) or not isinstance(dtype, torch.dtype):
         raise ValueError("a tensor has no storage or no dtype")
-    return FileTensor(storage, offset, tuple(shape), tuple(strides), dtype)
+    return FileTensor(storage, offset, shape, strides, dtype)
 
 
 def _tensor_with_attributes(record: Record) -> Any:
