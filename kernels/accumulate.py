@@ -18,10 +18,8 @@ def accumulate(pairs: Iterable[Pair], scale: float = 1, *, overwrite: bool = Fal
     others: list[Pair] = []
     on_cpu = is_interpreted()
     for bucket, term in pairs:
-        suits = (
-            (on_cpu or bucket.is_cuda) and suits_triton(bucket, term) and bucket.shape == term.shape
-        )
-        (fast if suits else others).append((bucket, term))
+        suits = (on_cpu or bucket.is_cuda) and suits_triton(bucket, term)
+        (fast if suits and bucket.shape == term.shape else others).append((bucket, term))
     if fast:
         from zerograph.kernels import accumulate_triton
 

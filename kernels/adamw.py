@@ -1,7 +1,7 @@
 """AdamW over many flat shards in one pass: unscale, clip, update, and write the 16-bit copy."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,12 @@ class Settings(NamedTuple):
     eps: float
     weight_decay: float
     decoupled: bool  # AdamW's decay, and not Adam's
+
+    def for_torch(self) -> dict[str, Any]:
+        """Return the keywords of torch's functional `adam`."""
+        rates = {"lr": self.lr, "beta1": self.betas[0], "beta2": self.betas[1], "eps": self.eps}
+        decay = {"weight_decay": self.weight_decay, "decoupled_weight_decay": self.decoupled}
+        return rates | decay | {"amsgrad": False, "maximize": False}
 
 
 class GradScale(NamedTuple):
@@ -86,12 +92,5 @@ def _fused(work: Sequence[tuple[Shard, Tensor]], settings: Settings, scale: Grad
         fused=True,
         grad_scale=scale.divisor if divides else None,
         found_inf=scale.found_inf,
-        decoupled_weight_decay=settings.decoupled,
-        amsgrad=False,
-        beta1=settings.betas[0],
-        beta2=settings.betas[1],
-        lr=settings.lr,
-        weight_decay=settings.weight_decay,
-        eps=settings.eps,
-        maximize=False,
+        **settings.for_torch(),
     )

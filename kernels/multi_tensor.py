@@ -8,7 +8,7 @@ axis picks the row, and the programs along its first axis stride over that row's
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -22,15 +22,9 @@ PROGRAMS = 1024
 # CUDA's limit on the second axis of a grid.
 _MOST_ROWS = 65535
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-
-
-class Launch(NamedTuple):
-    """The sets of tensors that one specialization of a kernel serves."""
-
-    grid: tuple[int, int]
-    table: Tensor
-    types: tuple[Any, ...]  # for each tensor of a set, Triton's dtype or `None`
-    aligned: bool  # whether all addresses and sizes allow loads of 16 bytes
+# One launch of a kernel: its grid, its table, Triton's dtype or `None` for each tensor of a set,
+# and whether all addresses and sizes allow loads of 16 bytes.
+Launch = tuple[tuple[int, int], Tensor, tuple[Any, ...], bool]
 
 
 def plan_launches(sets: Sequence[Sequence[Tensor | None]], block: int) -> Iterator[Launch]:
@@ -48,7 +42,7 @@ def plan_launches(sets: Sequence[Sequence[Tensor | None]], block: int) -> Iterat
         for start in range(0, len(rows), _MOST_ROWS):
             own = tuple(rows[start : start + _MOST_ROWS])
             programs = min(PROGRAMS, -(-max(row[1] for row in own) // block))
-            yield Launch((programs, len(own)), _table(own, device, stream), types, aligned)
+            yield (programs, len(own)), _table(own, device, stream), types, aligned
 
 
 @functools.lru_cache(512)

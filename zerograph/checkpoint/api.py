@@ -25,7 +25,7 @@ from zerograph.errors import CheckpointError, ConfigError, ZerographError, bad_v
 from zerograph.state import ZeroState
 
 _AS_BEFORE = "The path holds what it held before."
-_NOT_LOADED = "Nothing was loaded."
+_UNCHANGED = "Nothing was loaded."
 _HALF_LOADED = "A checkpoint was loaded only in part. Load it again."
 
 
@@ -128,17 +128,13 @@ def load(
     rank, coordinator = zero_state.all_ranks.rank, zero_state.all_ranks.coordinator
     arguments = optimizer, scheduler, strict, repr(keys)
     begin(zero_state, "zerograph.load", path, *arguments, uses_values=False)
-    with failing_on_all_ranks(zero_state, _NOT_LOADED):
+    with failing_on_all_ranks(zero_state, _UNCHANGED):
         found = str(reading.locate(path)) if rank == 0 else None
     folder = Path(coordinator.all_gather_object(found)[0])
-    with failing_on_all_ranks(zero_state, _NOT_LOADED):
+    with failing_on_all_ranks(zero_state, _UNCHANGED):
         stored = reading.open_save(folder, rank, [keys] if isinstance(keys, str) else keys)
         stored.verify(rank, zero_state.all_ranks.communicator.size)
-    with (
-        failing_on_all_ranks(zero_state, _NOT_LOADED),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+    with failing_on_all_ranks(zero_state, _UNCHANGED), torch.inference_mode(False), torch.no_grad():
         zero_state.reload_states()
         # After a failed step, folding ZenFlow's state would only raise again.
         with contextlib.suppress(Exception):
@@ -146,10 +142,8 @@ def load(
         optimizers = optimizer_state.by_table(optimizer)
         stored.fit(model, optimizers.get("optimizer"))
         pieces: list[Any] = [model_state.Weights(stored, model, zero_state, strict)]
-        pieces += (
-            optimizer_state.OptimizerState(stored, table, each, model, zero_state)
-            for table, each in optimizers.items()
-        )
+        for table, each in optimizers.items():
+            pieces.append(optimizer_state.OptimizerState(stored, table, each, model, zero_state))
         extra, generators = stored.extra(rank), stored.decode(stored.part_of(rank).get("random"))
     for piece in pieces[not strict :]:
         # A rank has only its own experts.
@@ -211,7 +205,7 @@ def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any) -> None
     """Load the scheduler's state, and restore the old one if that fails on any rank."""
     before = copy.deepcopy(scheduler.state_dict())
     try:
-        with failing_on_all_ranks(zero_state, _NOT_LOADED):
+        with failing_on_all_ranks(zero_state, _UNCHANGED):
             scheduler.load_state_dict(stored.scheduler_state(scheduler))
     except CheckpointError:
         scheduler.load_state_dict(before)

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import itertools
 import math
-import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path, PurePath
@@ -20,14 +19,8 @@ from torch.distributed.tensor import DTensor
 
 from zerograph.errors import CheckpointError
 
-_SEQUENCES: dict[str, Any] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
+_SEQUENCES: dict[str, Any] = {k.__name__.lower(): k for k in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
-_LEAVES = bool, bytes, torch.Size
 _NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
 
@@ -47,10 +40,8 @@ def encode(value: Any, place: str, keep: Callable[[Tensor], str]) -> Any:
     if isinstance(value, Tensor) and not isinstance(value, DTensor) and not value.is_sparse:
         return {"tensor": keep(value.detach())}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        data = encode(value.tobytes(), place, keep)
-        return {
-            "numpy": [value.dtype.str, value.shape if isinstance(value, np.ndarray) else None, data]
-        }
+        shape = value.shape if isinstance(value, np.ndarray) else None
+        return {"numpy": [value.dtype.str, shape, encode(value.tobytes(), place, keep)]}
     if type(value) is argparse.Namespace:
         return {"namespace": encode(vars(value), place, keep)}
     if type(value) is SimpleNamespace:
@@ -76,7 +67,7 @@ def simplified(value: Any) -> Any:
     """
     if isinstance(value, enum.Enum):
         return simplified(value.value)
-    if isinstance(value, _LEAVES):
+    if isinstance(value, bool | bytes | torch.Size):
         return value
     if isinstance(value, np.ndarray | np.generic):
         return value if value.dtype.kind in "biufc" else simplified(value.tolist())
@@ -155,7 +146,7 @@ def require_bounded(root: Any, name: str, *holders: type) -> None:
 
     The attributes of namespaces, dataclasses and the `holders` count as their parts.
     """
-    holders += (argparse.Namespace, types.SimpleNamespace)
+    holders += (argparse.Namespace, SimpleNamespace)
     # Each container is kept with its size, so that its id is not used again.
     sizes: dict[int, tuple[int, Any]] = {}
     stored = 0

@@ -31,7 +31,7 @@ class BackgroundSave:
     def __init__(self, zero_state: ZeroState, path: Path, write: Callable[[Coordinator], None]):
         """Start the thread, for which the next `begin` waits. It is collective."""
         self._path, self._failure = path, ""
-        self._ended, self._reported = threading.Event(), threading.Event()
+        self._ended, self.was_reported = threading.Event(), threading.Event()
         # The work is in a list, so that the thread can free the host copy once that is written.
         work = [functools.partial(write, _background_coordinator(zero_state))]
         threading.Thread(target=self._run, args=(work,), name="zerograph save").start()
@@ -44,14 +44,9 @@ class BackgroundSave:
     def wait(self) -> None:
         """Return once the checkpoint is on the disk, or raise. Any rank may call this alone."""
         self._ended.wait()
-        self._reported.set()
+        self.was_reported.set()
         if self._failure:
             raise CheckpointError(self._failure)
-
-    def flush(self) -> None:
-        """Wait for the save, unless `wait` has already reported its outcome."""
-        if not self._reported.is_set():
-            self.wait()
 
     def _run(self, work: list[Any]) -> None:
         try:
@@ -61,7 +56,7 @@ class BackgroundSave:
             _logger.error(self._failure)
         finally:
             self._ended.set()
-        while self._failure and not self._reported.wait(0.05):
+        while self._failure and not self.was_reported.wait(0.05):
             if not threading.main_thread().is_alive():
                 _logger.error(f"Exiting with status 1, since the last save to {self._path} failed.")
                 _fail_at_exit()
@@ -112,7 +107,8 @@ def begin(
     zero_state.assert_same_across_ranks(doing, facts, uses_values=uses_values)
     if (running := _latest.pop(zero_state.group_state, None)) is not None:
         with failing_on_all_ranks(zero_state, f"This {doing} has done nothing."):
-            running.flush()
+            if not running.was_reported.is_set():
+                running.wait()
 
 
 def _background_coordinator(zero_state: ZeroState) -> Coordinator:

@@ -1,10 +1,9 @@
 """Saves and loads an optimizer's groups and state, by the parameters' names."""
 
-import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Collection
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +15,17 @@ from zerograph.checkpoint.model_state import add_shard, read_shard, write_into
 from zerograph.checkpoint.stored import LazyTensor, Save
 from zerograph.checkpoint.writing import Part
 from zerograph.errors import CheckpointError
-from zerograph.optim import offloaded_state, step_hooks, zenflow_columns
+from zerograph.optim import offloaded_update, step_hooks, zenflow_columns
 from zerograph.optim.choose_update import update_of
 from zerograph.optim.optimizer import Optimizer
 from zerograph.optim.sharded_update import zeros
-from zerograph.optim.torch_update import TorchUpdate
-from zerograph.optim.update import is_elementwise
-from zerograph.sharded_param import ShardedParam
+from zerograph.optim.update import Member, Update, is_elementwise, members_of
 from zerograph.sharding.layout import ON_DEVICE, ParamSpec
-from zerograph.state import ZeroState, lookup
+from zerograph.state import ZeroState
 
 # How an optimizer computes, which is up to the job that loads.
 _IMPLEMENTATION = "fused", "foreach", "capturable"
 _MEMBERS = "params", "param_names"
-
-
-class NamedParam(NamedTuple):
-    """A parameter of an optimizer, with the name under which a checkpoint has its state."""
-
-    name: str
-    group: int
-    parameter: Tensor
-    sharded: ShardedParam | None  # if it belongs to a compiled model
-
-    @property
-    def spec(self) -> ParamSpec | None:
-        return None if self.sharded is None else self.sharded.spec
 
 
 def by_table(given: Any) -> dict[str, Any]:
@@ -56,32 +40,29 @@ def collect(part: Part, table: str, optimizer: Any, model: nn.Module) -> None:
     inner, outer = layers_of(optimizer)
     entries: dict[str, Any] = {}
     update = update_of(inner)
-    for member in named_params_of(inner, model):
+    for member in named_members(inner, model):
         name, parameter, spec, state = member.name, member.parameter, member.spec, {}
         own = update.plain_state(inner.state.get(parameter, {}))
         specs = _state_specs(update, member, own)
         for key, value in own.items():
             picked = own.get("picked") if key in zenflow_columns.UNPICKED else None
-            if picked is not None and spec is not None and spec.dim:
+            if picked is not None and spec.dim:
                 # Ranks hold unequal numbers of these columns, so they are saved in their places.
-                shard = zenflow_columns.OwnColumns(spec, part.data_parallel_rank).as_shard(
-                    value, picked
-                )
+                columns = zenflow_columns.OwnColumns(spec, part.data_parallel_rank)
+                shard = columns.as_shard(value, picked)
                 value = _torch.dtensor_like(cast(DTensor, parameter), shard)
             by_rows = isinstance(value, DTensor) or is_elementwise(key, value, parameter)
-            if spec is not None and (by_rows or key in specs):
+            if member.sharded is not None and (by_rows or key in specs):
                 state[key] = {"rows": f"{table}.{name}.{key}"}
                 add_shard(part, state[key]["rows"], value, specs.get(key, spec))
             else:
                 state[key] = codec.encode(value, f"The optimizer's '{key}' of '{name}'", keep)
-        entries[name] = {"group": member.group, "state": state}
+        entries[name] = {"group": member.number, "state": state}
     groups = [{k: v for k, v in g.items() if k not in _MEMBERS} for g in inner.param_groups]
     settings = {"groups": groups, "own": outer.own_state() if outer else {}}
     part.state[f"{table}_state"] = entries
-    part.state[table] = {
-        "family": family_of(inner),
-        "settings": codec.encode(settings, "The optimizer's settings", keep),
-    }
+    encoded = codec.encode(settings, "The optimizer's settings", keep)
+    part.state[table] = {"family": family_of(inner), "settings": encoded}
 
 
 class OptimizerState:
@@ -102,35 +83,35 @@ class OptimizerState:
         theirs = (saved["family"], len(self._settings["groups"]))
         ours = (family_of(inner), len(inner.param_groups))
         if theirs != ours:
-            how = "has {} with {} groups, and this is {} with {}".format(*theirs, *ours)
-            raise save.misfit(how)
+            how = "has {} with {} groups, and this is {} with {}"
+            raise save.misfit(how.format(*theirs, *ours))
         entries = save.table(f"{table}_state", zero_state.all_ranks.rank)
-        members = list(named_params_of(inner, model))
+        members = named_members(inner, model)
         self.names, self.saved_names = {member.name for member in members}, set(entries)
-        left_out = () if outer is not None and outer.uses_zenflow else zenflow_columns.KEYS
-        is_from_zenflow = "zenflow" in self._settings["own"]
+        uses_zenflow = outer is not None and outer.uses_zenflow
+        loses_zenflow = "zenflow" in self._settings["own"] and not uses_zenflow
         self._states: dict[Tensor, dict[str, Any]] = {}
-        # Each entry of a state that `apply` fills, with the function that reads its values.
-        self._reads: list[tuple[dict[str, Any], str, Callable[[], Tensor]]] = []
+        # Each entry of a state that `apply` fills, with its tensor in the save and its sharding.
+        self._reads: list[tuple[dict[str, Any], str, LazyTensor, ParamSpec]] = []
         # The moments to allocate, which get one file for each model under NVMe offload.
-        self._wanted: dict[ZeroState, list[offloaded_state.Wanted]] = defaultdict(list)
+        self._wanted: dict[ZeroState, dict[int, dict[str, torch.dtype]]] = defaultdict(dict)
         for member in members:
-            if (entry := entries.get(member.name, {})).get("group") != member.group:
-                raise save.misfit(f"has no '{member.name}' in the optimizer's group {member.group}")
-            dropped = left_out if is_from_zenflow else ()
+            if (entry := entries.get(member.name, {})).get("group") != member.number:
+                raise save.misfit(
+                    f"has no '{member.name}' in the optimizer's group {member.number}"
+                )
+            dropped = zenflow_columns.KEYS if loses_zenflow else ()
             self._prepare(member, {k: v for k, v in entry["state"].items() if k not in dropped})
         for owner, wanted in self._wanted.items():
-            for (param, key, _), moment in offloaded_state.zeros(owner, wanted).items():
-                self._states[owner.params[param]][key] = moment
-        if left_out and is_from_zenflow:
-            message = (
-                f"{save.folder} is from ZenFlow. What it had postponed is dropped without that."
-            )
-            warnings.warn(message, stacklevel=3)
+            for param, moments in offloaded_update.zeros(owner, wanted).items():
+                self._states[owner.params[param]].update(moments)
+        if loses_zenflow:
+            message = "is from ZenFlow. What it had postponed is dropped without that."
+            warnings.warn(f"{save.folder} {message}", stacklevel=3)
 
     def apply(self) -> None:
-        for state, name, read in self._reads:
-            write_into(state[name], read())
+        for state, name, stored, spec in self._reads:
+            write_into(state[name], read_shard(stored, spec, self._rank))
         inner = self._inner
         for group, saved in zip(inner.param_groups, self._settings["groups"], strict=True):
             for key, value in saved.items():
@@ -148,7 +129,7 @@ class OptimizerState:
         if self._outer is not None:
             self._outer.load_own_state(self._settings["own"])
 
-    def _prepare(self, member: NamedParam, saved: dict[str, Any]) -> None:
+    def _prepare(self, member: Member, saved: dict[str, Any]) -> None:
         """Decode a parameter's small values, and find a tensor for each sharded one."""
         parameter, specs = member.parameter, _state_specs(self._update, member, saved)
         state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
@@ -157,42 +138,32 @@ class OptimizerState:
             stored, spec = self._save.tensors[key], specs.get(name, member.spec)
             shape, dtype = stored.shape, stored.dtype
             is_unpicked = name in zenflow_columns.UNPICKED
-            expected = spec and (spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape)
-            if member.sharded is None or spec is None or shape != expected:
+            expected = spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape
+            if member.sharded is None or shape != expected:
                 raise self._save.misfit(f"has '{key}' in the shape {shape}")
             zero_state, there = member.sharded.zero_state, self._inner.state.get(parameter, {})
-            read = functools.partial(read_shard, stored, spec, self._rank)
             if is_unpicked:
-                picked = state["picked"]
-                state[name] = self._allocate_unpicked(zero_state, spec, name, dtype, picked)
-                read = functools.partial(self._read_unpicked, stored, spec, picked)
-            elif name in specs:
+                local = self._read_unpicked(stored, spec, state["picked"]).contiguous()
+                local = local.to(zero_state.device) if name == "pending" else local
+                state[name] = zenflow_columns.wrap_unpicked(zero_state, spec, local)
+                continue
+            if name in specs:
                 if dtype.is_floating_point != spec.master_dtype.is_floating_point:
                     raise self._save.misfit(f"has '{key}' in {dtype}")
                 state[name] = zeros(parameter, spec)
             elif is_elementwise(name, there.get(name), parameter):
                 state[name] = there[name]
             else:
-                wanted = offloaded_state.Wanted(member.sharded.index, name, parameter.dtype)
-                self._wanted[zero_state].append(wanted)
-            self._reads.append((state, name, read))
+                wanted = self._wanted[zero_state].setdefault(member.sharded.index, {})
+                wanted[name] = parameter.dtype
+            self._reads.append((state, name, stored, spec))
 
-    def _small(self, member: NamedParam, key: str, value: Any) -> Any:
-        value, spec = self._save.decode(value), member.spec
-        if not isinstance(value, Tensor) or (spec is not None and spec.placement != ON_DEVICE):
+    def _small(self, member: Member, key: str, value: Any) -> Any:
+        value, group = self._save.decode(value), member.group
+        if not isinstance(value, Tensor) or member.spec.placement != ON_DEVICE:
             return value
-        group = self._inner.param_groups[member.group]
         stays = key == "step" and not (group.get("fused") or group.get("capturable"))
         return value if stays else value.to(member.parameter.device)
-
-    def _allocate_unpicked(
-        self, zero_state: ZeroState, spec: ParamSpec, name: str, dtype: torch.dtype, picked: Tensor
-    ) -> Tensor:
-        own = zenflow_columns.OwnColumns(spec, self._rank)
-        shape = own.shard_shape[0], int((~own.of(picked)).sum())
-        device = zero_state.device if name == "pending" else "cpu"
-        local = torch.empty(shape, dtype=dtype, device=device)
-        return zenflow_columns.wrap_unpicked(zero_state, spec, local)
 
     def _read_unpicked(self, stored: LazyTensor, spec: ParamSpec, picked: Tensor) -> Tensor:
         """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""
@@ -204,13 +175,10 @@ class OptimizerState:
         return read_shard(stored, spec, self._rank)
 
 
-def _state_specs(
-    update: TorchUpdate, member: NamedParam, keys: Collection[str]
-) -> dict[str, ParamSpec]:
+def _state_specs(update: Update, member: Member, keys: Collection[str]) -> dict[str, ParamSpec]:
     """Describe the state of an optimizer that is not elementwise, or else nothing."""
-    if member.spec is None or member.spec.placement != ON_DEVICE:
-        return {}
-    return update.state_specs(member.spec, keys)
+    is_resident = member.sharded is not None and member.spec.placement == ON_DEVICE
+    return update.state_specs(member.spec, keys) if is_resident else {}
 
 
 def _key_of(value: Any) -> Any:
@@ -228,13 +196,14 @@ def layers_of(optimizer: Any) -> tuple[torch.optim.Optimizer, Optimizer | None]:
     return optimizer, outer
 
 
-def named_params_of(optimizer: torch.optim.Optimizer, model: nn.Module) -> Iterator[NamedParam]:
+def named_members(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[Member]:
+    """List the parameters in the optimizer's order, under the names that a checkpoint uses."""
     update_of(optimizer).adopt()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    for number, group in enumerate(optimizer.param_groups):
-        for position, parameter in enumerate(group["params"]):
-            name = names.get(id(parameter), f"parameter {position} of group {number}")
-            yield NamedParam(name, number, parameter, lookup(parameter))
+    return [
+        m._replace(name=names.get(id(m.parameter), f"parameter {m.position} of group {m.number}"))
+        for m in sorted(members_of(optimizer), key=lambda m: (m.number, m.position))
+    ]
 
 
 def family_of(optimizer: torch.optim.Optimizer) -> str:

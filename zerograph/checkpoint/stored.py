@@ -100,11 +100,8 @@ class OwnSave(Save):
             self._read_indexes()
             self._require_complete()
             for key, (first, *_) in self._chunks.items():
-                dtype, read_box = (
-                    codec.dtype_named(first["dtype"]),
-                    functools.partial(self._box, key),
-                )
-                self.tensors[key] = LazyTensor(first["shape"], dtype, read_box)
+                shape, dtype = first["shape"], codec.dtype_named(first["dtype"])
+                self.tensors[key] = LazyTensor(shape, dtype, functools.partial(self._box, key))
 
     def _read_indexes(self) -> None:
         folder, manifest = self.folder, self._manifest

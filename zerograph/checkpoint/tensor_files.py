@@ -22,6 +22,7 @@ from zerograph.quantized.modules import named_codecs
 
 Geometry = tuple[Sequence[int], Sequence[int], int]  # a view's shape, strides and offset
 Piece = tuple[str, Geometry | None]  # a tensor in the files, as all of the model's or a view of it
+Kinds = Mapping[str, Tensor]  # for each name, a meta tensor with the shape and the dtype to store
 Write = Callable[[str, Tensor], None]  # takes a whole tensor with its name in the state dict
 
 
@@ -91,7 +92,7 @@ def meta_like(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def split_into_files(
-    file_name: str, kinds: Mapping[str, Tensor], largest: float
+    file_name: str, kinds: Kinds, largest: float
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
     """Return files with their tensors' names, numbered as transformers does, and their index."""
     batches = list(in_slices(kinds, lambda name: kinds[name].nbytes, largest))
@@ -108,19 +109,17 @@ def split_into_files(
 
 @contextlib.contextmanager
 def safetensors_writer(
-    folder: Path, description: Description, kinds: Mapping[str, Tensor], largest: float = 0
+    folder: Path, description: Description, kinds: Kinds, largest: float = 0
 ) -> Iterator[Write]:
-    """Yield the function that takes each tensor of an export, for which `kinds` has a meta tensor.
+    """Yield the function that takes each tensor of an export.
 
     Nothing in the folder is replaced before the block has ended without an error.
     """
     pieces, draft = description.pieces(kinds), folders.unfinished(folder, "export")
     stored = {new: _cut(kinds[name], view) for name in pieces for new, view in pieces[name]}
-    for name, kind in stored.items():
-        if kind.dtype not in _DTYPES:
-            raise CheckpointError(
-                f"safetensors has no {kind.dtype} for '{name}'. Use a checkpoint."
-            )
+    for name, meta in stored.items():
+        if (dtype := meta.dtype) not in _DTYPES:
+            raise CheckpointError(f"safetensors has no {dtype} for '{name}'. Use a checkpoint.")
     file_name = f"{description.stem}.safetensors"
     files, index = split_into_files(file_name, stored, largest or _LARGEST_FILE)
     places: dict[str, tuple[Path, int]] = {}
@@ -148,7 +147,7 @@ def safetensors_writer(
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write_header(path: Path, kinds: Mapping[str, Tensor]) -> dict[str, tuple[Path, int]]:
+def _write_header(path: Path, kinds: Kinds) -> dict[str, tuple[Path, int]]:
     """Begin a file of safetensors, and return where each tensor's bytes go."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -162,9 +161,7 @@ def _write_header(path: Path, kinds: Mapping[str, Tensor]) -> dict[str, tuple[Pa
     return {name: (path, 8 + len(text) + header[name]["data_offsets"][0]) for name in kinds}
 
 
-def _small_files(
-    folder: Path, description: Description, kinds: dict[str, Tensor]
-) -> dict[str, str]:
+def _small_files(folder: Path, description: Description, kinds: Kinds) -> dict[str, str]:
     texts = dict(description.files)
     if (folder / "README.md").exists():
         texts.pop("README.md", None)

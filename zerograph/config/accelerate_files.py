@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zerograph.config import values
-from zerograph.config.files import load_file
+from zerograph.config.files import load_file, repeated_keys
 from zerograph.errors import ConfigError, bad_value
 
 _OWN_KEYS = "compute_environment", "distributed_type", "deepspeed_config", "fsdp_config", "fsdp"
@@ -55,11 +55,8 @@ def is_accelerates(content: Mapping[str, Any]) -> bool:
 
 def translate(content: Mapping[str, Any], source: str, folder: Path) -> dict[str, Any]:
     """Return the same settings as a DeepSpeed config. `folder` is where the file lies."""
-    for name in ("deepspeed_config", "fsdp_config", "parallelism_config"):
-        for key in getattr(_block(content, name), "repeated", ()):
-            raise ConfigError(f"'{name}.{key}' appears twice. Keep one.")
-    for key in getattr(content, "repeated", ()):
-        raise ConfigError(f"'{key}' appears twice. Keep one.")
+    for problem in repeated_keys(content):
+        raise ConfigError(problem)
     if _is_fsdp_block(content):
         content = {"fsdp_config": content, "zerograph": content.get("zerograph")}
     implied = "fsdp" if content.get("fsdp_config") or content.get("fsdp") else None
@@ -136,15 +133,11 @@ def _from_fsdp(content: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Prefixed:
-    """A block whose keys have a prefix in Accelerate's files, and need none in the Trainer's.
-
-    Attributes:
-        keys: Each key as it is written, by its name without the prefix.
-    """
+    """A block whose keys have a prefix in Accelerate's files, and need none in the Trainer's."""
 
     def __init__(self, content: Mapping[str, Any], name: str, prefix: str) -> None:
         self._block = block = _block(content, name)
-        self.keys: dict[str, str] = {}
+        self.keys: dict[str, str] = {}  # each key as it is written, by its name without the prefix
         for key in filter(lambda key: isinstance(key, str) and not key.startswith("_"), block):
             first = self.keys.setdefault(key.removeprefix(prefix), key)
             if values.word(block[first]) != values.word(block[key]):
@@ -188,13 +181,7 @@ def _resharding(value: Any) -> tuple[int, bool]:
 
 
 def _block(content: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    return _read(content, name, _mapping, {})  # type: ignore[no-any-return]
-
-
-def _mapping(value: Any) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise values.Expected("a block of keys")
-    return value
+    return _read(content, name, values.block, {})  # type: ignore[no-any-return]
 
 
 def _read(block: Mapping[str, Any], key: str, parse: Callable[[Any], Any], default: Any) -> Any:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from zerograph.errors import ConfigError
 
 _LARGEST = 2**20
 _DEEPEST = 32
+_NOT_HJSON, _NOT_YAML = "this is not JSON or Hjson", "this is not JSON or YAML"
 # Hjson starts with a bracket or a slash, after any `#` comments. YAML's block style never does.
 _HJSON_START = re.compile(r"(?:\s|#[^\n]*)*+[{\[/]")
 
@@ -28,7 +29,7 @@ class Block(dict[Any, Any]):
 
 
 def load_file(path: Path) -> Mapping[str, Any]:
-    """The keys in a DeepSpeed config file."""
+    """Return the keys in a DeepSpeed config file."""
     try:
         with path.expanduser().open("rb") as file:
             raw = file.read(_LARGEST + 1)
@@ -47,15 +48,33 @@ def load_file(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def require_small(content: Any, source: object) -> None:
+def _values_in(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else None
+
+
+def require_small(root: Any, source: object, children: Callable[[Any], Any] = _values_in) -> None:
     """Raise for settings that are nested too deep, or refer to themselves."""
+    pending, count = [(root, 1)], 0
+    while pending:
+        value, depth = pending.pop()
+        if (inner := children(value)) is not None:
+            if depth > _DEEPEST:
+                raise _too_deep(source)
+            pending += ((child, depth + 1) for child in inner)
+        if (count := count + 1) > _LARGEST // 2:
+            raise ConfigError(f"{source} stands for over 1 MiB of settings. Remove its aliases.")
 
-    def children(value: Any) -> Iterable[Any] | None:
+
+def repeated_keys(block: Any, prefix: str = "") -> Iterator[str]:
+    """Yield a problem for each key that a block, or one inside it, had more than once."""
+    for key in map(str, getattr(block, "repeated", ())):
+        if not key.startswith("_"):
+            yield f"'{prefix}{key}' appears twice. Keep one."
+    for key, value in block.items():
         if isinstance(value, Mapping):
-            return value.values()
-        return value if isinstance(value, list | tuple) else None
-
-    _measure(content, children, source)
+            yield from repeated_keys(value, f"{prefix}{key}.")
 
 
 def _parse(text: str, path: Path) -> Any:
@@ -71,7 +90,7 @@ def _parse(text: str, path: Path) -> Any:
         try:
             return parse(text, path)
         except SyntaxError as error:
-            complaints.append(f"{path}, line {error.lineno}: {error.msg}. Mend the file.")
+            complaints.append(f"{path}, {error}. Mend the file.")
     raise ConfigError(complaints[0])
 
 
@@ -84,10 +103,10 @@ def _hjson(text: str, path: Path) -> Any:
     try:
         return hjson.loads(text, object_pairs_hook=Block.of)
     except hjson.HjsonDecodeError as error:
-        raise _syntax(f"this is not JSON or Hjson ({error.msg})", error.lineno) from None
+        raise SyntaxError(f"line {error.lineno}: {_NOT_HJSON} ({error.msg})") from None
     except (IndexError, ValueError, OverflowError):
         line = text.rstrip().count("\n") + 1
-        raise _syntax("this is not JSON or Hjson (cut short, or a huge number)", line) from None
+        raise SyntaxError(f"line {line}: {_NOT_HJSON} (cut short, or a huge number)") from None
 
 
 def _yaml(text: str, path: Path) -> Any:
@@ -113,32 +132,16 @@ def _yaml(text: str, path: Path) -> Any:
         loader = Loader(text)
         root = loader.get_single_node()
         # YAML's aliases can make a few lines stand for billions of values.
-        _measure(root, children, path)
+        require_small(root, path, children)
         return root and loader.construct_document(root)
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise _syntax(f"this is not JSON or YAML ({error.problem})", line) from None
+        raise SyntaxError(f"line {line}: {_NOT_YAML} ({error.problem})") from None
     except (yaml.YAMLError, ValueError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        raise _syntax(f"this is not JSON or YAML ({str(error).splitlines()[0]})", line) from None
-
-
-def _syntax(complaint: str, line: int) -> SyntaxError:
-    return SyntaxError(complaint, (None, line, None, None))
-
-
-def _measure(root: Any, children: Callable[[Any], Iterable[Any] | None], source: object) -> None:
-    pending, count = [(root, 1)], 0
-    while pending:
-        value, depth = pending.pop()
-        if (inner := children(value)) is not None:
-            if depth > _DEEPEST:
-                raise _too_deep(source)
-            pending += ((child, depth + 1) for child in inner)
-        if (count := count + 1) > _LARGEST // 2:
-            raise ConfigError(f"{source} stands for over 1 MiB of settings. Remove its aliases.")
+        raise SyntaxError(f"line {line}: {_NOT_YAML} ({str(error).splitlines()[0]})") from None
 
 
 def _too_deep(source: object) -> ConfigError:

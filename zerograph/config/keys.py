@@ -33,13 +33,7 @@ class Switch(NamedTuple):
     keys: "Table | None" = None
 
 
-class Recipe(NamedTuple):
-    """The block that describes an optimizer or a scheduler."""
-
-    field: str
-
-
-Table = Mapping[str, "Sets | Hint | Feature | Switch | Recipe | Table"]
+Table = Mapping[str, "Sets | Hint | Feature | Switch | Table"]
 
 
 def _hints(keys: str, parse: Parser = values.anything) -> dict[str, Hint]:
@@ -61,7 +55,7 @@ def _same(fields: str) -> dict[str, Sets]:
 
 def _switches(block: Mapping[str, Any]) -> Iterator[bool]:
     if "enabled" in block:
-        yield not is_unset(block["enabled"]) and flag(block["enabled"])
+        yield values.is_on(block["enabled"])
         return
     for key, value in block.items():
         if isinstance(value, Mapping):
@@ -84,18 +78,24 @@ def _above_one(value: Any) -> bool:
     return number(value) > 1
 
 
-def _offloading(field: str) -> Callable[[Any], dict[str, Any]]:
+def _offload(field: str, path_field: str, ratio: Sets | Hint) -> Switch:
+    """Describe the block `offload_optimizer` or `offload_param`."""
+
     def sets(value: Any) -> dict[str, Any]:
         device = value.get("device") if isinstance(value, Mapping) else value
         if not is_unset(device) and word(device) not in ("none", "false", "cpu", "nvme"):
             raise Expected("a block whose 'device' is 'none', 'cpu' or 'nvme'")
         return {field: word(device)} if word(device) in ("cpu", "nvme") else {}
 
-    return sets
+    keys = {"device": _sets(field), "nvme_path": _sets(path_field), "ratio": ratio}
+    keys |= _hints("buffer_count buffer_size max_in_cpu cpuadam_cores_perc", number)
+    keys |= _hints("pin_memory pipeline_read pipeline_write fast_init super_offload", flag)
+    return Switch(sets, keys)
 
 
-def _on_the_host(field: str) -> Sets:
-    return Sets(field, lambda value: "cpu" if flag(value) else None)
+def _if_on(field: str, setting: str) -> Sets:
+    """Return a switch that sets the field to this, or else leaves it alone."""
+    return Sets(field, lambda value: setting if flag(value) else None)
 
 
 def _compile_offloads(value: Any) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _compile_offloads(value: Any) -> dict[str, Any]:
         "offload_opt_states": {"offload_optimizer": "cpu", "offload_update": "device"},
         "offload_parameters": {"offload_param": "cpu"},
     }
-    asked = (key for key in meanings if not is_unset(block.get(key)) and flag(block[key]))
+    asked = (key for key in meanings if values.is_on(block.get(key)))
     return {field: setting for key in asked for field, setting in meanings[key].items()}
 
 
@@ -118,38 +118,15 @@ def _autocast(value: Any) -> dict[str, Any]:
     return {"torch_autocast": "fp16" if is_unset(given) else dtype(given)}
 
 
-def _precision(name: str) -> Sets:
-    return Sets("precision", lambda value: name if flag(value) else None)
-
-
-def _loss_scale(value: Any) -> float:
-    return 0 if word(value) == "dynamic" else number(value)
+def _number_or(zero: str) -> Parser:
+    """Return the parser of a number, for which this word stands for 0."""
+    return lambda value: 0 if word(value) == zero else number(value)
 
 
 def _group_size(value: Any) -> int | None:
     return values.integer(value) if _above_one(value) else None
 
 
-def _clipping(value: Any) -> float:
-    return 0 if word(value) == "false" else number(value)
-
-
-_OFFLOAD_HINTS = {
-    **_hints("buffer_count buffer_size max_in_cpu cpuadam_cores_perc", number),
-    **_hints("pin_memory pipeline_read pipeline_write fast_init super_offload", flag),
-}
-_OFFLOAD_OPTIMIZER: Table = {
-    "device": _sets("offload_optimizer"),
-    "nvme_path": _sets("nvme_path"),
-    "ratio": _sets("offload_ratio"),
-    **_OFFLOAD_HINTS,
-}
-_OFFLOAD_PARAM: Table = {
-    "device": _sets("offload_param"),
-    "nvme_path": _sets("param_nvme_path"),
-    **_hints("ratio", number),
-    **_OFFLOAD_HINTS,
-}
 _ZENFLOW: Table = {
     "enabled": _sets("zenflow"),
     **_same("select_strategy select_interval steps_per_epoch topk_ratio"),
@@ -166,9 +143,7 @@ _ZERO: Table = {
     "mics_shard_size": Sets("shard_size", _group_size),
     "zero_quantized_weights": _sets("quantized_weights"),
     "zero_quantized_gradients": _sets("quantized_gradients"),
-    "leaf_module": dict.fromkeys(
-        ("classes", "names", "name_suffixes"), Sets("leaf_modules", names)
-    ),
+    "leaf_module": {k: Sets("leaf_modules", names) for k in ("classes", "names", "name_suffixes")},
     **_hints(
         """allgather_bucket_size reduce_bucket_size prefetch_bucket_size sub_group_size
         max_live_parameters max_reuse_distance model_persistence_threshold
@@ -186,29 +161,27 @@ _ZERO: Table = {
         save_muon_momentum_buffer_in_memory""",
         flag,
     ),
-    "offload_optimizer": Switch(_offloading("offload_optimizer"), _OFFLOAD_OPTIMIZER),
-    "offload_param": Switch(_offloading("offload_param"), _OFFLOAD_PARAM),
+    "offload_optimizer": _offload("offload_optimizer", "nvme_path", _sets("offload_ratio")),
+    "offload_param": _offload("offload_param", "param_nvme_path", Hint(number)),
     "zenflow": Switch(lambda value: {"zenflow": True} if _present(value) else {}, _ZENFLOW),
-    "cpu_offload": _on_the_host("offload_optimizer"),
-    **dict.fromkeys(("cpu_offload_param", "cpu_offload_params"), _on_the_host("offload_param")),
+    "cpu_offload": _if_on("offload_optimizer", "cpu"),
+    **dict.fromkeys(("cpu_offload_param", "cpu_offload_params"), _if_on("offload_param", "cpu")),
     **_features("reflow zeropp_loco_param", _present),
     **_features("zero_quantized_nontrainable_weights", flag),
 }
 
 _SCALING = {
-    "loss_scale": Sets("loss_scale", _loss_scale),
+    "loss_scale": Sets("loss_scale", _number_or("dynamic")),
     **_same("min_loss_scale initial_scale_power loss_scale_window"),
     **_same("hysteresis consecutive_hysteresis"),
 }
 SCALING_FIELDS = frozenset(_SCALING)
 
-_PRECISION_HINTS = _hints(
-    "auto_cast immediate_grad_update check_grad_overflow check_overflow", flag
-)
+_DTYPE_HINTS = _hints("auto_cast immediate_grad_update check_grad_overflow check_overflow", flag)
 
 _BF16: Table = {
-    "enabled": _precision("bf16"),
-    **_PRECISION_HINTS,
+    "enabled": _if_on("precision", "bf16"),
+    **_DTYPE_HINTS,
     **_hints(" ".join(_SCALING)),
     **_features("bf16_master_weights_and_grads bf16_optimizer_states", flag),
 }
@@ -216,9 +189,8 @@ _BF16: Table = {
 _LOOP: Table = {
     **_same("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
     **_same("dataloader_drop_last managed_gradient_accumulation communication_data_type"),
-    "gradient_clipping": Sets("gradient_clipping", _clipping),
-    "optimizer": Recipe("optimizer"),
-    "scheduler": Recipe("scheduler"),
+    "gradient_clipping": Sets("gradient_clipping", _number_or("false")),
+    **_same("optimizer scheduler"),
 }
 
 KEYS: Table = {
@@ -228,9 +200,9 @@ KEYS: Table = {
     "bf16": _BF16,
     "bfloat16": _BF16,
     "fp16": {
-        "enabled": _precision("fp16"),
+        "enabled": _if_on("precision", "fp16"),
         **_SCALING,
-        **_PRECISION_HINTS,
+        **_DTYPE_HINTS,
         **_features("fp16_master_weights_and_grads", flag),
     },
     "data_types": {

@@ -60,13 +60,8 @@ class Muon:
 
     def of_adam(self) -> dict[str, Any]:
         """Return the arguments for `torch.optim.Adam`."""
-        return {
-            "lr": self._rate(self.adam_lr, 3e-4),
-            "betas": self.betas,
-            "eps": self.eps,
-            "weight_decay": self.weight_decay,
-            "decoupled_weight_decay": self.adam_w_mode,
-        }
+        decay = {"weight_decay": self.weight_decay, "decoupled_weight_decay": self.adam_w_mode}
+        return {"lr": self._rate(self.adam_lr, 3e-4), "betas": self.betas, "eps": self.eps, **decay}
 
     def _rate(self, own: float | None, default: float) -> float:
         return next(rate for rate in (own, self.lr, default) if rate is not None)
@@ -99,7 +94,7 @@ class Resolved(NamedTuple):
 def tidy(
     name: str, block: Mapping[str, Any], path: str, problems: list[str]
 ) -> tuple[dict[str, Any] | None, float]:
-    """The block in its one spelling, and the clipping that it asks for, if any.
+    """Return the block in its one spelling, and the clipping that it asks for, if any.
 
     An unknown type, or an unknown parameter that is no misspelling, stays. It is an error only if
     no object is passed in the block's place.

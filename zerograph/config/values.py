@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 Parser = Callable[[Any], Any]
@@ -19,7 +19,7 @@ class Expected(Exception):
 
 
 def word(value: Any) -> str:
-    """A scalar in lower case. Hjson leaves the comma on one that is not in quotes."""
+    """Write a scalar in lower case. Hjson leaves the comma on one that is not in quotes."""
     return str(value).strip().removesuffix(",").lower()
 
 
@@ -82,12 +82,18 @@ def names(value: Any) -> list[type | str]:
     return [name.removeprefix(".") if isinstance(name, str) else name for name in listed]
 
 
+def block(value: Any) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise Expected("a {...} block of keys")
+    return value
+
+
 def anything(value: Any) -> Any:
     return value
 
 
 def closest(key: str, known: Collection[str]) -> str | None:
-    """The known key that this may be a misspelling of."""
+    """Return the known key that this may be a misspelling of."""
     # Long keys share whole words: gradient_checkpointing is no gradient_clipping.
     cutoff = 0.75 if len(key) < 12 else 0.8
     lowered = {name.lower(): name for name in known}
@@ -96,7 +102,7 @@ def closest(key: str, known: Collection[str]) -> str | None:
 
 
 def unknown_key(path: str, known: Collection[str]) -> str:
-    """The words for a key that a block does not have."""
+    """Build the message for a key that a block does not have."""
     match = closest(path.rpartition(".")[2], known)
     remedy = f"Did you mean '{match}'?" if match else "Remove it."
     return f"'{path}' is not a known key. {remedy}"

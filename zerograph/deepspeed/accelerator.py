@@ -44,10 +44,7 @@ class CpuAccelerator:
     def pin_memory(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def manual_seed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
-    manual_seed_all = manual_seed
+    manual_seed = manual_seed_all = staticmethod(torch.manual_seed)
 
     def memory_allocated(self, device_index: int | None = None) -> int:
         import psutil

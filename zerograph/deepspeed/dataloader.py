@@ -1,6 +1,6 @@
 """The engine's data loader."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,15 +21,12 @@ class DeepSpeedDataLoader(DataLoader[Any]):
         return self.sampler
 
 
-class RepeatingLoader:
+class RepeatingLoader(Iterator[Any]):
     """Starts a loader again whenever it ends."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
         self._batches = iter(loader)
-
-    def __iter__(self) -> "RepeatingLoader":
-        return self
 
     def __next__(self) -> Any:
         for batch in self._batches:

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, IterableDataset
 
@@ -19,6 +18,11 @@ from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
 from zerograph.unshard.state_dict import whole_state_dict
+
+
+def _getter(read: Callable[[zerograph.Config], Any]) -> Callable[..., Any]:
+    """Make one of the engine's methods that return a setting."""
+    return lambda engine: read(engine._settings)
 
 
 class DeepSpeedEngine(Wrapper):
@@ -160,9 +164,6 @@ class DeepSpeedEngine(Wrapper):
             )
         self._boundary = None if is_boundary is None else bool(is_boundary)
 
-    def managed_gradient_accumulation(self) -> bool:
-        return self._settings.managed_gradient_accumulation
-
     def was_step_applied(self) -> bool:
         """Whether the latest `step` changed the weights."""
         return self._stepped and not (self.optimizer and self.optimizer.step_was_skipped)
@@ -283,29 +284,17 @@ class DeepSpeedEngine(Wrapper):
     def gradient_accumulation_steps(self) -> int:
         return self._batches.micro_steps
 
-    def gradient_clipping(self) -> float:
-        return self._settings.gradient_clipping or 0.0
-
     def get_data_parallel_rank(self) -> int:
         return self._zero_state.rank
 
-    def zero_optimization_stage(self) -> int:
-        return self._settings.stage
-
-    def zero_optimization(self) -> bool:
-        return self._settings.stage > 0
-
-    def fp16_enabled(self) -> bool:
-        return self._settings.compute_dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self._settings.compute_dtype == torch.bfloat16
-
-    def torch_autocast_enabled(self) -> bool:
-        return self._settings.torch_autocast is not None
-
-    def torch_autocast_dtype(self) -> torch.dtype | None:
-        return DTYPES.get(self._settings.torch_autocast or "")
+    managed_gradient_accumulation = _getter(lambda config: config.managed_gradient_accumulation)
+    gradient_clipping = _getter(lambda config: config.gradient_clipping or 0.0)
+    zero_optimization_stage = _getter(lambda config: config.stage)
+    zero_optimization = _getter(lambda config: config.stage > 0)
+    fp16_enabled = _getter(lambda config: config.precision == "fp16")
+    bfloat16_enabled = _getter(lambda config: config.precision == "bf16")
+    torch_autocast_enabled = _getter(lambda config: config.torch_autocast is not None)
+    torch_autocast_dtype = _getter(lambda config: DTYPES.get(config.torch_autocast or ""))
 
     def _scaled_up(self, loss: Tensor) -> Tensor:
         return ScaledBackward.mark(self._require_optimizer().scale(loss))

@@ -34,9 +34,7 @@ class MoE(zerograph.MoE):
             "noisy_gate_policy": noisy_gate_policy not in (None, "None"),
             "enable_expert_tensor_parallelism": enable_expert_tensor_parallelism,
         }
-        if refused := [
-            f"'{name}' is not supported. Leave it out." for name in asked if asked[name]
-        ]:
+        if refused := [f"'{key}' is not supported. Leave it out." for key in asked if asked[key]]:
             raise ConfigError.of(refused, "MoE")
         factors = (capacity_factor, eval_capacity_factor) if drop_tokens else (None, None)
         super().__init__(hidden_size, expert, num_experts, ep_size, k, *factors, min_capacity)

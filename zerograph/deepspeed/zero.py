@@ -17,7 +17,7 @@ from zerograph.capture.lookup import zero_state_of
 from zerograph.config.reader import ConfigLike
 from zerograph.deepspeed import aliases
 from zerograph.deepspeed.comm import data_parallel_group as _group_of
-from zerograph.init.pager import InitGroup
+from zerograph.offload.storage_tiers import KINDS
 from zerograph.state import lookup
 from zerograph.tensors import shards
 from zerograph.tensors.sharded_tensor import ShardedTensor
@@ -28,27 +28,10 @@ zero_wrapper_for_fp_tensor_constructor = None
 
 _ids = itertools.count()
 
-
-class ZeroParamStatus(enum.Enum):
-    """Whether a parameter is whole on this rank."""
-
-    AVAILABLE = 1
-    NOT_AVAILABLE = 2
-    INFLIGHT = 3
-
-
-class OffloadDeviceEnum(enum.StrEnum):
-    none = "none"
-    cpu = "cpu"
-    nvme = "nvme"
-
-
-class OffloadStateTypeEnum(enum.StrEnum):
-    optim_states = "optim_states"
-    hp_params = "hp_params"
-    lp_params = "lp_params"
-    lp_grads = "lp_grads"
-    contiguous_grad_buffer = "contiguous_grad_buffer"
+# Whether a parameter is whole on this rank.
+ZeroParamStatus = enum.Enum("ZeroParamStatus", "AVAILABLE NOT_AVAILABLE INFLIGHT")
+OffloadDeviceEnum = enum.StrEnum("OffloadDeviceEnum", "none cpu nvme")
+OffloadStateTypeEnum = enum.StrEnum("OffloadStateTypeEnum", KINDS)  # type: ignore[misc]
 
 
 class Init(zerograph.Init):
@@ -96,9 +79,9 @@ class Init(zerograph.Init):
             super().__exit__(*error)
 
     def _hand_over(
-        self, init_group: InitGroup, parameters: dict[int, nn.Parameter], modules: list[nn.Module]
+        self, sharder: Any, parameters: dict[int, nn.Parameter], modules: list[nn.Module]
     ) -> None:
-        super()._hand_over(init_group, parameters, modules)
+        super()._hand_over(sharder, parameters, modules)
         if self.config.stage == 3:
             _describe(parameters.values())
 

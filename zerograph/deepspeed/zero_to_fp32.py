@@ -5,7 +5,6 @@ The functions read the engine's checkpoints and DeepSpeed's own alike.
 
 import functools
 import math
-import os
 import re
 import tempfile
 from pathlib import Path
@@ -16,11 +15,10 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint import folders, reading, tensor_files
 from zerograph.checkpoint.stored import LazyTensor
-from zerograph.deepspeed.engine_checkpoints import is_engine_extra
+from zerograph.deepspeed.engine_checkpoints import Folder, is_engine_extra
 from zerograph.errors import ConfigError, bad_value
 from zerograph.quantities import parse_bytes
 
-Folder = str | os.PathLike[str]
 Model = TypeVar("Model", bound=nn.Module)
 
 # The files of either format. Loaders prefer safetensors, so an earlier export's must not stay.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from zerograph import _torch
 from zerograph.optim.sharded_update import ShardedUpdate, by_shard_group, state_spec
-from zerograph.optim.update import Member, inherits
+from zerograph.optim.update import Member
 from zerograph.sharding.layout import ParamSpec
 
 # The dimensions along which the factor of the rows, and that of the columns, is a mean.
@@ -25,17 +25,14 @@ _ROWS, _COLUMNS = -1, -2
 
 @dataclass(eq=False)
 class _Work:
-    """One parameter's step.
-
-    Attributes:
-        factors: This rank's part of the two factors, each with 1 in the dimension of its mean.
-        sums: What this rank has found of the statistics, and after an all-reduce the whole sums.
-    """
+    """One parameter's step."""
 
     member: Member
     state: dict[str, Any]
-    weight: float = 0.0  # this step's weight in the running means
+    weight: float  # this step's weight in the running means
+    # This rank's part of the two factors, each with 1 in the dimension of its mean.
     factors: dict[int, Tensor] = field(default_factory=dict)
+    # This rank's terms of the statistics, and after an all-reduce the whole sums.
     sums: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -54,17 +51,19 @@ class _AdafactorUpdate(ShardedUpdate):
     # The state's keys for the two factors, and for the second moment of a vector.
     factor_keys: ClassVar[dict[int, str]]
     variance_key: ClassVar[str]
+    decay_key: ClassVar[str]  # the group's key for the exponent of the running means' weights
+    counts_in_tensor: ClassVar[bool]  # whether `step` is a tensor, and no integer
     # Whether a factor is stored with a dimension of length 1 in the place of its mean.
     keeps_dim: ClassVar[bool]
+    least_dtype: ClassVar[torch.dtype | None] = None  # to which a narrower state is widened
 
     def new_keys(self, member: Member) -> Collection[str]:
         return [*self.factor_keys.values()] if len(member.spec.shape) > 1 else [self.variance_key]
 
     def state_specs(self, spec: ParamSpec, keys: Collection[str]) -> dict[str, ParamSpec]:
-        dtype = self._state_dtype(spec)
-        specs = dict.fromkeys(
-            (self.variance_key, "exp_avg"), state_spec(spec, dtype, spec.shape, spec.dim)
-        )
+        dtype = torch.promote_types(spec.master_dtype, self.least_dtype or spec.master_dtype)
+        elementwise = state_spec(spec, dtype, spec.shape, spec.dim)
+        specs = {self.variance_key: elementwise, "exp_avg": elementwise}
         if len(spec.shape) > 1:
             for mean_dim, key in self.factor_keys.items():
                 gone = len(spec.shape) + mean_dim
@@ -74,11 +73,11 @@ class _AdafactorUpdate(ShardedUpdate):
         return {key: specs[key] for key in keys if key in specs}
 
     def run(self, members: Sequence[Member]) -> None:
-        works = {member.place: self._begin(member) for member in members}
+        works = {member.parameter: self._begin(member) for member in members}
 
         def add_up(what: str, sums_of: Callable[[_Work], list[Tensor]]) -> None:
             for ranks, split in by_shard_group([m for m in members if m.is_split]).items():
-                ranks.add_up(what, [total for m in split for total in sums_of(works[m.place])])
+                ranks.add_up(what, [total for m in split for total in sums_of(works[m.parameter])])
 
         for work in works.values():
             self._measure(work)
@@ -91,6 +90,12 @@ class _AdafactorUpdate(ShardedUpdate):
         # Each update is computed a second time, so that only one of them exists at once.
         for work in works.values():
             self._apply(work, self._direction(work))
+
+    def _begin(self, member: Member) -> _Work:
+        count = torch.zeros((), device="cpu") if self.counts_in_tensor else 0
+        state = self.state_of(member, step=count)
+        state["step"] += 1
+        return _Work(member, state, float(state["step"]) ** member.group[self.decay_key])
 
     def _measure(self, work: _Work) -> None:
         """Advance the running means that need no other rank, and sum up the shard for the rest."""
@@ -120,16 +125,9 @@ class _AdafactorUpdate(ShardedUpdate):
             return work.sums["rows"] / work.member.spec.shape[_COLUMNS]
         return work.factors[_ROWS].mean(_COLUMNS, keepdim=True)
 
-    @abstractmethod
-    def _state_dtype(self, spec: ParamSpec) -> torch.dtype: ...
-
-    @abstractmethod
-    def _begin(self, member: Member) -> _Work:
-        """Count the step."""
-
-    @abstractmethod
     def _squares(self, member: Member) -> Tensor:
         """Return the squared gradient, of which the second moment is a running mean."""
+        return _widened(member.gradient).square()
 
     @abstractmethod
     def _direction(self, work: _Work) -> Tensor:
@@ -144,23 +142,8 @@ class TorchAdafactorUpdate(_AdafactorUpdate):
     """The step of `torch.optim.Adafactor`."""
 
     factor_keys: ClassVar = {_ROWS: "row_var", _COLUMNS: "col_var"}
-    variance_key = "variance"
-    keeps_dim = True
-
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        return inherits(kind, "torch", "Adafactor", "step")
-
-    def _state_dtype(self, spec: ParamSpec) -> torch.dtype:
-        return spec.master_dtype
-
-    def _begin(self, member: Member) -> _Work:
-        state = self.state_of(member, step=torch.zeros((), device="cpu"))
-        state["step"] += 1
-        return _Work(member, state, float(state["step"]) ** member.group["beta2_decay"])
-
-    def _squares(self, member: Member) -> Tensor:
-        return _widened(member.gradient).square()
+    variance_key, decay_key = "variance", "beta2_decay"
+    keeps_dim = counts_in_tensor = True
 
     def _direction(self, work: _Work) -> Tensor:
         member = work.member
@@ -188,27 +171,15 @@ class TransformersAdafactorUpdate(_AdafactorUpdate):
     """The step of `transformers.Adafactor`."""
 
     factor_keys: ClassVar = {_ROWS: "exp_avg_sq_row", _COLUMNS: "exp_avg_sq_col"}
-    variance_key = "exp_avg_sq"
-    keeps_dim = False
-
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        methods = "step", "_get_lr", "_get_options", "_rms", "_approx_sq_grad"
-        return inherits(kind, "transformers", "Adafactor", *methods)
+    variance_key, decay_key = "exp_avg_sq", "decay_rate"
+    keeps_dim = counts_in_tensor = False
+    least_dtype = torch.float32
 
     def new_keys(self, member: Member) -> Collection[str]:
         return [*super().new_keys(member), *["exp_avg"] * (member.group["beta1"] is not None)]
 
-    def _state_dtype(self, spec: ParamSpec) -> torch.dtype:
-        return torch.promote_types(spec.master_dtype, torch.float32)
-
-    def _begin(self, member: Member) -> _Work:
-        state = self.state_of(member, step=0)
-        state["step"] += 1
-        return _Work(member, state, state["step"] ** member.group["decay_rate"])
-
     def _squares(self, member: Member) -> Tensor:
-        return _widened(member.gradient).square().add_(member.group["eps"][0])
+        return super()._squares(member).add_(member.group["eps"][0])
 
     def _direction(self, work: _Work) -> Tensor:
         if work.factors:

@@ -12,46 +12,47 @@ from zerograph.optim.adam import AdamUpdate
 from zerograph.optim.eight_bit import BitsAndBytesUpdate, TorchAOUpdate
 from zerograph.optim.muon import MuonUpdate, MuonWithAdamUpdate
 from zerograph.optim.offloaded_update import OffloadedUpdate
-from zerograph.optim.torch_update import TorchUpdate
-from zerograph.optim.update import Update, members_of, parameters_of
+from zerograph.optim.update import Update, inherits, members_of, parameters_of
 from zerograph.optim.zenflow import ZenFlowUpdate
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import ON_DEVICE
 from zerograph.state import ZeroState, lookup
 
-# The first that replaces an optimizer's class is its update.
-_UPDATES: tuple[type[TorchUpdate], ...] = (
-    AdamUpdate,
-    MuonUpdate,
-    MuonWithAdamUpdate,
-    TorchAdafactorUpdate,
-    TransformersAdafactorUpdate,
-    BitsAndBytesUpdate,
-    TorchAOUpdate,
-    TorchUpdate,
-)
-_chosen: weakref.WeakKeyDictionary[Optimizer, TorchUpdate] = weakref.WeakKeyDictionary()
+_TORCHAO = "step", "_new_buffer", "_subclass_zeros"
+_TRANSFORMERS = "step", "_get_lr", "_get_options", "_rms", "_approx_sq_grad"
+# The first row applies whose library and class the optimizer has, with these methods unchanged.
+_UPDATES: dict[tuple[str, ...], type[Update]] = {
+    ("torch", "Adam"): AdamUpdate,
+    ("torch", "Muon", "step"): MuonUpdate,
+    ("zerograph", "MuonWithAdam", "step"): MuonWithAdamUpdate,
+    ("torch", "Adafactor", "step"): TorchAdafactorUpdate,
+    ("transformers", "Adafactor", *_TRANSFORMERS): TransformersAdafactorUpdate,
+    ("bitsandbytes", "Optimizer8bit", "step"): BitsAndBytesUpdate,
+    ("torchao", "Adam8bit", *_TORCHAO): TorchAOUpdate,
+    ("torchao", "AdamW8bit", *_TORCHAO): TorchAOUpdate,
+}
+_chosen: weakref.WeakKeyDictionary[Optimizer, Update] = weakref.WeakKeyDictionary()
 
 
-def update_of(optimizer: Optimizer) -> TorchUpdate:
+def update_of(optimizer: Optimizer) -> Update:
     """Return the update for the optimizer's class, which lives as long as the optimizer."""
     if optimizer not in _chosen:
-        kind = next(kind for kind in _UPDATES if kind.replaces(type(optimizer)))
-        _chosen[optimizer] = kind(optimizer)
+        kinds = (kind for row, kind in _UPDATES.items() if inherits(type(optimizer), *row))
+        _chosen[optimizer] = next(kinds, Update)(optimizer)
     return _chosen[optimizer]
 
 
 def choose_update(
     optimizer: Optimizer, zero_states: Sequence[ZeroState], latest: Update | None
 ) -> Update:
-    """Choose for a `zerograph.Optimizer`, whose own model is the first. It adds offload.
+    """Choose the update for a `zerograph.Optimizer`, with offload. Its own model is the first.
 
     A model may have been compiled again since the `latest` choice, unless ZenFlow steps it.
     """
     update = update_of(optimizer)
     if latest is None and zero_states[0].config.zenflow:
         return ZenFlowUpdate(update, zero_states[0])
-    if latest is not None and latest.keeps_state:
+    if isinstance(latest, ZenFlowUpdate):
         return latest
     offloads = any(zero_state.planner.update.portions for zero_state in zero_states)
     return OffloadedUpdate(update) if offloads else update
@@ -60,7 +61,7 @@ def choose_update(
 def problem_with(optimizer: Optimizer, *, offloads: bool) -> str | None:
     """Return why this optimizer cannot step shards, which may be offloaded, or `None` if it can."""
     update = update_of(optimizer)
-    if offloads and not update.can_be_offloaded():
+    if offloads and not update.can_be_offloaded:
         return (
             f"{type(optimizer).__name__} cannot step offloaded parameters, which are updated in "
             "runs that cut across its rows and blocks. Turn off 'offload_optimizer', "

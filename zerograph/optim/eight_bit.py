@@ -95,18 +95,9 @@ class _EightBitUpdate(ShardedUpdate):
 
     # The state's key for each moment, and for its scales. Without those, the moment is a float.
     scale_keys: ClassVar[dict[str, str]]
-
-    @property
-    @abstractmethod
-    def block_size(self) -> int: ...
-
-    @abstractmethod
-    def _float_dtype(self, spec: ParamSpec) -> torch.dtype:
-        """Return the dtype of moments that are not quantized."""
-
-    @abstractmethod
-    def _state(self, member: Member) -> dict[str, Any]:
-        """Return the parameter's state, which the first step creates."""
+    # The dtype of such a moment, unless it is the master's.
+    float_dtype: ClassVar[torch.dtype | None] = None
+    block_size: int
 
     @abstractmethod
     def _run_library(self, member: Member, master: Tensor, state: dict[str, Any]) -> None:
@@ -115,7 +106,7 @@ class _EightBitUpdate(ShardedUpdate):
     def state_specs(self, spec: ParamSpec, keys: Collection[str]) -> dict[str, ParamSpec]:
         specs = {}
         for key, scale_key in self.scale_keys.items():
-            dtype = torch.uint8 if scale_key in keys else self._float_dtype(spec)
+            dtype = torch.uint8 if scale_key in keys else self.float_dtype or spec.master_dtype
             specs[key] = state_spec(spec, dtype, spec.shape, spec.dim)
             blocks = -(-spec.numel // self.block_size)
             specs[scale_key] = state_spec(spec, torch.float32, [blocks], 0)
@@ -153,6 +144,10 @@ class _EightBitUpdate(ShardedUpdate):
             for batch in member_slices(split, _ROUND_ELEMENTS):
                 self._run_round(ranks, batch)
 
+    def _state(self, member: Member) -> dict[str, Any]:
+        """Return the parameter's state, which the first step creates."""
+        return self.state_of(member, step=torch.zeros((), device="cpu"))
+
     def _flat_shards(self, member: Member) -> dict[str, Tensor]:
         state = self.optimizer.state[member.parameter]
         shards = {key: _torch.local_tensor(state[key]) for key in self.scale_keys if key in state}
@@ -175,29 +170,25 @@ class _EightBitUpdate(ShardedUpdate):
         # For each dtype, the pieces with their keys and their peers.
         lent: dict[torch.dtype, list[tuple[str, int, Tensor]]] = defaultdict(list)
         borrowed: dict[torch.dtype, list[tuple[str, int, Tensor]]] = defaultdict(list)
-        dtypes: dict[torch.dtype, None] = {}
         staged: list[dict[str, Tensor]] = []
         for member in members:
             ours, theirs = _transfers(_Blocks.of(member.spec, self.block_size), ranks.position)
             peers, lengths = [peer for peer, _ in theirs], [len(held) for _, held in theirs]
             staged.append({})
             for key, shard in self._flat_shards(member).items():
-                dtypes[shard.dtype] = None
                 staged[-1][key] = flat = shard.new_empty(sum(lengths))
                 lent[shard.dtype] += [(key, peer, shard[at.start : at.stop]) for peer, at in ours]
                 pieces = zip(peers, flat.split(lengths), strict=True)
                 borrowed[shard.dtype] += [(key, peer, piece) for peer, piece in pieces]
 
-        for dtype in dtypes:
+        for dtype in lent:
             there = ([(peer, part) for _, peer, part in side[dtype]] for side in (lent, borrowed))
             ranks.all_to_all("the blocks of an 8-bit optimizer", dtype, *there)
         for member, flats in zip(members, staged, strict=True):
             self._update_in_order(member, flats, ranks.position)
-        for dtype in dtypes:
-            back = (
-                [(peer, part) for key, peer, part in side[dtype] if key != "gradient"]
-                for side in (borrowed, lent)
-            )
+        for dtype in lent:
+            sides = borrowed[dtype], lent[dtype]
+            back = ([(peer, part) for key, peer, part in s if key != "gradient"] for s in sides)
             ranks.all_to_all("the updated blocks of an 8-bit optimizer", dtype, *back)
 
     def _update_in_order(self, member: Member, flats: Mapping[str, Tensor], own: int) -> None:
@@ -216,7 +207,7 @@ class BitsAndBytesUpdate(_EightBitUpdate):
     """The step of bitsandbytes' optimizers, with state in 8 bits or in 32."""
 
     scale_keys: ClassVar = {"state1": "absmax1", "state2": "absmax2"}
-    block_size = 256
+    float_dtype, block_size = torch.float32, 256
     # The state's key for each moment's table of 256 values, and the optimizer's name for it.
     _TABLES: ClassVar = {"absmax1": ("qmap1", "dynamic"), "absmax2": ("qmap2", "udynamic")}
 
@@ -225,10 +216,6 @@ class BitsAndBytesUpdate(_EightBitUpdate):
         # The library's buffers by parameter and key, or `None` where it pages nothing. It never
         # frees one, so a state that is loaded later moves into the same buffer.
         self._pages: dict[tuple[int, str], Tensor | None] = {}
-
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        return inherits(kind, "bitsandbytes", "Optimizer8bit", "step")
 
     def problem(self) -> str | None:
         name = type(self.optimizer).__name__
@@ -239,14 +226,16 @@ class BitsAndBytesUpdate(_EightBitUpdate):
             )
         return None
 
-    def can_be_offloaded(self) -> bool:
+    @functools.cached_property
+    def can_be_offloaded(self) -> bool:  # type: ignore[override]
         return bool(self.optimizer.args.optim_bits == 32)
 
     def new_keys(self, member: Member) -> Collection[str]:
         optimizer = self.optimizer
         if not optimizer.initialized:
             optimizer.check_overrides()
-        config, keys = optimizer.get_config(*member.place, member.group), self._moments() or []
+        config = optimizer.get_config(member.number, member.position, member.group)
+        keys = self._moments() or []
         if config["optim_bits"] == 8 and member.spec.numel >= config["min_8bit_size"]:
             return [*keys, *(self.scale_keys[key] for key in keys)]
         return keys
@@ -274,9 +263,6 @@ class BitsAndBytesUpdate(_EightBitUpdate):
             if inherits(type(self.optimizer), "bitsandbytes", base, "init_state", "update_step"):
                 return list(self.scale_keys)[:count]
         return None
-
-    def _float_dtype(self, spec: ParamSpec) -> torch.dtype:
-        return torch.float32
 
     def _state(self, member: Member) -> dict[str, Any]:
         state, tables = self.state_of(member, step=0), self.optimizer.name2qmap
@@ -307,7 +293,7 @@ class BitsAndBytesUpdate(_EightBitUpdate):
         if paged := {key: page for key, page in own.items() if page is not None}:
             twin_of(self.optimizer, state={master: paged}).prefetch_state(master)
         twin = twin_of(self.optimizer, state={master: state})
-        twin.update_step(member.group, master, *member.place)
+        twin.update_step(member.group, master, member.number, member.position)
 
 
 class TorchAOUpdate(_EightBitUpdate):
@@ -317,19 +303,12 @@ class TorchAOUpdate(_EightBitUpdate):
     key, and the scales under a key of their own.
     """
 
-    scale_keys: ClassVar = {
-        key: f"{key}_scale" for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    }
+    scale_keys: ClassVar = {k: f"{k}_scale" for k in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")}
     # torchao leaves the state of smaller parameters in their dtype.
     _FEWEST_ELEMENTS = 4096
 
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        methods = "step", "_new_buffer", "_subclass_zeros"
-        return any(inherits(kind, "torchao", name, *methods) for name in ("Adam8bit", "AdamW8bit"))
-
-    @property
-    def block_size(self) -> int:
+    @functools.cached_property
+    def block_size(self) -> int:  # type: ignore[override]
         return int(self.optimizer.block_size)
 
     def new_keys(self, member: Member) -> Collection[str]:
@@ -355,18 +334,9 @@ class TorchAOUpdate(_EightBitUpdate):
                 own[key] = kind(own[key], own.pop(scale_key), table, signed, dtype=parameter.dtype)
         return own
 
-    def _float_dtype(self, spec: ParamSpec) -> torch.dtype:
-        return spec.master_dtype
-
-    def _state(self, member: Member) -> dict[str, Any]:
-        return self.state_of(member, step=torch.zeros((), device="cpu"))
-
     def _run_library(self, member: Member, master: Tensor, state: dict[str, Any]) -> None:
-        twin = twin_of(
-            self.optimizer,
-            param_groups=[{**member.group, "params": [master]}],
-            state={master: self.own_state(state, master)},
-        )
+        groups, own = [{**member.group, "params": [master]}], self.own_state(state, master)
+        twin = twin_of(self.optimizer, param_groups=groups, state={master: own})
         # The hooks run once, around the user's step.
         inspect.unwrap(type(twin).step)(twin)
 

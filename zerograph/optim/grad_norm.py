@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,26 +54,6 @@ def clip_gradients(
     shards = [_torch.local_tensor(p.grad) for p in zero_state.params if p.grad is not None]
     _torch.multiply_many(shards, factor)
     return norm
-
-
-class PendingSquares(NamedTuple):
-    """A step's squared norms on their way from the GPU to the host."""
-
-    names: Sequence[str]
-    pinned: Tensor
-    arrived: torch.cuda.Event
-
-    @classmethod
-    def start(cls, names: Sequence[str], squares: Tensor) -> "PendingSquares":
-        pinned = torch.empty(squares.shape, dtype=squares.dtype, device="cpu", pin_memory=True)
-        pinned.copy_(squares, non_blocking=True)
-        return cls(names, pinned, torch.cuda.current_stream(squares.device).record_event())
-
-    def read(self) -> list[float]:
-        """Wait for the norms, though not for the update that is queued behind them."""
-        if not self.arrived.query():
-            self.arrived.synchronize()
-        return self.pinned.tolist()
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -46,9 +46,8 @@ class LossScale:
     def __init__(self, config: Config) -> None:
         self.enabled = config.scales_loss
         self.dynamic = self.enabled and not config.loss_scale
-        self.value = float(config.loss_scale or 2**config.initial_scale_power)
-        if not self.enabled:
-            self.value = 1.0
+        first = config.loss_scale or 2**config.initial_scale_power
+        self.value = float(first if self.enabled else 1)
         self._config = config
         self._clean_steps = 0
         self._hysteresis = config.hysteresis
@@ -80,11 +79,8 @@ class LossScale:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "value": self.value,
-            "clean_steps": self._clean_steps,
-            "hysteresis": self._hysteresis,
-        }
+        counters = {"clean_steps": self._clean_steps, "hysteresis": self._hysteresis}
+        return {"value": self.value, **counters}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load a dynamic scale's state. A static scale stays as the config has it."""

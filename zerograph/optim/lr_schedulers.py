@@ -64,9 +64,7 @@ class WarmupLR(_Scheduler):
         self.max_lrs = _for_each_group(optimizer, "warmup_max_lr", warmup_max_lr)
         if warmup_type not in ("log", "linear"):
             raise ConfigError(bad_value("warmup_type", warmup_type, "'log' or 'linear'"))
-        if warmup_num_steps < 0:
-            raise ConfigError(bad_value("warmup_num_steps", warmup_num_steps, "0 or more"))
-        self.warmup_num_steps = max(2, warmup_num_steps)
+        self.warmup_num_steps = max(2, _at_least(0, "warmup_num_steps", warmup_num_steps))
         self.warmup_type = warmup_type
         super().__init__(optimizer, last_batch_iteration)
 
@@ -75,9 +73,8 @@ class WarmupLR(_Scheduler):
         if t >= length:
             return self._afterwards(t)
         t = max(t, 0)
-        return self._between(
-            t / length if self.warmup_type == "linear" else math.log(t + 1, length)
-        )
+        is_linear = self.warmup_type == "linear"
+        return self._between(t / length if is_linear else math.log(t + 1, length))
 
     def _between(self, share: float) -> list[float]:
         pairs = zip(self.min_lrs, self.max_lrs, strict=True)
@@ -148,7 +145,7 @@ class LRRangeTest(_Scheduler):
         last_batch_iteration: int = -1,
     ) -> None:
         self.min_lr = _for_each_group(optimizer, "lr_range_test_min_lr", lr_range_test_min_lr)
-        self.step_size = _positive("lr_range_test_step_size", lr_range_test_step_size)
+        self.step_size = _at_least(1, "lr_range_test_step_size", lr_range_test_step_size)
         self.step_rate, self.staircase = lr_range_test_step_rate, lr_range_test_staircase
         super().__init__(optimizer, last_batch_iteration)
 
@@ -185,10 +182,9 @@ class OneCycle(_Scheduler):
         self.max_lrs = _for_each_group(optimizer, "cycle_max_lr", cycle_max_lr)
         self.min_moms = _for_each_group(optimizer, "cycle_min_mom", cycle_min_mom)
         self.max_moms = _for_each_group(optimizer, "cycle_max_mom", cycle_max_mom)
-        up, down = _positive("cycle_first_step_size", cycle_first_step_size), cycle_second_step_size
-        if down is not None and down < 0:
-            raise ConfigError(bad_value("cycle_second_step_size", down, "0 or more"))
-        self.first_step_size, self.total_size = up, up + (up if down is None else down)
+        self.first_step_size = up = _at_least(1, "cycle_first_step_size", cycle_first_step_size)
+        down = up if cycle_second_step_size is None else cycle_second_step_size
+        self.total_size = up + _at_least(0, "cycle_second_step_size", down)
         first, second = cycle_first_stair_count, cycle_second_stair_count
         self.stair_counts = first, first if second is None else second
         self.decay_step_size = decay_step_size
@@ -222,9 +218,8 @@ class OneCycle(_Scheduler):
         if updates >= self.total_size:
             return 0
         falls = updates > up
-        distance, length = (
-            (self.total_size - updates, self.total_size - up) if falls else (updates, up)
-        )
+        distance = self.total_size - updates if falls else updates
+        length = self.total_size - up if falls else up
         stairs = self.stair_counts[falls]
         return distance * stairs // length / stairs if stairs > 0 else distance / length
 
@@ -237,9 +232,9 @@ VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayL
 recipes.add_schedulers(LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR)
 
 
-def _positive(name: str, count: int) -> int:
-    if count <= 0:
-        raise ConfigError(bad_value(name, count, "1 or more"))
+def _at_least(least: int, name: str, count: int) -> int:
+    if count < least:
+        raise ConfigError(bad_value(name, count, f"{least} or more"))
     return count
 
 
@@ -252,7 +247,6 @@ def _for_each_group(
     if not isinstance(rates, Sequence):
         return [rates] * len(groups)
     if len(rates) != len(groups):
-        raise ConfigError(
-            bad_value(name, rates, f"one rate, or one for each of {len(groups)} groups")
-        )
+        expected = f"one rate, or one for each of {len(groups)} groups"
+        raise ConfigError(bad_value(name, rates, expected))
     return list(rates)

@@ -7,7 +7,7 @@ after its iteration, so the result is that of one process bit for bit.
 import heapq
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,9 @@ from torch.optim.adam import adam
 from zerograph import _torch
 from zerograph.capture.lookup import RetiredParameter, current
 from zerograph.config import recipes
-from zerograph.optim.adam import MOMENTS
+from zerograph.optim.adam import MOMENTS, settings_of
 from zerograph.optim.sharded_update import ShardedUpdate, ShardGroup, by_shard_group
-from zerograph.optim.torch_update import Closure
-from zerograph.optim.update import Member, inherits, member_slices, slice_elements
+from zerograph.optim.update import Closure, Member, member_slices, slice_elements
 from zerograph.sharding.layout import ParamSpec
 from zerograph.state import lookup
 
@@ -29,23 +28,14 @@ _DTYPE = torch.bfloat16
 _ROUND_ELEMENTS = 16 << 20
 # DeepSpeed gives a matrix to Adam if its name has one of these.
 _NOT_HIDDEN = "embed", "lm_head"
-
-
-class Owned(NamedTuple):
-    """A parameter, and the position in its shard group of the rank that orthogonalizes it."""
-
-    member: Member
-    owner: int
+# A parameter, and the position in its shard group of the rank that orthogonalizes it.
+Owned = tuple[Member, int]
 
 
 class MuonUpdate(ShardedUpdate):
     """The step of `torch.optim.Muon`."""
 
     takes_model_parallel = True
-
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        return inherits(kind, "torch", "Muon", "step")
 
     def new_keys(self, member: Member) -> Collection[str]:
         return ["momentum_buffer"]
@@ -60,12 +50,9 @@ class MuonUpdate(ShardedUpdate):
         return member.is_split and bool(is_cut or spec.dim in _matrix_dims(member))
 
     def sent_bytes(self, members: Sequence[Member]) -> list[int]:
-        sent = {}
-        for batch in assign_owners(members):
-            for member, owner in batch:
-                spec = member.spec
-                sent[member.place] = spec.chunk if owner else spec.numel - spec.chunk
-        return [sent[member.place] * _DTYPE.itemsize for member in members]
+        owners = {m.parameter: owner for batch in assign_owners(members) for m, owner in batch}
+        specs = ((member.spec, owners[member.parameter]) for member in members)
+        return [(s.chunk if owner else s.numel - s.chunk) * _DTYPE.itemsize for s, owner in specs]
 
     def run(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -89,9 +76,9 @@ class MuonUpdate(ShardedUpdate):
         shards = [(owner, self._direction(member)) for member, owner in batch]
         wholes: list[tuple[Member, Tensor]] = []
         parts: list[tuple[int, Tensor]] = []
-        for (member, owner), (_, shard) in zip(batch, shards, strict=True):
+        for member, owner in batch:
             if owner == ranks.position:
-                whole = shard.new_empty(member.spec.shape)
+                whole = member.master.new_empty(member.spec.shape, dtype=_DTYPE)
                 wholes.append((member, whole))
                 parts += enumerate(whole.split(member.spec.rows, member.spec.dim))
         ranks.all_to_all("Muon's matrices", _DTYPE, shards, parts)
@@ -105,12 +92,9 @@ class MuonUpdate(ShardedUpdate):
 class MuonWithAdam(Optimizer):
     """The optimizer of a config's `"type": "Muon"`: Muon for hidden matrices, Adam for the rest.
 
-    It splits each group in two, as DeepSpeed does. A group's `use_muon` says which half it is.
-
-    Args:
-        settings: The config's, with the parameters or groups. A group's own settings win over the
-            config's, and frozen parameters are left out.
-        names: The parameters' names by their `id`, unless their model is compiled already.
+    It splits each group in two, as DeepSpeed does. A group's `use_muon` says which half it is, its
+    own settings win over the config's, and frozen parameters are left out. `names` has the
+    parameters' names by their `id`, unless their model is compiled already.
     """
 
     def __init__(self, settings: recipes.Muon, names: Mapping[int, str] | None = None) -> None:
@@ -164,10 +148,6 @@ class MuonWithAdam(Optimizer):
 class MuonWithAdamUpdate(MuonUpdate):
     """The step of `MuonWithAdam`."""
 
-    @classmethod
-    def replaces(cls, kind: type) -> bool:
-        return inherits(kind, "zerograph", MuonWithAdam.__name__, "step")
-
     def new_keys(self, member: Member) -> Collection[str]:
         return super().new_keys(member) if member.group["use_muon"] else MOMENTS
 
@@ -181,25 +161,12 @@ class MuonWithAdamUpdate(MuonUpdate):
                 for own in member_slices([member for member in members if member.group is group]):
                     self._step_adam(group, own)
 
-    def _step_adam(self, group: Mapping[str, Any], members: Sequence[Member]) -> None:
+    def _step_adam(self, group: dict[str, Any], members: Sequence[Member]) -> None:
         states = [self.state_of(member, step=torch.zeros((), device="cpu")) for member in members]
         means, variances = ([_torch.local_tensor(s[key]) for s in states] for key in MOMENTS)
-        adam(
-            [member.master for member in members],
-            [member.gradient for member in members],
-            means,
-            variances,
-            [],
-            [state["step"] for state in states],
-            decoupled_weight_decay=group["decoupled_weight_decay"],
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+        masters, gradients = [m.master for m in members], [m.gradient for m in members]
+        steps = [state["step"] for state in states]
+        adam(masters, gradients, means, variances, [], steps, **settings_of(group).for_torch())
 
 
 def assign_owners(members: Sequence[Member]) -> list[list[Owned]]:
@@ -220,7 +187,7 @@ def assign_owners(members: Sequence[Member]) -> list[list[Owned]]:
             rounds.append([])
             held = [0] * size
         held[owner] += member.spec.model_numel
-        rounds[-1].append(Owned(member, owner))
+        rounds[-1].append((member, owner))
     return rounds
 
 

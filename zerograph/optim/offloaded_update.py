@@ -1,8 +1,7 @@
-"""`OffloadedUpdate`, which reads, updates and writes offloaded state one portion at a time."""
+"""`OffloadedUpdate`, which keeps state on the host or in files, and updates it by portions."""
 
 import contextlib
 import copy
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zerograph import _torch
@@ -17,21 +17,17 @@ from zerograph.comm.buffer_pool import BufferPool
 from zerograph.coordination.coordinator import raise_on_all_ranks
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.kernels import adamw
-from zerograph.offload import files
+from zerograph.offload import files, storage_tiers
 from zerograph.offload.copy_engine import WaitFunction
-from zerograph.optim import adam, offloaded_state
-from zerograph.optim.torch_update import TorchUpdate
-from zerograph.optim.update import (
-    Step,
-    Update,
-    is_elementwise,
-    managed_step,
-    parameters_of,
-    twin_of,
-)
+from zerograph.optim import adam, zenflow_columns
+from zerograph.optim.update import Step, Update, managed_step, moments_in, twin_of
 from zerograph.schedule import nodes
+from zerograph.sharding.layout import ON_DEVICE
 from zerograph.sharding.portions import Portion
 from zerograph.state import ZeroState
+
+# By the index of a parameter, the keys and dtypes of state to allocate in its shape.
+Wanted = Mapping[int, Mapping[str, torch.dtype]]
 
 _HOST = torch.device("cpu")
 _HALF_APPLIED = (
@@ -43,7 +39,7 @@ _HALF_APPLIED = (
 class OffloadedUpdate(Update):
     """Streams the offloaded parameters through a few buffers, and leaves the rest to `inner`."""
 
-    def __init__(self, inner: TorchUpdate) -> None:
+    def __init__(self, inner: Update) -> None:
         super().__init__(inner.optimizer)
         self._inner = inner
 
@@ -75,17 +71,18 @@ class OffloadedUpdate(Update):
 
     def load(self, state_dict: Mapping[str, Any], zero_states: Sequence[ZeroState]) -> None:
         """torch's own method would move all state to the device, and cast ZenFlow's indices."""
-        numbers = itertools.chain.from_iterable(g["params"] for g in state_dict["param_groups"])
-        number_of = dict(zip(map(id, parameters_of(self.optimizer)), numbers, strict=False))
-        others, ours = dict(state_dict["state"]), {}
+        numbers = (number for group in state_dict["param_groups"] for number in group["params"])
+        parameters = (id(p) for group in self.optimizer.param_groups for p in group["params"])
+        number_of = dict(zip(parameters, numbers, strict=False))
+        others = dict(state_dict["state"])
+        ours: dict[Tensor, dict[str, Any]] = {}
         for zero_state in zero_states:
             given = {
                 param: others.pop(number)
-                for param, _ in offloaded_state.offloaded(self.optimizer, zero_state)
+                for param, _ in offloaded(self.optimizer, zero_state)
                 if (number := number_of.get(id(zero_state.params[param]))) in others
             }
-            for param, state in offloaded_state.copies_of(zero_state, given).items():
-                ours[zero_state.params[param]] = state
+            ours |= _copies_on_tiers(zero_state, given)
         self._inner.load({**state_dict, "state": others}, zero_states)
         self.optimizer.state.update(ours)
 
@@ -106,23 +103,71 @@ def changing(zero_state: ZeroState) -> Iterator[None]:
     zero_state.set_damage(None)
 
 
+def offloaded(optimizer: Optimizer, zero_state: ZeroState) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the optimizer's offloaded parameters, each with its parameter group."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    for param, spec in enumerate(zero_state.layout.specs):
+        if spec.placement != ON_DEVICE and (group := groups.get(id(zero_state.params[param]))):
+            yield param, group
+
+
+def zeros(zero_state: ZeroState, wanted: Wanted) -> dict[int, dict[str, Tensor]]:
+    """Create new optimizer state on its storage tiers."""
+    params, specs = zero_state.params, zero_state.layout.specs
+    made: dict[int, dict[str, Tensor]] = {param: {} for param in wanted}
+    for tier in {specs[param].placement.state for param in wanted if wanted[param]}:
+        here = [(p, key) for p in wanted if specs[p].placement.state == tier for key in wanted[p]]
+        kinds = [(_torch.local_tensor(params[p]).shape, wanted[p][key]) for p, key in here]
+        if tier == "device":
+            buffers = [torch.zeros(shape, dtype=d, device=zero_state.device) for shape, d in kinds]
+        else:
+            folder = storage_tiers.folder_of(zero_state.config, masters=False)
+            buffers = storage_tiers.allocate(kinds, tier, folder)
+        for (param, key), buffer in zip(here, buffers, strict=True):
+            if isinstance(master := params[param], DTensor):
+                buffer = _torch.dtensor_like(master, buffer)
+            made[param][key] = buffer
+    return made
+
+
+def _move_to_tiers(optimizer: Optimizer, zero_state: ZeroState) -> None:
+    """Move the state that the optimizer has made itself, or had before `compile`."""
+    pairs = zip(zero_state.params, zero_state.layout.specs, strict=True)
+    away = (parameter for parameter, spec in pairs if spec.placement.state != "device")
+    tensors = [t for p in away for t in moments_in(optimizer.state.get(p, {}), p).values()]
+    tier = zero_state.config.offload_optimizer or "device"
+    storage_tiers.move(tensors, tier, storage_tiers.folder_of(zero_state.config, masters=False))
+
+
+def _copies_on_tiers(
+    zero_state: ZeroState, given: Mapping[int, Mapping[str, Any]]
+) -> dict[Tensor, dict[str, Any]]:
+    """Copy these parameters' entries of a state dict to their storage tiers."""
+    params: Sequence[Tensor] = zero_state.params
+    copies = {}
+    wanted = {p: dict.fromkeys(moments_in(given[p], params[p]), params[p].dtype) for p in given}
+    for param, made in zeros(zero_state, wanted).items():
+        for key, buffer in made.items():
+            rows = _torch.local_tensor(zero_state.reshard(param, given[param][key]))
+            if not isinstance(given[param][key], DTensor):
+                rows = zero_state.layout.specs[param].shard_of(rows, zero_state.rank)
+            files.store(_torch.local_tensor(buffer).view(-1), files.resident(rows).reshape(-1))
+        made |= zenflow_columns.reshard(zero_state, param, given[param])
+        entries = given[param].items()
+        copies[params[param]] = {k: made[k] if k in made else copy.deepcopy(v) for k, v in entries}
+    return copies
+
+
 @dataclass(eq=False)
 class _Task:
-    """The update of one parameter.
-
-    Attributes:
-        moments: Its elementwise state, with room for what this step adds.
-        fresh: The keys of the moments that the step adds.
-        before: The rest of its state, from which each run starts.
-        after: That rest of its state, as the runs leave it.
-    """
+    """The update of one parameter."""
 
     parameter: Tensor
     group: dict[str, Any]
-    moments: dict[str, Tensor]
-    fresh: frozenset[str]
-    before: dict[str, Any]
-    after: dict[str, Any] = field(default_factory=dict)
+    moments: dict[str, Tensor]  # its elementwise state, with room for what this step adds
+    fresh: frozenset[str]  # the keys of the moments that this step adds
+    before: dict[str, Any]  # the rest of its state, from which each run starts
+    after: dict[str, Any] = field(default_factory=dict)  # that rest, as the runs leave it
 
 
 class _Run(NamedTuple):
@@ -144,21 +189,14 @@ class _Stream:
 
     def __init__(self, optimizer: Optimizer, zero_state: ZeroState) -> None:
         """Allocate new state and check the files first, so that most faults change nothing."""
-        self._optimizer = optimizer
-        self._zero_state = zero_state
+        self._optimizer, self._zero_state = optimizer, zero_state
         self._copy_engine = zero_state.copy_engine
         self._is_adam = adam.is_plain_adam(optimizer)
         self._pools = {"device": BufferPool(zero_state.device), "cpu": BufferPool(_HOST)}
-        groups = {
-            param: group
-            for param, group in offloaded_state.offloaded(optimizer, zero_state)
-            if zero_state.params[param].grad is not None
-        }
-        offloaded_state.move_to_tiers(optimizer, zero_state)
-        new: dict[int, dict[str, Tensor]] = {param: {} for param in groups}
-        lacking = list(self._lacking(groups))
-        for (param, key, _), room in offloaded_state.zeros(zero_state, lacking).items():
-            new[param][key] = room
+        groups = dict(offloaded(optimizer, zero_state))
+        groups = {p: group for p, group in groups.items() if zero_state.params[p].grad is not None}
+        _move_to_tiers(optimizer, zero_state)
+        new = zeros(zero_state, self._lacking(groups))
         self._tasks = {}
         self._first_states: dict[Tensor, dict[str, Tensor]] = {}
         for param, group in groups.items():
@@ -167,9 +205,8 @@ class _Stream:
             if self._is_adam and not state:
                 state = {"step": torch.zeros((), device="cpu"), **new.pop(param)}
                 self._first_states[parameter] = state
-            moments = {k: v for k, v in state.items() if is_elementwise(k, v, parameter)}
+            moments, fresh = moments_in(state, parameter), new.get(param, {})
             before = {key: value for key, value in state.items() if key not in moments}
-            fresh = new.get(param, {})
             self._tasks[param] = _Task(parameter, group, moments | fresh, frozenset(fresh), before)
             for tensor in (parameter, *moments.values()):
                 files.require_whole(_torch.local_tensor(tensor))
@@ -214,17 +251,18 @@ class _Stream:
         torch.autograd.graph.increment_version(updated)
         return updated
 
-    def _lacking(self, groups: dict[int, dict[str, object]]) -> Iterator[offloaded_state.Wanted]:
+    def _lacking(self, groups: dict[int, dict[str, Any]]) -> Wanted:
         known: dict[object, dict[str, torch.dtype]] = {}
+        lacking = {}
         for param, group in groups.items():
-            parameter = self._zero_state.params[param]
-            state = self._optimizer.state[parameter]
+            state = self._optimizer.state[parameter := self._zero_state.params[param]]
             kind = id(group), parameter.dtype, *((k, v is None) for k, v in state.items())
             if self._is_adam:
                 known[kind] = dict.fromkeys(() if state else adam.MOMENTS, parameter.dtype)
             elif kind not in known:
                 known[kind] = _moments_added(self._optimizer, group, parameter, state)
-            yield from (offloaded_state.Wanted(param, *pair) for pair in known[kind].items())
+            lacking[param] = known[kind]
+        return lacking
 
     def _read(self, portion: Portion) -> _Staged:
         on_device = portion.placement.gradient == "device"
@@ -266,10 +304,8 @@ class _Stream:
                 alike[kind].append(adamw.Shard(master, gradient, mean, variance, None))
                 continue
             known = {key: moments[key] for key in moments.keys() - task.fresh}
-            state, unscaled = (
-                copy.deepcopy(task.before) | known,
-                gradient.to(master.dtype) / divisor,
-            )
+            state = copy.deepcopy(task.before) | known
+            unscaled = gradient.to(master.dtype) / divisor
             _step_alone(self._optimizer, task.group, master, unscaled, state)
             for key, room in moments.items():
                 if (result := state.pop(key)) is not room:
@@ -291,10 +327,8 @@ class _Stream:
         if not runs:
             return []
         sizes = [files.paged(run.nbytes) for run in runs]
-        whole = files.page_aligned(
-            self._pools[portion.placement.gradient].take(sum(sizes) + files.PAGE)
-        )
-        parts = whole[: sum(sizes)].split(sizes)
+        pool = self._pools[portion.placement.gradient]
+        parts = files.page_aligned(pool.take(sum(sizes) + files.PAGE))[: sum(sizes)].split(sizes)
         return [part[: run.nbytes].view(run.dtype) for part, run in zip(parts, runs, strict=True)]
 
 
@@ -303,22 +337,14 @@ def _moments_added(
 ) -> dict[str, torch.dtype]:
     """Return the dtypes of the elementwise state that a step would add, by a trial on a dummy."""
     master = torch.ones(2, dtype=parameter.dtype, device="cpu")
-    known = {
-        k: master.to(v.dtype, copy=True)
-        for k, v in state.items()
-        if is_elementwise(k, v, parameter)
-    }
+    known = {k: master.to(v.dtype, copy=True) for k, v in moments_in(state, parameter).items()}
     trial = {key: known[key] if key in known else copy.deepcopy(state[key]) for key in state}
     _step_alone(optimizer, group, master, torch.ones_like(master), trial)
-    return {k: v.dtype for k, v in trial.items() if k not in known and is_elementwise(k, v, master)}
+    return {k: v.dtype for k, v in moments_in(trial, master).items() if k not in known}
 
 
 def _step_alone(
-    optimizer: Optimizer,
-    group: dict[str, Any],
-    master: Tensor,
-    gradient: Tensor,
-    state: dict[str, Any],
+    optimizer: Optimizer, group: Any, master: Tensor, gradient: Tensor, state: dict[str, Any]
 ) -> None:
     """Step one tensor with a copy of the optimizer, so that the original's counters stay."""
     master = master.detach()

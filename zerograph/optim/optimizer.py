@@ -17,15 +17,26 @@ from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.optim import step_hooks
 from zerograph.optim.choose_update import choose_update, require_supported, update_of
 from zerograph.optim.from_config import build_optimizer, build_scheduler
-from zerograph.optim.grad_norm import (
-    PendingSquares,
-    clip_on_device,
-    clipping_divisor,
-    global_squares,
-)
+from zerograph.optim.grad_norm import clip_on_device, clipping_divisor, global_squares
 from zerograph.optim.loss_scale import LossScale, ScaledBackward
-from zerograph.optim.update import MANAGED, Step, Update
+from zerograph.optim.update import MANAGED, Step
 from zerograph.state import ZeroState
+
+
+class _PendingSquares:
+    """A step's squared norms on their way from the GPU to the host."""
+
+    def __init__(self, names: Sequence[str], squares: Tensor) -> None:
+        self.names = names
+        self.pinned = torch.empty(squares.shape, dtype=squares.dtype, device="cpu", pin_memory=True)
+        self.pinned.copy_(squares, non_blocking=True)
+        self.arrived = torch.cuda.current_stream(squares.device).record_event()
+
+    def read(self) -> list[float]:
+        """Wait for the norms, though not for the update that is queued behind them."""
+        if not self.arrived.query():
+            self.arrived.synchronize()
+        return self.pinned.tolist()
 
 
 def _inner(name: str) -> Any:
@@ -53,10 +64,8 @@ def _outcome(name: str) -> Any:
 class Optimizer(torch.optim.Optimizer):
     """Adds global clipping, loss scaling, the skipping of non-finite steps, and offload.
 
-    Args:
-        model: A compiled model. Its config has the settings.
-        optimizer: Any elementwise torch optimizer, Muon, Adafactor or an 8-bit optimizer. By
-            default the config's is built.
+    The compiled model's config has the settings. The optimizer to wrap is any elementwise one,
+    Muon, Adafactor or an 8-bit one. By default the config's is built.
 
     Attributes:
         optimizer: The wrapped optimizer.
@@ -95,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
         self._grad_norm: float | None = None
         self._step_was_skipped = False
         self._skipped_steps = 0
-        self._unread: deque[PendingSquares] = deque()
+        self._unread: deque[_PendingSquares] = deque()
         self._scale = LossScale(zero_state.config)
         # Whether a loss was scaled since the latest step, and the model's backwards by that step.
         self._has_scaled, self._backwards = False, zero_state.backwards
@@ -153,7 +162,9 @@ class Optimizer(torch.optim.Optimizer):
         self._adopt()
         zero_states = self._zero_states()
         parameters = self._named_parameters(zero_states)
-        lacks_scale = self._lacks_scale()
+        # Backwards may have run since the latest step, with no loss scaled for them.
+        has_run = zero_states[0].backwards != self._backwards
+        lacks_scale = zero_states[0].config.needs_scaled_loss and has_run and not self._has_scaled
         facts = {
             "The loss": "not scaled" if lacks_scale else "scaled",
             "The loss scale": repr(self._scale.value),
@@ -169,7 +180,7 @@ class Optimizer(torch.optim.Optimizer):
                 "the loss scale. Call optimizer.scale(loss).backward(), or with an engine "
                 "engine.backward(loss)."
             )
-        self._has_scaled, self._backwards = False, self._zero_state.backwards
+        self._has_scaled, self._backwards = False, zero_states[0].backwards
         self._scale_plain_backwards(zero_states)
         _torch.mark_stepped(self.optimizer)
 
@@ -200,7 +211,8 @@ class Optimizer(torch.optim.Optimizer):
         self._zero_state.fold_states()
         inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
         zero_states = self._zero_states()
-        self._choose_update(zero_states).load(inner, zero_states)
+        self._update = choose_update(self.optimizer, zero_states, self._update)
+        self._update.load(inner, zero_states)
         self.load_own_state(state_dict)
 
     def own_state(self) -> dict[str, Any]:
@@ -253,15 +265,12 @@ class Optimizer(torch.optim.Optimizer):
         ]
         return [*ours, *others.values()]
 
-    def _choose_update(self, zero_states: Sequence[ZeroState]) -> Update:
-        self._update = choose_update(self.optimizer, zero_states, self._update)
-        return self._update
-
     def _clip_and_update(
         self, zero_states: Sequence[ZeroState], parameters: Sequence[tuple[str, Tensor]]
     ) -> bool:
         """Take the step, and return false if the host has decided to skip it."""
-        update, names = self._choose_update(zero_states), [name for name, _ in parameters]
+        update = self._update = choose_update(self.optimizer, zero_states, self._update)
+        names = [name for name, _ in parameters]
         # fp16's next loss scale needs the norm on the host.
         waits = self._scale.enabled or zero_states[0].device.type == "cpu"
         with torch.no_grad():
@@ -269,7 +278,7 @@ class Optimizer(torch.optim.Optimizer):
             on_device = None if waits else update.step_on_device()
             self._read_norms(wait=on_device is None)
             if on_device is not None:
-                self._unread.append(PendingSquares.start(names, squares))
+                self._unread.append(_PendingSquares(names, squares))
                 on_device(clip_on_device(squares, self.gradient_clipping))
                 return True
             norm = self._note_norm(names, squares.tolist())
@@ -307,12 +316,6 @@ class Optimizer(torch.optim.Optimizer):
         if self._scale.dynamic:
             message += f" The loss scale was {before:g}, and is {self._scale.value:g}."
         warnings.warn(message, stacklevel=6)
-
-    def _lacks_scale(self) -> bool:
-        """Whether backwards have run since the latest step, and no loss was scaled for them."""
-        zero_state = self._zero_state
-        has_run = zero_state.backwards != self._backwards
-        return zero_state.config.needs_scaled_loss and has_run and not self._has_scaled
 
     def _scale_plain_backwards(self, zero_states: Sequence[ZeroState]) -> None:
         """Give the scale to an unscaled term of a step's gradients, as an engine does by itself."""

@@ -11,7 +11,7 @@ own. So a checkpoint does not depend on the world size.
 """
 
 import functools
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,14 +26,15 @@ from zerograph import _torch
 from zerograph.comm.communicator import Communicator
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import CheckpointError, UnsupportedError
-from zerograph.optim.torch_update import Closure, TorchUpdate
-from zerograph.optim.update import Member, parameters_of, twin_of
+from zerograph.optim.update import Closure, Member, Update, parameters_of, twin_of
 from zerograph.sharded_param import ShardedParam
 from zerograph.sharding.footprint import OptimizerFootprint
 from zerograph.sharding.layout import ON_DEVICE, ParamSpec
 from zerograph.sharding.mesh import MeshDim
 from zerograph.state import lookup
 from zerograph.tensors.sharded_tensor import ShardedTensor
+
+Pieces = Sequence[tuple[int, Tensor]]  # tensors, each with the peer that gets it or sends it
 
 
 class ShardGroup(NamedTuple):
@@ -46,13 +47,7 @@ class ShardGroup(NamedTuple):
     def position(self) -> int:
         return self.mesh_dim.position(self.communicator.rank)
 
-    def all_to_all(
-        self,
-        what: str,
-        dtype: torch.dtype,
-        sends: Sequence[tuple[int, Tensor]],
-        receives: Sequence[tuple[int, Tensor]],
-    ) -> None:
+    def all_to_all(self, what: str, dtype: torch.dtype, sends: Pieces, receives: Pieces) -> None:
         """Send each tensor to its peer. That fills the tensors it expects of this rank in order."""
         own = self.position
         kept = ([t for peer, t in side if peer == own and t.numel()] for side in (receives, sends))
@@ -69,7 +64,7 @@ class ShardGroup(NamedTuple):
         self.communicator.add_up(what, flat, self.mesh_dim)
         _torch.copy_many(list(zip(tensors, _views(flat, tensors), strict=True)))
 
-    def _by_peer(self, pairs: Sequence[tuple[int, Tensor]]) -> tuple[list[Tensor], list[int]]:
+    def _by_peer(self, pairs: Pieces) -> tuple[list[Tensor], list[int]]:
         """Order the tensors of other ranks by peer, and count each peer's elements."""
         own, tensors, counts = self.position, [], [0] * self.mesh_dim.size
         for peer, tensor in sorted(pairs, key=lambda pair: pair[0]):
@@ -79,10 +74,11 @@ class ShardGroup(NamedTuple):
         return tensors, counts
 
 
-class ShardedUpdate(TorchUpdate):
+class ShardedUpdate(Update, ABC):
     """The step of one optimizer on shards. See [Note: optimizers that are not elementwise]."""
 
-    takes_model_parallel = False
+    takes_model_parallel = can_be_offloaded = False
+    may_communicate = True
 
     @abstractmethod
     def run(self, members: Sequence[Member]) -> None:
@@ -91,10 +87,6 @@ class ShardedUpdate(TorchUpdate):
     @abstractmethod
     def new_keys(self, member: Member) -> Collection[str]:
         """Name the tensors that the first step creates for a parameter, apart from counters."""
-
-    @abstractmethod
-    def state_specs(self, spec: ParamSpec, keys: Collection[str]) -> dict[str, ParamSpec]:
-        """Give the shape, dtype and sharding of the tensors in a state that has these keys."""
 
     def communicates(self, member: Member) -> bool:
         """Whether the update of this parameter takes a collective."""
@@ -106,12 +98,6 @@ class ShardedUpdate(TorchUpdate):
 
     def problem(self) -> str | None:
         return None
-
-    def can_be_offloaded(self) -> bool:
-        return False
-
-    def may_communicate(self) -> bool:
-        return True
 
     def runs_in_slices(self) -> bool:
         # On whole parameters, the optimizer's own loop runs.

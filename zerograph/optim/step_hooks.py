@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,24 +30,16 @@ from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import UnsupportedError
 from zerograph.optim.choose_update import require_supported, update_of, with_optimizer
 from zerograph.optim.grad_norm import clip_gradients
-from zerograph.optim.torch_update import STEP
-from zerograph.optim.update import MANAGED, is_elementwise, parameters_of
+from zerograph.optim.update import MANAGED, STEP, moments_in, parameters_of
 from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
 from zerograph.state import ZeroState, lookup, zero_states
 from zerograph.tensors import history
 from zerograph.tensors.sharded_tensor import trace_as_dtensors
 
 _WRAP = "Step through zerograph.Optimizer(model, optimizer)"
-
-
-class _Clipping(NamedTuple):
-    """A model's latest clipping."""
-
-    reductions: int  # how many reductions the model had run by then
-    stepped: set[int]  # the ids of the parameters that have been stepped since
-
-
-_latest: weakref.WeakKeyDictionary[ZeroState, _Clipping] = weakref.WeakKeyDictionary()
+# For each model's latest clipping, the count of its reductions by then, and the ids of the
+# parameters that have been stepped since.
+_latest: weakref.WeakKeyDictionary[ZeroState, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
 
 
 def zero_states_of(optimizer: Optimizer) -> list[ZeroState]:
@@ -102,10 +94,9 @@ def _new_footprint(optimizer: Optimizer, zero_state: ZeroState) -> OptimizerFoot
     update.stepped.add(zero_state)
     zero_state.add_optimizer(optimizer)
     footprint = zero_state.optimizer_states or ADAMW
-    if not footprint.has_counted and update.can_be_offloaded():
+    if not footprint.has_counted and update.can_be_offloaded:
         largest = max(zero_state.params, key=lambda p: (p in optimizer.state, p.numel()))
-        state = optimizer.state.get(largest, {}).items()
-        moments = sum(is_elementwise(key, value, largest) for key, value in state)
+        moments = len(moments_in(optimizer.state.get(largest, {}), largest))
         footprint = replace(footprint, moments=moments, has_counted=True)
     return with_optimizer(footprint, optimizer, zero_state)
 
@@ -162,7 +153,7 @@ def _after_closure(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
     for zero_state in models:
         config, update = zero_state.config, update_of(optimizer)
         # The ranks agree a second time only if the rest of the step may take collectives.
-        if config.gradient_clipping or config.memory_limit or update.may_communicate():
+        if config.gradient_clipping or config.memory_limit or update.may_communicate:
             agree(optimizer, zero_state)
         else:
             zero_state.before_update()
@@ -189,8 +180,9 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         record_in_histories(optimizer)
     for zero_state in zero_states_of(optimizer):
         # Noting this only at the end keeps a step inside another's from clipping again.
-        if (latest := _latest.get(zero_state)) is not None:
-            latest.stepped.update(map(id, parameters_of(optimizer)))
+        if zero_state in _latest:
+            _reductions, stepped = _latest[zero_state]
+            stepped.update(map(id, parameters_of(optimizer)))
         conclude(optimizer, zero_state)
 
 
@@ -227,8 +219,9 @@ def _clip_once(optimizer: Optimizer, zero_state: ZeroState, limit: float) -> Non
     """Clip the model's complete gradients, unless another optimizer has in this step."""
     with_gradients = {id(p) for p in zero_state.params if p.grad is not None}
     own = with_gradients.intersection(map(id, parameters_of(optimizer)))
-    latest, reductions = _latest.get(zero_state), zero_state.communicator.traffic.reductions
-    if latest is not None and latest.reductions == reductions and latest.stepped.isdisjoint(own):
+    reductions = zero_state.communicator.traffic.reductions
+    clipped_at, stepped = _latest.get(zero_state, (None, set()))
+    if clipped_at == reductions and stepped.isdisjoint(own):
         return
     if len(own) < len(with_gradients) and _torch.is_stepped_by_grad_scaler(optimizer):
         pairs = zip(zero_state.layout.specs, zero_state.params, strict=True)
@@ -241,7 +234,7 @@ def _clip_once(optimizer: Optimizer, zero_state: ZeroState, limit: float) -> Non
         )
     # A GradScaler leaves it to a fused optimizer to unscale, and hands it the scale.
     clip_gradients(zero_state, limit, getattr(optimizer, "grad_scale", None))
-    _latest[zero_state] = _Clipping(reductions, set())
+    _latest[zero_state] = reductions, set()
 
 
 # The keys of a parameter group that are no hyperparameters.
@@ -281,9 +274,8 @@ def facts_of(optimizer: Optimizer, zero_state: ZeroState, *, reads_device: bool)
             facts[name] = f"stepped with lr {own['lr']}" if "lr" in own else "stepped"
             facts.update((f"The {key} of {name}", text) for key, text in own.items())
     states = filter(None, map(optimizer.state.get, zero_state.params))
-    return facts | history.as_facts(
-        state[key] for state in states for key in sorted(state, key=str)
-    )
+    values = (state[key] for state in states for key in sorted(state, key=str))
+    return facts | history.as_facts(values)
 
 
 def record_in_histories(optimizer: Optimizer) -> None:

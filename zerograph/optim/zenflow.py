@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 
 from zerograph.errors import ConfigError
 from zerograph.offload.copy_engine import DeviceToHostQueue, WaitFunction
-from zerograph.optim import adam, offloaded_state
-from zerograph.optim.offloaded_update import OffloadedUpdate, changing
-from zerograph.optim.torch_update import TorchUpdate
-from zerograph.optim.update import Step
+from zerograph.optim import adam
+from zerograph.optim.offloaded_update import OffloadedUpdate, changing, offloaded
+from zerograph.optim.update import Step, Update
 from zerograph.optim.zenflow_columns import Columns
 from zerograph.state import ZeroState
 
@@ -42,9 +41,7 @@ class _Clock:
 class ZenFlowUpdate(OffloadedUpdate):
     """Updates one model's matrices in one optimizer. Other parameters get ordinary updates."""
 
-    keeps_state = True
-
-    def __init__(self, inner: TorchUpdate, zero_state: ZeroState) -> None:
+    def __init__(self, inner: Update, zero_state: ZeroState) -> None:
         require_adam(inner.optimizer)
         super().__init__(inner)
         self._zero_state, self._config = zero_state, zero_state.config
@@ -104,7 +101,7 @@ class ZenFlowUpdate(OffloadedUpdate):
 
     def _groups(self) -> dict[Columns, dict[str, Any]]:
         groups = {}
-        for param, group in offloaded_state.offloaded(self.optimizer, self._zero_state):
+        for param, group in offloaded(self.optimizer, self._zero_state):
             state = self.optimizer.state.get(self._zero_state.params[param])
             if state and self._zero_state.layout.specs[param].placement.state != "device":
                 if param not in self._matrices or self._matrices[param].state is not state:

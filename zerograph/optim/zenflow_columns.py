@@ -5,10 +5,10 @@ master, or a checkpoint, needs nothing of ZenFlow.
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,8 +68,7 @@ def wrap_unpicked(zero_state: ZeroState, spec: ParamSpec, local: Tensor) -> Tens
     """Wrap this rank's rows in a DTensor. Its columns stay plain, since their numbers differ."""
     if spec.dim:
         return local
-    shape = spec.shape[0], local.shape[1]
-    return zero_state.sharder.wrap(local, dataclasses.replace(spec, shape=shape))
+    return zero_state.sharder.wrap(local, replace(spec, shape=(spec.shape[0], local.shape[1])))
 
 
 def reshard(zero_state: ZeroState, param: int, state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -77,12 +76,9 @@ def reshard(zero_state: ZeroState, param: int, state: Mapping[str, Any]) -> dict
     spec, converted = zero_state.layout.specs[param], {}
     for key in UNPICKED:
         if spec.dim and isinstance(rows := state.get(key), DTensor):
-            zero_state.assert_same_across_ranks(
-                "loading shards of another dimension", {"The state": f"'{spec.name}'"}
-            )
-            whole = zero_state.sharder.whole(
-                rows, dataclasses.replace(spec, shape=tuple(rows.shape))
-            )
+            facts = {"The state": f"'{spec.name}'"}
+            zero_state.assert_same_across_ranks("loading shards of another dimension", facts)
+            whole = zero_state.sharder.whole(rows, replace(spec, shape=tuple(rows.shape)))
             own = OwnColumns(spec, zero_state.rank)
             converted[key] = own.unpicked_in(whole.to(rows.to_local().device), state["picked"])
     return converted
@@ -112,10 +108,10 @@ class Columns:
         self._shape = self._own.shard_shape[0], math.prod(self._own.shard_shape[1:])
         self._wide = torch.promote_types(self.parameter.dtype, torch.float32)
         self._moments: list[Tensor] = []
-        self._indices: tuple[Tensor, Tensor] | None = None
+        self._indices: list[Tensor] = []
 
     def sizes(self) -> Tensor:
-        """Each column's sum of absolute gradients, over this rank's shard."""
+        """Return each column's sum of absolute gradients, over this rank's shard."""
         sizes = self._gradient().abs().sum(dim=0, dtype=torch.float64)
         return self._own.padded(sizes) if self.spec.dim else sizes
 
@@ -125,7 +121,7 @@ class Columns:
         picked[sizes.argsort(descending=True, stable=True)[: self._count]] = True
         self.state.update(picked=picked, selection=number)
         self.state.setdefault("column_steps", torch.full_like(sizes, float(self.state["step"])))
-        self._indices = None
+        self._indices = []
 
     def is_due(self, sizes: Tensor) -> bool:
         """Count this gradient, and return whether a postponed column has reached a picked one."""
@@ -197,14 +193,12 @@ class Columns:
     def _picked(self) -> Tensor:
         return self._own.of(self.state["picked"])
 
-    def _split(self) -> tuple[Tensor, Tensor]:
-        if self._indices is None:
+    def _split(self) -> list[Tensor]:
+        """Return the indices of the picked columns and of the others, on the device."""
+        if not self._indices:
             # On a GPU, `nonzero` waits for the size of its result.
-            picked, others = (
-                mask.nonzero()[:, 0].to(self._copy_engine.device, non_blocking=True)
-                for mask in (self._picked(), ~self._picked())
-            )
-            self._indices = picked, others
+            on_host = (mask.nonzero()[:, 0] for mask in (self._picked(), ~self._picked()))
+            self._indices = [i.to(self._copy_engine.device, non_blocking=True) for i in on_host]
         return self._indices
 
     def _matrix(self, tensor: Tensor) -> Tensor:
@@ -216,12 +210,9 @@ class Columns:
 
     @contextlib.contextmanager
     def _master(self) -> Iterator[Tensor]:
-        placement = self._matrix(self.parameter)
-        master = (
-            placement
-            if self.spec.placement.master == "device"
-            else self._copy_engine.fetch(placement)
-        )
+        master = placement = self._matrix(self.parameter)
+        if self.spec.placement.master != "device":
+            master = self._copy_engine.fetch(placement)
         yield master
         if master is not placement:
             self._copy_engine.put(placement, master)

@@ -19,9 +19,9 @@ from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import unpickling
 from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
 from zerograph.checkpoint.foreign.unpickling import FileTensor
-from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
+from zerograph.optim.update import Member
 from zerograph.sharding.boxes import Box, assemble, box_of, overlap
 
 _METADATA = ".metadata"
@@ -162,7 +162,7 @@ class DcpSave(ForeignSave):
             )
         return super().extra(rank)
 
-    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
         if not self._optimizers:
             return None
         found = {path: _unflattened(node) for path, node in self._optimizers.items()}

@@ -30,9 +30,9 @@ from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import foreign_save, unpickling
 from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
 from zerograph.checkpoint.foreign.unpickling import FileTensor, Record
-from zerograph.checkpoint.optimizer_state import NamedParam
 from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
+from zerograph.optim.update import Member
 from zerograph.sharding.boxes import Box, assemble, slices_of
 
 LATEST = "latest"  # the file that names the newest tag
@@ -101,7 +101,7 @@ class DeepSpeedSave(ForeignSave):
         held = {"optimizer": self._partitions or self._first.get("optimizer")}
         return {"counters"} | {k for k, v in (held | {"scheduler": self.scheduler}).items() if v}
 
-    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
         if self._partitions:
             return self._partitioned_groups()
         if not (saved := self._first.get("optimizer")):
@@ -181,11 +181,9 @@ class DeepSpeedSave(ForeignSave):
             is_parameter = isinstance(value, LazyTensor) and name not in self.buffers
             plain_name = unwrapped_name(name)
             whole = found.get(plain_name) or found.get(shared.get(plain_name, ""))
-            if not is_parameter:
-                self.weights[name] = value
-            elif whole is not None and (self._is_stage_3 or whole.shape == value.shape):
+            if is_parameter and whole and (self._is_stage_3 or whole.shape == value.shape):
                 self.weights[name] = whole
-            elif value.shape != (0,) or not self._is_stage_3:
+            elif not (is_parameter and self._is_stage_3 and value.shape == (0,)):
                 self.weights[name] = value
             if is_parameter and masters and id(self.weights.get(name)) not in trained:
                 self.frozen.add(name)
@@ -300,18 +298,14 @@ class DeepSpeedSave(ForeignSave):
             start += size + (paddings[index][position] if paddings else 0)
         if used != [vector.numel() if vector else 0 for vector in vectors]:
             return None
-        return {
-            n: self._join(n, shapes[n], [vectors[rank]], at) for n, (rank, at) in places.items()
-        }
+        return {n: self._join(n, shapes[n], [vectors[r]], at) for n, (r, at) in places.items()}
 
     def _offloads_optimizer(self) -> bool:
         zero = self._first["ds_config"].get("zero_optimization", {})
         device = (zero.get("offload_optimizer") or {}).get("device", "none")
         return bool(zero.get("cpu_offload")) or device != "none"
 
-    def _mixed_precision_groups(
-        self, saved: Any, members: Sequence[NamedParam]
-    ) -> list[SavedGroup]:
+    def _mixed_precision_groups(self, saved: Any, members: Sequence[Member]) -> list[SavedGroup]:
         """Read stage 0's 16-bit optimizers, and put their masters in the place of the weights.
 
         The fused one has a vector for each group, and the other a master for each parameter.
@@ -333,10 +327,8 @@ class DeepSpeedSave(ForeignSave):
             for position, member in enumerate(own):
                 if is_flat:
                     place = offset, *member.parameter.shape
-                    master = stored.view(*place)
-                    state = {
-                        k: v.view(*place) if _is_vector(v) else v for k, v in states[0].items()
-                    }
+                    master, flat = stored.view(*place), states[0].items()
+                    state = {k: v.view(*place) if _is_vector(v) else v for k, v in flat}
                     offset += member.parameter.numel()
                 else:
                     master, state = stored[position], states[position]
@@ -368,11 +360,11 @@ class DeepSpeedSave(ForeignSave):
             }
 
 
-def _in_muons_order(groups: Sequence[Any], members: Sequence[NamedParam]) -> list[NamedParam]:
+def _in_muons_order(groups: Sequence[Any], members: Sequence[Member]) -> list[Member]:
     """Sort the members of Muon's groups as DeepSpeed does, the largest shape first."""
     ordered = []
     flags = (group.get("use_muon") for group in groups if group["params"])
-    for _, own in itertools.groupby(members, lambda member: member.group):
+    for _, own in itertools.groupby(members, lambda member: member.number):
         is_muon = next(flags, False)
         ordered += sorted(own, key=lambda m: m.parameter.shape if is_muon else (), reverse=True)
     return ordered
@@ -401,7 +393,7 @@ def _read_joined(
     columns = [range(math.prod(shape[:dim])), range(side.start * inner, side.stop * inner)]
     values = assemble(columns, dtype, _rectangles(vectors, math.prod(shape[dim:])))
     values = values.view([*map(len, box[: dim + 1]), *shape[dim + 1 :]])
-    return values[..., *slices_of(box[dim + 1 :])]
+    return values[(slice(None),) * len(box[: dim + 1]) + slices_of(box[dim + 1 :])]
 
 
 def _rectangles(vectors: Sequence[FileTensor], width: int) -> Iterator[tuple[Box, Any]]:

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from zerograph.checkpoint import codec
 from zerograph.checkpoint.folders import parsing
 from zerograph.checkpoint.foreign import unpickling
-from zerograph.checkpoint.optimizer_state import NamedParam, family_of, layers_of, named_params_of
+from zerograph.checkpoint.optimizer_state import family_of, layers_of, named_members
 from zerograph.checkpoint.stored import LazyTensor, Save
 from zerograph.checkpoint.tensor_files import Description, meta_like
 from zerograph.errors import CheckpointError
-from zerograph.optim.update import is_elementwise
+from zerograph.optim.update import Member, is_elementwise
 from zerograph.sharding.boxes import box_of, slices_of
 
 _WRAPPERS = re.compile(
@@ -68,20 +68,14 @@ class ForeignSave(Save):
         self._saved_group_count = 0
 
     @abstractmethod
-    def saved_groups(self, members: Sequence[NamedParam]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
         """Return the groups of the saved optimizer that these parameters belong to."""
 
     def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
-        state = {} if model is None else model.state_dict(keep_vars=True)
         part: dict[str, Any] = {"export": self._description()._asdict(), "optimizer_state": {}}
         if model is not None and optimizer is not None:
-            inner = layers_of(optimizer)[0]
-            members = list(named_params_of(inner, model))
-            with parsing(self.folder):
-                groups = self.saved_groups(members)
-            if groups is not None:
-                part |= self._fit_optimizer(groups, inner, members, state)
-        self.parts = [part | {"model": self._fit_model(model, state)}]
+            part |= self._fit_optimizer(layers_of(optimizer)[0], model)
+        self.parts = [part | {"model": self._fit_model(model)}]
 
     def extra(self, rank: int) -> Any:
         replaced: set[str] = set()
@@ -115,17 +109,17 @@ class ForeignSave(Save):
         return next((unpickling.load_torch(path) for path in paths if path.is_file()), None)
 
     def by_position(
-        self, groups: Sequence[Any], members: Sequence[NamedParam]
-    ) -> list[tuple[Any, list[NamedParam]]]:
+        self, groups: Sequence[Any], members: Sequence[Member]
+    ) -> list[tuple[Any, list[Member]]]:
         """Pair the saved groups with this optimizer's, for a save that has no names for them."""
-        own: dict[int, list[NamedParam]] = {}
+        own: dict[int, list[Member]] = {}
         for member in members:
-            own.setdefault(member.group, []).append(member)
+            own.setdefault(member.number, []).append(member)
         if len(groups) != len(own):
             raise self.misfit(f"has {len(groups)} parameter groups, and this has {len(own)}")
         return list(zip(groups, own.values(), strict=True))
 
-    def groups_in(self, state_dict: Any, members: Sequence[NamedParam]) -> list[SavedGroup]:
+    def groups_in(self, state_dict: Any, members: Sequence[Member]) -> list[SavedGroup]:
         """Read an optimizer's state dict, which has the parameters' names or their numbers."""
         # A distributed checkpoint turns the numbers into strings.
         states = {str(key): state for key, state in state_dict.get("state", {}).items()}
@@ -143,7 +137,8 @@ class ForeignSave(Save):
 
     # The model
 
-    def _fit_model(self, model: nn.Module | None, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _fit_model(self, model: nn.Module | None) -> dict[str, Any]:
+        state = {} if model is None else model.state_dict(keep_vars=True)
         entries: dict[str, Any] = {}
         keys: dict[LazyTensor, str] = {}
         for name, value in self.weights.items():
@@ -203,14 +198,12 @@ class ForeignSave(Save):
 
     # The optimizer
 
-    def _fit_optimizer(
-        self,
-        groups: Sequence[SavedGroup],
-        optimizer: torch.optim.Optimizer,
-        members: Sequence[NamedParam],
-        model_state: Mapping[str, Any],
-    ) -> dict[str, Any]:
+    def _fit_optimizer(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
         """Give each of the optimizer's groups the settings that its parameters were saved with."""
+        members, model_state = named_members(optimizer, model), model.state_dict(keep_vars=True)
+        with parsing(self.folder):
+            if (groups := self.saved_groups(members)) is None:
+                return {}
         # A tied weight may have been saved under any of its names.
         by_id = {id(member.parameter): member.name for member in members}
         own_names = {unwrapped_name(n): by_id.get(id(value), n) for n, value in model_state.items()}
@@ -224,19 +217,19 @@ class ForeignSave(Save):
         settings: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
         self._sources, self._saved_group_count = [None] * len(settings), len(groups)
         for member in members:
-            entries[member.name] = {"group": member.group, "state": {}}
+            entries[member.name] = {"group": member.number, "state": {}}
             if member.name not in saved:
                 if member.parameter.requires_grad and member.parameter.numel():
                     raise self.misfit(f"has no '{member.name}' in its optimizer")
                 continue
             number, state = saved[member.name]
-            own = self._fit_settings(saved_settings[number], optimizer, member.group)
-            if self._sources[member.group] is None:
-                self._sources[member.group], settings[member.group] = number, own
-            elif self._sources[member.group] != number and own != settings[member.group]:
+            own = self._fit_settings(saved_settings[number], optimizer, member.number)
+            if self._sources[member.number] is None:
+                self._sources[member.number], settings[member.number] = number, own
+            elif self._sources[member.number] != number and own != settings[member.number]:
                 raise self.misfit(
                     f"has other settings for '{member.name}' than for the rest of the optimizer's "
-                    f"group {member.group}",
+                    f"group {member.number}",
                 )
             if state and "step" in saved_settings[number]:
                 state = {"step": saved_settings[number]["step"]} | state  # as apex's Adam has it
@@ -264,9 +257,7 @@ class ForeignSave(Save):
         known = {*own, "initial_lr"} - {"params", "param_names"}
         return {key: value for key, value in saved.items() if key in known}
 
-    def _fit_state(
-        self, saved: Mapping[str, Any], member: NamedParam, family: str
-    ) -> dict[str, Any]:
+    def _fit_state(self, saved: Mapping[str, Any], member: Member, family: str) -> dict[str, Any]:
         if saved and (missing := _NEEDED_STATE.get(family, set()) - saved.keys()):
             raise self.misfit(f"has no '{min(missing)}' for '{member.name}', which {family} needs")
         state = {}

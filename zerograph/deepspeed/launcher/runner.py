@@ -16,9 +16,6 @@ from zerograph.errors import ConfigError
 # Accelerate imports this name.
 DEEPSPEED_ENVIRONMENT_NAME = ".deepspeed_env"
 
-_DEFAULT_HOSTFILE = Path("/job/hostfile")
-_LOCALHOST = "localhost"
-
 # Each host's name, with the numbers of the devices that get a rank.
 Hosts = dict[str, list[int]]
 
@@ -28,7 +25,9 @@ def parse_args(args: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--num_gpus", "--num_accelerators", type=int, default=-1, help="the ranks on each node")
     add("--num_nodes", type=int, default=-1)
-    add("-H", "--hostfile", type=Path, help="lines such as 'node1 slots=8'")
+    add(
+        "-H", "--hostfile", type=Path, default="/job/hostfile", help="lines such as 'node1 slots=8'"
+    )
     add("-i", "--include", default="", help="such as localhost:0,2 or node1@node2:0,1")
     add("-e", "--exclude", default="", help="in the same form")
     add("--master_addr", default="")
@@ -118,12 +117,11 @@ def _chosen_hosts(arguments: argparse.Namespace) -> Hosts:
     return {name: list(range(arguments.num_gpus)) or hosts[name] for name in names}
 
 
-def _available_hosts(hostfile: Path | None) -> Hosts:
-    path = hostfile or _DEFAULT_HOSTFILE
+def _available_hosts(path: Path) -> Hosts:
     # As in DeepSpeed, a hostfile that does not exist means this node alone.
     if not path.is_file():
         visible = re.findall(r"(?:^|,)\s*(\d+)", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        return {_LOCALHOST: list(map(int, visible)) or list(range(torch.cuda.device_count() or 1))}
+        return {"localhost": list(map(int, visible)) or list(range(torch.cuda.device_count() or 1))}
     hosts = {}
     for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), 1):
         if not (text := line.partition("#")[0].strip()):
