@@ -213,7 +213,6 @@ def _load_scheduler(zero_state: ZeroState, stored: Save, scheduler: Any) -> None
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
-    """Return the state of this rank's global random generators."""
     state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     state |= {"cpu": torch.get_rng_state()}
     return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})

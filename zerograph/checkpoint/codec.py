@@ -109,7 +109,7 @@ def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
     if name == "namespace":
         kind = SimpleNamespace if "ordered" in content else argparse.Namespace
         return kind(**decode(content, fetch))
-    readers = {
+    readers: dict[str, Callable[[str], Any]] = {
         "tensor": fetch,
         "dtype": dtype_named,
         "device": torch.device,
@@ -117,8 +117,7 @@ def decode(value: Any, fetch: Callable[[str], Tensor]) -> Any:
         "bytes": base64.b64decode,
         "path": Path,
     }
-    reader: Any = readers[name]
-    return reader(content)
+    return readers[name](content)
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -52,7 +52,12 @@ class BackgroundSave:
         try:
             work.pop()()
         except Exception as error:
-            self._failure = f"A save to {self._path} in the background failed. {_cause(error)}"
+            cause = str(error)
+            if isinstance(error, RankMismatchError):
+                # The first sentence names the rank, and the rest is advice for a training loop.
+                remedy = "See that rank's log, or raise 'timeout' if its disk is only slow."
+                cause = f"{cause.partition('. ')[0]}. {remedy}"
+            self._failure = f"A save to {self._path} in the background failed. {cause}"
             _logger.error(self._failure)
         finally:
             self._ended.set()
@@ -61,14 +66,6 @@ class BackgroundSave:
                 _logger.error(f"Exiting with status 1, since the last save to {self._path} failed.")
                 _fail_at_exit()
                 return
-
-
-def _cause(error: Exception) -> str:
-    if not isinstance(error, RankMismatchError):
-        return str(error)
-    # The first sentence names the rank, and the rest is advice for a training loop.
-    facts = str(error).partition(". ")[0]
-    return f"{facts}. See that rank's log, or raise 'timeout' if its disk is only slow."
 
 
 def _fail_at_exit() -> None:

@@ -80,11 +80,9 @@ class OptimizerState:
         if saved is None:
             raise CheckpointError(f"{save.folder} has no optimizer. Load it without one.")
         self._settings = save.decode(saved["settings"])
-        theirs = (saved["family"], len(self._settings["groups"]))
-        ours = (family_of(inner), len(inner.param_groups))
-        if theirs != ours:
-            how = "has {} with {} groups, and this is {} with {}"
-            raise save.misfit(how.format(*theirs, *ours))
+        theirs = f"{saved['family']} with {len(self._settings['groups'])}"
+        if theirs != (ours := f"{family_of(inner)} with {len(inner.param_groups)}"):
+            raise save.misfit(f"has {theirs} groups, and this is {ours}")
         entries = save.table(f"{table}_state", zero_state.all_ranks.rank)
         members = named_members(inner, model)
         self.names, self.saved_names = {member.name for member in members}, set(entries)
@@ -97,9 +95,8 @@ class OptimizerState:
         self._wanted: dict[ZeroState, dict[int, dict[str, torch.dtype]]] = defaultdict(dict)
         for member in members:
             if (entry := entries.get(member.name, {})).get("group") != member.number:
-                raise save.misfit(
-                    f"has no '{member.name}' in the optimizer's group {member.number}"
-                )
+                where = f"in the optimizer's group {member.number}"
+                raise save.misfit(f"has no '{member.name}' {where}")
             dropped = zenflow_columns.KEYS if loses_zenflow else ()
             self._prepare(member, {k: v for k, v in entry["state"].items() if k not in dropped})
         for owner, wanted in self._wanted.items():
@@ -168,11 +165,10 @@ class OptimizerState:
     def _read_unpicked(self, stored: LazyTensor, spec: ParamSpec, picked: Tensor) -> Tensor:
         """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""
         own = zenflow_columns.OwnColumns(spec, self._rank)
-        if stored.shape == spec.shape:
-            return read_shard(stored, spec, self._rank).flatten(1)[:, ~own.of(picked)]
-        if spec.dim:
+        if spec.dim and stored.shape != spec.shape:
             return own.unpicked_in(stored.read(), picked)
-        return read_shard(stored, spec, self._rank)
+        shard = read_shard(stored, spec, self._rank)
+        return shard.flatten(1)[:, ~own.of(picked)] if stored.shape == spec.shape else shard
 
 
 def _state_specs(update: Update, member: Member, keys: Collection[str]) -> dict[str, ParamSpec]:

@@ -16,11 +16,8 @@ from zerograph.errors import bad_value, shown
 _IMPLEMENTATION = ("torch_adam", "fp32_optimizer_states", "set_grad_none")
 _ADAM_ALIASES = ("adam", "fusedadam", "cpuadam", "deepspeedcpuadam")
 _ONE_BIT = ("onebitadam", "onebitlamb", "zerooneadam")
-# Other libraries' optimizers, by the names that transformers' Trainer has for them.
-_OF_LIBRARIES = {
-    "adamw_bnb_8bit": ("bitsandbytes.optim", "AdamW8bit"),
-    "adamw_torch_8bit": ("torchao.optim", "AdamW8bit"),
-}
+# The libraries that have an `optim.AdamW8bit`, by the Trainer's names for those optimizers.
+_LIBRARIES = {"adamw_bnb_8bit": "bitsandbytes", "adamw_torch_8bit": "torchao"}
 
 
 @dataclass(frozen=True)
@@ -157,26 +154,21 @@ def resolve(name: str, block: Mapping[str, Any], problems: list[str]) -> Resolve
         problems.append("'max_grad_norm' is no argument of an optimizer. Set 'gradient_clipping'.")
     if recipe is None or len(problems) > known:
         return None
-    kind = _CLASSES[name].get(recipe["type"].lower())
-    if name == "optimizer" and (place := _OF_LIBRARIES.get(recipe["type"].lower())):
+    written = recipe["type"]
+    kind, start = _CLASSES[name].get(written.lower()), f"'{name}.type' is {shown(written)}"
+    if name == "optimizer" and (library := _LIBRARIES.get(written.lower())):
         try:
-            kind = getattr(importlib.import_module(place[0]), place[1])
+            kind = importlib.import_module(f"{library}.optim").AdamW8bit
         except ImportError as error:
-            library = place[0].partition(".")[0]
-            problems.append(
-                f"'{name}.type' is {shown(recipe['type'])}: {error}. Install {library}."
-            )
+            problems.append(f"{start}: {error}. Install {library}.")
             return None
         # These libraries' signatures have no types, and "auto" means the default.
         given = recipe["params"].items()
         recipe["params"] = {k: v for k, v in given if k == "lr" or not values.is_unset(v)}
     if kind is None:
-        match = values.closest(recipe["type"], [k.__name__ for k in _CLASSES[name].values()])
+        match = values.closest(written, [k.__name__ for k in _CLASSES[name].values()])
         remedy = f"Did you mean '{match}'? Otherwise" if match else "Name one of torch's, or"
-        problems.append(
-            f"'{name}.type' is {shown(recipe['type'])}, which is not supported. {remedy} "
-            f"pass the {name} in code."
-        )
+        problems.append(f"{start}, which is not supported. {remedy} pass the {name} in code.")
         return None
     parameters, arguments = _parameters(kind), recipe["params"]
     if kind is torch.optim.Adam:

@@ -15,12 +15,12 @@ _OURS = "zerograph.deepspeed"
 # Modules of zerograph, each with the nested modules of DeepSpeed whose names it defines.
 _NESTED = {
     "deepspeed.checkpointing": "runtime.activation_checkpointing.checkpointing",
-    "deepspeed.dataloader": "runtime.dataloader",
-    "deepspeed.engine": "runtime.base_optimizer runtime.engine",
+    "deepspeed.engine": "runtime.base_optimizer runtime.dataloader runtime.engine",
     "deepspeed.moe": "moe.layer moe.utils",
     "deepspeed.ops": "ops.adagrad ops.adam",
     "deepspeed.tensor_fragment": "utils.tensor_fragment",
-    "deepspeed.utils": "checkpoint.utils runtime.utils utils.logging utils.z3_leaf_module",
+    "deepspeed.utils": """checkpoint.utils runtime.dataloader runtime.utils utils.logging
+        utils.z3_leaf_module""",
     "deepspeed.zero": """runtime.zero runtime.zero.offload_config runtime.zero.partition_parameters
         zero.offload_config zero.partition_parameters""",
     "deepspeed.zero_to_fp32": "utils.zero_to_fp32",

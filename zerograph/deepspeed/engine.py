@@ -8,16 +8,40 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import zerograph
 from zerograph.capture.lookup import Wrapper, unwrapped, zero_state_of
 from zerograph.config import DTYPES, batch_sizes, values
-from zerograph.deepspeed import comm, dataloader, engine_checkpoints, zero
+from zerograph.deepspeed import comm, engine_checkpoints, zero
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
 from zerograph.unshard.state_dict import whole_state_dict
+
+_NO_BATCH_SIZE = (
+    "'train_micro_batch_size_per_gpu' and 'train_batch_size' are both missing or 'auto', and the "
+    "batch size is needed. Set one of them."
+)
+
+
+class DeepSpeedDataLoader(DataLoader[Any]):
+    """A plain loader. Each epoch has the same order, until `data_sampler.set_epoch` is called."""
+
+    data_sampler = property(lambda self: self.sampler)
+
+
+def loader_problems(dataset: Any, batches: batch_sizes.Batches, ranks: int) -> list[str]:
+    """List why no loader can be made of this dataset."""
+    problems = [] if batches.micro else [_NO_BATCH_SIZE]
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    is_stream = isinstance(dataset, IterableDataset)
+    if ranks > 1 if is_stream else not is_indexed:
+        problems.append(
+            f"'training_data' is a {type(dataset).__name__}, which cannot be split between the "
+            "ranks by index. Pass a dataset with a length, or build the loader yourself."
+        )
+    return problems
 
 
 def _getter(read: Callable[[zerograph.Config], Any]) -> Callable[..., Any]:
@@ -41,7 +65,7 @@ class DeepSpeedEngine(Wrapper):
         self.collate_fn = collate_fn
         self.optimizer: zerograph.Optimizer | None = None
         self.lr_scheduler: Any = None
-        self.training_dataloader: dataloader.DeepSpeedDataLoader | None = None
+        self.training_dataloader: DeepSpeedDataLoader | None = None
         self.micro_steps = 0  # how often `step` was called
         self.global_steps = 0  # how many of those calls were at a boundary, skipped ones included
         self.global_samples = self.skipped_steps = 0
@@ -185,16 +209,16 @@ class DeepSpeedEngine(Wrapper):
         data_sampler: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,
         num_local_io_workers: int | None = None,
-    ) -> dataloader.DeepSpeedDataLoader:
+    ) -> DeepSpeedDataLoader:
         """Build a loader of this rank's share of the dataset, shuffled on the route `"train"`."""
         sizes = self._batches._replace(micro=batch_size or self._batches.micro)
-        if problems := dataloader.problems_with(dataset, sizes, self.dp_world_size):
+        if problems := loader_problems(dataset, sizes, self.dp_world_size):
             raise ConfigError.of(problems)
         if data_sampler is None and not isinstance(dataset, IterableDataset):
             rank, shuffle = self.get_data_parallel_rank(), route == "train"
             data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffle)
         on_gpu = self.device.type == "cuda"
-        return dataloader.DeepSpeedDataLoader(
+        return DeepSpeedDataLoader(
             dataset,
             sizes.micro,
             sampler=data_sampler,
@@ -275,7 +299,7 @@ class DeepSpeedEngine(Wrapper):
 
     def train_micro_batch_size_per_gpu(self) -> int:
         if self._batches.micro is None:
-            raise ConfigError(dataloader.NO_BATCH_SIZE)
+            raise ConfigError(_NO_BATCH_SIZE)
         return self._batches.micro
 
     def train_batch_size(self) -> int:
@@ -323,20 +347,14 @@ class DeepSpeedOptimizer(zerograph.Optimizer):
     """A `zerograph.Optimizer` with the members of DeepSpeed's optimizers that scripts use."""
 
     offload_states, reload_states = DeepSpeedEngine.offload_states, DeepSpeedEngine.reload_states
-
-    @property
-    def module(self) -> nn.Module:
-        return unwrapped(self._model)
+    module = property(lambda self: unwrapped(self._model))
+    dynamic_loss_scale = property(lambda self: self._scale.dynamic)
 
     @property
     def loss_scaler(self) -> Any:
-        """A view of the loss scale's state."""
+        """A copy of the loss scale's state."""
         scale = self._scale
         return SimpleNamespace(cur_scale=scale.value, loss_scale=scale.value, dynamic=scale.dynamic)
-
-    @property
-    def dynamic_loss_scale(self) -> bool:
-        return self._scale.dynamic
 
     @property
     def parameter_offload(self) -> Any:

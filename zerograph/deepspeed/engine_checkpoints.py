@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str]
 
-_COUNTERS = *COUNTERS, "micro_steps"
-
 
 def save_checkpoint(
     self: "DeepSpeedEngine",
@@ -37,7 +35,7 @@ def save_checkpoint(
 ) -> bool:
     """Save to `save_dir/tag`, and then name that in `save_dir/latest`. It is collective."""
     tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-    counters = {name: getattr(self, name) for name in _COUNTERS}
+    counters = {name: getattr(self, name) for name in (*COUNTERS, "micro_steps")}
     path, frozen = Path(save_dir, tag), not exclude_frozen_parameters
     begin(zero_state_of(self), "save_checkpoint", path)
     with failing_on_all_ranks(zero_state_of(self), "Nothing was saved."):
@@ -95,11 +93,8 @@ def load_checkpoint(
             f"{path} has no scheduler, so the engine's would begin again at its first step. "
             "If it should, pass load_lr_scheduler_states=False."
         )
-    extra = zerograph.load(
-        *(path, self.module, optimizer, scheduler),
-        strict=load_module_strict,
-        random_state=resumes,
-    )
+    parts = self.module, optimizer, scheduler
+    extra = zerograph.load(path, *parts, strict=load_module_strict, random_state=resumes)
     zero_state.drop_gradients()
     if "counters" in held:
         client_state = extra

@@ -45,9 +45,8 @@ class DeepSpeedCPUAdam(FusedAdam):
         adamw_mode: bool = True,
         fp32_optimizer_states: bool = True,
     ) -> None:
-        super().__init__(
-            model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad
-        )
+        common = model_params, lr, bias_correction, betas, eps
+        super().__init__(*common, adamw_mode, weight_decay, amsgrad)
 
 
 class DeepSpeedCPUAdagrad(torch.optim.Adagrad):

@@ -14,8 +14,8 @@ from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
-from zerograph.deepspeed import comm, dataloader
-from zerograph.deepspeed.engine import DeepSpeedEngine, DeepSpeedOptimizer
+from zerograph.deepspeed import comm
+from zerograph.deepspeed.engine import DeepSpeedEngine, DeepSpeedOptimizer, loader_problems
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.init.compile import compile_with
 from zerograph.optim import from_config
@@ -47,7 +47,7 @@ def initialize(
     config_params: ConfigLike = None,
     *,
     process_group: dist.ProcessGroup | None = None,
-) -> tuple[DeepSpeedEngine, zerograph.Optimizer | None, dataloader.DeepSpeedDataLoader | None, Any]:
+) -> tuple[DeepSpeedEngine, zerograph.Optimizer | None, Any, Any]:
     """Compile the model, and return `(engine, optimizer, loader, scheduler)`. It is collective.
 
     An optimizer or a scheduler that is passed, or a function that makes one, wins over the
@@ -67,7 +67,7 @@ def initialize(
         problems = batch_sizes.problems_with(fields, ranks) + from_config.problems_in(to_build)
         if training_data is not None:
             batches = batch_sizes.solve(fields, ranks)
-            problems += dataloader.problems_with(training_data, batches, ranks)
+            problems += loader_problems(training_data, batches, ranks)
         return problems
 
     reading = read(_choose_config(args, config, config_params), review)

@@ -3,7 +3,7 @@
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from logging import INFO, StreamHandler, getLogger
 from typing import Any
 
@@ -15,7 +15,6 @@ from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.deepspeed.accelerator import get_accelerator
 from zerograph.deepspeed.comm import get_rank
-from zerograph.deepspeed.dataloader import RepeatingLoader  # noqa: F401
 from zerograph.deepspeed.tensor_fragment import *  # noqa: F403
 from zerograph.errors import ConfigError
 from zerograph.sharding.units import LEAF_MARK, find_leaves
@@ -39,12 +38,23 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         return
     device = get_accelerator()
     figures = device.memory_allocated(), device.max_memory_allocated(), device.memory_reserved()
-    logger.info(
-        "%s: %.2f GiB allocated, %.2f GiB at the peak, %.2f GiB reserved",
-        message,
-        *(nbytes / 2**30 for nbytes in figures),
-    )
+    now, peak, reserved = (f"{nbytes / 2**30:.2f} GiB" for nbytes in figures)
+    logger.info(f"{message}: {now} allocated, {peak} at the peak, {reserved} reserved")
     device.reset_peak_memory_stats()
+
+
+class RepeatingLoader(Iterator[Any]):
+    """Starts a loader again whenever it ends."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+        self._batches = iter(loader)
+
+    def __next__(self) -> Any:
+        for batch in self._batches:
+            return batch
+        self._batches = iter(self.loader)
+        return next(self._batches)
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
@@ -80,7 +90,6 @@ def set_z3_leaf_modules(
 def unset_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
-    """Undo `set_z3_leaf_modules`."""
     return _mark(model, leaf_module_classes, False, raise_if_not_found)
 
 

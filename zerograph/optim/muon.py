@@ -134,7 +134,6 @@ class MuonWithAdam(Optimizer):
                 )
 
     def step(self, closure: Closure = None) -> Any:
-        """Update all parameters that have gradients."""
         return MuonWithAdamUpdate(self).run_after(closure)
 
     def _suits_muon(self, parameter: Tensor) -> bool:

@@ -60,13 +60,13 @@ class OffloadedUpdate(Update):
         for zero_state, stream in streams.items():
             with changing(zero_state):
                 done += stream.run(step.divisor)
-        gradients = [parameter.grad for parameter in done]
+        gradients = [(parameter, parameter.grad) for parameter in done]
         try:
             for parameter in done:
                 parameter.grad = None
             self._inner.step(step)
         finally:
-            for parameter, gradient in zip(done, gradients, strict=True):
+            for parameter, gradient in gradients:
                 parameter.grad = gradient
 
     def load(self, state_dict: Mapping[str, Any], zero_states: Sequence[ZeroState]) -> None:
@@ -293,7 +293,6 @@ class _Stream:
         return _Staged(runs, copies, job)
 
     def _update(self, runs: Sequence[_Run], divisor: float) -> None:
-        """Update the runs' masters and moments in place."""
         alike: dict[tuple[adamw.Settings, int], list[adamw.Shard]] = defaultdict(list)
         for task, gradient, moments in runs:
             master = moments.pop("")
@@ -319,9 +318,8 @@ class _Stream:
     def _write(self, portion: Portion, copies: list[tuple[Tensor, Tensor]]) -> WaitFunction:
         stream = self._copy_engine.d2h
         move = stream.to_host if portion.placement.gradient == "device" else files.store
-        if not copies:
-            return lambda: None
-        return stream.start(lambda: [move(home, buffer) for buffer, home in copies])
+        writes = [(home, buffer) for buffer, home in copies]
+        return stream.start(lambda: [move(*pair) for pair in writes]) if writes else lambda: None
 
     def _buffers(self, portion: Portion, runs: Sequence[Tensor]) -> list[Tensor]:
         if not runs:

@@ -75,14 +75,10 @@ class ShardGroup(NamedTuple):
 
 
 class ShardedUpdate(Update, ABC):
-    """The step of one optimizer on shards. See [Note: optimizers that are not elementwise]."""
+    """Subclasses have a collective `run`. See [Note: optimizers that are not elementwise]."""
 
     takes_model_parallel = can_be_offloaded = False
     may_communicate = True
-
-    @abstractmethod
-    def run(self, members: Sequence[Member]) -> None:
-        """Update these parameters, which all have gradients. All ranks call this together."""
 
     @abstractmethod
     def new_keys(self, member: Member) -> Collection[str]:

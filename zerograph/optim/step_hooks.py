@@ -10,7 +10,7 @@ take part in each reduction, even those without a backward, so they agree on whe
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -116,7 +116,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: bool) -> Any:
     """Return the arguments with which the optimizer's `step` is to go on, if they are others."""
     given = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
-    update, closure = update_of(optimizer), given
+    update = update_of(optimizer)
     models: list[ZeroState] = []
     if MANAGED not in vars(optimizer):
         update.adopt()
@@ -125,8 +125,8 @@ def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: boo
             _review_config(optimizer, zero_state)
             agree(optimizer, zero_state, has_closure=given is not None)
         require_supported(optimizer)
-    if given is not None and models:
-        closure = functools.partial(_run_closure, optimizer, models, given)
+    is_watched = given is not None and models
+    closure = (lambda: _after_closure(optimizer, models, given())) if is_watched else given
     stepped, closure = update.redirect(closure, is_compiled)
     if given is None:
         _begin_update(optimizer, models)
@@ -139,17 +139,9 @@ def _prepare_step(optimizer: Optimizer, args: Any, kwargs: Any, is_compiled: boo
     return (stepped, *args[1:]), {**kwargs, "closure": closure}
 
 
-def _run_closure(
-    optimizer: Optimizer, models: Sequence[ZeroState], closure: Callable[[], Any]
-) -> Any:
-    """Run the script's closure, and then complete and clip the gradients that it has made."""
-    loss = closure()
-    _after_closure(optimizer, models)
-    return loss
-
-
 @torch.compiler.disable
-def _after_closure(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
+def _after_closure(optimizer: Optimizer, models: Sequence[ZeroState], loss: Any) -> Any:
+    """Complete and clip the gradients that the script's closure has made, and pass its loss on."""
     for zero_state in models:
         config, update = zero_state.config, update_of(optimizer)
         # The ranks agree a second time only if the rest of the step may take collectives.
@@ -158,6 +150,7 @@ def _after_closure(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:
         else:
             zero_state.before_update()
     _begin_update(optimizer, models)
+    return loss
 
 
 def _begin_update(optimizer: Optimizer, models: Sequence[ZeroState]) -> None:

@@ -144,11 +144,8 @@ class ZenFlowUpdate(OffloadedUpdate):
         """Install the previous update, and start the next."""
         self._install(groups)
         self._clock.since_update = 0
-        works = [
-            matrix.catch_up(adam.settings_of(group))
-            for matrix, group in groups.items()
-            if "postponed" in matrix.state
-        ]
+        waiting = (matrix for matrix in groups if "postponed" in matrix.state)
+        works = [matrix.catch_up(adam.settings_of(groups[matrix])) for matrix in waiting]
         arrivals = self._to_host_queue.hand_over()
 
         def update() -> None:

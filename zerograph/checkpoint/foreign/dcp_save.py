@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from zerograph.checkpoint.folders import damaged, parsing
 from zerograph.checkpoint.foreign import unpickling
-from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, unwrapped_name
+from zerograph.checkpoint.foreign.foreign_save import ForeignSave, SavedGroup, Tree, unwrapped_name
 from zerograph.checkpoint.foreign.unpickling import FileTensor
 from zerograph.checkpoint.stored import LazyTensor
 from zerograph.errors import CheckpointError
@@ -33,7 +33,6 @@ _NOTHING = object()
 # A list's empty dicts leave no entry, so an index alone could ask for any length.
 _MOST_MISSING = 2**16
 
-Tree = dict[Any, Any]
 KeyPath = tuple[str, ...]  # the keys and indices that lead to an entry
 
 
@@ -162,7 +161,7 @@ class DcpSave(ForeignSave):
             )
         return super().extra(rank)
 
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: list[Member]) -> list[SavedGroup] | None:
         if not self._optimizers:
             return None
         found = {path: _unflattened(node) for path, node in self._optimizers.items()}

@@ -101,7 +101,7 @@ class DeepSpeedSave(ForeignSave):
         held = {"optimizer": self._partitions or self._first.get("optimizer")}
         return {"counters"} | {k for k, v in (held | {"scheduler": self.scheduler}).items() if v}
 
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: list[Member]) -> list[SavedGroup] | None:
         if self._partitions:
             return self._partitioned_groups()
         if not (saved := self._first.get("optimizer")):
@@ -237,7 +237,7 @@ class DeepSpeedSave(ForeignSave):
             for vector in settings["params"]:
                 states = [optimizer["state"].get(vector, {}) for optimizer in optimizers]
                 split = self._split_momentum if settings.get("use_muon") else self._split_state
-                groups[-1].states |= split(index, states)
+                groups[-1].states.update(split(index, states))
                 index += 1
         return groups
 
@@ -305,7 +305,7 @@ class DeepSpeedSave(ForeignSave):
         device = (zero.get("offload_optimizer") or {}).get("device", "none")
         return bool(zero.get("cpu_offload")) or device != "none"
 
-    def _mixed_precision_groups(self, saved: Any, members: Sequence[Member]) -> list[SavedGroup]:
+    def _mixed_precision_groups(self, saved: Any, members: list[Member]) -> list[SavedGroup]:
         """Read stage 0's 16-bit optimizers, and put their masters in the place of the weights.
 
         The fused one has a vector for each group, and the other a master for each parameter.
@@ -360,7 +360,7 @@ class DeepSpeedSave(ForeignSave):
             }
 
 
-def _in_muons_order(groups: Sequence[Any], members: Sequence[Member]) -> list[Member]:
+def _in_muons_order(groups: Sequence[Any], members: list[Member]) -> list[Member]:
     """Sort the members of Muon's groups as DeepSpeed does, the largest shape first."""
     ordered = []
     flags = (group.get("use_muon") for group in groups if group["params"])

@@ -5,13 +5,13 @@ dropped empty groups or numbered its parameters. `ForeignSave.fit` fills that in
 loads, and lays the result out as our own index, so that the same code checks and loads both.
 """
 
-import dataclasses
+import itertools
 import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,13 +42,14 @@ _NEEDED_STATE = {
 # The lists in a scheduler's state that have an item for each of the optimizer's groups.
 _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "base_momentums", "max_momentums"}
 
+Tree = dict[Any, Any]  # a state dict, or a part of one
 
-@dataclasses.dataclass
-class SavedGroup:
+
+class SavedGroup(NamedTuple):
     """A parameter group, with each parameter's state under its name."""
 
-    settings: dict[str, Any]
-    states: dict[str, dict[str, Any]]
+    settings: Tree
+    states: dict[str, Tree]
 
 
 class ForeignSave(Save):
@@ -57,22 +58,22 @@ class ForeignSave(Save):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.outer_folder = folder  # where a Trainer would have put the model's config
-        self.weights: dict[str, Any] = {}  # the model's state dict, with lazy tensors
+        self.weights: Tree = {}  # the model's state dict, with lazy tensors
         self.buffers: set[str] = set()  # the names there that are known not to be parameters
         self.frozen: set[str] = set()  # the parameters that are known not to train
-        self.wrapper_state: dict[str, Any] = {}  # as `zerograph.Optimizer.own_state` returns it
+        self.wrapper_state: Tree = {}  # as `zerograph.Optimizer.own_state` returns it
         self.scheduler: Any = None  # the scheduler's state, if there is one
-        self.script_state: dict[str, Any] = {}  # what `extra` returns, with lazy tensors
+        self.script_state: Tree = {}  # what `extra` returns, with lazy tensors
         # For each of the loading optimizer's groups, the saved group that it continues.
         self._sources: list[int | None] = []
         self._saved_group_count = 0
 
     @abstractmethod
-    def saved_groups(self, members: Sequence[Member]) -> list[SavedGroup] | None:
+    def saved_groups(self, members: list[Member]) -> list[SavedGroup] | None:
         """Return the groups of the saved optimizer that these parameters belong to."""
 
     def fit(self, model: nn.Module | None = None, optimizer: Any = None) -> None:
-        part: dict[str, Any] = {"export": self._description()._asdict(), "optimizer_state": {}}
+        part: Tree = {"export": self._description()._asdict(), "optimizer_state": {}}
         if model is not None and optimizer is not None:
             part |= self._fit_optimizer(layers_of(optimizer)[0], model)
         self.parts = [part | {"model": self._fit_model(model)}]
@@ -109,17 +110,15 @@ class ForeignSave(Save):
         return next((unpickling.load_torch(path) for path in paths if path.is_file()), None)
 
     def by_position(
-        self, groups: Sequence[Any], members: Sequence[Member]
+        self, groups: Sequence[Any], members: list[Member]
     ) -> list[tuple[Any, list[Member]]]:
         """Pair the saved groups with this optimizer's, for a save that has no names for them."""
-        own: dict[int, list[Member]] = {}
-        for member in members:
-            own.setdefault(member.number, []).append(member)
+        own = [list(run) for _, run in itertools.groupby(members, lambda member: member.number)]
         if len(groups) != len(own):
             raise self.misfit(f"has {len(groups)} parameter groups, and this has {len(own)}")
-        return list(zip(groups, own.values(), strict=True))
+        return list(zip(groups, own, strict=True))
 
-    def groups_in(self, state_dict: Any, members: Sequence[Member]) -> list[SavedGroup]:
+    def groups_in(self, state_dict: Any, members: list[Member]) -> list[SavedGroup]:
         """Read an optimizer's state dict, which has the parameters' names or their numbers."""
         # A distributed checkpoint turns the numbers into strings.
         states = {str(key): state for key, state in state_dict.get("state", {}).items()}
@@ -137,9 +136,9 @@ class ForeignSave(Save):
 
     # The model
 
-    def _fit_model(self, model: nn.Module | None) -> dict[str, Any]:
+    def _fit_model(self, model: nn.Module | None) -> Tree:
         state = {} if model is None else model.state_dict(keep_vars=True)
-        entries: dict[str, Any] = {}
+        entries: Tree = {}
         keys: dict[LazyTensor, str] = {}
         for name, value in self.weights.items():
             if not isinstance(value, LazyTensor):
@@ -176,7 +175,7 @@ class ForeignSave(Save):
                 entries |= {name: {"parameter": None} for name in names}
         return entries
 
-    def _tie(self, names: Sequence[str], entries: dict[str, Any]) -> None:
+    def _tie(self, names: Sequence[str], entries: Tree) -> None:
         """Give a tied weight's names one tensor, unless the save has different values for them."""
         saved = [name for name in names if entries.get(name, {}).get("parameter")]
         if len(names) == 1 or not saved:
@@ -198,7 +197,7 @@ class ForeignSave(Save):
 
     # The optimizer
 
-    def _fit_optimizer(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
+    def _fit_optimizer(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> Tree:
         """Give each of the optimizer's groups the settings that its parameters were saved with."""
         members, model_state = named_members(optimizer, model), model.state_dict(keep_vars=True)
         with parsing(self.folder):
@@ -213,8 +212,8 @@ class ForeignSave(Save):
             for name, state in group.states.items()
         }
         saved_settings = [unpickling.as_data(group.settings, set()) for group in groups]
-        entries: dict[str, Any] = {name: {} for name, (_, state) in saved.items() if state}
-        settings: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
+        entries: Tree = {name: {} for name, (_, state) in saved.items() if state}
+        settings: list[Tree] = [{} for _ in optimizer.param_groups]
         self._sources, self._saved_group_count = [None] * len(settings), len(groups)
         for member in members:
             entries[member.name] = {"group": member.number, "state": {}}
@@ -223,7 +222,7 @@ class ForeignSave(Save):
                     raise self.misfit(f"has no '{member.name}' in its optimizer")
                 continue
             number, state = saved[member.name]
-            own = self._fit_settings(saved_settings[number], optimizer, member.number)
+            own = self._fit_settings(saved_settings[number], member.group, type(optimizer).__name__)
             if self._sources[member.number] is None:
                 self._sources[member.number], settings[member.number] = number, own
             elif self._sources[member.number] != number and own != settings[member.number]:
@@ -238,11 +237,8 @@ class ForeignSave(Save):
         summary = {"family": family_of(optimizer), "settings": encoded}
         return {"optimizer": summary, "optimizer_state": entries}
 
-    def _fit_settings(
-        self, saved: Mapping[str, Any], optimizer: torch.optim.Optimizer, group: int
-    ) -> dict[str, Any]:
+    def _fit_settings(self, saved: Tree, own: Tree, kind: str) -> Tree:
         """Keep the settings that the optimizer knows. Those that the save lacks do not change."""
-        own, kind = optimizer.param_groups[group], type(optimizer).__name__
         differences = (saved.keys() ^ own.keys()) & _TELLING_SETTINGS
         if saved.get("use_muon") and own.get("use_muon"):
             # torch's Muon has the `eps` of its iteration as a setting, and DeepSpeed's has not.
@@ -257,7 +253,7 @@ class ForeignSave(Save):
         known = {*own, "initial_lr"} - {"params", "param_names"}
         return {key: value for key, value in saved.items() if key in known}
 
-    def _fit_state(self, saved: Mapping[str, Any], member: Member, family: str) -> dict[str, Any]:
+    def _fit_state(self, saved: Mapping[str, Any], member: Member, family: str) -> Tree:
         if saved and (missing := _NEEDED_STATE.get(family, set()) - saved.keys()):
             raise self.misfit(f"has no '{min(missing)}' for '{member.name}', which {family} needs")
         state = {}
