@@ -133,7 +133,7 @@ def load(
     folder = Path(coordinator.all_gather_object(found)[0])
     with failing_on_all_ranks(zero_state, _UNCHANGED):
         stored = reading.open_save(folder, rank, [keys] if isinstance(keys, str) else keys)
-        stored.verify(rank, zero_state.all_ranks.communicator.size)
+        stored.verify(rank, zero_state.all_ranks.size)
     with failing_on_all_ranks(zero_state, _UNCHANGED), torch.inference_mode(False), torch.no_grad():
         zero_state.reload_states()
         # After a failed step, folding ZenFlow's state would only raise again.

@@ -120,7 +120,7 @@ def _background_coordinator(zero_state: ZeroState) -> Coordinator:
     known = _beside.get(zero_state.group_state)
     is_usable = known is not None and not known.has_failed and known.ranks == main.ranks
     if not all(main.all_gather_object(is_usable)) or known is None:
-        group = zero_state.all_ranks.communicator.group
+        group = zero_state.all_ranks.group
         channel = ControlChannel(group, timeout, follows_script=False)
         known = _beside[zero_state.group_state] = Coordinator(main.ranks, channel)
     known.name_activity("the save", timeout)

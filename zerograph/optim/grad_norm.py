@@ -20,7 +20,7 @@ _CLIPPING_EPS = 1e-6
 
 def global_squares(zero_states: Sequence[ZeroState], parameters: Sequence[Tensor]) -> Tensor:
     """Return each gradient's squared norm over all ranks. This is the step's one collective."""
-    communicator = zero_states[0].all_ranks.communicator
+    communicator = zero_states[0].all_ranks
     gradients = [None if p.grad is None else _values(p.grad) for p in parameters]
     squares = squared_norms(gradients, communicator.device)
     communicator.add_up("the gradients' norm", squares)
