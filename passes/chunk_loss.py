@@ -26,6 +26,7 @@ from zerograph.passes.markers import READ
 FEWEST_CLASSES, FEWEST_LOGITS = 256, 1 << 19
 
 _CASTS = "float", "to", "type_as", "contiguous", "clone"
+_MOVES = "view", "reshape", "flatten", "contiguous", "clone", "to"
 _POINTWISE = "to", "mul", "div", "tanh"
 # Python's operators, as the methods that they call.
 _METHODS = {"truediv": "div", "true_divide": "div", "getitem": "__getitem__", "iadd": "add_"}
@@ -140,11 +141,13 @@ def follow(found: Logits | None, name: str, args: Any, kwargs: Any, result: Any)
         return None
     if name in ("view", "reshape"):
         return _then(found, "reshape", *others, *kwargs.values())
-    is_slice = name == "__getitem__" and all(
-        isinstance(part, slice) or part is ...
-        for part in (args[1] if isinstance(args[1], tuple) else others)
-    )
+    is_slice = name == "__getitem__" and _is_slice(args[1])
     return _then(found, name, *others, **kwargs) if is_slice or name == "flatten" else None
+
+
+def _is_slice(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(part, slice) or part is ... for part in parts)
 
 
 def _then(found: Logits, method: str, *args: Any, **kwargs: Any) -> Logits:
@@ -176,6 +179,9 @@ class Loss(NamedTuple):
     target: Any
     ignore_index: int
     reduction: str
+    labels: Any = (
+        None  # the input from which `target` has all its counted entries, if that is known
+    )
 
 
 def match_loss(
@@ -229,7 +235,7 @@ def loss_in_chunks(loss: Loss, summed: Callable[..., Tensor] | None = None) -> T
         bias = functools.reduce(torch.add, map(torch.flatten, biases)) if biases else None
         weight = weight.t() if found.is_matmul else weight
         summed = functools.partial(summed_loss, hidden, weight, bias)
-    result = summed(found.product, targets.where(counted, 0), counted, found.transform)
+    result = summed(found.product, targets.where(counted, 0), counted, found.transform, loss.labels)
     if loss.reduction == "mean":
         # As in torch, the mean of no tokens is not a number, and its gradients are zero.
         total = counted.sum()
@@ -266,12 +272,26 @@ def chunk_loss(module: fx.GraphModule, *, lazy: bool = False) -> list[Head]:
         if found is None or records != example(node.args[0]).requires_grad or not (records or lazy):
             continue
         if (loss := match_loss(found, *node.args, **node.kwargs)) is not None:  # type: ignore[arg-type]
-            _replace_call(node, loss)
+            _replace_call(node, loss._replace(labels=_labels_of(loss)))
             chunked.add(found.operands)
     logits = {node: found for node, found in known.items() if found.operands in chunked}
     heads = _return_inputs_of_heads(graph, logits) if lazy else []
     module.recompile()
     return heads
+
+
+def _labels_of(loss: Loss) -> fx.Node | None:
+    """Find the graph's input of which the target is a part, perhaps padded with ignored labels."""
+    node = loss.target
+    while node.op != "placeholder" and node.args and not _torch.version(example(node)):
+        name, options = name_of(node.target), (*node.args[2:], *node.kwargs.values())
+        is_padded = name == "pad" and loss.ignore_index in options
+        is_part = name == "__getitem__" and _is_slice(node.args[1])
+        if not (is_padded or is_part or name in _MOVES):
+            return None
+        node = node.args[0]
+    is_intact = node.op == "placeholder" and not _torch.version(example(node))
+    return node if is_intact and loss.ignore_index < 0 else None
 
 
 def _replace_call(node: fx.Node, loss: Loss) -> None:

@@ -21,10 +21,22 @@ def tag(node: fx.Node, level: Level) -> None:
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     is_saved = level <= Level.ATTENTION and ir.is_attention(source)
     is_saved |= level <= Level.PRODUCTS and ir.is_product(source)
+    # A block's input is saved as its list of tokens.
+    is_saved |= _picks_from_input(source)
     # Other ranks choose their own levels, and would not take part in a collective's repetition.
     is_saved |= ir.is_collective(source)
     policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
     node.meta["recompute"] = policy
+
+
+def _picks_from_input(node: fx.Node) -> bool:
+    """Whether the node takes rows of one of the graph's inputs, at positions that another gives."""
+    if ir.op_name(node) not in ("index", "index_select") or len(node.all_input_nodes) != 2:
+        return False
+    source, positions = node.all_input_nodes
+    while ir.is_view(source):
+        source = source.all_input_nodes[0]
+    return source.op == positions.op == "placeholder"
 
 
 def tag_forward(joint: fx.Graph, level: Level) -> None:

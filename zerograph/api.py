@@ -97,6 +97,7 @@ def explain(
         epoch=zero_state.epoch,
         subject=type(unwrapped(model)).__name__,
         memory_plan=zero_state.memory_plan,
+        tokens=zero_state.context.tokens and zero_state.context.tokens.report(),
         read_eagerly=tuple(sorted(zero_state.read_eagerly)),
         traffic=dataclasses.asdict(zero_state.communicator.traffic)
         | {"host_bytes": sum(stream.moved_bytes for stream in zero_state.copy_engine.streams)},

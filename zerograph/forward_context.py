@@ -4,7 +4,17 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+from zerograph.tokens.forwards import ForwardTokens
+from zerograph.tokens.stacks import Visit
+
+
+class Block(NamedTuple):
+    """The call of a block that is to run as one graph."""
+
+    name: str | None = None  # if a memory limit chooses its level
+    visit: Visit | None = None  # if it may compute fewer tokens
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,7 +29,8 @@ class ForwardContext:
         input_casts: The torch function mode for inputs of another dtype, once one has needed it.
         recomputes_region: Whether this is the recomputation of a region.
         loss_chunking: The torch function mode around a root's forward that is not captured itself.
-        block: The name of the running block, while a memory limit has yet to choose its level.
+        tokens: What is known of the batch, and which of its tokens the blocks compute.
+        block: The running block, until its graph takes it.
         is_in_block: Whether a block is running that the limit takes as a whole.
         threads: The threads that run the forward. To all others, the parameters stay sharded.
     """
@@ -29,7 +40,8 @@ class ForwardContext:
     recomputes_region: bool = False
     loss_chunking: Any = None
     is_running: bool = False
-    block: str | None = None
+    tokens: ForwardTokens | None = None
+    block: Block | None = None
     is_in_block: bool = False
     threads: set[int] = dataclasses.field(default_factory=set)
     _label: str | None = None
@@ -62,18 +74,18 @@ class ForwardContext:
             self._label = outer
 
     @contextlib.contextmanager
-    def in_block(self, name: str, *, is_one_graph: bool) -> Iterator[None]:
-        """Run a block under a memory limit. If it is one graph, that takes the block's name."""
-        self.block, self.is_in_block = name if is_one_graph else None, not is_one_graph
+    def in_block(self, block: Block | None) -> Iterator[None]:
+        """Run a block as one graph, or with `None` one that a memory limit takes as a whole."""
+        self.block, self.is_in_block = block, block is None
         try:
             yield
         finally:
             self.block, self.is_in_block = None, False
 
-    def take_block(self) -> str | None:
-        """Return the running block's name, to the first graph that asks."""
-        name, self.block = self.block, None
-        return name
+    def take_block(self) -> Block:
+        """Return the running block, to the first graph that asks."""
+        block, self.block = self.block, None
+        return block or Block()
 
     def take_label(self) -> str | None:
         """Return the running module's label for the compile log, which names each call once."""

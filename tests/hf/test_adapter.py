@@ -101,7 +101,7 @@ def test_training_builds_only_a_cache_that_is_asked_for_or_changes_the_results(w
 @pytest.mark.parametrize("is_static", [False, True])
 @torch.no_grad()
 def test_a_repeated_block_leaves_the_live_cache_alone(is_static):
-    model, adapter = llama().model, HuggingFaceAdapter()
+    model, adapter = llama().model, HuggingFaceAdapter(zerograph.Config())
     cache = hf.StaticCache(model.config, 32) if is_static else hf.DynamicCache(config=model.config)
     model(tokens(0), cache=cache)
     block, seen = model.layers[1], []

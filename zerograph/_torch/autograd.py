@@ -207,10 +207,15 @@ def sequence_number(node: Node) -> int:
 
 def in_checkpoint() -> bool:
     """Whether this is a checkpoint's recomputation, or the forward of a non-reentrant one."""
+    return in_backward() or under_checkpoint_hooks()
+
+
+def under_checkpoint_hooks() -> bool:
+    """Whether a non-reentrant checkpoint takes the saved tensors, or its recomputation."""
     pack = torch._C._autograd._top_saved_tensors_default_hooks(True)
     while pack is not None and hasattr(pack[0], "outer_hooks"):
         pack = pack[0].outer_hooks
-    return in_backward() or (pack is not None and pack[0].__module__ == checkpoint.__name__)
+    return pack is not None and pack[0].__module__ == checkpoint.__name__
 
 
 def outside_selective_checkpoint() -> contextlib.AbstractContextManager[object]:
@@ -258,9 +263,33 @@ def _outside_autograd() -> Iterator[None]:
         yield
 
 
+def has_storage(value: Any) -> bool:
+    return isinstance(value, Tensor) and torch._C._has_storage(value)
+
+
+def identity(value: Any) -> Any:
+    """Return what is equal for a tensor's aliases, until it is written to or freed."""
+    if not isinstance(value, Tensor):
+        return value
+    writes = value.is_inference() or value._version
+    return (
+        value.untyped_storage()._cdata,
+        value.storage_offset(),
+        value.shape,
+        value.stride(),
+        writes,
+    )
+
+
 def next_sequence_number() -> int:
     """The number that this thread's next autograd node will get."""
     return int(torch.autograd._get_sequence_nr())
+
+
+def running_sequence_number() -> int:
+    """The number of the autograd node whose backward is running on this thread, or else -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
 
 
 def find_graph_node(tensors: Sequence[Any], since: int) -> Node | None:

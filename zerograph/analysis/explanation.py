@@ -53,6 +53,7 @@ class Explanation:
     read_eagerly: Sequence[int] = ()
     traffic: Mapping[str, int] = field(default_factory=dict)
     memory_plan: MemoryPlan | None = None
+    tokens: dict[str, Any] | None = None  # those of the latest forward, if blocks may spare any
     subject: str = ""  # the model, and the sizes of its inputs if they are known
 
     @property
@@ -146,6 +147,9 @@ class Explanation:
                     lines.append(f"Recomputed from the saved {level.name.lower()}: {blocks}")
             lines += ["The saved tensors wait on the host"] * memory.offloads
             lines += ["The logits are computed at their first use"] * memory.lazy_logits
+        if (tokens := self.tokens) is not None:
+            lines.append(f"Tokens: {tokens['given']:,} given, {tokens['computed']:,} computed")
+            lines += tokens["causes"]
         for direction in ("forward", "backward"):
             graphs = [graph for graph in self.graphs if graph.direction == direction]
             segments = [n for graph in graphs for n in graph.nodes if isinstance(n, Compute)]
@@ -208,6 +212,7 @@ class Explanation:
                 }
                 for unit, members in enumerate(self.layout.units)
             ],
+            "tokens": self.tokens,
             "outside_graphs": [specs[param].name for param in self.read_eagerly],
             **step,
         }

@@ -21,6 +21,9 @@ class Adapter:
     packages: ClassVar[tuple[str, ...]] = ()
     packages_with_hooks: ClassVar[tuple[str, ...]] = ()
 
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
     @classmethod
     def register(cls) -> None:
         """Use this class for all models that are compiled from now on."""

@@ -12,9 +12,9 @@ from torch import fx
 
 from zerograph import _torch
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
-from zerograph.capture.lazy_logits import LazyHeads, Promises
+from zerograph.capture.lazy_logits import LazyHeads, Promises, promises_without_limit
 from zerograph.capture.output_hooks import InnerOutputs
-from zerograph.capture.variants import Variant, Variants
+from zerograph.capture.variants import Variant, Variants, guard_index_width
 from zerograph.config import Backend
 from zerograph.memory.block_costs import input_bytes
 from zerograph.memory.history import NOTHING
@@ -32,11 +32,11 @@ from zerograph.state import ZeroState, resolve_param_ids
 class _CapturedGraph:
     """What Dynamo calls in place of a frame's tensor code.
 
-    Under a memory limit, each call asks which variant to run, and compiles that if it is new.
+    With variants, each call asks for its level and its tokens, and compiles a variant that is new.
     """
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, has_limit: bool
+        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, has_variants: bool
     ) -> None:
         param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
         _refuse_edits(module, param_ids)
@@ -46,17 +46,25 @@ class _CapturedGraph:
         self._inner_outputs = InnerOutputs(module)
         self._returned_weights = _returned_weights(module.graph)
         self._heads = self._variants = None
-        zero_state = resolve_param_ids(param_ids.values())[0] if has_limit and param_ids else None
-        if zero_state is None or (limit := zero_state.memory_limit) is None:
+        if not (has_variants and param_ids):
             chunk_loss(module, lazy=False)
             self._plain = Variant(module, inputs, param_ids, backend, Level.EVERYTHING, False)
             return
-        name = zero_state.context.block
-        self._variants = Variants(module, inputs, backend, is_block=name is not None)
-        self._heads, is_lazy = LazyHeads(module) if name is None else None, False
+        zero_state = resolve_param_ids(param_ids.values())[0]
+        block, limit = zero_state.context.block, zero_state.memory_limit
+        keeps_joint = block is not None and limit is not None
+        self._variants = Variants(module, *_torch.fake_inputs(inputs), backend, keeps_joint)
+        if zero_state.config.compacts_tokens and block is not None:
+            # Its first call shows whether the plain layout is needed at all.
+            guard_index_width(module.graph)
+            return
+        self._heads, is_lazy = LazyHeads(module) if block is None else None, False
         if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
-            is_lazy = limit.device.expects_lazy_logits(logits[1])
-        self._variants.compile(limit.likely_level(name), is_lazy, param_ids)
+            is_lazy = (
+                limit.device.expects_lazy_logits(logits[1]) if limit else _are_unused(zero_state)
+            )
+        level = limit.likely_level(block and block.name) if limit else Level.EVERYTHING
+        self._variants.compile(level, is_lazy, param_ids)
 
     def _lazy_bytes(self, zero_state: ZeroState, inputs: Sequence[Any]) -> tuple[int, int] | None:
         """Return what real logits hold and take at most, if this call's may be lazy."""
@@ -71,30 +79,36 @@ class _CapturedGraph:
         with _torch.without_modes(InputCasts):
             if self._variants is None:
                 return self._run(self._plain, inputs)[0]
-            return self._run_within_limit(self._variants, inputs)
+            return self._run_a_variant(self._variants, inputs)
 
-    def _run_within_limit(self, variants: Variants, inputs: Sequence[Any]) -> list[Any]:
+    def _run_a_variant(self, variants: Variants, inputs: Sequence[Any]) -> list[Any]:
         param_ids = {position: param_id_of(inputs[position]) for position in self._handles}
         zero_state, params = resolve_param_ids(param_ids.values())
-        context, limit = zero_state.context, zero_state.memory_limit
-        assert limit is not None
-        name, call, is_lazy = context.take_block(), None, False
-        if torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
-            size = input_bytes([inputs[position] for position in self._others])
+        context, limit, log = zero_state.context, zero_state.memory_limit, zero_state.compile_log
+        (name, visit), call, is_lazy, share = context.take_block(), None, False, 1.0
+        if visit is not None and (chosen := visit.choose(variants.block_graph, inputs)):
+            flow, tokens = chosen
+            variants, inputs = variants.compacted(flow, tokens), (*inputs, *tokens.as_inputs())
+            share = len(tokens.positions) / tokens.tokens.numel()
+        if limit and torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
+            if variants.is_empty:
+                variants.get(limit.likely_level(name), False, param_ids, log)
+            size = int(share * input_bytes([inputs[position] for position in self._others]))
             sizes = tuple(inputs[position] for position in variants.symbols)
             costs = variants.costs(zero_state.planner, dict(zip(param_ids, params, strict=True)))
             call = limit.begin_graph(name or params[0], size, costs, sizes, params)
         if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
-            is_lazy = limit.wants_lazy_logits(call, *logits)
-        option, activations = (
-            NOTHING if call is None else call.option,
-            zero_state.runtime.activations,
-        )
-        variant = variants.get(option.level, is_lazy, param_ids, zero_state.compile_log)
+            is_lazy = limit.wants_lazy_logits(call, *logits) if limit else _are_unused(zero_state)
+        option = NOTHING if call is None else call.option
+        variant = variants.get(option.level, is_lazy, param_ids, log)
+        activations, promises = zero_state.runtime.activations, None
+        if is_lazy:
+            promises = limit.promises if limit else promises_without_limit(zero_state)
         with activations.offloading(option.offloads or activations.enabled):
-            promises = limit.promises if is_lazy else None
             outputs, node = self._run(variant, inputs, promises, offloads=option.offloads)
-        if name is not None and call is not None and call.block is not None:
+        if visit is not None:
+            visit.note_outputs(outputs)
+        if limit and name is not None and call is not None and call.block is not None:
             limit.end_block(name, call, [] if node is None else [node], is_graph=True)
         return outputs
 
@@ -155,6 +169,13 @@ class _CapturedGraph:
         node.register_prehook(before_backward)
 
 
+def _are_unused(zero_state: ZeroState) -> bool:
+    """Whether to expect that the script does not use the logits of this forward."""
+    # A quantized gather cannot give the head's weight again as the forward saw it.
+    may_be_lazy = torch.is_grad_enabled() and not zero_state.config.quantized_weights
+    return may_be_lazy and not promises_without_limit(zero_state).were_used
+
+
 def _returned_weights(graph: fx.Graph) -> dict[int, int]:
     """Find the results that are trainable weights, each with the position of its handle."""
     placeholders = graph.find_nodes(op="placeholder")
@@ -193,12 +214,12 @@ def _refuse_edits(module: fx.GraphModule, param_ids: dict[int, int]) -> None:
 
 @functools.cache
 def dynamo_backend(
-    backend: Backend, has_limit: bool
+    backend: Backend, has_variants: bool
 ) -> Callable[[fx.GraphModule, Sequence[Any]], Any]:
     """The same function for every model, so that Dynamo shares its graphs among them."""
 
     def zerograph(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return _CapturedGraph(module, inputs, backend, has_limit).__call__
+        return _CapturedGraph(module, inputs, backend, has_variants).__call__
 
     return zerograph
 
@@ -213,7 +234,7 @@ class Frames:
         most_graphs: How many one piece of code may need. Library code, such as a decorator's
             wrapper, is shared by many modules and models, and a region that computes with its
             own number shares no graph with the others.
-        broken: The classes of the blocks that a memory limit has found to be no single graph.
+        broken: The classes of the blocks that have been found to be no single graph.
     """
 
     def __init__(self, backend: Backend, regions: int) -> None:
@@ -222,7 +243,7 @@ class Frames:
         self._backend = backend
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
-    def compiled(self, function: Any, user: Hashable, has_limit: bool) -> Callable[..., Any]:
+    def compiled(self, function: Any, user: Hashable, has_variants: bool) -> Callable[..., Any]:
         """A compiled copy of the function, whose graphs are for this user alone."""
         # Dynamo's guards notice neither such a hook nor which modules it picks out.
         if _torch.has_global_module_hooks():
@@ -233,6 +254,6 @@ class Frames:
             code = function.__code__.replace(co_name=name)
             self._compiled[key] = torch.compile(
                 types.FunctionType(code, function.__globals__, name),
-                backend=dynamo_backend(self._backend, has_limit),
+                backend=dynamo_backend(self._backend, has_variants),
             )
         return self._compiled[key]

@@ -1,4 +1,4 @@
-"""Runs a model's blocks under a memory limit: as one graph, or else checkpointed as a whole.
+"""Runs a model's blocks as one graph each, or else under a memory limit checkpointed as a whole.
 
 A block that is one graph recomputes inside that graph's backward, which runs no Python again. One
 that breaks its graph, or runs eagerly, saves everything or goes under `torch.utils.checkpoint`.
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zerograph import _torch
 from zerograph.capture.adapter import Adapter
+from zerograph.forward_context import Block
 from zerograph.memory.block_costs import MeasuredCosts, input_bytes
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState
@@ -24,14 +25,14 @@ MOST_COPIED_ELEMENTS = 2**20
 
 
 def run_as_one_graph(
-    zero_state: ZeroState, name: str, run: Callable[[], Any]
+    zero_state: ZeroState, block: Block, run: Callable[[], Any]
 ) -> tuple[list[Any], str | None]:
     """Return a list with the block's output if it has run, and why it is no single graph, if so.
 
     Dynamo finds a graph break while it traces, before any of the block's code has run.
     """
     context, eager_reads = zero_state.context, len(zero_state.read_eagerly)
-    with context.in_block(name, is_one_graph=True):
+    with context.in_block(block):
         try:
             with _torch.error_on_graph_break():
                 output = [run()]
@@ -70,7 +71,7 @@ class WholeBlock:
         first = next((leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()), None)
         flops = 0 if first is None else 2 * self._elements * first.shape[:-1].numel()
         call = limit.begin_graph(self._name, size, self._costs, (size, flops), self._params)
-        with zero_state.context.in_block(self._name, is_one_graph=False):
+        with zero_state.context.in_block(None):
             if call is None or call.option.level is Level.EVERYTHING:
                 output = run(*arguments)
             else:

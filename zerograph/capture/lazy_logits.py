@@ -1,4 +1,4 @@
-"""Returns a head's logits as a promise, so that a memory limit needs no room for them.
+"""Returns a head's logits as a promise, which takes no memory and no time until it is used.
 
 The graph returns the head's input in their place, and a chunked loss is its only use of the head.
 The logits are computed from that input and the masters when the script first uses them. The
@@ -23,7 +23,7 @@ from zerograph.passes import ir
 from zerograph.passes.chunk_loss import Head, checksum, chunk_loss, example, replay
 from zerograph.runtime.handles import param_id_of
 from zerograph.sharded_param import ShardedParam
-from zerograph.state import resolve_param_ids
+from zerograph.state import ZeroState, resolve_param_ids
 
 # These methods need no values. Accelerate calls `float` on all outputs of a forward under autocast.
 _WITHOUT_VALUES = (
@@ -85,9 +85,9 @@ class _Recipe(NamedTuple):
         # No version counter sees a fused optimizer, an edit through `data`, or another rank's.
         if not torch.equal(checksum(weights), self.checksum):
             raise StaleScheduleError(
-                f"Under this 'memory_limit' the logits are computed at their first use, and "
-                f"'{self.params[0].spec.name}' is not what the forward had. Use them before the "
-                "optimizer's step or any other edit, or raise the limit."
+                "With this 'memory_limit', 'padding_free' or 'prefix_sharing', the logits are "
+                f"computed at their first use, and '{self.params[0].spec.name}' is not what the "
+                "forward had. Use them before the optimizer's step or any other edit."
             )
         return [weight.detach().to(self.head.dtypes[0]) for weight in weights]
 
@@ -129,13 +129,18 @@ class _Promise:
 class Promises:
     """One model's lazy logits that are alive and not computed. `on_use` precedes a computation."""
 
-    def __init__(self, on_use: Callable[[], None]) -> None:
+    def __init__(self, on_use: Callable[[], None] = lambda: None) -> None:
+        self.were_used = False
         self._on_use = on_use
         self._open: weakref.WeakSet[_Promise] = weakref.WeakSet()
 
     def add(self, recipe: _Recipe, hidden: Tensor) -> _Promise:
-        self._open.add(promise := _Promise(recipe, hidden.detach(), self._on_use))
+        self._open.add(promise := _Promise(recipe, hidden.detach(), self._note_use))
         return promise
+
+    def _note_use(self) -> None:
+        self.were_used = True
+        self._on_use()
 
     def bytes_to_keep(self) -> int:
         """Return what `keep_weights` would allocate."""
@@ -148,6 +153,17 @@ class Promises:
         with _torch.outside_autograd():
             for promise in self._open:
                 promise.kept = promise.kept or [copy_of(param) for param in promise.recipe.params]
+
+
+_promises: weakref.WeakKeyDictionary[ZeroState, Promises] = weakref.WeakKeyDictionary()
+
+
+def promises_without_limit(zero_state: ZeroState) -> Promises:
+    """Return the promises of a model without a memory limit, which outlast every step."""
+    if zero_state not in _promises:
+        _promises[zero_state] = Promises()
+        zero_state.call_before_update(_promises[zero_state].keep_weights)
+    return _promises[zero_state]
 
 
 class _PromiseFunction(torch.autograd.Function):

@@ -20,11 +20,13 @@ from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role
 from zerograph.config import DTYPES
 from zerograph.errors import UnsupportedError, ZerographError
-from zerograph.forward_context import ForwardContext
+from zerograph.forward_context import Block, ForwardContext
 from zerograph.passes.loss_op import summed_loss
 from zerograph.runtime.eager import SavedWeights, read_weight, user_hooks_saved_tensors
 from zerograph.sharded_param import ShardedParam
 from zerograph.state import ZeroState, lookup
+from zerograph.tokens.batch import named_arguments
+from zerograph.tokens.forwards import Tokens
 
 
 class ParameterSetGuard:
@@ -140,6 +142,7 @@ class ModuleState:
         parameter_guard: ParameterSetGuard,
         frames: Frames,
         adapter: Adapter,
+        tokens: Tokens,
         sharded_params: dict[str, ShardedParam],
         role: Role,
         name: str,
@@ -152,7 +155,7 @@ class ModuleState:
         self.name, self.is_root = name, not name
         self.is_unwrapped = False
         self.parameter_guard = parameter_guard
-        self._frames, self._adapter = frames, adapter
+        self._frames, self._adapter, self._tokens = frames, adapter, tokens
         # Those of the module and its children, found when it is first called by itself.
         self._units: frozenset[int] | None = None
         self._whole: WholeBlock | None = None
@@ -189,7 +192,8 @@ class ModuleState:
             return (
                 module(*args, **kwargs) if call is call_module else module.forward(*args, **kwargs)
             )
-        context, micro_batch = self._new_context(args, kwargs, recomputing), zero_state.micro_batch
+        context = self._new_context(module, args, kwargs, recomputing)
+        micro_batch = zero_state.micro_batch
         zero_state.set_context(context, micro_batch)
         # A checkpoint's recomputation must save what its forward saved. A submodule's forward
         # ran eagerly and straight under the checkpoint's hooks, so both do just that.
@@ -219,6 +223,9 @@ class ModuleState:
                 if isinstance(cause, ZerographError):
                     raise cause from None
                 raise
+            finally:
+                if context.tokens is not None and not recomputing:
+                    context.tokens.end()
         return output
 
     @torch.compiler.disable
@@ -226,14 +233,13 @@ class ModuleState:
         """Run the forward of an eager parent or of a region, whose own class is `base`."""
         context = self.zero_state.context
         if self.role is Role.EAGER_PARENT:
-            may_chunk = torch.is_grad_enabled() or self.zero_state.memory_limit is not None
-            if not (self.is_root and may_chunk) or context.is_eager:
-                output = base.forward(module, *args, **kwargs)
-                self._let_others_catch_up(module)
-                return output
-            # The root's head is a graph of its own, and its loss is eager code.
-            with context.chunking_loss(LossChunking()):
-                return base.forward(module, *args, **kwargs)
+            if context.tokens is None or self.name not in self._tokens.stacks:
+                return self._run_eager_parent(base, module, args, kwargs)
+            arguments = named_arguments(base.forward, args, kwargs)
+            with context.tokens.in_stack(self.name, module, arguments) as end:
+                output = self._run_eager_parent(base, module, args, kwargs)
+                end(self._adapter.tensors_in(output))
+            return output
         result = self.run_region(_call_region, base, module, args, kwargs)
         # The loss reads the weight again, which would run a parametrization twice.
         is_linear = base.forward is nn.Linear.forward and not parametrize.is_parametrized(module)
@@ -245,6 +251,17 @@ class ModuleState:
             context.loss_chunking.follow(result, args[0], loss)
         return result
 
+    def _run_eager_parent(self, base: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        context = self.zero_state.context
+        may_chunk = torch.is_grad_enabled() or self.zero_state.memory_limit is not None
+        if not (self.is_root and may_chunk) or context.is_eager:
+            output = base.forward(module, *args, **kwargs)
+            self._let_others_catch_up(module)
+            return output
+        # The root's head is a graph of its own, and its loss is eager code.
+        with context.chunking_loss(LossChunking()):
+            return base.forward(module, *args, **kwargs)
+
     @torch.compiler.disable
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
@@ -252,8 +269,9 @@ class ModuleState:
         limit = self.zero_state.memory_limit
         is_planned = limit is not None and self.name in limit.blocks and torch.is_grad_enabled()
         # A block under a checkpoint of the model's own is recomputed already.
-        if is_planned and not (_torch.in_checkpoint() or _torch.in_functorch()):
-            output = self._run_block(call, kind, module, args, kwargs)
+        is_planned = is_planned and not (_torch.in_checkpoint() or _torch.in_functorch())
+        if is_planned or self.name in self._tokens.parents:
+            output = self._run_block(call, kind, module, args, kwargs, is_planned=is_planned)
         else:
             output = self._run_compiled(call, kind, module, args, kwargs)
         # A reentrant checkpoint makes the next block's autograd node before that block pauses.
@@ -281,19 +299,29 @@ class ModuleState:
         ):
             return self._compiled(call, (kind, whole))(kind.forward, module, *arguments)
 
-    def _run_block(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run a block at the level that the memory limit chooses."""
+    def _run_block(
+        self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any, *, is_planned: bool
+    ) -> Any:
+        """Run a block on the tokens that it needs, and if planned at the memory limit's level."""
         zero_state, run = self.zero_state, functools.partial(self._run_compiled, call, kind, module)
-        is_captured = not (zero_state.context.is_eager or _torch.runs_eagerly())
-        if is_captured and kind not in self._frames.broken:
+        context, visit = zero_state.context, None
+        output: list[Any] = []
+        if context.tokens is not None and self.name in self._tokens.parents:
+            visit = context.tokens.visit(self.name, (args, kwargs))
+        is_captured = not (context.is_eager or _torch.runs_eagerly())
+        # A recomputation must get the graph that its forward got.
+        if is_captured and (kind not in self._frames.broken or (visit and visit.compaction)):
+            block = Block(self.name if is_planned else None, visit)
             output, cause = run_as_one_graph(
-                zero_state, self.name, functools.partial(run, args, kwargs, whole=True)
+                zero_state, block, functools.partial(run, args, kwargs, whole=True)
             )
             if cause is not None:
                 self._frames.broken.add(kind)
                 zero_state.compile_log.broken_block(self.label, cause)
-            if output:
-                return output[0]
+        if visit is not None:
+            visit.end(is_one_graph=is_captured and kind not in self._frames.broken)
+        if output or not is_planned:
+            return output[0] if output else run(args, kwargs)
 
         def repeat(args: Any, kwargs: Any) -> Any:
             if zero_state.in_forward:
@@ -311,22 +339,30 @@ class ModuleState:
     def _let_others_catch_up(self, module: nn.Module) -> None:
         """Under `accumulate`, wait here for the other micro-batches of the group."""
         if (micro_batch := self.zero_state.micro_batch) is not None:
-            micro_batch.pause_at(module)
+            tokens = None if _torch.in_backward() else self.zero_state.context.tokens
+            with contextlib.nullcontext() if tokens is None else tokens.paused():
+                micro_batch.pause_at(module)
 
-    def _new_context(self, args: Any, kwargs: Any, recomputing: bool) -> ForwardContext:
+    def _new_context(
+        self, module: nn.Module, args: Any, kwargs: Any, recomputing: bool
+    ) -> ForwardContext:
         latest, dtype = self.zero_state.context, self.zero_state.config.compute_dtype
         if recomputing:
             return latest.for_recomputation(of_region=self.role is Role.REGION)
         self._adapter.begin_forward()
+        is_eager = self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
+        arguments = named_arguments(type(module).forward, args, kwargs)
         return ForwardContext(
-            is_eager=self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted,
+            is_eager=is_eager,
             input_casts=latest.input_casts or casts_for((args, kwargs), dtype),
+            tokens=None if is_eager else self._tokens.begin_forward(arguments),
         )
 
     def _compiled(self, call: Any, user: Hashable) -> Any:
         zero_state = self.zero_state
-        has_limit = zero_state.memory_limit is not None
-        return call if zero_state.context.is_eager else self._frames.compiled(call, user, has_limit)
+        if zero_state.context.is_eager:
+            return call
+        return self._frames.compiled(call, user, zero_state.config.has_variants)
 
     def _log_trace(self) -> None:
         self.zero_state.compile_log.forward(self.zero_state.context.take_label())

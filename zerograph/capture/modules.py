@@ -26,7 +26,7 @@ from zerograph.capture.module_state import (
     call_module,
     sees_weights,
 )
-from zerograph.capture.regions import Role, choose_roles, find_stacks
+from zerograph.capture.regions import Role, choose_roles, find_members, find_stacks
 from zerograph.comm.sharder import require_own_shard
 from zerograph.errors import UnsupportedError
 from zerograph.forward_context import ForwardContext
@@ -34,6 +34,8 @@ from zerograph.offload.storage_tiers import KINDS, folder_of
 from zerograph.passes.markers import READ
 from zerograph.quantized.modules import attribute_for, pack_entries
 from zerograph.state import ZeroState, lookup
+from zerograph.tokens.forwards import Tokens
+from zerograph.tokens.stacks import Stack
 
 _IN_A_FORWARD = types.SimpleNamespace(
     zero_state=types.SimpleNamespace(context=ForwardContext(is_running=True)),
@@ -66,8 +68,12 @@ def install(
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
-    adapter, has_limit = Adapter.registered(), zero_state.config.memory_limit is not None
+    adapter, has_limit = (
+        Adapter.registered(zero_state.config),
+        zero_state.config.memory_limit is not None,
+    )
     adapter.install(model, (block for stack in find_stacks(roles) for block in stack))
+    tokens = _tokens_of(model, zero_state, roles)
     for name, module in list(model.named_modules()):
         if module is not model and not list(module.parameters()):
             continue
@@ -82,7 +88,7 @@ def install(
         role = roles.get(module, Role.INLINE)
         label = f"'{name}' ({type(module).__name__})" if name else type(module).__name__
         vars(module)["_zerograph"] = (_ProvisionalState if provisional else ModuleState)(
-            zero_state, parameter_guard, frames, adapter, own, role, name, label
+            zero_state, parameter_guard, frames, adapter, tokens, own, role, name, label
         )
         base = _torch.module_class_under_parametrizations(module)
         attributes = tuple((attribute_for(module, name), name) for name in own)
@@ -90,6 +96,16 @@ def install(
         subclass = _provisional_subclass(subclass, base) if provisional else subclass
         _torch.set_class_under_parametrizations(module, subclass)
         parameter_guard.modules.add(module)
+
+
+def _tokens_of(model: nn.Module, zero_state: ZeroState, roles: dict[nn.Module, Role]) -> Tokens:
+    stacks, parents = {}, dict[str, str]()
+    found = find_members(model, roles) if zero_state.config.compacts_tokens else {}
+    for parent, members in found.items():
+        blocks = {name: each for name, each in members.items() if roles.get(each) is Role.REGION}
+        stacks[parent] = Stack(list(blocks.values()), [n for n in members if n not in blocks])
+        parents |= dict.fromkeys(blocks, parent)
+    return Tokens(zero_state.config, zero_state.runtime, stacks, parents)
 
 
 def uninstall(module: nn.Module) -> None:

@@ -57,6 +57,21 @@ def find_stacks(roles: dict[nn.Module, Role]) -> list[list[nn.Module]]:
     return [[m for m in regions if type(m) is kind] for kind, n in counts.items() if n > 1]
 
 
+def find_members(model: nn.Module, roles: dict[nn.Module, Role]) -> dict[str, dict[str, nn.Module]]:
+    """Map the name of each eager parent to the members of its lists of blocks, by their names."""
+    names = {module: name for name, module in model.named_modules()}
+    return {
+        names[parent]: {
+            names[member]: member
+            for container in _containers(parent)
+            if _blocks_in(container, _FEWEST_BLOCKS["blocks"])
+            for member in container.children()
+        }
+        for parent, role in roles.items()
+        if role is Role.EAGER_PARENT
+    }
+
+
 def _containers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, and the lists and dicts whose members it has to call itself."""
     yield module

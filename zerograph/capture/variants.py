@@ -6,24 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from zerograph import _torch
 from zerograph.capture.lowering import KernelCache
 from zerograph.config import Backend
 from zerograph.memory.block_costs import GraphCosts, own_inputs
 from zerograph.passes import ir
-from zerograph.passes.chunk_loss import chunk_loss
+from zerograph.passes.chunk_loss import chunk_loss, example
+from zerograph.passes.compact_tokens import TokenList, compact_tokens
 from zerograph.passes.markers import READ, bind, handle_positions, reads_any
 from zerograph.passes.partition import optimize, partition
 from zerograph.passes.recompute import tag_forward
+from zerograph.passes.token_flow import TokenFlow
 from zerograph.planning.planner import Planner, SegmentedGraph
 from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.handles import param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState, resolve_param_ids
+from zerograph.tokens.stacks import BlockGraph
 
+_LARGEST_INDEX = 2**31 - 1
 Graphs = tuple[fx.GraphModule, fx.GraphModule]
 
 
@@ -154,31 +158,68 @@ class Variant:
 
 
 class Variants:
-    """The variants of one Dynamo graph under a memory limit. Each is compiled at its first use.
+    """The variants of one Dynamo graph, for levels and lazy logits. Each is compiled at first use.
+
+    Args:
+        module: The graph.
+        mode, fakes: The fake mode of its trace, and its inputs there.
+        backend: The config's.
+        has_levels: Whether a memory limit may ask for the costs of its levels.
 
     Attributes:
-        first: The one that was compiled during Dynamo's trace.
         symbols: Those of the graph's sizes, by the positions of the inputs that give their values.
     """
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, *, is_block: bool
+        self,
+        module: fx.GraphModule,
+        mode: Any,
+        fakes: list[Any],
+        backend: Backend,
+        has_levels: bool,
     ) -> None:
-        self._module, self._backend, self._is_block = module, backend, is_block
-        self._mode, self._fakes = _torch.fake_inputs(inputs)
+        self._module, self._backend, self._has_levels = module, backend, has_levels
+        self._mode, self._fakes = mode, fakes
         sizes = enumerate(self._fakes)
         self.symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+        self.block_graph = BlockGraph(module.graph)
         self._variants: dict[tuple[Level, bool], Variant] = {}
+        self._compacted: dict[TokenFlow, Variants] = {}
         self._costs: GraphCosts | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._variants
 
     @property
     def first(self) -> Variant:
         return next(iter(self._variants.values()))
 
+    def compacted(self, flow: TokenFlow, tokens: TokenList) -> "Variants":
+        """Return the variants that run on a list of tokens, whose sizes are always symbols."""
+        if flow not in self._compacted:
+            mode, device = self._mode, tokens.positions.device
+            shape = self._fakes[flow.streams[0]].shape[:2]
+            # Inductor takes 32-bit indices if the example allows it, so a large batch gives more.
+            largest = max(_torch.size_formula(size, {}) for size in _sizes_in(flow.graph))
+            is_large = largest >= _LARGEST_INDEX
+            examples = [tokens.tokens.numel() - 1] * 2 if is_large else tokens.as_inputs()[:2]
+            count, copied = (
+                _torch.symbolic_size(mode, f"{name}_{len(self._compacted)}", size)
+                for name, size in zip(("tokens", "copies"), examples, strict=True)
+            )
+            with _torch.compiling_later(mode), mode:
+                shapes = [count], shape, [shape[0] * shape[1]], [copied], [count]
+                pairs = zip(shapes, tokens, strict=True)
+                maps = [torch.empty(s, dtype=real.dtype, device=device) for s, real in pairs]
+            module, fakes = compact_tokens(self._module, flow), [*self._fakes, count, copied, *maps]
+            self._compacted[flow] = Variants(module, mode, fakes, self._backend, self._has_levels)
+        return self._compacted[flow]
+
     def compile(self, level: Level, is_lazy: bool, param_ids: Mapping[int, int]) -> Variant:
         module = _copy_of(self._module)
         chunk_loss(module, lazy=is_lazy)
-        keeps_joint = self._is_block and not self._variants
+        keeps_joint = self._has_levels and self.is_empty
         variant = Variant(module, self._fakes, param_ids, self._backend, level, keeps_joint)
         self._variants[level, is_lazy] = variant
         return variant
@@ -187,10 +228,16 @@ class Variants:
         self, level: Level, is_lazy: bool, param_ids: Mapping[int, int], log: CompileLog
     ) -> Variant:
         """Return a variant. A graph without a backward has one level."""
-        level = level if self.first.backward else next(iter(self._variants))[0]
+        if self._variants and not self.first.backward:
+            level = next(iter(self._variants))[0]
         if (variant := self._variants.get((level, is_lazy))) is not None:
             return variant
-        log.variant("with lazy logits" if is_lazy else f"to save {level.name.lower()}")
+        if any(own is not level for own, _ in self._variants):
+            log.variant(f"to save {level.name.lower()}, since 'memory_limit' has chosen that")
+        elif self._variants:
+            log.variant("with lazy logits" if is_lazy else "with real logits")
+        elif any(not each.is_empty for each in self._compacted.values()):
+            log.variant("for a batch with no tokens to spare")
         with _torch.compiling_later(self._mode):
             return self.compile(level, is_lazy, param_ids)
 
@@ -224,6 +271,18 @@ class Variants:
             inputs = forward.graph.find_nodes(op="placeholder")
             named: Any = {node.name: param_at.get(_torch.input_position(node)) for node in inputs}
             return cut(forward, "forward", outputs), cut(backward, "backward", None), outputs
+
+
+def guard_index_width(graph: fx.Graph) -> None:
+    """Make Dynamo trace again for tensors that outgrow the 32-bit indices of a later variant."""
+    for size in _sizes_in(graph):
+        bool(size < _LARGEST_INDEX)
+
+
+def _sizes_in(graph: fx.Graph) -> list[Any]:
+    """List the distinct numbers of elements that a Dynamo graph's tensors have."""
+    values = _torch.tree_leaves([example(node) for node in graph.nodes])
+    return list({str(v.numel()): v.numel() for v in values if isinstance(v, Tensor)}.values())
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:

@@ -195,10 +195,18 @@ class Config:
 
     @property
     def capture_mode(self) -> Capture:
-        """`capture`, where `"auto"` means blocks under a memory limit, which plans by block."""
-        return (
-            "blocks" if self.capture == "auto" and self.memory_limit is not None else self.capture
-        )
+        """`capture`, where `"auto"` means blocks if each gets its own level or its own tokens."""
+        return "blocks" if self.capture == "auto" and self.has_variants else self.capture
+
+    @property
+    def compacts_tokens(self) -> bool:
+        """Whether a block may compute fewer tokens than it is given."""
+        return self.padding_free or self.prefix_sharing
+
+    @property
+    def has_variants(self) -> bool:
+        """Whether each call of a graph chooses among several compilations of it."""
+        return self.memory_limit is not None or self.compacts_tokens
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain data, with passes and classes by their names."""

@@ -9,12 +9,14 @@ from typing import Any
 from torch import nn
 
 from zerograph.capture.adapter import Adapter
+from zerograph.config import Config
 from zerograph.hf import (
     accelerate_prepare,
     distributed_config,
     flash_attention,
     gradient_checkpointing,
     kv_cache,
+    output_capture,
     saving,
 )
 
@@ -40,7 +42,8 @@ class HuggingFaceAdapter(Adapter):
     needs_regions = staticmethod(flash_attention.uses_flash_attention)
     tensors_in = staticmethod(kv_cache.tensors_in)
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
         self._row_finder = flash_attention.RowFinder()
 
     @staticmethod
@@ -66,7 +69,12 @@ class HuggingFaceAdapter(Adapter):
     def around_region(
         self, region: nn.Module, kind: type, args: Any, kwargs: Any
     ) -> Iterator[tuple[Any, Any]]:
-        with kv_cache.bound_to_block(region, (*args, *kwargs.values())):
+        # Inside a graph, a gradient hook on a router's logits would be passed by, and raises.
+        is_whole = self.config.compacts_tokens
+        with (
+            kv_cache.bound_to_block(region, (*args, *kwargs.values())),
+            output_capture.collected_apart(region) if is_whole else contextlib.nullcontext(),
+        ):
             yield self._row_finder.prepare(region, kind, args, kwargs)
 
     def arguments_to_repeat(self, region: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

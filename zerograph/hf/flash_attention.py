@@ -8,7 +8,6 @@ gives that the bounds as a padding-free batch would. Code that is not captured s
 
 import functools
 import importlib
-import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -20,6 +19,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
+from zerograph.passes.token_ops import attended
+from zerograph.tokens.batch import positional_names
 
 _LIBRARY = "transformers.modeling_flash_attention_utils"
 _INTEGRATION = "transformers.integrations.flash_attention"
@@ -71,7 +72,7 @@ class RowFinder:
         if _LIBRARY not in sys.modules or not self._uses_flash_attention(block):
             return args, kwargs
         _substitute_in_graphs()
-        names = _positional_names(kind.forward)
+        names = positional_names(kind.forward)
         # Only a batch of one row can be packed.
         hidden = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
         with_rows = functools.partial(
@@ -109,12 +110,6 @@ class RowFinder:
         return self._known[value][1]
 
 
-@functools.cache
-def _positional_names(forward: Any) -> list[str]:
-    parameters = inspect.signature(forward).parameters.values()
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][1:]
-
-
 def _rows_of_mask(mask: Tensor) -> _Rows:
     lengths = mask.sum(dim=-1, dtype=torch.int32)
     longest, total = torch.stack([lengths.max(), lengths.sum(dtype=torch.int32)]).tolist()
@@ -139,6 +134,7 @@ def _rows_of_longest(longest: Tensor) -> _Rows:
 @functools.cache
 def _substitute_in_graphs() -> None:
     """Make Dynamo trace our versions wherever it meets these two of transformers' functions."""
+    torch.compiler.allow_in_graph(attended)
     of_module = importlib.import_module(_INTEGRATION).flash_attention_forward
     of_tensors = sys.modules[_LIBRARY]._flash_attention_forward
     plain_of_module, plain = _copy_of(of_module), _copy_of(of_tensors)
@@ -188,7 +184,8 @@ def _attention(
         is_self_attention = query.shape[1] == key.shape[1]
         if is_self_attention or query.shape[1] == 1 or not options["is_causal"]:
             rows = getattr(mask, _ROWS)
-            return _unpadded(plain, query, key, value, rows, is_self_attention, options)
+            result = _unpadded(plain, query, key, value, rows, is_self_attention, options)
+            return _marked(result, query, key, value, mask, options)
     positions = options.get("position_ids")
     has_bounds = all(options.get(name) is not None for name in _GIVEN_BOUNDS)
     if len(query) > 1:
@@ -198,7 +195,18 @@ def _attention(
         rows, options["position_ids"] = getattr(positions, _ROWS), None
         if rows.bounds is not None:
             options.update(_as_options(rows, rows))
-    return plain(query, key, value, mask, **options)
+    result = plain(query, key, value, mask, **options)
+    # Bounds that the script gives may run across rows.
+    return result if has_bounds else _marked(result, query, key, value, mask, options)
+
+
+def _marked(
+    result: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> Any:
+    """Tell the analysis of tokens that the ops from these states to this result are attention."""
+    is_causal, dropout = bool(options.get("is_causal")), options.get("dropout", 0.0)
+    is_one = isinstance(result, Tensor)
+    return attended(result, query, key, value, mask, is_causal, dropout) if is_one else result
 
 
 def _unpadded(

@@ -53,6 +53,7 @@ class Model(Protocol):
     nbytes: int
     runtime: Runtime
     is_trained: bool
+    prefers_lazy_logits: bool
 
     def budgeted_bytes(self) -> int: ...
 
@@ -374,6 +375,8 @@ class DeviceLimit:
         if self._is_evaluating:
             # The plain loss makes two copies of them in fp32.
             return allocated + 5 * peak > self.room
+        if not self.uses_logits and any(model.prefers_lazy_logits for model in self.models):
+            return True
         if self.is_planned:
             return self._lazy_logits
         # In a first run, it is unknown what follows them.

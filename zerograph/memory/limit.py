@@ -67,6 +67,7 @@ class MemoryLimit(MeasuredBudget):
             self.nbytes = devices.auto_limit(
                 device, self.device.meter.allocated(), layout.node_size
             )
+        self.prefers_lazy_logits = config.compacts_tokens
         self.device.add(self)
         self.promises = promises(self.device.note_use_of_logits)
         if config.quantized_weights:
