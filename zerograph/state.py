@@ -55,9 +55,7 @@ class ZeroState:
     checkpoints and the other features use the rest of this class.
     """
 
-    def __init__(
-        self, planner: Planner, params: Sequence[nn.Parameter], sharder: Sharder, *_: object
-    ) -> None:
+    def __init__(self, planner: Planner, params: Sequence[nn.Parameter], sharder: Sharder) -> None:
         number = self._number = next(_numbers)
         _zero_states[number] = self
         self.config = planner.config

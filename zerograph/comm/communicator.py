@@ -68,7 +68,7 @@ class Communicator:
     knows this model by the number `model`.
     """
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, config: Config, *_: object):
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, config: Config) -> None:
         self.group_state = group_state_of(group, config.timeout)
         self.coordinator = self.group_state.coordinator
         self.model = next(self.coordinator.model_ids)
@@ -96,10 +96,6 @@ class Communicator:
         if device.type == "cuda":
             self._gather_stream = torch.cuda.Stream(device, priority=-1)
             self._reduce_stream = torch.cuda.Stream(device, priority=-1)
-
-    @property
-    def communicator(self) -> "Communicator":
-        return self
 
     def assert_same_across_ranks(self, doing: str, facts: Mapping[str, str] | None = None) -> None:
         """Wait until the group's ranks make this call, and raise on all if any fact differs."""
