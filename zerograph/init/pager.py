@@ -24,7 +24,6 @@ from zerograph.comm.sharder import Sharder
 from zerograph.errors import UnsupportedError
 from zerograph.sharding.layout import ParamSpec
 
-InitGroup = Sharder
 DOING = "zerograph.Init"
 # A layer's constructor tends to make its matrices first, and to fill them afterwards.
 _STAY_WHOLE = 2
