@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.launching import python
 from zerograph.optim.from_config import build_scheduler
 
 LOG = [0, 0, 0.5, math.log(3, 4), 1]
@@ -75,3 +76,13 @@ def test_one_cycle_moves_adams_momentum_against_the_rate():
         seen.append(optimizer.param_groups[0]["betas"][0])
         scheduler.step()
     assert seen == pytest.approx([0.8, 0.85, 0.8, 0.85, 0.9, 0.9])
+
+
+@pytest.mark.processes
+def test_deepspeeds_schedulers_are_types_in_a_script_that_imports_only_zerograph():
+    script = """
+import zerograph
+from zerograph.config.reader import read_config
+print(read_config({"scheduler": {"type": "warmuplr"}}).scheduler["type"])
+"""
+    assert python("-c", script) == "WarmupLR\n"

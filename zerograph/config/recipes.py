@@ -75,9 +75,9 @@ _CLASSES = {
 }
 
 
-def add_schedulers(*kinds: type) -> None:
-    """Accept these classes as types beside torch's. optim/lr_schedulers.py adds DeepSpeed's."""
-    _CLASSES["scheduler"] |= {kind.__name__.lower(): kind for kind in kinds}
+def add_schedulers(module: Any) -> None:
+    """Accept a module's schedulers beside torch's. optim/from_config.py adds DeepSpeed's."""
+    _CLASSES["scheduler"] |= _classes(module, lr_scheduler.LRScheduler)
 
 
 class Resolved(NamedTuple):

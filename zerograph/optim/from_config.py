@@ -10,11 +10,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from zerograph.config import recipes
 from zerograph.errors import ConfigError
+from zerograph.optim import lr_schedulers
 from zerograph.optim.choose_update import problem_with, update_of
 from zerograph.optim.muon import MuonWithAdam
 from zerograph.optim.update import members_of, moments_in, parameters_of
 from zerograph.sharding.footprint import ADAMW, OptimizerFootprint
 from zerograph.sharding.layout import Layout
+
+recipes.add_schedulers(lr_schedulers)
 
 Recipe = Mapping[str, Any]  # a config's "optimizer" or "scheduler" block
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from zerograph.config import recipes
 from zerograph.errors import ConfigError, bad_value
 
 
@@ -229,7 +228,6 @@ class OneCycle(_Scheduler):
 
 
 VALID_LR_SCHEDULES = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
-recipes.add_schedulers(LRRangeTest, OneCycle, WarmupCosineLR, WarmupDecayLR, WarmupLR)
 
 
 def _at_least(least: int, name: str, count: int) -> int:
