@@ -92,6 +92,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    overhead.use_huge_pages()
     item.runtest = functools.partial(overhead.on_one_stack_chunk, item.runtest)
 
 

@@ -3,7 +3,10 @@
 This module must not import torch, which `hostcuda` has to precede.
 """
 
+import ctypes
 import importlib
+import itertools
+from pathlib import Path
 
 
 def on_one_stack_chunk(function, *arguments):
@@ -35,6 +38,33 @@ def skip_debug_logs():
     for path, result in _FOR_DEBUG_LOGS.items():
         module, _, name = f"torch.{path}".rpartition(".")
         setattr(importlib.import_module(module), name, lambda *_, result=result, **__: result)
+
+
+_MADV_COLLAPSE = 25
+_resident_pages = 0
+
+
+def use_huge_pages():
+    """Move this process's heap into huge pages, if it has grown by 16,384 pages since last time.
+
+    Python's objects lie all over the heap, and a miss of the TLB is slow in a virtual machine.
+    Linux before 6.1 refuses, which does no harm.
+    """
+    global _resident_pages
+    resident = int(Path("/proc/self/statm").read_text().split()[1])
+    if resident < _resident_pages + 2**14:
+        return
+    mappings = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+    for (_, access_below, *_), (span, access, _, _, _, *name) in itertools.pairwise(mappings):
+        # A thread's stack lies above a guard page, and is mostly unused.
+        if access == "rw-p" and name in ([], ["[heap]"]) and access_below != "---p":
+            start, end = (int(address, 16) for address in span.split("-"))
+            _madvise(start, end - start, _MADV_COLLAPSE)
+    _resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+
+
+def _madvise(start, length, advice):
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
 def share_gloo_device():

@@ -52,6 +52,9 @@ def serve(rank, store_path, pipe, device):
         # Tests that collect garbage would go through all that earlier ones have cached.
         gc.collect()
         gc.freeze()
+        # The other ranks run too seldom to make up for copying their heaps.
+        if rank < 2:
+            overhead.use_huge_pages()
         try:
             torch.manual_seed(0)
             sharing = shared_graphs.within(module) if shares_graphs else contextlib.nullcontext()

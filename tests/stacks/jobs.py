@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers
 import trl
 
+from tests import overhead
 from tests.hf.test_transformers import DECODER, VOCABULARY, build, tokens
 
 ROWS = [tokens(row, length=3 + row % 4)[0].tolist() for row in range(48)]
@@ -36,6 +37,7 @@ def freeze_imports():
     # These load on first use.
     assert trl.SFTTrainer and peft.LoraConfig and transformers.LlamaForCausalLM
     gc.freeze()
+    overhead.use_huge_pages()
 
 
 def tokenizer():
