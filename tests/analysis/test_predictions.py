@@ -21,6 +21,8 @@ from zerograph.analysis.explanation import explain_pieces
 from zerograph.commands.offline_schedule import build_planner
 from zerograph.sharding.footprint import ADAMW
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def counted(model, work):
     traffic = runtime_of(model).communicator.traffic

@@ -19,6 +19,8 @@ from tests.ranks import on_ranks
 from tests.standins import by_address, flash_attention
 from tests.world import capture, data, whole
 
+pytestmark = pytest.mark.shares_graphs
+
 ON_FAKE_RANKS = """
 import torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore

@@ -58,7 +58,7 @@ def breaks_in_attention():
 
 
 @pytest.mark.parametrize("kind", BATCHES)
-@on_ranks(2)
+@on_ranks(1, 2, seed=23)
 def test_a_block_is_one_graph_and_reads_its_mask_once(world, kind):
     model, finder = build(), "_rows_of_mask" if kind == "padded" else "_rows_of_positions"
     find = mock.patch.object(flash_attention, finder, side_effect=getattr(flash_attention, finder))
@@ -124,7 +124,7 @@ def test_the_smallest_limit_holds_with_padding_and_changes_no_gradient(world):
 
 
 @pytest.mark.parametrize("feature", ["checkpointing", "lora by layer", "by address", "generate"])
-@on_ranks(2)
+@on_ranks(1, 2, seed=6)
 def test_features(world, feature):
     model, loop = build(), plain_loop(loss_on("padded"), steps=2)
     if feature == "checkpointing":

@@ -89,7 +89,7 @@ def test_a_language_model_with_labels(world, backend, mib):
     torch.testing.assert_close(losses[0], with_labels(limited.model, 9, world.rank).detach())
 
 
-@on_ranks(2)
+@on_ranks(1, slow(2))
 def test_preferences_from_the_logits_with_two_forwards_and_a_reference_model(world):
     source, reference = llama(vocabulary=512), llama(vocabulary=512).requires_grad_(False)
 

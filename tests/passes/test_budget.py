@@ -18,6 +18,8 @@ from zerograph.memory import device
 from zerograph.memory.budget import AutoBudget
 from zerograph.memory.meter import MemoryMeter, Reading
 
+pytestmark = pytest.mark.shares_graphs
+
 
 def minimum_for(world, model, **settings):
     before = list(model.parameters())
@@ -112,6 +114,7 @@ def test_kept_units_follow_edits_on_one_ranks_rows(world):
     torch.testing.assert_close(model(data(0)), reference(data(0)))
 
 
+@pytest.mark.traces_anew
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])
 @on_ranks(2)
 def test_auto_takes_the_poorest_ranks_headroom_and_builds_no_kernels(world, captured):
