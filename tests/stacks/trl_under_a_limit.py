@@ -1,6 +1,7 @@
 """TRL's trainers under a `memory_limit`, on `cuda` ranks: `trl_under_a_limit.py FOLDER JOB ...`.
 
 That is under `zerograph run`, with TRL's GPU branch and its default of gradient checkpointing.
+A job such as `dpo-tokens` is one of `trl_with_fewer_tokens.py`, which shares this slow launch.
 """
 
 import json
@@ -122,7 +123,7 @@ def main(folder, names):
     from tests.gpu.test_quantized import import_libraries
 
     import_libraries()
-    from tests.stacks import jobs
+    from tests.stacks import jobs, trl_with_fewer_tokens
     from tests.standins import trl_head
 
     if hostcuda.library is not None:
@@ -132,9 +133,10 @@ def main(folder, names):
     if torch.distributed.get_rank() == 0:
         write_model(folder, "student", seed=0)
         write_model(folder, "teacher", seed=1)
-    torch.distributed.barrier()
-    for job in names:
-        check(job, folder)
+    jobs.write_models(folder)
+    for name in names:
+        job, _, variant = name.partition("-")
+        (trl_with_fewer_tokens.check if variant else check)(job, folder)
     print("passed", flush=True)
 
 
