@@ -76,11 +76,12 @@ def share_gloo_device():
 
     plain_init, device = gloo.__init__, gloo.create_device(interface="lo")
 
-    def init(self, store, rank, size, options=None, *, timeout=None):
-        if options is None:
+    def init(self, store, rank, size, *more, **settings):
+        # torch's own calls give a timeout, and from 2.15 on a feature that is off by default.
+        if not more and [name for name, value in settings.items() if value] == ["timeout"]:
             options = gloo._Options()
-            options._devices = [device]
-            options._timeout = timeout or options._timeout
-        plain_init(self, store, rank, size, options)
+            options._devices, options._timeout = [device], settings["timeout"]
+            more, settings = [options], {}
+        plain_init(self, store, rank, size, *more, **settings)
 
     gloo.__init__ = init
