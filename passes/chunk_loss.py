@@ -73,8 +73,10 @@ class Logits(NamedTuple):
 
 
 def example(value: Any) -> Any:
-    """Return the fake value of a Dynamo graph's node, and anything else as it is."""
-    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+    """Return the fake value of a Dynamo or ATen graph's node, and anything else as it is."""
+    if not isinstance(value, fx.Node):
+        return value
+    return value.meta.get("example_value", value.meta.get("val"))
 
 
 def first_node_of(node: fx.Node) -> fx.Node:

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from zerograph import _torch
-from zerograph.passes import ir
+from zerograph.passes import ir, token_ops
 from zerograph.passes.chunk_loss import example
 from zerograph.passes.token_flow import TokenFlow
-from zerograph.passes.token_ops import PRODUCTS, Axes, data_inputs, is_item, is_reshape, op_name
+from zerograph.passes.token_ops import PRODUCTS, Axes, by_position, data_inputs, op_name, with_axes
 
 # Changing a tensor's layout takes about this many times as long as one more op in the plain layout.
 _CONVERSION_COST, _PRODUCT_COST = 4, 2**40
@@ -48,7 +48,7 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
     """Return a copy of the graph that also takes `TokenList.as_inputs`, and computes on it."""
     compact, graph = _choose_compact(flow), fx.Graph()
     plain = {node: graph.node_copy(node) for node in flow.graph.find_nodes(op="placeholder")}
-    maps = tuple(graph.placeholder(name) for name in ("count", "copied", *TokenList._fields))[2:]
+    count, _, *maps = map(graph.placeholder, ("count", "copied", *TokenList._fields))
     listed: dict[fx.Node, fx.Node] = {}
 
     def convert(node: fx.Node) -> None:
@@ -60,7 +60,7 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
                 plain[node] = listed[node]
             elif node in compact:
                 plain[node] = graph.call_function(
-                    _to_plain, (listed[node], axes, _order(value), maps)
+                    _to_plain, (listed[node], axes, token_ops.memory_order(value), maps)
                 )
             else:
                 listed[node] = graph.call_function(_to_list, (plain[node], axes, maps))
@@ -70,11 +70,9 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
     for node in flow.graph.nodes:
         if node in compact:
             reads = [source for source in data_inputs(node) if source in flow.axes]
-            if is_reshape(node) or op_name(node).startswith("expand"):
-                method = "reshape" if is_reshape(node) else "expand"
-                shape = tuple(_torch.size_formula(size, {}) for size in example(node).shape)
-                arguments = listed[reads[0]], method, shape, flow.axes[node][:3], maps
-                listed[node] = graph.call_function(_resize, arguments)
+            if token_ops.is_resize(node):
+                resize = token_ops.resizer(node, flow.axes[node])
+                listed[node] = graph.call_function(resize, (listed[reads[0]], 1, count))
             elif op_name(node) == "index_copy":
                 listed[node] = graph.call_function(_unsort, tuple(map(listed.get, node.args[2:])))
             else:
@@ -106,64 +104,30 @@ def _choose_compact(flow: TokenFlow) -> set[fx.Node]:
         value = example(node)
         readers = [user for user in node.users if user.op == "output" or node in data_inputs(user)]
         # An edge without a capacity cannot be cut.
-        width = _width(value, axes) if isinstance(value, Tensor) and not axes.order else None
+        can_convert = isinstance(value, Tensor) and not axes.order
+        width = token_ops.width_of(value, axes) * value.dtype.itemsize if can_convert else None
         capacity = {} if width is None else {"capacity": _CONVERSION_COST * width}
         network.add_edge((node, "in"), (node, "out"), **capacity)
         for end in map(side, (node, *readers)):
             network.add_edges_from([(end, (node, "in")), ((node, "out"), end)])
         if node in flow.compactable and op_name(node) in PRODUCTS:
             network.add_edge("list", node, capacity=_PRODUCT_COST)
-        elif node in flow.compactable and width and not is_item(node):
+        elif node in flow.compactable and width and not token_ops.is_item(node):
             is_view = ir.storages(value) <= ir.storages(example(data_inputs(node)[0]))
             network.add_edge("list", node, capacity=0 if is_view else width)
     return networkx.minimum_cut(network, "list", "plain")[1][0] & flow.compactable  # type: ignore[no-any-return]
 
 
-def _width(value: Tensor, axes: Axes) -> int:
-    """Return the bytes that one token has in this tensor."""
-    sizes = (value.shape[dim] for dim in range(-value.dim(), 0) if dim not in axes[:2])
-    elements = math.prod(_torch.size_formula(size, {}) for size in sizes)
-    return int(axes.factor * elements * value.dtype.itemsize)
-
-
-def _order(value: Tensor) -> tuple[int, ...]:
-    """Return the dimensions from the outermost in memory to the innermost."""
-    strides = [_torch.size_formula(stride, {}) for stride in value.stride()]
-    is_dense = all(strides)
-    return tuple(sorted(range(value.dim()), key=lambda dim: -strides[dim] * is_dense))
-
-
-def by_position(tensor: Tensor, axes: Axes) -> Tensor:
-    """Return the tensor with one leading dimension, for all positions of all rows."""
-    if axes.is_flat:
-        return torch.unflatten(tensor.movedim(axes.row, 0), 0, (-1, axes.factor))
-    return tensor.movedim(axes[:2], (0, 1)).flatten(0, 1)
-
-
-def _with_axes(tensor: Tensor, axes: Axes, rows: int) -> Tensor:
-    """Undo `by_position`."""
-    if axes.is_flat:
-        return tensor.flatten(0, 1).movedim(0, axes.row)
-    return torch.unflatten(tensor, 0, (rows, -1)).movedim((0, 1), axes[:2])
-
-
 def _to_list(tensor: Tensor, axes: Any, maps: Any) -> Tensor:
     axes = Axes(*axes)
-    return _with_axes(_Take.apply(by_position(tensor, axes), TokenList(*maps)), axes, 1)
+    return with_axes(_Take.apply(by_position(tensor, axes), TokenList(*maps)), axes, 1)
 
 
 def _to_plain(tensor: Tensor, axes: Any, order: tuple[int, ...], maps: Any) -> Tensor:
     axes, maps = Axes(*axes), TokenList(*maps)
-    plain = _with_axes(_Spread.apply(by_position(tensor, axes), maps), axes, maps.tokens.shape[0])
+    plain = with_axes(_Spread.apply(by_position(tensor, axes), maps), axes, maps.tokens.shape[0])
     # Later views, and the numbers that dropout draws, depend on the strides.
     return plain.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
-
-
-def _resize(tensor: Tensor, method: str, shape: Any, axes: Any, maps: Any) -> Tensor:
-    axes, sizes = Axes(*axes), list(shape)
-    sizes[axes.row] = 1
-    sizes[axes.position] = axes.factor * TokenList(*maps).positions.shape[0]
-    return getattr(tensor, method)(sizes)  # type: ignore[no-any-return]
 
 
 def _unsort(permutation: Tensor, values: Tensor) -> Tensor:

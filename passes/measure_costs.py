@@ -31,6 +31,8 @@ _PASSES_AROUND = {
     **dict.fromkeys(("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"), 1),
 }
 
+# The key in `meta` for an op of which only a share of the FLOPs repeats the forward.
+RECOMPUTED_SHARE = "zerograph_recomputed_share"
 # For our own ops: the FLOPs and the temporary bytes of a node, given the formulas of a shape.
 OP_COSTS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], tuple[Any, Any]]] = {}
 
@@ -107,7 +109,8 @@ class _Meter:
         nodes = compute.meta["segment"].graph.nodes if self.outputs is None else ()
         again = [n for n in nodes if n.meta.get("recompute") is CheckpointPolicy.PREFER_RECOMPUTE]
         again = [node for node in again if node.op == "call_function" and not ir.is_view(node)]
-        return sum(map(self.flops, again)) if again else None
+        shares = (self.flops(node) * node.meta.get(RECOMPUTED_SHARE, 1) for node in again)
+        return sum(shares) if again else None
 
     def walk(self, compute: fx.Node, dying: set[int]) -> tuple[Formula, set[Formula]]:
         """A segment's FLOPs, and its memory wherever that is about to fall."""

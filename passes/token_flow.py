@@ -114,7 +114,7 @@ class TokenFlow:
         if axes is None:
             return None
         can_compact = True
-        if token_ops.is_reshape(node) or op_name(node).startswith("expand"):
+        if token_ops.is_resize(node):
             can_compact = token_ops.has_fixed_width(example(node), axes)
         if token_ops.is_pointwise(node):
             can_compact &= self._is_the_same_for_all_tokens(node, axes, len(sources))
@@ -139,7 +139,7 @@ class TokenFlow:
             if operand in self._derived or not isinstance(example(operand), Tensor):
                 continue
             sizes = [1] * example(node).dim() + sizes_of(example(operand))
-            is_same &= sizes[axes.row] == sizes[axes.position] == 1
+            is_same &= not token_ops.varies(example(operand), axes)
             if sizes[axes.row] != 1:
                 self._add_condition(Condition("operand", operand, axes, name))
             has_one_each = math.prod(sizes) == math.prod(self._shape) and sizes[axes.position] != 1

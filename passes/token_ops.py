@@ -1,4 +1,4 @@
-"""What single ops of a Dynamo graph do to the dimensions that hold tokens.
+"""What single ops, of a Dynamo graph or an ATen graph, do to the dimensions that hold tokens.
 
 Each rule returns the `Axes` of an op's result if every token of it comes from the same token of its
 inputs alone, and else `None`. An op without a rule is taken to mix tokens.
@@ -7,7 +7,7 @@ inputs alone, and else `None`. An op without a rule is taken to mix tokens.
 import functools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import sympy
@@ -29,10 +29,11 @@ _POINTWISE = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool"),
     *("contiguous", "detach", "expand", "expand_as", "dropout", "masked_fill", "leaky_relu"),
     *("truediv", "floordiv", "mod", "and", "or", "invert", "logsigmoid", "hardswish", "square"),
+    *("to_copy", "convert_element_type", "alias", "gelu_backward"),
 }
 _RESHAPES = {
     *("view", "reshape", "view_as", "reshape_as"),
-    *("flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("flatten", "unflatten", "squeeze", "unsqueeze", "unsafe_view"),
 }
 _PLAIN_PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum", "quantized_linear"}
 _GROUPED_PRODUCTS = {"grouped_mm", "grouped_mm_fallback"}
@@ -42,7 +43,7 @@ _SHAPE_TELLS = _PLAIN_PRODUCTS | {
     *("getitem", "transpose", "permute", "movedim", "t", "narrow", "select", "repeat_interleave"),
     *("cat", "concat", "stack", "chunk", "split", "unbind", "glu", "layer_norm", "rms_norm"),
     *("sum", "mean", "amax", "amin", "var", "std", "norm", "linalg_vector_norm", "logsumexp"),
-    *("topk", "argmax"),
+    *("topk", "argmax", "slice", "split_with_sizes", "native_layer_norm", "var_mean"),
 }
 # These mix along their argument `dim`, which stands at this position.
 _ALONG = {"softmax": 1, "log_softmax": 1, "cumsum": 1, "normalize": 2}
@@ -199,7 +200,7 @@ def _routed(node: fx.Node, name: str, known: Known) -> Axes | None:
 
 def op_name(node: fx.Node) -> str:
     """Return one name for a torch function, its method, its operator and their in-place forms."""
-    name = str(getattr(node.target, "__name__", node.target)).removesuffix(".default").strip("_")
+    name = str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
     return name[1:] if name in _IN_PLACE_OPERATORS else name
 
 
@@ -233,7 +234,9 @@ def is_pointwise(node: fx.Node) -> bool:
 def is_repeatable(node: fx.Node) -> bool:
     """Whether the node calls one of torch's ops, which gives the same result each time."""
     name = op_name(node)
-    is_known = name in _POINTWISE | _SHAPE_TELLS | _NO_ARGUMENT or hasattr(ir.aten, name)
+    is_known = name in _POINTWISE | _SHAPE_TELLS | _RESHAPES | _NO_ARGUMENT or hasattr(
+        ir.aten, name
+    )
     is_random = torch.Tag.nondeterministic_seeded in _tags(name) or "dropout" in name
     return node.op.startswith("call") and is_known and not is_random and "empty" not in name
 
@@ -247,6 +250,58 @@ def has_fixed_width(value: Tensor, axes: Axes) -> bool:
     """Whether only the sizes of the token axes can change from call to call."""
     sizes = sizes_of(value)
     return all(sizes[dim].is_Integer for dim in range(-len(sizes), 0) if dim not in axes[:2])
+
+
+def width_of(value: Tensor, axes: Axes) -> int:
+    """Return the elements that one token has in this tensor."""
+    sizes = (value.shape[dim] for dim in range(-value.dim(), 0) if dim not in axes[:2])
+    elements = math.prod(_torch.size_formula(size, {}) for size in sizes)
+    return int(axes.factor * elements)
+
+
+def memory_order(value: Tensor) -> tuple[int, ...]:
+    """Return the dimensions from the outermost in memory to the innermost."""
+    strides = [_torch.size_formula(stride, {}) for stride in value.stride()]
+    is_dense = all(strides)
+    return tuple(sorted(range(value.dim()), key=lambda dim: -strides[dim] * is_dense))
+
+
+def by_position(tensor: Tensor, axes: Axes) -> Tensor:
+    """Return the tensor with one leading dimension, for all positions of all rows."""
+    if axes.is_flat:
+        return torch.unflatten(tensor.movedim(axes.row, 0), 0, (-1, axes.factor))
+    return tensor.movedim(axes[:2], (0, 1)).flatten(0, 1)
+
+
+def with_axes(tensor: Tensor, axes: Axes, rows: int) -> Tensor:
+    """Undo `by_position`."""
+    if axes.is_flat:
+        return tensor.flatten(0, 1).movedim(0, axes.row)
+    return torch.unflatten(tensor, 0, (rows, -1)).movedim((0, 1), axes[:2])
+
+
+def is_resize(node: fx.Node) -> bool:
+    """Whether the node's arguments may name the sizes of the token axes."""
+    return is_reshape(node) or op_name(node).startswith("expand")
+
+
+def resizer(node: fx.Node, axes: Axes) -> Callable[[Tensor, Any, Any], Tensor]:
+    """Return what such a node does to a tensor with another number of rows and another length."""
+    method = "reshape" if is_reshape(node) else "expand"
+    template = [_torch.size_formula(size, {}) for size in example(node).shape]
+
+    def resize(tensor: Tensor, rows: Any, length: Any) -> Tensor:
+        sizes = list(template)
+        sizes[axes.row] = rows
+        sizes[axes.position] = rows * length * axes.factor if axes.is_flat else length
+        return getattr(tensor, method)(sizes)  # type: ignore[no-any-return]
+
+    return resize
+
+
+def varies(operand: Tensor, axes: Axes) -> bool:
+    """Whether a pointwise op's operand may differ from token to token."""
+    return any(-dim <= operand.dim() and sizes_of(operand)[dim] != 1 for dim in axes[:2])
 
 
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -142,9 +142,9 @@ class Explanation:
             peak = "unknown" if memory.peak is None else format_bytes(memory.peak)
             lines.append(f"Memory limit {format_bytes(memory.limit)}, planned peak {peak}")
             for level, count in sorted(Counter(memory.levels.values()).items()):
+                saved = "input, in tiles" if level is Level.TILES else level.name.lower()
                 if level is not Level.EVERYTHING:
-                    blocks = text.count(count, "block")
-                    lines.append(f"Recomputed from the saved {level.name.lower()}: {blocks}")
+                    lines.append(f"Recomputed from the saved {saved}: {text.count(count, 'block')}")
             lines += ["The saved tensors wait on the host"] * memory.offloads
             lines += ["The logits are computed at their first use"] * memory.lazy_logits
         if (tokens := self.tokens) is not None:

@@ -16,7 +16,8 @@ from zerograph.capture.lazy_logits import LazyHeads, Promises, promises_without_
 from zerograph.capture.output_hooks import InnerOutputs
 from zerograph.capture.variants import Variant, Variants, guard_index_width
 from zerograph.config import Backend
-from zerograph.memory.block_costs import input_bytes
+from zerograph.memory.block_costs import input_bytes, input_tokens
+from zerograph.memory.choose import Option
 from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
 from zerograph.passes.chunk_loss import chunk_loss
@@ -93,10 +94,11 @@ class _CapturedGraph:
         if limit and torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
             if variants.is_empty:
                 variants.get(limit.likely_level(name), False, param_ids, log)
-            size = int(share * input_bytes([inputs[position] for position in self._others]))
+            others = [inputs[position] for position in self._others]
+            size, tokens = (int(share * count(others)) for count in (input_bytes, input_tokens))
             sizes = tuple(inputs[position] for position in variants.symbols)
             costs = variants.costs(zero_state.planner, dict(zip(param_ids, params, strict=True)))
-            call = limit.begin_graph(name or params[0], size, costs, sizes, params)
+            call = limit.begin_graph(name or params[0], size, costs, sizes, params, tokens)
         if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
             is_lazy = limit.wants_lazy_logits(call, *logits) if limit else _are_unused(zero_state)
         option = NOTHING if call is None else call.option
@@ -105,7 +107,7 @@ class _CapturedGraph:
         if is_lazy:
             promises = limit.promises if limit else promises_without_limit(zero_state)
         with activations.offloading(option.offloads or activations.enabled):
-            outputs, node = self._run(variant, inputs, promises, offloads=option.offloads)
+            outputs, node = self._run(variant, inputs, promises, option)
         if visit is not None:
             visit.note_outputs(outputs)
         if limit and name is not None and call is not None and call.block is not None:
@@ -117,12 +119,11 @@ class _CapturedGraph:
         variant: Variant,
         inputs: Sequence[Any],
         promises: Promises | None = None,
-        *,
-        offloads: bool = False,
+        option: Option = NOTHING,
     ) -> tuple[list[Any], Any]:
         """Return the graph's outputs, and its autograd node."""
         since, node = _torch.next_sequence_number(), None
-        variant.forward.prepare(offloads=offloads)
+        variant.forward.prepare(option=option)
         with around_graph(inputs[position] for position in self._others):
             outputs = list(variant.run(*inputs))
         if variant.backward is not None:
@@ -132,7 +133,7 @@ class _CapturedGraph:
         if node is not None:
             if self._inner_outputs.feeds:
                 self._inner_outputs.watch(outputs, inputs, node)
-            self._prepare_backward(variant, node, inputs, offloads)
+            self._prepare_backward(variant, node, inputs, option)
         for result, handle in self._returned_weights.items():
             # A custom function may take it, and want its gradient from a backward of its own.
             zero_state, (param,) = resolve_param_ids([param_id_of(inputs[handle])])
@@ -140,7 +141,7 @@ class _CapturedGraph:
         return outputs, node
 
     def _prepare_backward(
-        self, variant: Variant, node: Any, inputs: Sequence[Any], offloads: bool
+        self, variant: Variant, node: Any, inputs: Sequence[Any], option: Option
     ) -> None:
         backward = variant.backward
         assert backward is not None
@@ -161,7 +162,7 @@ class _CapturedGraph:
             if zero_state is not None and versions is not None:
                 zero_state.runtime.require_unchanged(versions)
             dead = frozenset(name for name, place in tangents.items() if gradients[place] is None)
-            backward.prepare(dead, offloads=offloads)
+            backward.prepare(dead, option=option)
             if dead and takes_none:
                 # Zeros for the logits beside a loss would take as much memory as the logits.
                 node_ref().set_materialize_grads(backward.reads_any(dead))  # type: ignore[union-attr]

@@ -12,6 +12,8 @@ from zerograph import _torch
 from zerograph.capture.lowering import KernelCache
 from zerograph.config import Backend
 from zerograph.memory.block_costs import GraphCosts, own_inputs
+from zerograph.memory.choose import Option
+from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
 from zerograph.passes.chunk_loss import chunk_loss, example
 from zerograph.passes.compact_tokens import TokenList, compact_tokens
@@ -41,14 +43,14 @@ class _CompiledGraph:
         self._outputs = outputs
         self.positions = handle_positions(module.graph)
         self._dead: frozenset[str] = frozenset()
-        self._offloads = False
+        self._option = NOTHING
         self._kernels = KernelCache(backend)
         self._without_parameters: dict[frozenset[str], Kernel] = {}
         self.reads_any = functools.cache(functools.partial(reads_any, module))
 
-    def prepare(self, dead: frozenset[str] = frozenset(), *, offloads: bool) -> None:
-        """Say for the next call which tangents are `None`, and whether it offloads."""
-        self._dead, self._offloads = dead, offloads
+    def prepare(self, dead: frozenset[str] = frozenset(), *, option: Option) -> None:
+        """Say for the next call which tangents are `None`, and whether it tiles or offloads."""
+        self._dead, self._option = dead, option
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         dead, self._dead = self._dead, frozenset()
@@ -66,18 +68,21 @@ class _CompiledGraph:
     ) -> Segments:
         is_backward = self.direction == "backward"
         accumulates = is_backward and zero_state.planner.may_postpone(zero_state.runtime.coalescing)
+        tiled = params if self._option.level is Level.TILES else ()
 
         def cut() -> SegmentedGraph:
             if is_backward:
                 zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
             graph = bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
-            segments = zero_state.planner.cut(graph, self.direction, self._kernels, accumulates)
+            options = self._kernels, accumulates, None, tiled
+            segments = zero_state.planner.cut(graph, self.direction, *options)
             zero_state.planner.measure(segments, self._outputs)
             return segments
 
         recomputed = self.direction == "forward" and zero_state.context.recomputes_region
-        offloads = self._offloads or zero_state.config.offload_activations
-        return zero_state.segments.get((self, dead, accumulates), params, recomputed, offloads, cut)
+        offloads = self._option.offloads or zero_state.config.offload_activations
+        key = self, dead, accumulates, bool(tiled)
+        return zero_state.segments.get(key, params, recomputed, offloads, cut)
 
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
@@ -228,6 +233,7 @@ class Variants:
         self, level: Level, is_lazy: bool, param_ids: Mapping[int, int], log: CompileLog
     ) -> Variant:
         """Return a variant. A graph without a backward has one level."""
+        level = min(level, Level.INPUT)
         if self._variants and not self.first.backward:
             level = next(iter(self._variants))[0]
         if (variant := self._variants.get((level, is_lazy))) is not None:
@@ -253,13 +259,15 @@ class Variants:
         self, planner: Planner, param_at: Mapping[int, int], level: Level
     ) -> tuple[fx.Graph, fx.Graph, int]:
         """Cut a level's forward and backward without kernels, and measure them in the symbols."""
+        is_tiled, level = level is Level.TILES, min(level, Level.INPUT)
         known = next((each for (own, _), each in self._variants.items() if own is level), None)
         outputs, names = (known or self.first).outputs, {s: s for s in self.symbols.values()}
 
         def cut(module: fx.GraphModule, direction: Direction, outputs: int | None) -> fx.Graph:
             own = module.graph.find_nodes(op="placeholder")
             params = {at: named[own[at].name] for at in handle_positions(module.graph)}
-            segments = planner.cut(bind(module, params, frozenset()), direction)
+            graph, tiled = bind(module, params, frozenset()), params.values() if is_tiled else ()
+            segments = planner.cut(graph, direction, tiled=tiled)
             planner.measure(segments, outputs, names)
             return segments.graph
 

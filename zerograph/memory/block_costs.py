@@ -28,6 +28,11 @@ def input_bytes(inputs: Sequence[Any]) -> int:
     return sum(inputs[at].numel() * inputs[at].dtype.itemsize for at in own_inputs(inputs))
 
 
+def input_tokens(inputs: Sequence[Any]) -> int:
+    """Return how many tokens the first of a call's `own_inputs` has."""
+    return sum(inputs[at].shape[:-1].numel() for at in own_inputs(inputs)[:1])
+
+
 def own_inputs(inputs: Sequence[Any]) -> list[int]:
     """Find the inputs that pass from block to block: those with a gradient, or else the first."""
     tensors = [at for at, value in enumerate(inputs) if isinstance(value, Tensor) and value.dim()]

@@ -28,6 +28,10 @@ _UNUSED = 0.06
 _FLOPS_PER_BYTE = 4
 # A transfer slows the compute that it hides behind by about this share of its own time.
 _COPY_OVERHEAD = 0.05
+# A block of fewer tokens gets no tiles, which add about this share of its forward to its time.
+FEWEST_TILED, _TILE_OVERHEAD = 1024, 0.1
+# Nor does one whose step is sure to stay under this share of the limit.
+_ROOMY = 0.75
 # The rates are assumed, so groups of micro-batches must be predicted to gain at least this.
 _LEAST_GAIN = 0.02
 
@@ -75,6 +79,14 @@ class Choice(NamedTuple):
     binds: bool  # whether something was too dear. If not, `free` may buy kept and postponed units.
 
 
+def needs_tiles(costs: LevelCosts, blocks: int, floor: int, limit: int) -> bool:
+    """Whether so many blocks that save their inputs might not fit above this floor.
+
+    Only then are tiles among their options, since the first step compiles the leanest of those.
+    """
+    return floor + blocks * costs.saved + 2 * costs.backward > _ROOMY * limit
+
+
 def options_of(
     costs: BlockCosts, rates: Rates, may_offload: bool, offloads_anyway: bool = False
 ) -> list[Option]:
@@ -84,9 +96,11 @@ def options_of(
     for level in sorted(costs, reverse=True):
         own = costs[level]
         # A level that saves as much as another would only be one more graph to compile.
-        if options and level != min(costs) and own.saved in (options[-1].saved, richest.saved):
+        is_between = level not in (min(costs), max(costs), Level.INPUT)
+        if is_between and own.saved in (options[-1].saved, richest.saved):
             continue
         flops = own.recomputed + _FLOPS_PER_BYTE * max(0, richest.saved - own.saved)
+        flops += int(_TILE_OVERHEAD * own.flops) * (level is Level.TILES)
         options.append(Option(level, False, *own[:3], flops / rates.flops))
 
     def offloaded(option: Option) -> Option:

@@ -295,9 +295,10 @@ class DeviceLimit:
         self, block: BlockCall, *, lean: bool = False, every: bool = False
     ) -> Sequence[Option]:
         """List a block's options. Levels between the ends are partitioned once a limit binds."""
-        levels = block.costs.levels
+        leanest = Level.TILES if block.may_tile else Level.INPUT
+        levels = {level for level in block.costs.levels if level <= leanest}
         if lean or not (every or self._binds):
-            levels = {Level.INPUT} if lean else {min(levels), Level.INPUT}
+            levels = {leanest} if lean else {min(levels), Level.INPUT, leanest}
         costs = {level: block.costs.at(block.sizes, level) for level in levels}
         return options_of(
             costs, self.rates, block.may_offload and not block.is_last, block.offloads_anyway

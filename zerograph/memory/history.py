@@ -44,6 +44,7 @@ class BlockCall(NamedTuple):
     may_offload: bool = False
     offloads_anyway: bool = False
     is_last: bool = False  # of its stack, whose input would be needed again at once
+    may_tile: bool = False
 
 
 @dataclasses.dataclass(eq=False)

@@ -17,7 +17,7 @@ from zerograph.memory import device as devices
 from zerograph.memory import groups
 from zerograph.memory.block_costs import CostSource
 from zerograph.memory.budget import MeasuredBudget
-from zerograph.memory.choose import LevelCosts
+from zerograph.memory.choose import FEWEST_TILED, LevelCosts, needs_tiles
 from zerograph.memory.device_limit import DeviceLimit, Excess
 from zerograph.memory.history import BlockCall, Call, Kind
 from zerograph.memory.rates import rates_of
@@ -189,6 +189,7 @@ class MemoryLimit(MeasuredBudget):
         costs: CostSource | None,
         sizes: tuple[int, ...],
         params: Sequence[int],
+        tokens: int = 0,
     ) -> Call | None:
         """Note a graph's call with gradients. If `name` is a block's, choose its option."""
         if self.device.run is None:
@@ -198,7 +199,8 @@ class MemoryLimit(MeasuredBudget):
             is_large = self._can_offload() and size >= self.planner.config.activation_threshold
             anyway = is_large and self.planner.config.offload_activations
             may = is_large and self._host_has_room(size)
-            block = BlockCall(costs, sizes, may, anyway, name in self._lasts)
+            may_tile = tokens >= FEWEST_TILED and self._needs_tiles(costs.at(sizes, Level.INPUT))
+            block = BlockCall(costs, sizes, may, anyway, name in self._lasts, may_tile)
         call = self.device.begin_call((self.runtime.communicator.model, name), size, block)
         self._note_overlap()
         if isinstance(name, str) and block is not None:
@@ -241,6 +243,15 @@ class MemoryLimit(MeasuredBudget):
             return Level.EVERYTHING
         is_new = name not in self._calls or not self.device.history.programs
         return Level.INPUT if is_new else self._calls[name].option.level  # type: ignore[index]
+
+    def _needs_tiles(self, costs: LevelCosts) -> bool:
+        run = self.device.run
+        assert run is not None
+        first, *_ = run.calls.values()
+        floor = (
+            first.entry + self._missing_state() + self._gradient_bytes() * (not self._had_gradients)
+        )
+        return needs_tiles(costs, len(self.blocks), floor, self.device.limit)
 
     def _can_offload(self) -> bool:
         return self.runtime.copy_engine.separate and not user_hooks_saved_tensors()

@@ -6,7 +6,7 @@ Training and the offline dump both use them.
 
 import functools
 import pkgutil
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from zerograph.passes.measure_costs import measure_costs
 from zerograph.passes.offload import find_activations, offload_activations, plan_update
 from zerograph.passes.pipeline import PIPELINE, Pass, adapt_to_start, build_graph, read_nodes
 from zerograph.passes.reductions import fuse_accumulation, insert_buckets, insert_reductions
+from zerograph.passes.tile_tokens import tile_tokens
 from zerograph.planning.budget import MemoryModel, spend_budget
 from zerograph.schedule.nodes import (
     AddToBucket,
@@ -208,13 +209,16 @@ class Planner:
         build_kernel: Callable[[fx.GraphModule], Kernel] | None = None,
         accumulates: bool = False,
         regions: Mapping[int, Hashable] | None = None,
+        tiled: Collection[int] = (),
     ) -> SegmentedGraph:
         """Cut a graph with markers. Without `build_kernel`, its segments cannot run.
 
         With `accumulates`, its matrix products can add gradients to their postponed sums.
+        The segments that read a parameter of `tiled` run in tiles.
         """
         context = ir.Context(self.layout, direction, self.plan(), self.trainable)
         graph = cut_segments(graph, context, regions)
+        tile_tokens(graph, context, tiled, self.config.backend == "inductor", build_kernel)
         if accumulates:
             fuse_accumulation(graph, self.layout)
         if build_kernel is not None:

@@ -41,6 +41,7 @@ class Level(enum.IntEnum):
     PRODUCTS = enum.auto()  # the results of matrix products and of attention
     ATTENTION = enum.auto()  # the results of attention
     INPUT = enum.auto()  # only its inputs, as gradient checkpointing does
+    TILES = enum.auto()  # the same, and its per-token regions run on a tile of the tokens at a time
 
 
 @dataclass(frozen=True)

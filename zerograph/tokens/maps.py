@@ -12,10 +12,10 @@ from torch import Tensor, fx
 
 from zerograph import _torch
 from zerograph.passes.chunk_loss import example
-from zerograph.passes.compact_tokens import TokenList, by_position
+from zerograph.passes.compact_tokens import TokenList
 from zerograph.passes.markers import READ
 from zerograph.passes.token_flow import Condition
-from zerograph.passes.token_ops import call
+from zerograph.passes.token_ops import by_position, call
 
 # A key whose score a float mask lowers by this much gets no weight. Old models subtract 10,000.
 _EXCLUDED = 5000

@@ -25,9 +25,9 @@ from torch import Tensor, fx, nn
 from zerograph import _torch
 from zerograph.config import Config
 from zerograph.errors import UnsupportedError
-from zerograph.passes.compact_tokens import TokenList, by_position, has_products
+from zerograph.passes.compact_tokens import TokenList, has_products
 from zerograph.passes.token_flow import Reach, TokenFlow, recipe_of
-from zerograph.passes.token_ops import Axes
+from zerograph.passes.token_ops import Axes, by_position
 from zerograph.tokens.batch import Batch
 from zerograph.tokens.maps import Recipe, Selection, SideValue, share_prefixes
 
