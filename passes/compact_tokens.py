@@ -4,7 +4,6 @@ Attention and all other ops that mix tokens get the plain layout, so nothing can
 A tensor on the list keeps its dimensions: it has one row, whose length is the list's.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import networkx
@@ -12,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from zerograph import _torch
 from zerograph.passes import ir, token_ops
 from zerograph.passes.chunk_loss import example
 from zerograph.passes.token_flow import TokenFlow
@@ -48,7 +46,7 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
     """Return a copy of the graph that also takes `TokenList.as_inputs`, and computes on it."""
     compact, graph = _choose_compact(flow), fx.Graph()
     plain = {node: graph.node_copy(node) for node in flow.graph.find_nodes(op="placeholder")}
-    count, _, *maps = map(graph.placeholder, ("count", "copied", *TokenList._fields))
+    _, _, *maps = map(graph.placeholder, ("count", "copied", *TokenList._fields))
     listed: dict[fx.Node, fx.Node] = {}
 
     def convert(node: fx.Node) -> None:
@@ -71,10 +69,12 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
         if node in compact:
             reads = [source for source in data_inputs(node) if source in flow.axes]
             if token_ops.is_resize(node):
-                resize = token_ops.resizer(node, flow.axes[node])
-                listed[node] = graph.call_function(resize, (listed[reads[0]], 1, count))
+                method, sizes = token_ops.resized(node, flow.axes[node], 1)
+                listed[node] = graph.call_method(method, (listed[reads[0]], *sizes))
             elif op_name(node) == "index_copy":
-                listed[node] = graph.call_function(_unsort, tuple(map(listed.get, node.args[2:])))
+                listed[node] = graph.call_function(
+                    token_ops.unsort, tuple(map(listed.get, node.args[2:]))
+                )
             else:
                 listed[node] = graph.node_copy(node, lambda s: (listed if s in reads else plain)[s])  # noqa: B023
         elif node.op != "placeholder":
@@ -128,10 +128,6 @@ def _to_plain(tensor: Tensor, axes: Any, order: tuple[int, ...], maps: Any) -> T
     plain = with_axes(_Spread.apply(by_position(tensor, axes), maps), axes, maps.tokens.shape[0])
     # Later views, and the numbers that dropout draws, depend on the strides.
     return plain.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
-
-
-def _unsort(permutation: Tensor, values: Tensor) -> Tensor:
-    return torch.empty_like(values).index_copy(0, permutation, values)
 
 
 class _Take(torch.autograd.Function):

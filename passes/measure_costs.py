@@ -35,6 +35,8 @@ _PASSES_AROUND = {
 RECOMPUTED_SHARE = "zerograph_recomputed_share"
 # For our own ops: the FLOPs and the temporary bytes of a node, given the formulas of a shape.
 OP_COSTS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], tuple[Any, Any]]] = {}
+# And the bytes that such a node sends.
+OP_SENDS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], Formula]] = {}
 
 
 def measure_costs(
@@ -203,6 +205,8 @@ class _Meter:
 
     def sent(self, node: fx.Node) -> Formula:
         """The bytes that a collective sends in a ring, or to ranks that all get equal shares."""
+        if node.target in OP_SENDS:
+            return OP_SENDS[node.target](node, self.shape)
         if (ranks := node.meta.get("ranks")) is None:
             return 0
         whole = node if ir.op_name(node) == "all_gather_into_tensor" else node.all_input_nodes[0]

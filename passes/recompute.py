@@ -1,7 +1,7 @@
 """The levels at which a block's backward graph computes its forward's results again.
 
 The recomputation is part of the backward graph, whose unit is gathered anyway. So a level changes
-no collective, and each rank chooses its own.
+no all-gather or reduction, and each rank chooses its own.
 """
 
 import operator
@@ -10,6 +10,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph.passes import ir
+from zerograph.passes.redistribute import is_exchange
 from zerograph.schedule.plan import Level
 
 
@@ -23,6 +24,8 @@ def tag(node: fx.Node, level: Level) -> None:
     is_saved |= level <= Level.PRODUCTS and ir.is_product(source)
     # A block's input is saved as its list of tokens.
     is_saved |= _picks_from_input(source)
+    # The ranks that split a sequence agree on any level that repeats an exchange.
+    is_saved |= level <= Level.PRODUCTS and is_exchange(source)
     # Other ranks choose their own levels, and would not take part in a collective's repetition.
     is_saved |= ir.is_collective(source)
     policy = CheckpointPolicy.MUST_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE

@@ -111,7 +111,10 @@ class _Regions:
         return None if is_pointwise and any(token_ops.varies(o, axes) for o in others) else axes
 
     def _base(self, node: fx.Node) -> fx.Node:
-        while node in self.inside and ir.is_view(node):
+        """Return the node whose memory a view among the ops inside has."""
+        while node in self.inside and ir.is_view(
+            node.all_input_nodes[0] if token_ops.is_item(node) else node
+        ):
             node = node.all_input_nodes[0]
         return node
 
@@ -266,13 +269,13 @@ def _program_of(
     inputs, axes = [s for s in dict.fromkeys(sources) if s not in ops], regions.axes
     sliced, shared = [s for s in inputs if s in axes], [s for s in inputs if s not in axes]
 
-    def run(count: Any, *tensors: Tensor) -> list[Tensor]:
+    def run(_: Any, *tensors: Tensor) -> list[Tensor]:
         values: dict[Any, Any] = dict(zip((*sliced, *shared), tensors, strict=True))
         values |= {node: token_ops.with_axes(values[node], axes[node], 1) for node in sliced}
         for node in ops:
             if token_ops.is_resize(node):
-                resize = token_ops.resizer(node, axes[node])
-                values[node] = resize(values[node.args[0]], 1, count)
+                method, sizes = token_ops.resized(node, axes[node], 1)
+                values[node] = getattr(values[node.args[0]], method)(sizes)
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node not in regions.sums:

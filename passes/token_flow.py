@@ -61,6 +61,7 @@ class TokenFlow:
 
     Attributes:
         axes: Those of each node whose tokens are known. A tuple has the axes of its items.
+        followed: The per-token nodes, and those of attention.
         compactable: The nodes that may run on a list of tokens.
         reach, carrier: What the graph needs at least, and the op that needs it.
         obstacle: Why no tokens can be shared, if so.
@@ -72,6 +73,7 @@ class TokenFlow:
         inputs = [placeholders[position] for position in streams]
         self._shape = sizes_of(example(inputs[0]))[:2]
         self.axes = {node: Axes.leading(example(node)) for node in inputs}
+        self.followed: set[fx.Node] = set()
         self.compactable: set[fx.Node] = set()
         self.conditions: list[Condition] = []
         self.reach, self.carrier = Reach.NONE, ""
@@ -94,6 +96,7 @@ class TokenFlow:
             axes = self._attention(node) if is_attention else self._per_token(node, sources)
         if axes is not None:
             self.axes[node] = axes
+            self.followed.add(node)
         elif not self._is_part_of_cache(node, sources[0]):
             self._mixers.append(node)
             self._refuse_sharing(f"'{name}' may mix tokens")

@@ -7,7 +7,7 @@ inputs alone, and else `None`. An op without a rule is taken to mix tokens.
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import sympy
@@ -103,9 +103,16 @@ def axes_of(node: fx.Node, known: Known, shape: Sequence[Any]) -> Axes | None:
         found = _reshaped(example(first), example(node), axes, *shape)
         is_alike = found and found.is_flat and found.factor == axes.factor
         return found._replace(order=axes.order) if is_alike else None if axes.order else found  # type: ignore[union-attr]
-    if name == "getitem" and node.args[1] is first and example(first).dtype == torch.int64:
+    index = {"getitem": 1, "embedding": 0}.get(name)
+    is_lookup = index is not None and node.args[index] is first and len(known) == 1
+    if is_lookup and example(first).dtype == torch.int64:
         # A table's entry is looked up for each token.
-        shift = example(node.args[0]).dim() - 1
+        shift = example(node).dim() - example(first).dim()
+        # These options make an embedding's weight, or its gradient, depend on all tokens.
+        if name == "embedding" and (
+            argument(node, 3, "max_norm") or argument(node, 5, "scale_grad_by_freq")
+        ):
+            return None
         return axes._replace(row=axes.row - shift, position=axes.position - shift)
     return _probed(node, name, known) if name in _SHAPE_TELLS or name in _ALONG else None
 
@@ -285,18 +292,16 @@ def is_resize(node: fx.Node) -> bool:
     return is_reshape(node) or op_name(node).startswith("expand")
 
 
-def resizer(node: fx.Node, axes: Axes) -> Callable[[Tensor, Any, Any], Tensor]:
-    """Return what such a node does to a tensor with another number of rows and another length."""
-    method = "reshape" if is_reshape(node) else "expand"
-    template = [_torch.size_formula(size, {}) for size in example(node).shape]
+def resized(node: fx.Node, axes: Axes, rows: Any) -> tuple[str, list[Any]]:
+    """Return the method and the sizes with which such a node runs on so many rows of any length."""
+    sizes = [_torch.size_formula(size, {}) for size in example(node).shape]
+    sizes[axes.row], sizes[axes.position] = rows, -1
+    return "reshape" if is_reshape(node) else "expand", sizes
 
-    def resize(tensor: Tensor, rows: Any, length: Any) -> Tensor:
-        sizes = list(template)
-        sizes[axes.row] = rows
-        sizes[axes.position] = rows * length * axes.factor if axes.is_flat else length
-        return getattr(tensor, method)(sizes)  # type: ignore[no-any-return]
 
-    return resize
+def unsort(permutation: Tensor, values: Tensor) -> Tensor:
+    """Do what the `index_copy` after a sort by expert does, for any number of tokens."""
+    return torch.empty_like(values).index_copy(0, permutation, values)
 
 
 def varies(operand: Tensor, axes: Axes) -> bool:

@@ -88,3 +88,28 @@ def test_a_later_blocks_mask_that_stops_excluding_the_padding_raises(world):
     assert pair.check({**batch, "second": batch["attention_mask"].bool()}, loss)["computed"] == 17
     with pytest.raises(UnsupportedError, match=r"'padding_free', a mask .* of 'blocks.1'"):
         loss(pair.model, {**batch, "second": torch.ones(3, 12, dtype=torch.bool)}).backward()
+
+
+@on_ranks(1)
+def test_a_hook_inside_a_later_block_gets_all_tokens_for_as_long_as_it_is_there(world):
+    pair, seen = Pair(world, Decoder("mask", "mask"), padding_free=True), []
+    assert pair.check(right_padded(), loss)["computed"] == 26
+    hooks = [
+        model.blocks[1].outer.register_forward_hook(lambda *call: seen.append(call[2].mean()))
+        for model in (pair.plain, pair.model)
+    ]
+    assert pair.check(right_padded(), loss)["computed"] == 36
+    torch.testing.assert_close(*seen)
+    hooks[1].remove()
+    assert pair.check(right_padded(), loss)["computed"] == 26
+
+
+@on_ranks(1)
+def test_an_edit_of_one_row_between_blocks_is_kept_in_inference_mode(world):
+    def steer(x):
+        x[1] += 1
+        return x
+
+    pair = Pair(world, Decoder("mask", "mask", between=steer))
+    with torch.inference_mode():
+        torch.testing.assert_close(*(loss(m, right_padded()) for m in (pair.model, pair.plain)))

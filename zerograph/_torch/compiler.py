@@ -247,7 +247,7 @@ def fake_inputs(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
     mode: Any = context.fake_mode
 
     def fake(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or getattr(value, "fake_mode", None) is mode:
             return value
         symbols = context.tensor_to_context.get(value)
         source = symbols and symbols.tensor_source
@@ -395,8 +395,22 @@ def outside_tracing() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def still_tracing(mode: Any) -> Iterator[None]:
     """Let the compiler's passes find the fake mode of a trace that has ended."""
-    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+    with torch._guards.tracing(torch._guards.TracingContext(mode)), _code_on_demand():
         yield
+
+
+def lazy_module(root: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """Make a module that generates its Python code only if it is called or asked for that."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    return _LazyGraphModule(root, graph)
+
+
+def _code_on_demand() -> contextlib.AbstractContextManager[None]:
+    """Let the compiler make lazy modules, as it does under Dynamo. Most are never called."""
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+    return _use_lazy_graph_module(True)
 
 
 def symbolic_size(mode: Any, name: str, example: int) -> torch.SymInt:
@@ -469,7 +483,7 @@ def aot_trace(
     # Libraries ask for this flag, and then leave out their checks of data, as under Dynamo.
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), _code_on_demand():
             traced(*inputs)
     finally:
         torch.compiler._is_compiling_flag = before

@@ -63,10 +63,15 @@ def set_class_under_parametrizations(module: nn.Module, base: type) -> None:
     module.__class__ = base
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The module's live tables of the hooks around its forward and backward."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return *forward, module._backward_hooks, module._backward_pre_hooks
+
+
 def forward_hooks(module: nn.Module) -> list[Any]:
     """The hooks around the module's forward and backward."""
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return [hook for table in (*tables, module._backward_pre_hooks) for hook in table.values()]
+    return [hook for table in hook_tables(module) for hook in table.values()]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:

@@ -59,6 +59,19 @@ def make_wrapper(kind: type[T], like: Tensor, device: torch.device) -> T:
     )
 
 
+def make_contiguous_wrapper(kind: type[T], shape: Sequence[Any], like: Tensor) -> T:
+    """An instance of a tensor subclass without memory, with another tensor's dtype and device."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)  # type: ignore[no-any-return, attr-defined, unused-ignore]
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether the tensor is a compiler's stand-in, which has no values."""
+    return isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether the tensor's class computes its ops itself, so that its memory may mean anything."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

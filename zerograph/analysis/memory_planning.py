@@ -63,6 +63,7 @@ class MemoryPlanner:
         tiers = model_states(layout, config, planner.trainable, self._states)
         point = Point({RANKS: layout.world_size})
         on_device, self.on_host, _ = (sum(map(point, kinds.values())) for kinds in tiers.values())
+        self._on_device = on_device
         self.holds_states = on_device <= limit and self.on_host <= host_limit
         # The bytes that a rank may pin on the host for activations.
         self._host_room = host_limit - self.on_host if traces.example.on_gpu else 0
@@ -148,9 +149,19 @@ class MemoryPlanner:
     def _trace(self, given: Assumptions, level: Level, lazy_logits: bool = True) -> Trace:
         return self._traces.get(self._planner, given.sizes, level, lazy_logits)
 
+    def _levels(self, given: Assumptions) -> list[Level]:
+        """List the levels that training would choose from."""
+        point = Point(given.sizes)
+        costs = _costs_of(self._trace(given, Level.INPUT), point, 1).values()
+        is_long = math.prod(given.sizes.values()) >= choose.FEWEST_TILED
+        tiles = is_long and any(
+            choose.needs_tiles(c, len(costs), self._on_device, self._limit) for c in costs
+        )
+        return [level for level in Level if tiles or level is not Level.TILES]
+
     def _blocks(self, given: Assumptions, group_size: int) -> dict[Call, choose.Block]:
         """Describe each block's forward that has a backward."""
-        point, traces = Point(given.sizes), {level: self._trace(given, level) for level in Level}
+        point, traces = Point(given.sizes), {n: self._trace(given, n) for n in self._levels(given)}
         costs = {level: _costs_of(trace, point, group_size) for level, trace in traces.items()}
         on_host = {level: sum(c.saved for c in own.values()) for level, own in costs.items()}
         fit_host = {level for level, n in on_host.items() if 0 < n <= SLAB_FILL * self._host_room}
@@ -160,7 +171,7 @@ class MemoryPlanner:
         for call in calls:
             # The last block's saved tensors are needed again at once.
             may_offload = Level.INPUT in fit_host and call != calls[-1]
-            own = {level: costs[level][call] for level in Level}
+            own = {level: costs[level][call] for level in costs}
             options = choose.options_of(own, _rates(given), may_offload, offloads_all)
             options = [o for o in options if offloads_all or not o.offloads or o.level in fit_host]
             backward = call._replace(direction="backward")

@@ -222,7 +222,7 @@ def _capture(
 
     @functools.cache
     def partitioned(level: Level, lazy: bool) -> Trace:
-        own = fx.GraphModule(joint, ir.copy_of(joint.graph))
+        own = _torch.lazy_module(joint, ir.copy_of(joint.graph))
         own.graph.output_node().meta.update(joint.graph.output_node().meta)
         _tag_blocks(own.graph, level)
         if lazy:
@@ -238,7 +238,8 @@ def _capture(
             inputs = module.graph.find_nodes(op="placeholder")
             positions = handle_positions(module.graph)
             bound = {position: param_named[inputs[position].name] for position in positions}
-            traced = planner.cut(bind(module, bound, frozenset()), direction, regions=regions)
+            graph, tiled = bind(module, bound, frozenset()), blocks if level is Level.TILES else ()
+            traced = planner.cut(graph, direction, regions=regions, tiled=tiled)
             planner.measure(traced, outputs if direction == "forward" else None, names)
             graph = traced.graph
             for fold in folds:

@@ -60,9 +60,12 @@ class Adapter:
 
     @contextlib.contextmanager
     def around_region(
-        self, region: nn.Module, kind: type, args: Any, kwargs: Any
+        self, region: nn.Module, kind: type, args: Any, kwargs: Any, *, whole: bool = False
     ) -> Iterator[tuple[Any, Any]]:
-        """Wrap the call of a region whose own class is `kind`, and yield the arguments to use."""
+        """Wrap the call of a region whose own class is `kind`, and yield the arguments to use.
+
+        With `whole`, the call is one graph, or else none of its code runs.
+        """
         yield args, kwargs
 
     def arguments_to_repeat(self, region: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

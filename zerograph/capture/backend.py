@@ -14,6 +14,7 @@ from zerograph import _torch
 from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import LazyHeads, Promises, promises_without_limit
 from zerograph.capture.output_hooks import InnerOutputs
+from zerograph.capture.split_graph import SplitGraph
 from zerograph.capture.variants import Variant, Variants, guard_index_width
 from zerograph.config import Backend
 from zerograph.memory.block_costs import input_bytes, input_tokens
@@ -22,12 +23,14 @@ from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
 from zerograph.passes.chunk_loss import chunk_loss
 from zerograph.passes.markers import READ
+from zerograph.passes.redistribute import GROUPS
 from zerograph.runtime.all_gather import edit_error
 from zerograph.runtime.core import refuse_double_backward
 from zerograph.runtime.eager import around_graph, attach
 from zerograph.runtime.handles import is_handle, param_id_of
 from zerograph.schedule.plan import Level
 from zerograph.state import ZeroState, resolve_param_ids
+from zerograph.tokens.sequence_group import SplitTensor
 
 
 class _CapturedGraph:
@@ -37,16 +40,23 @@ class _CapturedGraph:
     """
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, has_variants: bool
+        self,
+        module: fx.GraphModule,
+        inputs: Sequence[Any],
+        is_split: bool = False,
+        *,
+        backend: Backend,
+        has_variants: bool,
     ) -> None:
         param_ids = {position: param_id_of(v) for position, v in enumerate(inputs) if is_handle(v)}
         _refuse_edits(module, param_ids)
         cast_assigned_values(module)
         self._backend, self._handles = backend, list(param_ids)
         self._others = [position for position in range(len(inputs)) if position not in param_ids]
-        self._inner_outputs = InnerOutputs(module)
+        self.inner_outputs = InnerOutputs(module)
         self._returned_weights = _returned_weights(module.graph)
         self._heads = self._variants = None
+        self._is_split = is_split
         if not (has_variants and param_ids):
             chunk_loss(module, lazy=False)
             self._plain = Variant(module, inputs, param_ids, backend, Level.EVERYTHING, False)
@@ -94,11 +104,12 @@ class _CapturedGraph:
         if limit and torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
             if variants.is_empty:
                 variants.get(limit.likely_level(name), False, param_ids, log)
+            agree = functools.partial(_agreed_level, inputs[-1]) if self._is_split else None
             others = [inputs[position] for position in self._others]
-            size, tokens = (int(share * count(others)) for count in (input_bytes, input_tokens))
+            size, count = (int(share * of(others)) for of in (input_bytes, input_tokens))
             sizes = tuple(inputs[position] for position in variants.symbols)
             costs = variants.costs(zero_state.planner, dict(zip(param_ids, params, strict=True)))
-            call = limit.begin_graph(name or params[0], size, costs, sizes, params, tokens)
+            call = limit.begin_graph(name or params[0], size, costs, sizes, params, count, agree)
         if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
             is_lazy = limit.wants_lazy_logits(call, *logits) if limit else _are_unused(zero_state)
         option = NOTHING if call is None else call.option
@@ -131,8 +142,8 @@ class _CapturedGraph:
         if promises is not None and self._heads is not None:
             outputs = self._heads.promise(outputs, inputs, promises)
         if node is not None:
-            if self._inner_outputs.feeds:
-                self._inner_outputs.watch(outputs, inputs, node)
+            if self.inner_outputs.feeds:
+                self.inner_outputs.watch(outputs, inputs, node)
             self._prepare_backward(variant, node, inputs, option)
         for result, handle in self._returned_weights.items():
             # A custom function may take it, and want its gradient from a backward of its own.
@@ -168,6 +179,12 @@ class _CapturedGraph:
                 node_ref().set_materialize_grads(backward.reads_any(dead))  # type: ignore[union-attr]
 
         node.register_prehook(before_backward)
+
+
+def _agreed_level(key: torch.Tensor, level: Level) -> Level:
+    """Return the level to use at least, if any rank's repeats the all-to-alls of a split block."""
+    leanest: Level = max(GROUPS[int(key)].gather_from_all_ranks("levels", min(level, Level.INPUT)))
+    return max(level, leanest) if leanest >= Level.ATTENTION else level
 
 
 def _are_unused(zero_state: ZeroState) -> bool:
@@ -220,7 +237,9 @@ def dynamo_backend(
     """The same function for every model, so that Dynamo shares its graphs among them."""
 
     def zerograph(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        return _CapturedGraph(module, inputs, backend, has_variants).__call__
+        build = functools.partial(_CapturedGraph, backend=backend, has_variants=has_variants)
+        is_split = any(isinstance(value, SplitTensor) for value in inputs)
+        return (SplitGraph(module, inputs, build) if is_split else build(module, inputs)).__call__
 
     return zerograph
 

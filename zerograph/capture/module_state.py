@@ -27,6 +27,7 @@ from zerograph.sharded_param import ShardedParam
 from zerograph.state import ZeroState, lookup
 from zerograph.tokens.batch import named_arguments
 from zerograph.tokens.forwards import Tokens
+from zerograph.tokens.sequence_group import SplitTensor
 
 
 class ParameterSetGuard:
@@ -243,6 +244,7 @@ class ModuleState:
         result = self.run_region(_call_region, base, module, args, kwargs)
         # The loss reads the weight again, which would run a parametrization twice.
         is_linear = base.forward is nn.Linear.forward and not parametrize.is_parametrized(module)
+        is_linear &= not isinstance(result, SplitTensor)
         if context.loss_chunking is not None and is_linear and args:
 
             def loss(*operands: Any) -> Any:
@@ -266,6 +268,8 @@ class ModuleState:
     def run_region(self, call: Any, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a compiled copy of `call`, whose graphs all modules of this kind share."""
         self._let_others_catch_up(module)
+        if self._tokens.group is not None:
+            args, kwargs = self._with_split_input(kind, args, kwargs)
         limit = self.zero_state.memory_limit
         is_planned = limit is not None and self.name in limit.blocks and torch.is_grad_enabled()
         # A block under a checkpoint of the model's own is recomputed already.
@@ -277,6 +281,25 @@ class ModuleState:
         # A reentrant checkpoint makes the next block's autograd node before that block pauses.
         self._let_others_catch_up(module)
         return output
+
+    def _with_split_input(self, kind: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Split a block's hidden states, or an embedding's ids, unless they are split already."""
+        tokens, first = self.zero_state.context.tokens, next(iter([*args, *kwargs.values()]), None)
+        if tokens is None or not isinstance(first, Tensor) or _torch.runs_eagerly():
+            return args, kwargs
+        is_hidden = self.name in self._tokens.parents and first.is_floating_point()
+        if not (
+            first.dim() > 2 if is_hidden else issubclass(kind, nn.Embedding) and first.dim() == 2
+        ):
+            return args, kwargs
+        with (
+            _torch.outside_selective_checkpoint(),
+            _torch.without_mode(self.zero_state.context.loss_chunking),
+        ):
+            split = tokens.split(first)
+        return (
+            ((split, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): split})
+        )
 
     def _run_compiled(
         self,
@@ -295,7 +318,7 @@ class ModuleState:
             _torch.without_mode(context.loss_chunking),
             # A checkpoint's recomputation must get the graph that its forward got.
             _torch.oldest_graph_first(),
-            self._adapter.around_region(module, kind, args, kwargs) as arguments,
+            self._adapter.around_region(module, kind, args, kwargs, whole=whole) as arguments,
         ):
             return self._compiled(call, (kind, whole))(kind.forward, module, *arguments)
 

@@ -100,12 +100,17 @@ def install(
 
 def _tokens_of(model: nn.Module, zero_state: ZeroState, roles: dict[nn.Module, Role]) -> Tokens:
     stacks, parents = {}, dict[str, str]()
-    found = find_members(model, roles) if zero_state.config.compacts_tokens else {}
+    config = zero_state.config
+    found = (
+        find_members(model, roles)
+        if config.compacts_tokens or config.sequence_parallel_size > 1
+        else {}
+    )
     for parent, members in found.items():
         blocks = {name: each for name, each in members.items() if roles.get(each) is Role.REGION}
         stacks[parent] = Stack(list(blocks.values()), [n for n in members if n not in blocks])
         parents |= dict.fromkeys(blocks, parent)
-    return Tokens(zero_state.config, zero_state.runtime, stacks, parents)
+    return Tokens(config, zero_state.runtime, stacks if config.compacts_tokens else {}, parents)
 
 
 def uninstall(module: nn.Module) -> None:

@@ -294,6 +294,6 @@ def _sizes_in(graph: fx.Graph) -> list[Any]:
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    copy = fx.GraphModule(module, ir.copy_of(module.graph))
+    copy = _torch.lazy_module(module, ir.copy_of(module.graph))
     copy.graph.output_node().meta.update(module.graph.output_node().meta)
     return copy

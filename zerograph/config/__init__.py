@@ -39,6 +39,7 @@ class Config:
             size, or `"auto"` for what the device has. Blocks are recomputed as far as needed.
         padding_free: Compute no position that the forward's `attention_mask` leaves out.
         prefix_sharing: Compute the beginning that several rows of a batch share only once.
+        sequence_parallel_size: Runs of so many ranks get one batch, and split its positions.
         timeout: Seconds to wait for another rank.
         persistence_threshold: Parameters with fewer elements travel together, once a forward.
         prefetch: How many units are gathered ahead of the one in use.
@@ -96,6 +97,7 @@ class Config:
     memory_limit: int | str | None = field(default=None, metadata=rules.BUDGET)
     padding_free: bool = field(default=False, metadata=rules.SWITCH)
     prefix_sharing: bool = field(default=False, metadata=rules.SWITCH)
+    sequence_parallel_size: int = field(default=1, metadata=rules.POSITIVE)
     timeout: float = field(default=600, metadata=rules.SECONDS)
     persistence_threshold: int = field(default=100_000, metadata=rules.COUNT)
     prefetch: int = field(default=1, metadata=rules.COUNT)
@@ -196,7 +198,8 @@ class Config:
     @property
     def capture_mode(self) -> Capture:
         """`capture`, where `"auto"` means blocks if each gets its own level or its own tokens."""
-        return "blocks" if self.capture == "auto" and self.has_variants else self.capture
+        by_block = self.has_variants or self.sequence_parallel_size > 1
+        return "blocks" if self.capture == "auto" and by_block else self.capture
 
     @property
     def compacts_tokens(self) -> bool:
@@ -237,6 +240,12 @@ def contradictions(values: Mapping[str, Any]) -> list[str]:
             f"'grad_accum_dtype' is '{gradients}', and the precision is '{precision}'. "
             f"Set it to '{precision}' or 'fp32'."
         )
+    if values.get("sequence_parallel_size", 1) > 1:
+        problems += [
+            f"'{name}' does not work with 'sequence_parallel_size' above 1. Leave one of them out."
+            for name in ("padding_free", "prefix_sharing")
+            if values.get(name)
+        ]
     whole = values.get("train_batch_size")
     factors = {
         name: values[name]

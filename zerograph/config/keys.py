@@ -228,7 +228,7 @@ KEYS: Table = {
         _switched_on,
     ),
     **_features("fp8 sparse_attention weight_quantization", _present),
-    **_features("sequence_parallel_size", _above_one),
+    "sequence_parallel_size": Sets("sequence_parallel_size", lambda value: _group_size(value) or 1),
     "compile": Switch(_compile_offloads),
     **_features("gradient_allreduce_op", lambda value: word(value) != "mean"),
     "torch_autocast": Switch(_autocast, _hints("enabled dtype lower_precision_safe_modules")),

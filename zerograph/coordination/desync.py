@@ -71,7 +71,8 @@ def out_of_step(
     if any(request.kind == "exchange" for status in statuses for request in status.pending):
         remedy = (
             "With 'ep_size' above 1, all ranks must run the same MoE layers equally often. "
-            "For generate, use unwrap_model_for_generation."
+            "For generate, use unwrap_model_for_generation. With 'sequence_parallel_size', all "
+            "ranks must run the same forwards, and use the same outputs that have positions."
         )
     if any(status.raised for status in statuses):
         remedy = "Mend that, or catch both errors and skip the batch on every rank."

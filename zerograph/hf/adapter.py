@@ -19,6 +19,7 @@ from zerograph.hf import (
     output_capture,
     saving,
 )
+from zerograph.tokens.sequence_group import SplitTensor
 
 
 class HuggingFaceAdapter(Adapter):
@@ -67,13 +68,20 @@ class HuggingFaceAdapter(Adapter):
 
     @contextlib.contextmanager
     def around_region(
-        self, region: nn.Module, kind: type, args: Any, kwargs: Any
+        self, region: nn.Module, kind: type, args: Any, kwargs: Any, *, whole: bool = False
     ) -> Iterator[tuple[Any, Any]]:
         # Inside a graph, a gradient hook on a router's logits would be passed by, and raises.
-        is_whole = self.config.compacts_tokens
+        size = self.config.sequence_parallel_size
+        is_whole = self.config.compacts_tokens or size > 1
+        is_split = (
+            whole
+            and size > 1
+            and isinstance(next(iter([*args, *kwargs.values()]), None), SplitTensor)
+        )
         with (
             kv_cache.bound_to_block(region, (*args, *kwargs.values())),
             output_capture.collected_apart(region) if is_whole else contextlib.nullcontext(),
+            flash_attention.heads_divided_by(size) if is_split else contextlib.nullcontext(),
         ):
             yield self._row_finder.prepare(region, kind, args, kwargs)
 

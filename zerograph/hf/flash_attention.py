@@ -6,11 +6,12 @@ on the block's argument. Dynamo then traces `_attention` in place of transformer
 gives that the bounds as a padding-free batch would. Code that is not captured stays as it is.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
+from zerograph.passes.split_sequence import all_heads, own_heads
 from zerograph.passes.token_ops import attended
 from zerograph.tokens.batch import positional_names
 
@@ -40,6 +42,20 @@ class _Rows(NamedTuple):
     bounds: Tensor | None = None
     longest: Tensor | None = None
     tokens: Tensor | None = None
+
+
+# Among how many ranks the running block divides its heads. Dynamo guards on it.
+_split = types.SimpleNamespace(ranks=1)
+
+
+@contextlib.contextmanager
+def heads_divided_by(ranks: int) -> Iterator[None]:
+    """Wrap the call of a block whose graph will be split among so many ranks."""
+    _split.ranks = ranks
+    try:
+        yield
+    finally:
+        _split.ranks = 1
 
 
 def uses_flash_attention(model: nn.Module) -> bool:
@@ -134,7 +150,7 @@ def _rows_of_longest(longest: Tensor) -> _Rows:
 @functools.cache
 def _substitute_in_graphs() -> None:
     """Make Dynamo trace our versions wherever it meets these two of transformers' functions."""
-    torch.compiler.allow_in_graph(attended)
+    torch.compiler.allow_in_graph([attended, own_heads, all_heads])
     of_module = importlib.import_module(_INTEGRATION).flash_attention_forward
     of_tensors = sys.modules[_LIBRARY]._flash_attention_forward
     plain_of_module, plain = _copy_of(of_module), _copy_of(of_tensors)
@@ -180,12 +196,32 @@ def _attention(
             options[name] = len(getattr(options[name], _ROWS).longest)
     if options.get("block_table") is not None:
         return plain(query, key, value, mask, **options)
+    states, ranks = (query, key, value), _split.ranks
+    # The options that hold a number for each head would have to be divided too.
+    by_head = any(options.get(name) is not None for name in ("s_aux", "alibi_slopes"))
+    if ranks > 1 and not (by_head or query.shape[2] % ranks) and query.shape[1] == key.shape[1]:
+        query, key, value = own_heads(*states, ranks)
+        result = all_heads(_kernel(plain, query, key, value, mask, dict(options)), ranks)
+    else:
+        result = _kernel(plain, *states, mask, dict(options))
+    if not isinstance(result, Tensor):
+        return result
+    # Bounds that the script gives may run across rows, so any token may then reach any other.
+    if all(options.get(name) is not None for name in _GIVEN_BOUNDS):
+        return attended(result, *states, None, False, 0.0)
+    return attended(
+        result, *states, mask, bool(options.get("is_causal")), options.get("dropout", 0.0)
+    )
+
+
+def _kernel(
+    plain: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Any
+) -> Any:
     if hasattr(mask, _ROWS) and key.shape[1] == mask.shape[1]:  # type: ignore[union-attr]
         is_self_attention = query.shape[1] == key.shape[1]
         if is_self_attention or query.shape[1] == 1 or not options["is_causal"]:
             rows = getattr(mask, _ROWS)
-            result = _unpadded(plain, query, key, value, rows, is_self_attention, options)
-            return _marked(result, query, key, value, mask, options)
+            return _unpadded(plain, query, key, value, rows, is_self_attention, options)
     positions = options.get("position_ids")
     has_bounds = all(options.get(name) is not None for name in _GIVEN_BOUNDS)
     if len(query) > 1:
@@ -195,18 +231,7 @@ def _attention(
         rows, options["position_ids"] = getattr(positions, _ROWS), None
         if rows.bounds is not None:
             options.update(_as_options(rows, rows))
-    result = plain(query, key, value, mask, **options)
-    # Bounds that the script gives may run across rows.
-    return result if has_bounds else _marked(result, query, key, value, mask, options)
-
-
-def _marked(
-    result: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
-) -> Any:
-    """Tell the analysis of tokens that the ops from these states to this result are attention."""
-    is_causal, dropout = bool(options.get("is_causal")), options.get("dropout", 0.0)
-    is_one = isinstance(result, Tensor)
-    return attended(result, query, key, value, mask, is_causal, dropout) if is_one else result
+    return plain(query, key, value, mask, **options)
 
 
 def _unpadded(

@@ -48,6 +48,7 @@ from zerograph.planning.planner import Planner
 from zerograph.quantized.codecs import has_codec
 from zerograph.quantized.modules import pack_model
 from zerograph.sharding.layout import Layout, ParamSpec, build_layout
+from zerograph.sharding.mesh import sequence_dims
 from zerograph.state import ZeroState, lookup
 from zerograph.tensors import sharded_tensor
 
@@ -124,7 +125,7 @@ def _compile(
             model.parameters(), layout, config, group.rank(), group_state.coordinator
         )
     mesh_dims = (mesh_dim for unit in layout.units for mesh_dim in unit.sharding.mesh_dims)
-    communicator.open(mesh_dims, contended(layout))
+    communicator.open([*mesh_dims, *sequence_dims(config, group.size())], contended(layout))
     sharder = Sharder(communicator, config, all_ranks)
     sharder.join_meshes(layout.specs)
     # The provisional states have kept their process groups alive for this model.

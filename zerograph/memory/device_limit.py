@@ -250,7 +250,13 @@ class DeviceLimit:
             self.planned_peak = int(max(i.net + i.planned + i.pooled for i in run.intervals))
             self.slack = self.limit - self.planned_peak
 
-    def begin_call(self, name: Hashable, size: int, block: BlockCall | None = None) -> Call:
+    def begin_call(
+        self,
+        name: Hashable,
+        size: int,
+        block: BlockCall | None = None,
+        agree: Callable[[Level], Level] | None = None,
+    ) -> Call:
         """Begin an interval, and choose the option of the block whose call this is."""
         assert self.run is not None
         allocated = self.measure() if self.run.intervals else self._allocated
@@ -261,6 +267,9 @@ class DeviceLimit:
                 self.plan(call)
             expected = self._expected.get(call.key)
             option = self.options(block, lean=True)[0] if expected is None else expected.option
+            if agree is not None and (level := agree(option.level)) is not option.level:
+                costs = {level: block.costs.at(block.sizes, level)}
+                option = options_of(costs, self.rates, False, option.offloads)[0]
         self.run.settle(call, option)
         return call
 

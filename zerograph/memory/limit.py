@@ -190,8 +190,12 @@ class MemoryLimit(MeasuredBudget):
         sizes: tuple[int, ...],
         params: Sequence[int],
         tokens: int = 0,
+        agree: Callable[[Level], Level] | None = None,
     ) -> Call | None:
-        """Note a graph's call with gradients. If `name` is a block's, choose its option."""
+        """Note a graph's call with gradients. If `name` is a block's, choose its option.
+
+        `agree` takes this rank's level, and returns the one that the other ranks require.
+        """
         if self.device.run is None:
             return None
         block = None
@@ -201,7 +205,7 @@ class MemoryLimit(MeasuredBudget):
             may = is_large and self._host_has_room(size)
             may_tile = tokens >= FEWEST_TILED and self._needs_tiles(costs.at(sizes, Level.INPUT))
             block = BlockCall(costs, sizes, may, anyway, name in self._lasts, may_tile)
-        call = self.device.begin_call((self.runtime.communicator.model, name), size, block)
+        call = self.device.begin_call((self.runtime.communicator.model, name), size, block, agree)
         self._note_overlap()
         if isinstance(name, str) and block is not None:
             self._calls[name] = call

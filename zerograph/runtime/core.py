@@ -37,7 +37,7 @@ _PURPOSES = {
     "drop_zero_filled": "say which gradients are empty",
     "mark_stale": "say which weights have changed",
     "measure": "measure the free memory",
-    "exchange": "exchange tokens between experts",
+    "exchange": "exchange tokens with other ranks",
 }
 
 
@@ -86,6 +86,7 @@ class Runtime:
         self._memory: Callable[[], MemoryHooks | None] = lambda: None
         config, layout, schedules = planner.config, planner.layout, planner.scheduler(False)
         self._stays_whole = config.stage < 3
+        self._splits_sequences = config.sequence_parallel_size > 1
         self.splits_experts = any(unit.sharding.expert_group.size > 1 for unit in layout.units)
 
         self.copy_engine = copy_engine.choose_copy_engine(communicator.device)
@@ -142,6 +143,11 @@ class Runtime:
     def attach_memory(self, hooks: MemoryHooks) -> None:
         self._memory = weakref.ref(hooks)
 
+    @property
+    def is_generating(self) -> bool:
+        """Whether the running forward is one of several that belong together."""
+        return self._open_forwards > 1
+
     def has_gradients(self) -> bool:
         with _torch.without_torch_function():
             return any(master.grad is not None for master in self.params)
@@ -194,7 +200,9 @@ class Runtime:
             self.gatherer.dirty_tracker.mark_all_dirty()
         phase = Phase.FORWARD if training else Phase.EVALUATION
         # An evaluation on current weights takes no other rank, so a rank may run it by itself.
-        is_local = self._stays_whole and not (training or self.splits_experts)
+        is_local = self._stays_whole and not (
+            training or self.splits_experts or self._splits_sequences
+        )
         is_local = is_local and self.gatherer.is_current()
         self._open_forwards += 1
         try:

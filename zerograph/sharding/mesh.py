@@ -122,3 +122,13 @@ def _dividing(what: str, size: int | None, ranks: int) -> int:
             "Set it to a divisor, such as the number of ranks on a node."
         )
     return capped
+
+
+def sequence_dims(config: Config, world_size: int) -> list[MeshDim]:
+    """List the mesh dimension along which sequences are split, if they are."""
+    if world_size % (size := config.sequence_parallel_size):
+        raise ConfigError(
+            f"'sequence_parallel_size' is {size}, which does not divide the {world_size} ranks. "
+            "Set it to a divisor, such as the number of ranks on a node."
+        )
+    return [MeshDim(size)] * (size > 1)

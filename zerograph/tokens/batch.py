@@ -46,6 +46,13 @@ class Batch:
         labels = (each for name, each in self.tensors.items() if name in _LABELS)
         self.labels = [each for each in labels if each.dtype == torch.int64]
 
+    def token_shapes(self) -> set[torch.Size]:
+        """Return the rows and the length of each input that is a sequence of ids or embeddings."""
+        kinds = "input_ids", "inputs_embeds"
+        named = [tensor for name, tensor in self.tensors.items() if name.endswith(kinds)]
+        # An encoder-decoder makes its decoder's ids of the labels.
+        return {tensor.shape[:2] for tensor in (*named, *self.labels) if named and tensor.dim() > 1}
+
     def needed(self, mask: Tensor, reach: Reach) -> Tensor:
         """Return the positions to compute, given those that the mask keeps."""
         needed = mask

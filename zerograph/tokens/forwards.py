@@ -19,6 +19,7 @@ from zerograph.passes.token_flow import Reach
 from zerograph.runtime.core import Runtime
 from zerograph.tokens.batch import MASK, Batch, is_per_token
 from zerograph.tokens.maps import share_prefixes
+from zerograph.tokens.sequence_group import SequenceGroup
 from zerograph.tokens.stacks import Stack, StackRun, Tally, Visit
 
 # The fields are recommended if they would spare this share of the first batches' tokens.
@@ -26,11 +27,11 @@ _WORTHWHILE, _SAMPLED_BATCHES = 0.2, 16
 
 
 class Tokens:
-    """One model's `padding_free` and `prefix_sharing`.
+    """One model's `padding_free`, `prefix_sharing` and `sequence_parallel_size`.
 
     Args:
         config, runtime: The model's.
-        stacks: By the names of their eager parents. There are none without the fields.
+        stacks: By the names of their eager parents. There are none unless blocks may spare tokens.
         parents: For each block's name, that of its eager parent.
     """
 
@@ -42,12 +43,17 @@ class Tokens:
         parents: Mapping[str, str],
     ) -> None:
         self.config, self.stacks, self.parents = config, stacks, parents
-        self._runtime = runtime
+        self._runtime, size = runtime, config.sequence_parallel_size
+        self.group = (
+            SequenceGroup(runtime.communicator, size, runtime.enter_backward) if size > 1 else None
+        )
         # For each error: the flag on the device, and its copy on the way to the host.
         self._required: dict[str, tuple[Tensor, Readback]] = {}
+        # The rows and lengths that have been split, as a checkpoint's recomputation must be too.
+        self.split_shapes: set[torch.Size] = set()
         self._samples: list[Readback] = []
         has_both = config.padding_free and config.prefix_sharing
-        self._advises = runtime.communicator.rank == 0 and not has_both
+        self._advises = runtime.communicator.rank == 0 and not has_both and size == 1
 
     def begin_forward(self, arguments: Mapping[str, Any]) -> "ForwardTokens":
         if (error := self._failure(waits=False)) is not None:
@@ -55,7 +61,7 @@ class Tokens:
         batch = Batch(arguments)
         if self._advises and torch.is_grad_enabled():
             self._advise(batch)
-        return ForwardTokens(self, batch)
+        return ForwardTokens(self, batch, self._runtime)
 
     def require(self, holds: Tensor, message: str) -> None:
         """Raise later if a flag is false: after the backward, or else as a forward begins."""
@@ -101,14 +107,16 @@ class Tokens:
 class ForwardTokens:
     """The tokens of one outermost forward."""
 
-    def __init__(self, model: Tokens, batch: Batch) -> None:
-        self._model, self._batch = model, batch
+    def __init__(self, model: Tokens, batch: Batch, runtime: Runtime) -> None:
+        self._model, self._batch, self._runtime = model, batch, runtime
         self._has_gradients = torch.is_grad_enabled()
         self._turns = [range(_torch.next_sequence_number(), sys.maxsize)]
         self._counts = [LabelCount(labels) for labels in batch.labels if labels.is_cuda]
         self._running: dict[str, tuple[StackRun, list[Visit]]] = {}
         self._tallies: list[Tally] = []
         self._is_mask_taken = False
+        self._splits: bool | None = None  # whether the ranks have agreed to split this forward
+        self._shapes = batch.token_shapes()
 
     def end(self) -> None:
         """Drop the forward's inputs, since its context outlives it."""
@@ -169,7 +177,8 @@ class ForwardTokens:
     def visit(self, block: str, arguments: Any) -> Visit | None:
         """Begin a block's call, or its recomputation, if it is part of a running stack."""
         parent, visit = self._model.parents[block], None
-        stack = self._model.stacks[parent]
+        if (stack := self._model.stacks.get(parent)) is None:
+            return None
         if _torch.in_backward():
             visit = stack.visit_to_repeat(block)
         elif parent in self._running:
@@ -179,6 +188,26 @@ class ForwardTokens:
         if visit is not None:
             visit.begin(arguments)
         return visit
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """Return a region's first input as a `SplitTensor`, if its positions are to be split.
+
+        That holds for the forward's own tokens, and not for the patches of its images, of which
+        the groups may have different numbers.
+        """
+        group = self._model.group
+        if group is None or type(tensor) is not Tensor or self._runtime.is_generating:
+            return tensor
+        shape, known = tensor.shape[:2], self._model.split_shapes
+        if _torch.in_backward():
+            return group.split(tensor) if shape in known else tensor
+        if self._shapes and shape not in self._shapes:
+            return tensor
+        if self._splits is None:
+            self._splits = group.agree_to_split(self._batch.tensors, shape[1])
+        is_split = self._splits and shape[1] >= 2 * group.size
+        (known.add if is_split else known.discard)(shape)
+        return group.split(tensor) if is_split else tensor
 
     def _mask_of(self, arguments: Mapping[str, Any], hidden: Tensor) -> Tensor | None:
         """Return a stack's own 2-D mask. Else the first stack that fits takes the forward's."""

@@ -79,12 +79,16 @@ class Stack:
     def __init__(self, blocks: Sequence[nn.Module], others: Sequence[str]) -> None:
         self._is_uniform = len({tuple(map(_settings, block.modules())) for block in blocks}) == 1
         self._others = others
+        # Hooks on a block's submodules become part of its graph, and may come at any time.
+        inner = ([*block.modules()][1:] for block in blocks)
+        self._hooks = [[t for m in modules for t in _torch.hook_tables(m)] for modules in inner]
         self._knowledge: dict[Any, _Knowledge] = {}
         self.visits: weakref.WeakSet[Visit] = weakref.WeakSet()
 
     def knowledge(self, mode: Any) -> _Knowledge:
-        if mode not in self._knowledge:
-            self._knowledge[mode] = known = _Knowledge(self._is_uniform)
+        hooks = tuple(tuple(map(len, tables)) for tables in self._hooks)
+        if (mode := (mode, hooks)) not in self._knowledge:
+            self._knowledge[mode] = known = _Knowledge(self._is_uniform and len(set(hooks)) == 1)
             if self._others:
                 known.widen(Reach.ALL, f"'{self._others[0]}' has no graph")
         return self._knowledge[mode]
@@ -236,6 +240,8 @@ class StackRun:
         """Return what must be equal for tokens to be shared, or nothing if none can be."""
         if not self._config.prefix_sharing or len(hidden) == 1:
             return []
+        if torch.is_inference_mode_enabled():
+            obstacle = "inference mode hides edits of the hidden states between the blocks"
         found: list[Any] = [obstacle, hidden.detach(), mask]
         found += self._batch.origins(hidden) if hidden.requires_grad else ()
         causes = [each for each in found if isinstance(each, str)]
