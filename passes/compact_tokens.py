@@ -42,8 +42,13 @@ class TokenList(NamedTuple):
         return self.positions.shape[0], self.copies.shape[0], *self
 
 
-def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
-    """Return a copy of the graph that also takes `TokenList.as_inputs`, and computes on it."""
+def compact_tokens(
+    module: fx.GraphModule, flow: TokenFlow, is_causal: bool = False
+) -> fx.GraphModule:
+    """Return a copy of the graph that also takes `TokenList.as_inputs`, and computes on it.
+
+    With `is_causal`, each mask that is a condition of the flow is known to hide just later keys.
+    """
     compact, graph = _choose_compact(flow), fx.Graph()
     plain = {node: graph.node_copy(node) for node in flow.graph.find_nodes(op="placeholder")}
     _, _, *maps = map(graph.placeholder, ("count", "copied", *TokenList._fields))
@@ -79,6 +84,8 @@ def compact_tokens(module: fx.GraphModule, flow: TokenFlow) -> fx.GraphModule:
                 listed[node] = graph.node_copy(node, lambda s: (listed if s in reads else plain)[s])  # noqa: B023
         elif node.op != "placeholder":
             plain[node] = graph.node_copy(node, plain.__getitem__)
+            if is_causal and node in flow.masked_attention:
+                plain[node].target = _causal_attention
         if node.op.startswith("call"):
             convert(node)
     for node in reversed(graph.nodes):
@@ -128,6 +135,12 @@ def _to_plain(tensor: Tensor, axes: Any, order: tuple[int, ...], maps: Any) -> T
     plain = with_axes(_Spread.apply(by_position(tensor, axes), maps), axes, maps.tokens.shape[0])
     # Later views, and the numbers that dropout draws, depend on the strides.
     return plain.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
+    """Without a mask, the kernel skips half of the keys, and a GPU takes flash attention."""
+    options |= {"attn_mask": None, "is_causal": True}
+    return F.scaled_dot_product_attention(query, key, value, **options)
 
 
 class _Take(torch.autograd.Function):

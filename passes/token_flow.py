@@ -63,6 +63,7 @@ class TokenFlow:
         axes: Those of each node whose tokens are known. A tuple has the axes of its items.
         followed: The per-token nodes, and those of attention.
         compactable: The nodes that may run on a list of tokens.
+        masked_attention: The calls of SDPA without dropout whose masks are conditions.
         reach, carrier: What the graph needs at least, and the op that needs it.
         obstacle: Why no tokens can be shared, if so.
     """
@@ -75,6 +76,7 @@ class TokenFlow:
         self.axes = {node: Axes.leading(example(node)) for node in inputs}
         self.followed: set[fx.Node] = set()
         self.compactable: set[fx.Node] = set()
+        self.masked_attention: set[fx.Node] = set()
         self.conditions: list[Condition] = []
         self.reach, self.carrier = Reach.NONE, ""
         self.obstacle: str | None = None
@@ -176,6 +178,8 @@ class TokenFlow:
             self._refuse_sharing("attention is not causal")
         if isinstance(mask, fx.Node) and recipe_of(mask, self._edited) is not None:
             self._add_condition(Condition(kind, mask, axes, "attention"))  # type: ignore[arg-type]
+            # Another kernel would draw other numbers for dropout.
+            self.masked_attention.update({node} if kind == "mask" and not dropout else ())
             if example(mask).is_floating_point():
                 self._reaches(Reach.ROWS_OF_MASKED_QUERIES, "attention")
         elif mask is None and is_causal:

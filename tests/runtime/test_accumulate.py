@@ -1,5 +1,6 @@
 """`zerograph.accumulate` leaves the plain loop's gradients, and sends what one micro-batch does."""
 
+import contextlib
 import copy
 import gc
 import random
@@ -15,7 +16,7 @@ import transformers as hf
 from torch import nn
 
 import zerograph
-from benchmarks import allocator, window
+from benchmarks import window
 from tests.analysis.test_predictions import counted, offline
 from tests.factories import wide
 from tests.hf.test_transformers import DECODER, tokens
@@ -23,8 +24,8 @@ from tests.models import Block, Checkpointed, Stack
 from tests.ranks import on_ranks, slow
 from tests.world import by_layer_loop, capture, data, whole
 from zerograph import RankMismatchError, UnsupportedError
-from zerograph.memory.choose import SHARE_SPENT
 from zerograph.memory.limit import MemoryLimit
+from zerograph.memory.meter import cpu_counter
 from zerograph.offload.copy_engine import CopyStream
 from zerograph.quantities import parse_bytes
 
@@ -543,11 +544,25 @@ def test_bad_arguments_are_named(world):
 def test_the_peak_and_the_traffic_are_predicted_and_a_limit_sizes_the_groups(world, limit, sizes):
     settings = {"backend": "eager", "persistence_threshold": 200, "memory_limit": limit}
     model, x = wide()
-    # A limit counts all tensors of the process.
+    with alone_in_the_process(model):
+        check_predictions(world, model, x, settings, sizes)
+
+
+@contextlib.contextmanager
+def alone_in_the_process(model):
+    """Hide the tensors that earlier tests have left. A limit's margins would grow with them."""
     gc.collect()
-    others = allocator.live_bytes(world.device) - sum(p.nbytes for p in model.parameters())
-    own = {**settings, "memory_limit": limit and int(others / SHARE_SPENT) + parse_bytes(limit)}
-    world.compile(model, hostile=False, single_messages=True, **own)
+    others = cpu_counter().live_bytes() - sum(p.nbytes for p in model.parameters())
+    cpu_counter().add_bytes(-others)
+    try:
+        yield
+    finally:
+        cpu_counter().add_bytes(others)
+
+
+def check_predictions(world, model, x, settings, sizes):
+    limit = settings["memory_limit"]
+    world.compile(model, hostile=False, single_messages=True, **settings)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     shards, traffic = sum(p.to_local().nbytes for p in model.parameters()), {}
 

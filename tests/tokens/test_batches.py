@@ -1,6 +1,5 @@
 """Which tokens a Llama computes of which batches, and what happens around its forward."""
 
-import copy
 import logging
 import random
 from unittest import mock
@@ -64,12 +63,19 @@ def masked_loss(model, batch):
 
 @on_ranks(2, 3)
 def test_drawn_batches_on_ranks_with_different_counts_compile_once(world):
-    pair, log = Pair(world, llama()), None
+    pair = Pair(world, llama())
+    # Right padding alone needs no mask, and the first other batch compiles the masked kernel.
+    assert pair.check(right_padded())["computed"] == 21
+    with torch.profiler.profile(record_shapes=True) as profile:
+        own_loss(pair.model, right_padded(1))
+    kernels = [e.concrete_inputs for e in profile.events() if e.name.endswith("attention_for_cpu")]
+    assert [inputs[4] for inputs in kernels] == [True, True]
+    pair.check(padded_on_both_sides())
+    traces = runtime_of(pair.model).compile_log.traces
     for seed in range(12):
         tokens = pair.check(lambda rank, seed=seed: drawn_batch(10 * seed + rank))
         assert tokens["computed"] == distinct_tokens(drawn_batch(10 * seed + world.rank))
-        log = log or copy.copy(runtime_of(pair.model).compile_log)
-    assert runtime_of(pair.model).compile_log.traces == log.traces
+    assert runtime_of(pair.model).compile_log.traces == traces
     batch = right_padded()
     assert products(lambda: own_loss(pair.model, batch))[:14] == [21] * 14
     assert "Tokens: 36 given, 21 computed" in zerograph.explain(pair.model).summary()

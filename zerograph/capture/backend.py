@@ -98,8 +98,11 @@ class _CapturedGraph:
         context, limit, log = zero_state.context, zero_state.memory_limit, zero_state.compile_log
         (name, visit), call, is_lazy, share = context.take_block(), None, False, 1.0
         if visit is not None and (chosen := visit.choose(variants.block_graph, inputs)):
-            flow, tokens = chosen
-            variants, inputs = variants.compacted(flow, tokens), (*inputs, *tokens.as_inputs())
+            flow, (tokens, _, is_causal) = chosen
+            variants, inputs = (
+                variants.compacted(flow, tokens, is_causal),
+                (*inputs, *tokens.as_inputs()),
+            )
             share = len(tokens.positions) / tokens.tokens.numel()
         if limit and torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
             if variants.is_empty:

@@ -189,8 +189,9 @@ class Variants:
         self.symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
         self.block_graph = BlockGraph(module.graph)
         self._variants: dict[tuple[Level, bool], Variant] = {}
-        self._compacted: dict[TokenFlow, Variants] = {}
+        self._compacted: dict[tuple[TokenFlow, bool], Variants] = {}
         self._costs: GraphCosts | None = None
+        self._reason: str | None = None  # for the log, if the graph has had another layout first
 
     @property
     def is_empty(self) -> bool:
@@ -200,9 +201,9 @@ class Variants:
     def first(self) -> Variant:
         return next(iter(self._variants.values()))
 
-    def compacted(self, flow: TokenFlow, tokens: TokenList) -> "Variants":
+    def compacted(self, flow: TokenFlow, tokens: TokenList, is_causal: bool) -> "Variants":
         """Return the variants that run on a list of tokens, whose sizes are always symbols."""
-        if flow not in self._compacted:
+        if (key := (flow, is_causal)) not in self._compacted:
             mode, device = self._mode, tokens.positions.device
             shape = self._fakes[flow.streams[0]].shape[:2]
             # Inductor takes 32-bit indices if the example allows it, so a large batch gives more.
@@ -217,9 +218,15 @@ class Variants:
                 shapes = [count], shape, [shape[0] * shape[1]], [copied], [count]
                 pairs = zip(shapes, tokens, strict=True)
                 maps = [torch.empty(s, dtype=real.dtype, device=device) for s, real in pairs]
-            module, fakes = compact_tokens(self._module, flow), [*self._fakes, count, copied, *maps]
-            self._compacted[flow] = Variants(module, mode, fakes, self._backend, self._has_levels)
-        return self._compacted[flow]
+            module, fakes = (
+                compact_tokens(self._module, flow, is_causal),
+                [*self._fakes, count, copied, *maps],
+            )
+            self._compacted[key] = Variants(module, mode, fakes, self._backend, self._has_levels)
+            if not self.is_empty or len(self._compacted) > 1:
+                self._compacted[key]._reason = "for a batch whose tokens lie otherwise"
+            self._reason = "for a batch with no tokens to spare"
+        return self._compacted[key]
 
     def compile(self, level: Level, is_lazy: bool, param_ids: Mapping[int, int]) -> Variant:
         module = _copy_of(self._module)
@@ -242,8 +249,8 @@ class Variants:
             log.variant(f"to save {level.name.lower()}, since 'memory_limit' has chosen that")
         elif self._variants:
             log.variant("with lazy logits" if is_lazy else "with real logits")
-        elif any(not each.is_empty for each in self._compacted.values()):
-            log.variant("for a batch with no tokens to spare")
+        elif self._reason is not None:
+            log.variant(self._reason)
         with _torch.compiling_later(self._mode):
             return self.compile(level, is_lazy, param_ids)
 

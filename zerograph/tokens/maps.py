@@ -129,6 +129,14 @@ class SideValue(NamedTuple):
         is_causal = ~(looks_ahead & selection.is_copy).any()
         return is_causal & selection.agrees_on(self.by_token(shape))
 
+    def is_causal(self, needed: Tensor) -> Tensor:
+        """Whether a mask lets each needed query see just the keys up to its own."""
+        if self.condition.kind != "mask" or self.value.is_floating_point():
+            return needed.new_zeros(())
+        causal = needed.new_ones(needed.shape[1], needed.shape[1]).tril_()
+        differs = (self.value[(None,) * (4 - self.value.dim())] != causal).any(3).any(1)
+        return ~(differs & needed).any()
+
     def _attends(self) -> Tensor:
         """Return whether any head gives a key weight, as `[rows, queries, keys]`."""
         mask = self.value[(None,) * (4 - self.value.dim())]

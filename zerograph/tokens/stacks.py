@@ -65,6 +65,9 @@ class _Knowledge:
     is_complete: bool  # whether `reach` covers all blocks
     reach: Reach = Reach.NONE
     cause: str = ""
+    # Whether all masks of the first block have been causal. One that is not ends that for good,
+    # so that the batches do not alternate between two compilations.
+    is_causal: bool = True
     checked: set[Any] = dataclasses.field(default_factory=set)  # on the host
     unshared: dict[str, str] = dataclasses.field(default_factory=dict)  # causes, by block
 
@@ -121,6 +124,7 @@ class Compaction(NamedTuple):
 
     tokens: TokenList
     left_out: Tensor
+    is_causal: bool = False  # whether attention can take the causal kernel in place of its masks
 
 
 class Tally(NamedTuple):
@@ -159,6 +163,7 @@ class StackRun:
         self._needed: Tensor  # from the first block on, if there is a mask or anything to share
         self._shared: Selection | None = None
         self._count = self._copies = 0  # the needed positions, and the copies among them
+        self._causal: set[Any] = set()  # the first block's values, if its masks are causal
         self._lists: dict[bool, Compaction] = {}
         # These hold their tensors, whose identities would else be used again.
         self._checked: dict[Any, Any] = {}
@@ -210,7 +215,14 @@ class StackRun:
             selection = self._shared or Selection.without_sharing(self._needed)
             self._lists[shares] = Compaction(*selection.token_list(count, self._count))
         self._has_left_out |= is_compact and self._count < given
-        return self._lists[shares] if is_compact else None
+        masks = (key for key in self._keys_of(flow, recipes, inputs) if key[0] == "mask")
+        is_causal = bool(self._causal) and self._causal.issuperset(masks)
+        return self._lists[shares]._replace(is_causal=is_causal) if is_compact else None
+
+    @staticmethod
+    def _keys_of(flow: TokenFlow, recipes: list[Recipe], inputs: Sequence[Any]) -> list[Any]:
+        pairs = zip(flow.conditions, recipes, strict=True)
+        return [(condition.kind, condition.axes, recipe.key(inputs)) for condition, recipe in pairs]
 
     def note_outputs(self, outputs: Iterable[Tensor]) -> None:
         """Note the results of a block in which copies of a token are still equal."""
@@ -230,8 +242,8 @@ class StackRun:
         self, flow: TokenFlow, recipes: list[Recipe], inputs: Sequence[Any]
     ) -> Iterator[SideValue]:
         """Yield the side values of a graph's conditions, unless an earlier block had the same."""
-        for condition, recipe in zip(flow.conditions, recipes, strict=True):
-            key = condition.kind, condition.axes, recipe.key(inputs)
+        keys = self._keys_of(flow, recipes, inputs)
+        for condition, recipe, key in zip(flow.conditions, recipes, keys, strict=True):
             if key not in self._checked:
                 self._checked[key] = recipe.operands(inputs)
                 yield SideValue(condition, recipe(inputs))
@@ -269,7 +281,12 @@ class StackRun:
             if keys:
                 selection, is_exact = share_prefixes(self._needed, keys)
                 shareable = [is_exact, *(value.allows_sharing(selection) for value in values)]
-            flags = [] if mask is None else [mask.all()], allowed, shareable
+            causal = [
+                v.is_causal(self._needed)
+                for v in values
+                if self._known.is_causal and v.condition.kind == "mask"
+            ]
+            flags = [] if mask is None else [mask.all()], allowed, shareable, causal
             figures = [torch.stack([true, *each]).all().long() for each in flags]
             figures += self._needed.sum(), selection.is_copy.sum()
             is_unpadded, *may, self._count, self._copies = torch.stack(figures).tolist()
@@ -281,6 +298,9 @@ class StackRun:
             self._mask, self._reach = mask, reach
             self._known.widen(reach, _carries(carrier, block))
             self._note_reach()
+        if causal:
+            self._known.is_causal = bool(may[2]) or not self._leaves_out
+            self._causal = {key for key in self._checked if may[2]}
         self._shared = selection if self._copies else None
         self._stop_sharing(None if may[1] else _differs(block))
 
@@ -381,7 +401,7 @@ class Visit:
 
     def choose(
         self, graph: BlockGraph, inputs: Sequence[Any]
-    ) -> tuple[TokenFlow, TokenList] | None:
+    ) -> tuple[TokenFlow, Compaction] | None:
         """Return the graph's flow and the tokens to compute, unless those are all."""
         # A checkpoint's recomputation ends with an exception, and so never gets to `end`.
         hidden, self._hidden = self._hidden, []
@@ -395,7 +415,7 @@ class Visit:
             with torch.no_grad(), _torch.outside_selective_checkpoint():
                 arguments = self._flow, recipes, inputs, hidden[0]
                 self.compaction = self._run.select(self.block, *arguments)
-        return None if self.compaction is None else (self._flow, self.compaction.tokens)
+        return None if self.compaction is None else (self._flow, self.compaction)
 
     def note_outputs(self, outputs: Sequence[Any]) -> None:
         """Take the graph's results, and watch the gradients that they get."""
