@@ -189,6 +189,15 @@ class ForwardTokens:
             visit.begin(arguments)
         return visit
 
+    @property
+    def group(self) -> SequenceGroup | None:
+        return self._model.group
+
+    def split_only(self, inputs: Mapping[str, Tensor]) -> None:
+        """Split the tokens of these inputs in place of the forward's own. With none, split none."""
+        self._batch = Batch(inputs)
+        self._shapes, self._splits = self._batch.token_shapes(), None if inputs else False
+
     def split(self, tensor: Tensor) -> Tensor:
         """Return a region's first input as a `SplitTensor`, if its positions are to be split.
 
