@@ -109,8 +109,7 @@ class _Meter:
     def recomputed(self, compute: fx.Node) -> Formula | None:
         """The FLOPs of a backward's ops that were tagged for recomputation, if it has any."""
         nodes = compute.meta["segment"].graph.nodes if self.outputs is None else ()
-        again = [n for n in nodes if n.meta.get("recompute") is CheckpointPolicy.PREFER_RECOMPUTE]
-        again = [node for node in again if node.op == "call_function" and not ir.is_view(node)]
+        again = [node for node in nodes if _is_repeated(node) and not ir.is_view(node)]
         shares = (self.flops(node) * node.meta.get(RECOMPUTED_SHARE, 1) for node in again)
         return sum(shares) if again else None
 
@@ -225,6 +224,12 @@ class _Meter:
 
     def total(self, storages: set[int]) -> Formula:
         return sum(self.sizes[storage] for storage in storages)
+
+
+def _is_repeated(node: fx.Node) -> bool:
+    """The partitioner drops the tag of an op that may draw random numbers, as attention may."""
+    is_tagged = node.meta.get("recompute") is CheckpointPolicy.PREFER_RECOMPUTE
+    return node.op == "call_function" and (is_tagged or "run_with_rng_state" in str(node.target))
 
 
 def _sends(node: fx.Node) -> bool:

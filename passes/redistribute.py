@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, fx
 
-from zerograph.passes.measure_costs import OP_SENDS
+from zerograph.passes.measure_costs import OP_COSTS, OP_SENDS
 
 # Each rank has a slice of the positions or of the heads, all of the tensor, or a term of its sum.
 Placement = Literal["tokens", "heads", "whole", "partial"]
@@ -68,31 +68,38 @@ def redistribute(
             tensor if dim is None else tensor.narrow(dim, *bounds(tensor.shape[dim], rank, ranks))
         )
 
-    results = _allocate(tensors, source, target, dims, group, ranks, length, count)
+    arguments = source, target, dims, group, ranks, length, count
     if source == "whole" or target == "partial":
+        results = _allocate(tensors, *arguments)
         for tensor, result in zip(tensors, results, strict=True):
             own = result.zero_() if target == "partial" else result
             part(own, source, peers.rank).copy_(part(tensor, target, peers.rank))
         return results
-    out = [[part(tensor, target, rank) for tensor in tensors] for rank in range(ranks)]
-    into = [[part(result, source, rank) for result in results] for rank in range(ranks)]
+
+    def parts(wholes: Sequence[Tensor], placement: str) -> list[list[Tensor]]:
+        return [[part(whole, placement, rank) for whole in wholes] for rank in range(ranks)]
+
+    # The results get their memory only once the outgoing message is free.
+    shapes = _allocate([tensor.to("meta") for tensor in tensors], *arguments)
+    out, into = parts(tensors, target), parts(shapes, source)
     sent, received = ([sum(map(Tensor.numel, own)) for own in each] for each in (out, into))
     message = tensors[0].new_empty(sum(sent))
-    for piece, place in _pieces(message, out):
-        piece.copy_(place)
+    _copy_pieces(message, out, into_message=True)
     message = peers.all_to_all(f"{source} to {target}", message, sent, received)
-    if source == "partial":
-        message, into = message.view(ranks, -1).sum(0), into[:1]
-    for piece, place in _pieces(message, into):
-        place.copy_(piece)
+    message = message.view(ranks, -1).sum(0) if source == "partial" else message
+    results = _allocate(tensors, *arguments)
+    _copy_pieces(message, parts(results, source)[: 1 if source == "partial" else ranks])
     return results
 
 
-def _pieces(message: Tensor, places: Sequence[Sequence[Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """Pair each tensor with its stretch of a flat message."""
+def _copy_pieces(
+    message: Tensor, places: Sequence[Sequence[Tensor]], *, into_message: bool = False
+) -> None:
+    """Copy between each tensor and its stretch of a flat message."""
     flat = [place for own in places for place in own]
-    pieces = message.split([place.numel() for place in flat])
-    return [(piece.view(place.shape), place) for piece, place in zip(pieces, flat, strict=True)]
+    for piece, place in zip(message.split([place.numel() for place in flat]), flat, strict=True):
+        pair = piece.view(place.shape), place
+        Tensor.copy_(*(pair if into_message else pair[::-1]))
 
 
 def _allocate(
@@ -147,4 +154,18 @@ def _sent_bytes(node: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> Any:
     return nbytes * (ranks - 1) // shares if is_exchange(node) else 0  # type: ignore[operator]
 
 
-OP_SENDS[REDISTRIBUTE] = _sent_bytes
+def _cost(node: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> tuple[Any, Any]:
+    """Return no FLOPs, and the bytes that the flat messages take beyond the results."""
+    tensors, source, target, *_, ranks = node.args[:6]
+    given = [each.meta["val"] for each in tensors]  # type: ignore[union-attr]
+    sent, received = (
+        sum(math.prod(shape_of(tensor)) * tensor.dtype.itemsize for tensor in own)
+        for own in (given, node.meta["val"])
+    )
+    # A gather sends as much as its result has, and the terms of a sum arrive from all ranks.
+    sent = received if target == "whole" else sent
+    arriving = received * ranks if source == "partial" else 0
+    return 0, sent + arriving if is_exchange(node) else 0
+
+
+OP_SENDS[REDISTRIBUTE], OP_COSTS[REDISTRIBUTE] = _sent_bytes, _cost

@@ -120,9 +120,7 @@ def split_sequence(
             elif name == "scaled_dot_product_attention":
                 given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
                 given = fx.map_arg(given, lambda source: reads.get(source) or whole[source])  # noqa: B023
-                function = (
-                    _self_attention if argument(node, 1, "key") in reads else _cross_attention
-                )
+                function = self_attention if argument(node, 1, "key") in reads else _cross_attention
                 sliced[node] = graph.call_function(function, (split,), given)
             elif token_ops.is_resize(node):
                 method, sizes = token_ops.resized(node, axes, rows)
@@ -196,9 +194,7 @@ def _to_tokens(result: Tensor, dims: list[int], split: Any) -> Tensor:
     return redistribute([result], "heads", "tokens", dims, *split[:4])[0]  # type: ignore[no-any-return]
 
 
-def _self_attention(
-    split: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
-) -> Tensor:
+def self_attention(split: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Run `scaled_dot_product_attention` for this rank's heads, on all positions."""
     states = _to_heads([each.transpose(1, 2) for each in (query, key, value)], [-3, -2], split)
     if (mask := options.get("attn_mask")) is not None and mask.dim() > 2 and mask.shape[-3] > 1:

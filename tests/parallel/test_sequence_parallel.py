@@ -149,3 +149,13 @@ def test_bad_sizes_and_fields_are_named(world):
     with pytest.raises(ConfigError, match="'padding_free'"):
         zerograph.Config(padding_free=True, **SPLIT)
     assert read_config({"sequence_parallel_size": 2}).sequence_parallel_size == 2
+
+
+@pytest.mark.exhaustive
+@on_ranks(2)
+def test_a_limit_leaves_room_for_the_messages_of_the_all_to_alls(world):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "use_cache": False}
+    source = llama(num_attention_heads=16, num_key_value_heads=16, **sizes)
+    ids = torch.ones(1, 2048, dtype=torch.long)
+    limited = Limited(world, source, 16, backend="eager", persistence_threshold=200, **SPLIT)
+    limited.train(lambda model, *_: model(input_ids=ids, labels=ids).loss, 3)

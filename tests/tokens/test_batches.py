@@ -222,3 +222,23 @@ def test_the_fields_are_recommended_once_if_they_would_spare_a_fifth(world):
     assert not advice(batch_of((0, 0, 5, 7), (0, 1, 5, 5)))
     assert not advice(right_padded(), padding_free=True)
     assert tokens_of(world.compile(llama())) is None
+
+
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
+@on_ranks(1)
+def test_lengths_and_rows_that_change(world, backend):
+    pair = Pair(world, llama(use_cache=False), backend=backend, **BOTH)
+    rows = (0, 0, 5, 3), (0, 0, 5, 6), (0, 1, 4, 3)
+    for length in (12, 17, 14):
+        assert pair.check(batch_of(*rows, length=length))["computed"] == 21
+    assert pair.check(batch_of(*rows[:2], length=13))["computed"] == 14
+
+
+@pytest.mark.exhaustive
+@on_ranks(1)
+def test_an_overflow_in_fp16_skips_the_step_and_raises_nothing(world):
+    model = world.compile(llama(use_cache=False), precision="fp16", initial_scale_power=30, **BOTH)
+    optimizer = zerograph.Optimizer(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    optimizer.scale(own_loss(model, right_padded())).backward()
+    optimizer.step()
+    assert optimizer.step_was_skipped and tokens_of(model)["computed"] == 21
