@@ -3,6 +3,9 @@
 import peft
 import pytest
 import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import zerograph
 from tests.memory.steps import Limited, at_level, levels
@@ -143,11 +146,56 @@ def test_the_ranks_agree_on_a_level_that_repeats_the_all_to_alls(world):
 
 
 @on_ranks(2)
+def test_a_third_length_compiles_nothing(world):
+    pair, graphs = Pair(world, llama(use_cache=False), **SPLIT), []
+    for length in (9, 12, 15):
+        pair.check(unpadded(0, length=length, rows=2))
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[2] == graphs[1]
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x.square().mean()
+
+
+class ThreeStacks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vision_tower, self.encoder, self.decoder = (Checkpointed() for _ in range(3))
+
+    def forward(self, pixel_values, inputs_embeds, decoder_inputs_embeds):
+        of_images = self.vision_tower(pixel_values) + self.encoder(inputs_embeds)
+        return of_images + self.decoder(decoder_inputs_embeds)
+
+
+@on_ranks(4)
+def test_groups_split_the_same_stacks_whatever_their_lengths(world):
+    pair, names = Pair(world, ThreeStacks(), **SPLIT), ("inputs_embeds", "decoder_inputs_embeds")
+    # One group has as many tokens as patches, then none has, and then one's decoder has too few.
+    for lengths in ([(6, 5), (7, 5)], [(7, 5), (7, 5)], [(7, 5), (7, 2)]):
+
+        def batch(group, lengths=lengths):
+            sizes = {"pixel_values": 6, **dict(zip(names, lengths[group], strict=True))}
+            return {name: data(group, n, shape=(1, n, 4)) for name, n in sizes.items()}
+
+        pair.check(by_group(batch), lambda model, batch: model(**batch))
+
+
+@on_ranks(2)
 def test_bad_sizes_and_fields_are_named(world):
     with pytest.raises(ConfigError, match="'sequence_parallel_size' is 3"):
         world.compile(llama(), sequence_parallel_size=3)
     with pytest.raises(ConfigError, match="'padding_free'"):
         zerograph.Config(padding_free=True, **SPLIT)
+    with pytest.raises(ConfigError, match="'capture' is 'model'"):
+        zerograph.Config(capture="model", **SPLIT)
     assert read_config({"sequence_parallel_size": 2}).sequence_parallel_size == 2
 
 

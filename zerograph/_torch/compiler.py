@@ -270,6 +270,13 @@ def compiling_later(mode: Any) -> Iterator[None]:
         yield
 
 
+def keeping_sizes_symbolic() -> contextlib.AbstractContextManager[None]:
+    """Run ops on fakes as Dynamo does. Some C++ kernels, such as `pad`'s, make sizes constants."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def retains_graph() -> bool:
     """Whether the running backward leaves the saved tensors for another."""
     return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]

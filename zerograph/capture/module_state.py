@@ -296,7 +296,7 @@ class ModuleState:
             _torch.outside_selective_checkpoint(),
             _torch.without_mode(self.zero_state.context.loss_chunking),
         ):
-            split = tokens.split(first)
+            split = tokens.split(first, self.name)
         return (
             ((split, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): split})
         )

@@ -42,7 +42,7 @@ class SplitGraph:
         rewritten, self._dims = split_sequence(module, self._streams, group.size)
 
         mode, fakes = _torch.fake_inputs([*inputs, group.key])
-        with mode:
+        with mode, _torch.keeping_sizes_symbolic():
             for at, value in split.items():
                 like = fakes[at].local if at in self._streams else fakes[at]
                 options: Any = {"dtype": value.dtype, "device": value.device}

@@ -246,6 +246,11 @@ def contradictions(values: Mapping[str, Any]) -> list[str]:
             for name in ("padding_free", "prefix_sharing")
             if values.get(name)
         ]
+        if values.get("capture") == "model":
+            problems.append(
+                "'sequence_parallel_size' splits the tokens of blocks that are captured by "
+                "themselves, and 'capture' is 'model'. Leave 'capture' out."
+            )
     whole = values.get("train_batch_size")
     factors = {
         name: values[name]

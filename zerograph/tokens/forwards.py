@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import fmean
@@ -24,6 +25,8 @@ from zerograph.tokens.stacks import Stack, StackRun, Tally, Visit
 
 # The fields are recommended if they would spare this share of the first batches' tokens.
 _WORTHWHILE, _SAMPLED_BATCHES = 0.2, 16
+# As in transformers' `get_encoder`, only its name tells the encoder of another modality.
+_TOWER = re.compile("vision|visual|image|audio|speech")
 
 
 class Tokens:
@@ -50,7 +53,7 @@ class Tokens:
         # For each error: the flag on the device, and its copy on the way to the host.
         self._required: dict[str, tuple[Tensor, Readback]] = {}
         # The rows and lengths that have been split, as a checkpoint's recomputation must be too.
-        self.split_shapes: set[torch.Size] = set()
+        self.split_shapes: set[tuple[bool, torch.Size]] = set()
         self._samples: list[Readback] = []
         has_both = config.padding_free and config.prefix_sharing
         self._advises = runtime.communicator.rank == 0 and not has_both and size == 1
@@ -198,7 +201,7 @@ class ForwardTokens:
         self._batch = Batch(inputs)
         self._shapes, self._splits = self._batch.token_shapes(), None if inputs else False
 
-    def split(self, tensor: Tensor) -> Tensor:
+    def split(self, tensor: Tensor, region: str) -> Tensor:
         """Return a region's first input as a `SplitTensor`, if its positions are to be split.
 
         That holds for the forward's own tokens, and not for the patches of its images, of which
@@ -208,14 +211,17 @@ class ForwardTokens:
         if group is None or type(tensor) is not Tensor or self._runtime.is_generating:
             return tensor
         shape, known = tensor.shape[:2], self._model.split_shapes
+        is_tower = _TOWER.search(region) is not None
         if _torch.in_backward():
-            return group.split(tensor) if shape in known else tensor
-        if self._shapes and shape not in self._shapes:
+            return group.split(tensor) if (is_tower, shape) in known else tensor
+        if self._shapes and (is_tower or shape not in self._shapes):
+            known.discard((is_tower, shape))
             return tensor
         if self._splits is None:
-            self._splits = group.agree_to_split(self._batch.tensors, shape[1])
+            shortest = min(each[1] for each in (shape, *self._shapes))
+            self._splits = group.agree_to_split(self._batch.tensors, shape[1], shortest)
         is_split = self._splits and shape[1] >= 2 * group.size
-        (known.add if is_split else known.discard)(shape)
+        (known.add if is_split else known.discard)((is_tower, shape))
         return group.split(tensor) if is_split else tensor
 
     def _mask_of(self, arguments: Mapping[str, Any], hidden: Tensor) -> Tensor | None:

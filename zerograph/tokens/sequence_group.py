@@ -62,12 +62,15 @@ class SequenceGroup:
         with self._together(what):
             return self._communicator.coordinator.all_gather_object(value)
 
-    def agree_to_split(self, inputs: Mapping[str, Tensor], length: int) -> bool:
-        """Raise unless each group has one batch, and return whether all are long enough."""
+    def agree_to_split(self, inputs: Mapping[str, Tensor], length: int, shortest: int) -> bool:
+        """Raise unless each group has one batch, and return whether all are long enough.
+
+        A second sequence that is too short, such as a decoder's, must be so in all groups.
+        """
         digests = {name: _digest(tensor) for name, tensor in inputs.items()}
-        found = self.gather_from_all_ranks("batches", (digests, length))
+        found = self.gather_from_all_ranks("batches", (digests, length, shortest))
         ranks = self._communicator.coordinator.ranks
-        for rank, (own, _) in enumerate(found):
+        for rank, (own, *_) in enumerate(found):
             first = self._mesh_dim.members(rank)[0]
             if differing := sorted({name for name, _ in own.items() ^ found[first][0].items()}):
                 raise RankMismatchError(
@@ -77,7 +80,8 @@ class SequenceGroup:
                     f"rank // {self.size} for its rank."
                 )
         # A size of 1 would be traced apart.
-        return all(length >= 2 * self.size for _, length in found)
+        are_long = {(first >= 2 * self.size, other >= 2 * self.size) for _, first, other in found}
+        return len(are_long) == 1 and length >= 2 * self.size
 
     @contextlib.contextmanager
     def _together(self, what: str) -> Iterator[None]:
