@@ -117,6 +117,10 @@ class ZeroState:
     # Forwards
 
     @property
+    def is_generating(self) -> bool:
+        return self.runtime.is_generating
+
+    @property
     def in_forward(self) -> bool:
         """Whether an outermost forward is running, on any thread."""
         return self.context.is_running

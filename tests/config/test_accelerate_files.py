@@ -8,6 +8,7 @@ from zerograph.config.reader import read_config
 START = "compute_environment: LOCAL_MACHINE\nnum_processes: 16\nnum_machines: 2\n"
 DEEPSPEED = f"{START}distributed_type: DEEPSPEED\ndeepspeed_config:\n"
 FSDP = f"{START}distributed_type: FSDP\nfsdp_config:\n  fsdp_state_dict_type: FULL_STATE_DICT\n"
+SPLIT = "parallelism_config:\n  parallelism_config_sp_size: 2\n"
 OFFLOAD = {"offload_optimizer": "cpu", "offload_param": "cpu"}
 
 
@@ -56,6 +57,11 @@ def read(tmp_path, text):
         ),
         ('{"fsdp": ["shard_grad_op", "offload"]}', {"stage": 2, "offload_optimizer": "cpu"}),
         ('{"fsdp": "hybrid_shard", "zerograph": {"shard_size": 4}}', {"shard_size": 4}),
+        (
+            f"{DEEPSPEED}  zero_stage: 3\n  seq_parallel_communication_data_type: bf16\n{SPLIT}"
+            "  parallelism_config_sp_backend: deepspeed\n  parallelism_config_dp_shard_size: 4\n",
+            {"sequence_parallel_size": 2},
+        ),
         # The Trainer's `fsdp_config` in a file of its own.
         ('{"fsdp_version": 2, "reshard_after_forward": false}', {"stage": 2}),
     ],
@@ -89,6 +95,7 @@ def test_the_deepspeed_file_that_it_names_is_read_and_its_auto_is_filled(tmp_pat
         (f"{FSDP}mixed_precision: fp8\n", "'mixed_precision' is 'fp8'"),
         (f"{FSDP}  fsdp_reshard_after_forward: often\n", "'fsdp_reshard_after_forward' is 'often'"),
         (f"{FSDP}parallelism_config:\n  parallelism_config_cp_size: 2\n", "cp_size' is above 1"),
+        (f"{DEEPSPEED}{SPLIT}  parallelism_config_sp_backend: torch\n", "sp_backend' is 'torch'"),
         (f"{FSDP}  activation_checkpoint: true\n", "Did you mean 'activation_checkpointing'"),
         (f"{FSDP}  fsdp_ofload_params: true\n", "Did you mean 'fsdp_offload_params'"),
         (f"{FSDP}  cpu_offload: true\n  fsdp_cpu_offload: false\n", "cpu_offload' differ"),

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import deepspeed
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -90,6 +91,25 @@ def check_the_mixin_takes_over(expected):
     torch.testing.assert_close(resumed, expected, **CLOSE)
 
 
+def check_two_ranks_that_share_their_batches(job):
+    """They equal DDP's two ranks with half of each batch. `sequence_groups.py` also splits them."""
+    settings = {"use_cpu": True, "include_num_input_tokens_seen": "non_padding"}
+    stock = jobs.make(job, FOLDER, "halves", per_device_train_batch_size=1, **settings)
+    config = config_of(3) | {"sequence_parallel_size": 2, "train_batch_size": 4}
+    mixins, options = [zerograph.hf.TrainerMixin], {"zerograph_config": config}
+    ours = jobs.make(job, FOLDER, "shared", mixins, options, **settings)
+    torch.testing.assert_close(outcome(ours), outcome(stock), **CLOSE)
+    for name in ("num_input_tokens_seen", "epoch"):
+        assert getattr(ours.state, name) == getattr(stock.state, name)
+    rows = [{"input_ids": row} for row in jobs.ROWS[:5]]
+    labels = ours.predict(rows).label_ids
+    assert [row[:3] for row in labels.tolist()] == [
+        row[:3] for row in stock.predict(rows)[1].tolist()
+    ]
+    with pytest.raises(zerograph.UnsupportedError, match="generates its batches"):
+        jobs.make("grpo", FOLDER, "shared", mixins, options, use_cpu=True)
+
+
 def check_a_new_head_and_evaluating_first():
     """The head is initialised in shards, and training initializes the model a second time."""
     settings = {**jobs.ARGUMENTS, "save_strategy": "no", "max_steps": 2}
@@ -144,6 +164,8 @@ if __name__ == "__main__":
         with torch.compiler.set_stance("default" if captured else "force_eager"):
             if job == "head":
                 check_a_new_head_and_evaluating_first()
+            elif job == "groups":
+                check_two_ranks_that_share_their_batches("trainer")
             elif job == "target":
                 check_a_target_that_bf16_cannot_hold()
             else:

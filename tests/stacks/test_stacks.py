@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.launching import ROOT
+from tests.launching import ROOT, free_port, python
 from tests.ranks import slow
 from tests.stacks import recipes
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.processes
 
 SCRIPTS = ROOT / "tests" / "stacks"
 USUAL = ["trainer:3:captured", "head:3", "sft-lora:2", "dpo-sync:3", "grpo-lora:3"]
-USUAL += ["dpo-precompute:3", "target:3"]
+USUAL += ["dpo-precompute:3", "target:3", "groups:3"]
 JOBS = "trainer", "sft", "sft-lora", "dpo", "dpo-lora", "dpo-sync", "grpo", "grpo-lora", "grpo-sync"
 ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))]
 OTHERS = ["sft-qlora:3", "trainer-adafactor:3", "trainer-adamw_bnb_8bit:2"]
@@ -27,6 +27,26 @@ def test_the_trainer_and_trl_train_resume_and_export_as_under_ddp(tmp_path, case
     script = SCRIPTS / "hugging_face.py", tmp_path, *cases
     output = recipes.run("The Trainer and TRL", *script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert output.count("passed") == 2 * len(cases)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("groups", "cases"),
+    [
+        (1, "stock accelerate-resume accelerate-key-sft-lora-stage2 accelerate-experts-limit"),
+        (1, "mixin-sft-limit"),
+        (2, "mixin-resume-eager mixin-stream-resume-eager mixin-dpo-eager accelerate-eager"),
+    ],
+)
+def test_ranks_that_split_sequences_equal_one_process(tmp_path, groups, cases):
+    script = SCRIPTS / "sequence_groups.py", tmp_path, groups, *cases.split()
+    options = {"cwd": tmp_path, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    python(*script, "--plain", **options)
+    launcher = "torchrun", f"--nproc-per-node={2 * groups}", "--master-addr=127.0.0.1"
+    output = python(
+        "-m", "zerograph", "run", *launcher, f"--master-port={free_port()}", *script, **options
+    )
+    assert output.count("passed") == 2 * groups * len(cases.split())
 
 
 def test_accelerates_loop_equals_one_process(tmp_path):

@@ -26,6 +26,7 @@ _DEEPSPEED_HINTS = (
     *("deepspeed_config_file", "deepspeed_moe_layer_cls_names", "zero3_init_flag"),
     *("deepspeed_hostfile", "deepspeed_multinode_launcher"),
     *("deepspeed_inclusion_filter", "deepspeed_exclusion_filter"),
+    "seq_parallel_communication_data_type",
 )
 # FSDP1's strategies, which it also numbers from 1. Each has a stage, and may shard inside nodes.
 _STRATEGIES = {
@@ -69,9 +70,19 @@ def translate(content: Mapping[str, Any], source: str, folder: Path) -> dict[str
         )
     config = _from_deepspeed(content, folder) if kind == "deepspeed" else _from_fsdp(content)
     for key in _block(content, "parallelism_config"):
-        is_size = key.endswith(("tp_size", "cp_size", "sp_size"))
+        is_size = key.endswith(("tp_size", "cp_size"))
         if is_size and _read(content["parallelism_config"], key, values.count, 1) > 1:
             raise ConfigError(f"'{key}' is above 1, which a config cannot ask for. Set it to 1.")
+    mesh = _Prefixed(content, "parallelism_config", "parallelism_config_")
+    if (size := mesh.read("sp_size", values.count, 1)) > 1:
+        if (backend := mesh.read("sp_backend", values.word, "deepspeed")) != "deepspeed":
+            raise ConfigError(bad_value(mesh.keys["sp_backend"], backend, "'deepspeed'"))
+        _fill(config, "sequence_parallel_size", size)
+        if _read(config, "sequence_parallel_size", values.count, 1) != size:
+            raise ConfigError(
+                f"'{mesh.keys['sp_size']}' is {size}, and the DeepSpeed file has another "
+                "'sequence_parallel_size'. Keep one."
+            )
     flagged = (name for name in ("bf16", "fp16") if _read(content, name, values.flag, False))
     precision = values.word(content.get("mixed_precision", next(flagged, None)))
     if precision in ("bf16", "fp16"):

@@ -1,5 +1,6 @@
 """The changes that Accelerate and the Trainer need to run DeepSpeed jobs on zerograph."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -9,7 +10,9 @@ from typing import Any
 
 import torch
 
-from zerograph.optim.loss_scale import ScaledBackward
+from zerograph.config.reader import read
+from zerograph.deepspeed.ulysses import UlyssesSPDataLoaderAdapter
+from zerograph.errors import ConfigError
 
 
 def adapt() -> None:
@@ -40,10 +43,33 @@ def _finalize(finalize: Any, config: Any, args: Any, *others: Any, **kwargs: Any
     if config.get_value("optimizer.params.max_grad_norm") is None:
         config.config.setdefault("gradient_clipping", args.max_grad_norm or 0)
     finalize(config, args, *others, **kwargs)
+    _require_sp_size(config.config)
     # A script may import the Trainer after `deepspeed`, but has done so by now.
     trainer = importlib.import_module("transformers.trainer").Trainer
     _wrap(trainer, "_prepare_input", _move_unrounded)
     _wrap(trainer, "training_step", _accumulate_by_layer)
+    if hasattr(trainer, "get_resumed_dataloader"):
+        _wrap(trainer, "get_resumed_dataloader", _resume_slices)
+
+
+def _require_sp_size(config: dict[str, Any]) -> None:
+    """The stock Trainer knows of the groups that split sequences only through Accelerate."""
+    asked = sys.modules["accelerate.state"].AcceleratorState._shared_state.get("parallelism_config")
+    size = read(config).config.sequence_parallel_size
+    if size > 1 and not (asked and asked.sp_size > 1):
+        raise ConfigError(
+            f"'sequence_parallel_size' is {size}, and the stock Trainer gives each rank another "
+            f"batch. Pass parallelism_config=ParallelismConfig(sp_size={size}, dp_shard_size=ranks "
+            f"// {size}) to the training arguments, or use zerograph.hf.TrainerMixin."
+        )
+
+
+def _resume_slices(skip: Any, trainer: Any, dataloader: Any, num_batches: int) -> Any:
+    """Accelerate can skip only the inner loader's batches, each of which makes several slices."""
+    if not isinstance(dataloader, UlyssesSPDataLoaderAdapter):
+        return skip(trainer, dataloader, num_batches)
+    loaded, slices = divmod(num_batches, dataloader.sp_world_size)
+    return dataclasses.replace(dataloader, dl=skip(trainer, dataloader.dl, loaded), skipped=slices)
 
 
 def _move_unrounded(prepare: Any, trainer: Any, data: Any) -> Any:
@@ -65,14 +91,11 @@ def _accumulate_by_layer(training_step: Any, trainer: Any, *args: Any, **kwargs:
         return step()
 
     # Accelerate's `backward` steps the engine, and the Trainer has divided the loss already.
-    def scale(loss: torch.Tensor) -> torch.Tensor:
-        return ScaledBackward.mark(engine.optimizer.scale(loss))
-
     def update() -> None:
         engine.set_gradient_accumulation_boundary(True)
         engine.step()
 
-    return by_layer.training_step(trainer, step, scale, update)
+    return by_layer.training_step(trainer, step, engine._scaled_up, update)
 
 
 def _count_cpu_ranks(accelerate: Any) -> None:

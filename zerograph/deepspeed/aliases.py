@@ -19,6 +19,7 @@ _NESTED = {
     "deepspeed.moe": "moe.layer moe.utils",
     "deepspeed.ops": "ops.adagrad ops.adam",
     "deepspeed.tensor_fragment": "utils.tensor_fragment",
+    "deepspeed.ulysses": "runtime.sequence_parallel.ulysses_sp utils.groups",
     "deepspeed.utils": """checkpoint.utils runtime.dataloader runtime.utils utils.logging
         utils.z3_leaf_module""",
     "deepspeed.zero": """runtime.zero runtime.zero.offload_config runtime.zero.partition_parameters
@@ -44,7 +45,9 @@ def add_nested_modules() -> None:
     """Create the modules of `_NESTED`, and make all modules explain a name that they lack."""
     for source, paths in _NESTED.items():
         members = vars(importlib.import_module(f"zerograph.{source}")).items()
-        names = {k: v for k, v in members if not (k.startswith("_") or isinstance(v, ModuleType))}
+        # The getters of `utils.groups` have private names, and its clients call them.
+        public = ((k, v) for k, v in members if not k.startswith("_") or k.startswith("_get_"))
+        names = {k: v for k, v in public if not isinstance(v, ModuleType)}
         for path in paths.split():
             _namespace_of(f"{_OURS}.{path}").update(names)
     for name, module in list(sys.modules.items()):

@@ -57,6 +57,8 @@ class DeepSpeedEngine(Wrapper):
         model: nn.Module,
         config: Mapping[str, Any],
         collate_fn: Callable[[Any], Any] | None = None,
+        *,
+        takes_slices: bool = False,
     ) -> None:
         super().__init__()
         self.module = model
@@ -76,7 +78,11 @@ class DeepSpeedEngine(Wrapper):
         communicator = zero_state.communicator
         self.device = communicator.device
         self.data_parallel_group = communicator.group
-        self.dp_world_size, self.world_size = communicator.size, comm.get_world_size()
+        self.sequence_parallel_size = size = self._settings.sequence_parallel_size
+        self.dp_world_size, self.world_size = communicator.size // size, comm.get_world_size()
+        # With Ulysses' slices, each rank loads batches of its own, and DeepSpeed sums the gradients
+        # of a group's losses. Otherwise a group's ranks load one batch, and have one loss.
+        self._summed_ranks, self._ranks_per_loader = (size, 1) if takes_slices else (1, size)
         self.global_rank, self.local_rank = comm.get_rank(), comm.get_local_rank()
 
         self._batches = batch_sizes.solve(vars(zero_state.config), communicator.size)
@@ -212,11 +218,12 @@ class DeepSpeedEngine(Wrapper):
     ) -> DeepSpeedDataLoader:
         """Build a loader of this rank's share of the dataset, shuffled on the route `"train"`."""
         sizes = self._batches._replace(micro=batch_size or self._batches.micro)
-        if problems := loader_problems(dataset, sizes, self.dp_world_size):
+        loaders = self._zero_state.communicator.size // self._ranks_per_loader
+        if problems := loader_problems(dataset, sizes, loaders):
             raise ConfigError.of(problems)
         if data_sampler is None and not isinstance(dataset, IterableDataset):
-            rank, shuffle = self.get_data_parallel_rank(), route == "train"
-            data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffle)
+            rank, shuffle = self._zero_state.rank // self._ranks_per_loader, route == "train"
+            data_sampler = DistributedSampler(dataset, loaders, rank, shuffle)
         on_gpu = self.device.type == "cuda"
         return DeepSpeedDataLoader(
             dataset,
@@ -239,7 +246,7 @@ class DeepSpeedEngine(Wrapper):
         state = whole_state_dict(
             self.module, rank0_only=True, as_computed=True, frozen=not exclude_frozen_parameters
         )
-        self._zero_state.note_state_dict(given=(is_first := self.get_data_parallel_rank() == 0))
+        self._zero_state.note_state_dict(given=(is_first := self._zero_state.rank == 0))
         return state if is_first else None
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
@@ -309,7 +316,7 @@ class DeepSpeedEngine(Wrapper):
         return self._batches.micro_steps
 
     def get_data_parallel_rank(self) -> int:
-        return self._zero_state.rank
+        return self._zero_state.rank // self.sequence_parallel_size
 
     managed_gradient_accumulation = _getter(lambda config: config.managed_gradient_accumulation)
     gradient_clipping = _getter(lambda config: config.gradient_clipping or 0.0)
@@ -321,13 +328,14 @@ class DeepSpeedEngine(Wrapper):
     torch_autocast_dtype = _getter(lambda config: DTYPES.get(config.torch_autocast or ""))
 
     def _scaled_up(self, loss: Tensor) -> Tensor:
+        loss = loss if self._summed_ranks == 1 else loss * self._summed_ranks
         return ScaledBackward.mark(self._require_optimizer().scale(loss))
 
     def _missing_scale(self) -> float:
         """Return the factor that a plain `loss.backward()` lacks, which DeepSpeed applies too."""
         if ScaledBackward.is_running or self.optimizer is None:
             return 1.0
-        return self.optimizer.loss_scale / self._batches.micro_steps
+        return self.optimizer.loss_scale * self._summed_ranks / self._batches.micro_steps
 
     def _require_optimizer(self) -> zerograph.Optimizer:
         self._require_alive()

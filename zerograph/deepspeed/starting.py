@@ -1,6 +1,7 @@
 """`initialize`, and the command-line arguments that it reads."""
 
 import argparse
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from zerograph.config import batch_sizes
 from zerograph.config.reader import ConfigLike, read, warn_of_ignored
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.engine import DeepSpeedEngine, DeepSpeedOptimizer, loader_problems
+from zerograph.deepspeed.ulysses import SlicedInputs, UlyssesSPAttentionHF
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.init.compile import compile_with
 from zerograph.optim import from_config
@@ -56,23 +58,35 @@ def initialize(
     if model is None:
         raise ConfigError("initialize needs a model. Pass model=...")
     if mesh_param is not None and any(size > 1 for size in mesh_param[1:]):
-        raise UnsupportedError("'mesh_param' asks for sequence parallelism. Leave it out.")
-    model, group = unwrapped(model), comm.data_parallel_group(mpu, process_group)
+        raise UnsupportedError(
+            "'mesh_param' asks for sequence parallelism. Set 'sequence_parallel_size' in its place."
+        )
+    model, slices, split = unwrapped(model), None, dict[str, Any]()
+    if isinstance(mpu, UlyssesSPAttentionHF):
+        slices, split = SlicedInputs(model, mpu), {"sequence_parallel_size": mpu.group.size()}
+        mpu = None
+    group = comm.data_parallel_group(mpu, process_group)
     ranks = comm.get_world_size(group)
     parameters = None if model_parameters is None else _listed(model_parameters)
 
     def review(fields: Mapping[str, Any]) -> list[str]:
         given = {"optimizer": optimizer, "scheduler": lr_scheduler}
         to_build = {name: value for name, value in fields.items() if given.get(name) is None}
-        problems = batch_sizes.problems_with(fields, ranks) + from_config.problems_in(to_build)
+        problems = [
+            f"'{name}' is {fields[name]}, and Accelerate's 'sp_size' is {size}. Keep one."
+            for name, size in split.items()
+            if fields.get(name, 1) not in (1, size)
+        ]
+        fields = {**fields, **split}
+        problems += batch_sizes.problems_with(fields, ranks) + from_config.problems_in(to_build)
         if training_data is not None:
-            batches = batch_sizes.solve(fields, ranks)
-            problems += loader_problems(training_data, batches, ranks)
+            loaders = ranks if slices else batch_sizes.data_parallel_size(fields, ranks)
+            problems += loader_problems(training_data, batch_sizes.solve(fields, ranks), loaders)
         return problems
 
     reading = read(_choose_config(args, config, config_params), review)
     warn_of_ignored(reading, stacklevel=2)
-    settings = reading.config
+    settings = dataclasses.replace(reading.config, **split) if split else reading.config
     scheduler_block = settings.scheduler if lr_scheduler is None else None
     trains = optimizer is not None or settings.optimizer is not None
     if trains:
@@ -87,7 +101,10 @@ def initialize(
         zerograph.compile(model, settings, process_group=group)
     elif _needs_other_layout(module_state.zero_state.config, settings, trains):
         compile_with(model, settings)
-    engine = DeepSpeedEngine(model, reading.content, collate_fn)
+    SlicedInputs.remove_from(model)
+    if slices is not None:
+        slices.add_to(model)
+    engine = DeepSpeedEngine(model, reading.content, collate_fn, takes_slices=slices is not None)
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
     if trains:
@@ -117,7 +134,8 @@ def _needs_other_layout(old: zerograph.Config, new: zerograph.Config, trains: bo
     if trains:
         return old != new
     # The model can evaluate at any stage, and an earlier engine may go on training it.
-    return (old.precision, old.torch_autocast) != (new.precision, new.torch_autocast)
+    names = "precision", "torch_autocast", "sequence_parallel_size"
+    return any(getattr(old, name) != getattr(new, name) for name in names)
 
 
 def _choose_config(args: Any, *given: ConfigLike) -> ConfigLike:

@@ -14,6 +14,7 @@ from zerograph.errors import ConfigError
 _FIXED_AT_COMPILE = (
     *("precision", "torch_autocast", "grad_accum_dtype", "communication_data_type"),
     *("quantized_weights", "quantized_gradients", "zenflow", *sorted(SCALING_FIELDS)),
+    "sequence_parallel_size",
 )
 
 
@@ -30,7 +31,7 @@ def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
                 block[key] = value
     reading = read(config, lambda fields: _disagreements(fields, args))
     if steps is None:
-        warn_of_ignored(reading, stacklevel=3)
+        warn_of_ignored(reading, stacklevel=4)
     return reading.config
 
 

@@ -15,17 +15,20 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import zerograph
+from zerograph import _torch
 from zerograph.capture.lookup import zero_state_of
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
-from zerograph.config.reader import ConfigLike
+from zerograph.config.reader import ConfigLike, read
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
 from zerograph.hf.by_layer import from_all_ranks, script_callbacks
+from zerograph.hf.sequence_groups import count_groups, counting_groups, dispatch_to_groups
 from zerograph.init.compile import compile_around
 from zerograph.optim import from_config
 from zerograph.optim.grad_norm import clip_gradients
+from zerograph.tokens.sequence_group import SplitTensor
 
 # The folder for the shards in each of the Trainer's checkpoints.
 _SHARDS = "zerograph"
@@ -40,23 +43,35 @@ class TrainerMixin:
     """
 
     def __init__(self: Any, *args: Any, zerograph_config: ConfigLike = None, **kwargs: Any) -> None:
-        if getattr(kwargs.get("model", next(iter(args), None)), "_mesh_manager", None) is not None:
+        model = kwargs.get("model", next(iter(args), None))
+        if getattr(model, "_mesh_manager", None) is not None:
             raise UnsupportedError(
                 "The Trainer does not take a model with a DistributedConfig. Load it without one, "
                 "or write the loop."
             )
         _require_overridden_methods()
         self.zerograph_config = zerograph_config
+        # TRL may load data before its constructor ends.
+        self._group_size = _group_size(model, zerograph_config)
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ConfigError(
                 "The training arguments ask for DeepSpeed or FSDP. Leave out 'deepspeed' and "
                 "'fsdp', and pass the config as zerograph_config."
             )
+        if self.get_sp_size() > 1:
+            raise ConfigError(
+                "Accelerate's 'sp_size' is for the stock Trainer under zerograph run. Leave it "
+                "out, and set 'sequence_parallel_size' in zerograph_config."
+            )
         compile_around(self.model)
+        if self._group_size == 1 and (size := _group_size(self.model, None)) > 1:
+            # `model_init` has compiled the model.
+            self._group_size = size
+            count_groups(self, size)
         compiled = _config_of(self.model)
         self.zerograph_config = compiled if zerograph_config is None else zerograph_config
-        self._zerograph = resolve(self.zerograph_config, self.args)
+        self._zerograph = self._resolve()
         if self.args.fp16:
             self._zerograph = dataclasses.replace(self._zerograph, precision="fp16")
         if self.args.fp16 and compiled is not None and compiled.precision != "fp16":
@@ -75,6 +90,8 @@ class TrainerMixin:
     def create_accelerator_and_postprocess(self: Any) -> None:
         """TRL prepares its reference and reward models for evaluation, which now shards them."""
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        if self._group_size > 1:
+            count_groups(self, self._group_size)
         prepare = self.accelerator.prepare_model
 
         def prepare_model(
@@ -87,9 +104,13 @@ class TrainerMixin:
 
         self.accelerator.prepare_model = prepare_model
 
+    def _resolve(self: Any, steps: int | None = None) -> zerograph.Config:
+        with counting_groups(self.args, self._group_size):
+            return resolve(self.zerograph_config, self.args, steps)
+
     def _config_for_frozen_models(self: Any) -> zerograph.Config:
         with warnings.catch_warnings(action="ignore"):
-            config = _config_of(self.model) or resolve(self.zerograph_config, self.args)
+            config: zerograph.Config = _config_of(self.model) or self._resolve()
         precision = "fp16" if self.args.fp16 else config.precision
         return dataclasses.replace(
             config,
@@ -128,6 +149,30 @@ class TrainerMixin:
         count = self.accelerator.gradient_accumulation_steps
         return by_layer.training_step(self, step, lambda loss: self.optimizer.scale(loss / count))
 
+    # Sequence parallelism, where the Trainer counts ranks without asking the accelerator
+
+    def _get_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with counting_groups(self.args, self._group_size):
+            return super()._get_dataloader(*args, **kwargs)  # type: ignore[misc]
+
+    def get_resumed_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = super().get_resumed_dataloader(*args, **kwargs)  # type: ignore[misc]
+        return dispatch_to_groups(loader, self._group_size)
+
+    def get_total_train_batch_size(self: Any, args: Any) -> Any:
+        return super().get_total_train_batch_size(args) // self._group_size  # type: ignore[misc]
+
+    def store_flos(self: Any) -> None:
+        self.current_flos /= self._group_size
+        super().store_flos()  # type: ignore[misc]
+
+    def prediction_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Gather split logits now. The Trainer would use them first in some groups only."""
+        found = super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+        if self._group_size == 1:
+            return found
+        return _torch.tree_map_only(SplitTensor, SplitTensor.gathered, found)
+
     # The optimizer
 
     def set_initial_training_values(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +202,7 @@ class TrainerMixin:
         return optimizer
 
     def create_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
-        block = resolve(self.zerograph_config, self.args, num_training_steps).scheduler
+        block = self._resolve(num_training_steps).scheduler
         block = block or self._zerograph.scheduler
         if self.lr_scheduler is None and block is not None:
             self.lr_scheduler = from_config.build_scheduler(block, optimizer or self.optimizer)
@@ -252,6 +297,12 @@ def _config_of(model: Any) -> Any:
     return module_state and module_state.zero_state.config
 
 
+def _group_size(model: Any, config: ConfigLike) -> int:
+    """Return how many ranks split each sequence. A compiled model keeps its own setting."""
+    compiled = map(_config_of, model.modules() if isinstance(model, torch.nn.Module) else ())
+    return int((next(filter(None, compiled), None) or read(config).config).sequence_parallel_size)
+
+
 def _shards_in(checkpoint: str) -> Path | None:
     """Find the sharded state in a Trainer's checkpoint: ours, DeepSpeed's or FSDP2's."""
     if (ours := Path(checkpoint, _SHARDS)).exists():
@@ -275,7 +326,9 @@ def _load_hub_kernels(model: Any) -> None:
 def _require_overridden_methods() -> None:
     """An override of a method that was renamed never runs, and then both sides would clip."""
     methods = {name for name, member in vars(TrainerMixin).items() if inspect.isfunction(member)}
-    own = {"_compiled_model", "_config_for_frozen_models", "_save_shards"}
+    own = {"_compiled_model", "_config_for_frozen_models", "_resolve", "_save_shards"}
+    # Where this one is missing, a resumed stream's batches differ in a group, which raises.
+    own.add("get_resumed_dataloader")
     if missing := sorted(name for name in methods - own if not hasattr(transformers.Trainer, name)):
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no "
