@@ -53,6 +53,7 @@ def _add_job_arguments(add: Callable[..., object]) -> None:
     add("--load-in-4bit", action="store_true", help="freeze them as bitsandbytes' NF4 does")
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert")):
         add(flag, type=_positive, default=1, metavar="N", help=f"of transformers' {kind} plan")
+    add("--sp", type=_positive, metavar="N", help="the ranks that split each sequence")
     add("--gpu", type=str.lower, choices=GPUS, help="sets the memory and the rates")
     add("--device", choices=("cpu", "cuda"), help="gloo or NCCL (default: as on this machine)")
     add("--device-memory", metavar="SIZE", help="what the peak must fit, such as 80GiB")

@@ -247,6 +247,14 @@ def test_a_limit_is_spent_in_place_of_the_models_checkpoints_and_cache(dump):
 
 
 @pytest.mark.exhaustive
+def test_attention_counts_among_the_recomputed_flops(dump):
+    nodes = dump("llama", "--seq", 512, "--gradient-checkpointing")["nodes"]
+    attention, products = 4 * 2 * 512 * 512 * 64, 2 * 1024 * 64 * (4 * 64 + 2 * 176)
+    recomputed = sum(node.get("recomputed_flops", 0) for node in nodes)
+    assert recomputed == pytest.approx(2 * (attention + products), rel=0.06)
+
+
+@pytest.mark.exhaustive
 def test_a_larger_limit_is_never_slower_and_the_minimum_is_enough(dump):
     def step(mib):
         return dump("wide", "--batch", 256, "--memory-limit", f"{mib}MiB")

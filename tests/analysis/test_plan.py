@@ -12,9 +12,10 @@ from tests.hf.test_transformers import tokens
 from tests.models import Stack
 from tests.ranks import on_ranks
 from zerograph.analysis import trace
-from zerograph.analysis.settings_search import fewest_that_fit
+from zerograph.analysis.settings_search import fewest_that_fit, longest_that_fits
 from zerograph.cli import main
 from zerograph.commands import model_sources
+from zerograph.commands import plan as plan_command
 from zerograph.config.reader import read_config
 
 MIB = 2**20
@@ -46,7 +47,7 @@ def run(tmp_path, capsys):
 def test_the_best_plan_is_written_and_the_schedule_of_that_file_agrees(run, tmp_path):
     machine = "--gpu h100 --device-memory 60MiB --world-size 16 --seq 1024"
     machine += " --inter-node-bandwidth 1Gbit/s --host-memory 1"
-    result = run("plan", f"{machine} --tokens-per-step 128K --out {tmp_path}/ds.json")
+    result = run("plan", f"{machine} --sp 1 --tokens-per-step 128K --out {tmp_path}/ds.json")
     speeds = [plan["tokens_per_second"] for plan in result["plans"]]
     assert len(speeds) > 2 and speeds == sorted(speeds, reverse=True)
     assert all(plan["peak_bytes"] < 0.9 * 60 * MIB for plan in result["plans"])
@@ -88,6 +89,83 @@ def test_where_nothing_fits_it_names_the_fewest_gpus(run, tmp_path):
 )
 def test_the_fewest_gpus_are_found_where_more_would_not_fit(fitting, unfit, node_size, expected):
     assert fewest_that_fit(fitting.__contains__, unfit, node_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("most", "least", "expected"),
+    [(3_712_345, 2, 3_710_000), (2048, 2, 2048), (777, 2, 777), (15, 16, None), (2**99, 2, 4.25e9)],
+)
+def test_the_longest_length_has_three_digits_and_takes_few_tries(most, least, expected):
+    tried = []
+    assert longest_that_fits(lambda n: tried.append(n) or n <= most, least, 2048) == expected
+    assert len(tried) <= 16
+
+
+@pytest.mark.exhaustive
+def test_the_longest_sequence_fits_and_a_longer_one_does_not(run, tmp_path, monkeypatch):
+    traced, capture = [], trace.capture
+    monkeypatch.setattr(trace, "capture", lambda *each: traced.append(0) or capture(*each))
+    machine = "--device cpu --device-memory 128MiB --world-size 4"
+    longest = run("plan", machine)["longest"]
+    length = longest["sequence"]
+    # Four ranks do not divide the two heads.
+    assert longest["sequence_parallel_size"] == 2 and longest["tokens_per_step"] == 2 * length
+    assert longest["blocks_save"]["tiles"] and len(traced) <= 3
+    (tmp_path / "ds.json").write_text(json.dumps(longest["config"]))
+    flags = f"{machine} --config {tmp_path}/ds.json --seq"
+    assert run("schedule", f"{flags} {length}")["memory"]["peak_bytes"] == longest["peak_bytes"]
+    with pytest.raises(SystemExit, match="the minimum for these inputs"):
+        run("schedule", f"{flags} {int(1.02 * length)}")
+    # The search finds the group by itself, and counts a group's sequence once.
+    result = run("plan", f"{machine} --seq {length * 3 // 4} --tokens-per-step {3 * length}")
+    assert {(p["sequence_parallel_size"], p["micro_steps"]) for p in result["plans"]} == {(2, 2)}
+    assert result["longest"] is None
+    text = "\n".join(plan_command._render({**result, "longest": longest}))
+    assert f"fits has {length:,} tokens" in text and "stage 3, sequences split over 2" in text
+
+
+def test_the_all_to_alls_of_a_split_sequence_take_their_bytes_and_their_time(run, tmp_path):
+    (tmp_path / "ds.json").write_text('{"train_batch_size": 6, "zerograph": {"backend": "eager"}}')
+    flags = f"--world-size 4 --sp 2 --seq 63 --config {tmp_path}/ds.json --device cpu"
+    step = run("schedule", f"{flags} --ranks-per-node 1 --inter-node-bandwidth 1MB/s")
+    assert (step["symbols"]["B"]["value"], step["symbols"]["S"]["value"]) == (3, 63)
+    # Half of the queries, keys, values and results of 3 x 32 tokens leave the rank.
+    sent = 4 * 3 * 32 * 256 * 4 // 2
+    nodes = [node for node in step["nodes"] if node["op"] == "compute" and "sent_bytes" in node]
+    assert [node["sent_bytes"] for node in nodes] == [sent] * 4
+    for node in nodes:
+        assert node["end_seconds"] - node["start_seconds"] == pytest.approx(sent / 1e6, rel=0.01)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", ["", "--gradient-checkpointing"])
+def test_a_window_that_is_longer_than_a_slice_gets_the_whole_mask(run, tmp_path, flags):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    sizes |= {"num_key_value_heads": 1, "num_hidden_layers": 8}
+    hf.MistralConfig(sliding_window=3000, **sizes).save_pretrained(tmp_path / "window")
+    step = run(
+        "schedule",
+        f"{flags} --world-size 2 --sp 2 --seq 4096 --gpu h100",
+        model=tmp_path / "window",
+    )
+    assert step["memory"]["peak_bytes"] > 4096**2
+    # Each block exchanges in its forward and its backward, and again if it is recomputed.
+    sent = sum(node.get("sent_bytes", 0) for node in step["nodes"] if node["op"] == "compute")
+    assert sent == 8 * (3 if flags else 2) * 4 * 2048 * 8 * 4 // 2
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (None, "--sp 3", "is 3, which does not divide the 4 ranks"),
+        (None, "--sp 4", "does not divide the 2 attention heads"),
+        (None, "--sp 2 --seq 3", "no sequence of 4 tokens or more"),
+        ("tests.factories:wide", "--sp 2", "by scaled_dot_product_attention alone"),
+    ],
+)
+def test_a_split_that_cannot_be_predicted_is_named(run, model, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        run("schedule", f"--world-size 4 {flags}", model=model)
 
 
 @pytest.mark.exhaustive

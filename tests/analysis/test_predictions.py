@@ -14,6 +14,7 @@ from tests import factories
 from tests.memory.steps import Limited, Wide, levels
 from tests.models import Awkward, BreakBetween, Checkpointed, Stack, Uncaptured, WeightEscapes
 from tests.ranks import on_ranks, slow
+from tests.tokens.batches import llama, own_loss
 from tests.world import capture, micro_loop, postponing, runtime_of
 from zerograph import cli
 from zerograph.analysis.assumptions import read_assumptions
@@ -130,6 +131,43 @@ def test_the_dump_foresees_the_plan_that_training_chooses_under_a_limit(world):
             sorted(step["plan"]["blocks_save"].values()), sorted(levels(live.model)), strict=True
         )
         assert sum(ours != theirs for ours, theirs in pairs) <= 2, (step["plan"], live.report())
+
+
+def long_llama(**settings):
+    sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 4, "head_dim": 16}
+    tokens = torch.ones(1, 2048, dtype=torch.long)
+    model = llama(**sizes | settings, use_cache=False)
+    return model, {"input_ids": tokens, "labels": tokens}
+
+
+def attention_heavy_llama():
+    return long_llama(intermediate_size=64, num_attention_heads=16, num_key_value_heads=16)
+
+
+@pytest.mark.parametrize(
+    ("name", "mib", "group", "level"),
+    [
+        slow("long_llama", 14, 1, "tiles"),
+        ("long_llama", 11, 2, "tiles"),
+        slow("long_llama", None, 2, None),
+        slow("attention_heavy_llama", 18, 2, None),
+    ],
+)
+@on_ranks(2)
+def test_the_dump_foresees_tiles_and_split_sequences(world, name, mib, group, level):
+    source, batch = globals()[name]()
+    settings = {"backend": "eager", "persistence_threshold": 200, "sequence_parallel_size": group}
+    live = Limited(world, source, mib, lambda own: torch.optim.AdamW(own, fused=True), **settings)
+    live.train(lambda model, *_: own_loss(model, batch), steps=2)
+    traffic = counted(live.model, lambda: live.step(lambda model: own_loss(model, batch)))
+    if world.rank == 0:
+        flags = "--bandwidth 1GB/s --flops 50G" + f" --memory-limit {mib}MiB" * bool(mib)
+        step = offline(world, f"{__name__}:{name}", 1, settings, flags)
+        assert step["memory"]["peak_bytes"] == pytest.approx(live.peaks[-1], rel=0.1)
+        if level:
+            assert list(step["plan"]["blocks_save"].values()) == levels(live.model) == [level] * 2
+        sent = step["traffic"]["sent_bytes_per_step"]
+        assert sent == pytest.approx(traffic["sent_bytes_per_step"], rel=1e-3)
 
 
 @pytest.mark.parametrize("captured", [True, False], ids=["graph", "eager"])

@@ -136,6 +136,8 @@ class Explanation:
         if split := [spec for spec in self.layout.specs if spec.full_shape != spec.shape]:
             count, part = sum(s.model_numel for s in split), sum(s.numel for s in split)
             lines.append(f"Tensor or expert parallelism splits {count:,}, in parts of {part:,}")
+        if (size := config.sequence_parallel_size) > 1:
+            lines.append(f"Groups of {size} ranks split each sequence")
         if self.job.group_size > 1:
             lines.append(f"Groups of {self.job.group_size} micro-batches pass each block together")
         if (memory := self.memory_plan) is not None:

@@ -136,6 +136,15 @@ def sent_in(layout: Layout, traits: BackendTraits, stages: Sequence[Stage]) -> S
     return Sent(total(sent for _, sent in stages), total(far), total(crossing))
 
 
+def sent_by_segment(layout: Layout, config: Config, nbytes: Formula) -> Sent:
+    """Describe a segment's own collectives, which leave the node only in a large sequence group."""
+    ranks = config.sequence_parallel_size
+    if ranks <= layout.node_size:
+        return Sent(nbytes)
+    far = nbytes * sympy.Rational(ranks - layout.node_size, ranks - 1)
+    return Sent(nbytes, far, far)
+
+
 def postponed_bytes(config: Config, spec: ParamSpec) -> int:
     """Return the bytes of ZenFlow's unpicked columns in a shard, if the picks spread evenly."""
     if not config.zenflow or len(spec.shape) < 2 or not spec.numel:

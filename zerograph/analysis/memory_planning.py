@@ -68,6 +68,7 @@ class MemoryPlanner:
         # The bytes that a rank may pin on the host for activations.
         self._host_room = host_limit - self.on_host if traces.example.on_gpu else 0
         self._explanations: dict[Hashable, Explanation] = {}
+        self._tiles: dict[Hashable, bool] = {}
         self._window, cap = sum(planner.plan_for(None).shares), self._config.budget_bytes
         # The budget of a plan that overlaps what it may, and keeps no unit.
         self._plain = cap if cap is not None and cap < self._window else None
@@ -87,8 +88,10 @@ class MemoryPlanner:
 
     def leanest(self, given: Assumptions, budget: int | None = 0, group_size: int = 1) -> Step:
         """Predict the step in which each block takes its leanest option."""
-        options = {call: b.options[0] for call, b in self._blocks(given, group_size).items()}
-        return self._predict(given, budget, group_size, options)
+        blocks = self._blocks(given, group_size, richest=Level.INPUT)
+        return self._predict(
+            given, budget, group_size, {c: b.options[0] for c, b in blocks.items()}
+        )
 
     def _plan(self, given: Assumptions, group_size: int) -> Step | None:
         room, richest = self._spendable, self._predict(given, self._plain, group_size)
@@ -149,29 +152,40 @@ class MemoryPlanner:
     def _trace(self, given: Assumptions, level: Level, lazy_logits: bool = True) -> Trace:
         return self._traces.get(self._planner, given.sizes, level, lazy_logits)
 
-    def _levels(self, given: Assumptions) -> list[Level]:
-        """List the levels that training would choose from."""
-        point = Point(given.sizes)
-        costs = _costs_of(self._trace(given, Level.INPUT), point, 1).values()
-        is_long = math.prod(given.sizes.values()) >= choose.FEWEST_TILED
-        tiles = is_long and any(
-            choose.needs_tiles(c, len(costs), self._on_device, self._limit) for c in costs
-        )
-        return [level for level in Level if tiles or level is not Level.TILES]
+    def _may_tile(self, given: Assumptions) -> bool:
+        """Whether training would offer tiles, and a block might end up with them."""
+        if (key := (*given.sizes.values(), given.micro_steps)) not in self._tiles:
+            point, trace = Point(given.sizes), self._trace(given, Level.INPUT)
+            costs, rates = _costs_of(trace, point, 1), _rates(given)
+            offers = point(trace.tokens) >= choose.FEWEST_TILED and any(
+                choose.needs_tiles(own, len(costs), self._on_device, self._limit)
+                for own in costs.values()
+            )
+            # `choose` would buy all tiles back where the next level fits, so they need no trace.
+            plain = {c: choose.options_of({Level.INPUT: costs[c]}, rates, False)[0] for c in costs}
+            self._tiles[key] = (
+                offers and self._predict(given, self._plain, 1, plain).peak > self._spendable
+            )
+        return self._tiles[key]
 
-    def _blocks(self, given: Assumptions, group_size: int) -> dict[Call, choose.Block]:
+    def _blocks(
+        self, given: Assumptions, group_size: int, richest: Level = Level.EVERYTHING
+    ) -> dict[Call, choose.Block]:
         """Describe each block's forward that has a backward."""
-        point, traces = Point(given.sizes), {n: self._trace(given, n) for n in self._levels(given)}
+        leanest = Level.TILES if self._may_tile(given) else Level.INPUT
+        traces = {n: self._trace(given, n) for n in Level if richest <= n <= leanest}
+        point, room = Point(given.sizes), SLAB_FILL * self._host_room
         costs = {level: _costs_of(trace, point, group_size) for level, trace in traces.items()}
         on_host = {level: sum(c.saved for c in own.values()) for level, own in costs.items()}
-        fit_host = {level for level, n in on_host.items() if 0 < n <= SLAB_FILL * self._host_room}
+        fit_host = {level for level, n in on_host.items() if n <= room or level is leanest}
         intervals = {call: number for number, call in enumerate(traces[Level.INPUT].calls)}
         calls = [call for call in costs[Level.INPUT] if all(call in c for c in costs.values())]
         blocks, offloads_all = {}, self._config.offload_activations
         for call in calls:
-            # The last block's saved tensors are needed again at once.
-            may_offload = Level.INPUT in fit_host and call != calls[-1]
             own = {level: costs[level][call] for level in costs}
+            # The first blocks fill the host. The last one's saved tensors are needed again at once.
+            may_offload = 0 < own[leanest].saved <= room and call != calls[-1]
+            room -= own[leanest].saved * may_offload
             options = choose.options_of(own, _rates(given), may_offload, offloads_all)
             options = [o for o in options if offloads_all or not o.offloads or o.level in fit_host]
             backward = call._replace(direction="backward")

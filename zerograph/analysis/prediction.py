@@ -102,14 +102,15 @@ def _terms(event: Event, point: Point, given: Assumptions) -> tuple[_Terms, _Ter
         return [], [(event.moved, formulas.HOST_BANDWIDTH), (event.disk, formulas.DISK_BANDWIDTH)]
     sent, _, crossing = event.traffic
     near, far = [(sent, BANDWIDTH)], [(crossing, formulas.INTER_NODE_BANDWIDTH)]
+    far_seconds = point(crossing) / (given.inter_node_bandwidth or math.inf)
+    slower = far if far_seconds > point(sent) / given.bandwidth else near
     if event.op not in _TRANSFERS:
         # A segment waits for the model's own collectives.
-        return [(event.flops, formulas.FLOP_RATE), *near], []
+        return [(event.flops, formulas.FLOP_RATE), *slower], []
     latency: _Terms = [(1, 1 / LATENCY)] if given.latency and point(sent) else []
     if given.transfers_use_cores:
         return near + latency, far if given.inter_node_bandwidth else []
-    far_seconds = point(crossing) / (given.inter_node_bandwidth or math.inf)
-    return [], (far if far_seconds > point(sent) / given.bandwidth else near) + latency
+    return [], slower + latency
 
 
 def predict(job: Job, given: Assumptions) -> dict[str, Any]:

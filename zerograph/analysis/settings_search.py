@@ -1,6 +1,7 @@
-"""Searches the stage, the sharding, offload and the micro-batch for the fastest step that fits."""
+"""Searches the settings for the fastest step that fits, and for the longest sequence."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -8,16 +9,21 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from zerograph.analysis.assumptions import Assumptions
-from zerograph.analysis.formulas import BATCH
+from zerograph.analysis.formulas import BATCH, SEQUENCE
 from zerograph.analysis.memory_planning import MemoryPlanner, Step
-from zerograph.analysis.trace import Traces
+from zerograph.analysis.trace import Trace, Traces
+from zerograph.errors import UnsupportedError
 from zerograph.optim.from_config import offload_problem
 from zerograph.planning.planner import Planner
+from zerograph.schedule.plan import Level
 
 _LARGEST_MICRO_BATCH = 128
 _MOST_RANKS = 1 << 14
-# A larger micro-batch must be this much faster for the search to go on.
+_MOST_TOKENS = 1 << 30
+# A larger micro-batch or sequence group must be this much faster for the search to go on.
 _LEAST_GAIN = 0.02
+# A first, a middle and a last micro-step are all the kinds that accumulation has.
+_ACCUMULATING = 3
 
 
 class Settings(NamedTuple):
@@ -29,6 +35,7 @@ class Settings(NamedTuple):
     offload_optimizer: bool = False
     offload_param: bool = False
     bf16_reductions: bool = False
+    sequence_parallel_size: int = 1
 
 
 class Candidate(NamedTuple):
@@ -44,7 +51,19 @@ class Candidate(NamedTuple):
     @property
     def speed(self) -> float:
         """The samples that a rank trains on in a second."""
-        return self.micro_batch * self.micro_steps / max(self.seconds, 1e-12)
+        return self.samples / max(self.seconds, 1e-12)
+
+    @property
+    def samples(self) -> float:
+        """A rank's share of a step's samples."""
+        return self.micro_batch * self.micro_steps / self.settings.sequence_parallel_size
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether one sample already has to be recomputed or offloaded."""
+        plan = self.step.plan
+        is_lean = plan.offloads or any(n is not Level.EVERYTHING for n in plan.levels.values())
+        return self.micro_batch == 1 and (is_lean or self.settings.offload_optimizer)
 
 
 @dataclass(frozen=True)
@@ -56,23 +75,91 @@ class Search:
     given: Assumptions
     limit: int  # the bytes that a rank may take on its device
     host_limit: int  # the bytes that it may offload
+    tokens_per_step: int | None = None  # of all ranks together
+    group: int | None = None  # the ranks that split a sequence, unless that is searched
 
-    def candidates(self, ranks: int, node_size: int, samples: int | None) -> list[Candidate]:
-        """List the settings that fit, the fastest first. A step has `samples` a rank, if given."""
-        found = (self._best(s, ranks, samples) for s in self._settings(ranks, node_size))
-        return sorted(filter(None, found), key=lambda each: -each.speed)
+    def candidates(self, ranks: int, node_size: int) -> list[Candidate]:
+        """List the settings that fit, the fastest first."""
+        found: list[Candidate] = []
+        for group in self.groups(ranks):
+            if (samples := self.samples(ranks, group)) == 0:
+                continue
+            own, before = replace(self, group=group), found[:1]
+            more = (own._best(s, ranks, samples) for s in own._settings(ranks, node_size))
+            found = sorted([*found, *filter(None, more)], key=lambda each: -each.speed)
+            # A larger group only frees memory, and costs all-to-alls.
+            has_stalled = before and found[0].speed < (1 + _LEAST_GAIN) * before[0].speed
+            if has_stalled or (found and not found[0].is_cramped):
+                break
+        return found
+
+    def groups(self, ranks: int) -> Iterator[int]:
+        """Yield the growing numbers of ranks that can split a sequence."""
+        yield self.group or 1
+        if self.group is None and ranks > 1 and (length := self.given.sizes.get(SEQUENCE)):
+            common = math.gcd(ranks, self._trace(ranks).heads or 1)
+            yield from (n for n in range(2, min(common, length // 2) + 1) if not common % n)
+
+    def samples(self, ranks: int, group: int) -> int | None:
+        """Return the samples that each group has in a step, if the step's tokens are given."""
+        tokens = ranks // group * self.given.sizes.get(SEQUENCE, 1)
+        return self.tokens_per_step and round(self.tokens_per_step / tokens)
 
     def fewest_ranks(self, ranks: int, node_size: int, ep_size: int) -> int | None:
         """Find the fewest ranks on which any settings fit, given that none do on these."""
+        multiple = math.lcm(ep_size, self.group or 1)
 
         def fits(count: int) -> bool:
-            if count % ep_size:
+            if count % multiple:
                 return False
-            by_memory = reversed([Settings(), *self._offloading(), *self._rounding(count)])
-            leanest = next((s for s in by_memory if self._memory_planner(s, count)), None)
-            return leanest is not None and self._fits(leanest, count)
+            own = replace(self, group=max(self.groups(count)))
+            by_memory = reversed([Settings(), *own._offloading(), *own._rounding(count)])
+            leanest = next((s for s in by_memory if own._memory_planner(s, count)), None)
+            return leanest is not None and own._fits(leanest, count)
 
-        return fewest_that_fit(fits, ranks, math.lcm(node_size, ep_size))
+        return fewest_that_fit(fits, ranks, math.lcm(node_size, multiple))
+
+    def longest(self, ranks: int) -> tuple[int, Candidate] | None:
+        """Find the longest sequence that fits, with the best plan for it.
+
+        The largest group leaves each rank the fewest tokens. Offloaded model states free the
+        device, but take the host's room for activations, so each choice of those is tried.
+        """
+        own = replace(self, group=(group := max(self.groups(ranks))))
+        if SEQUENCE not in self.given.sizes or SEQUENCE in own._trace(ranks).fixed:
+            return None
+
+        def fits(memory: MemoryPlanner, length: int) -> bool:
+            try:
+                return memory.leanest(own._at(length)._single(ranks)).peak <= self.limit
+            except UnsupportedError:
+                # The model itself takes no such length.
+                return False
+
+        length, best = 0, None
+        # Of settings that reach the same length, the later ones are faster.
+        for settings in reversed([Settings(), *self._offloading()]):
+            if (memory := own._memory_planner(settings, ranks)) is not None:
+                least = max(length, 2 * group)
+                start = length or max(least, self.given.sizes[SEQUENCE])
+                if found := longest_that_fits(functools.partial(fits, memory), least, start):
+                    length, best = found, settings
+        if best is None:
+            return None
+        samples = own._at(length).samples(ranks, group)
+        candidate = own._at(length)._best(best, ranks, None if samples is None else samples or 1)
+        return candidate and (length, candidate)
+
+    def _at(self, length: int) -> "Search":
+        sizes = {**self.given.sizes, SEQUENCE: length}
+        return replace(self, given=replace(self.given, sizes=sizes))
+
+    def _trace(self, ranks: int) -> Trace:
+        planner = self._planner(Settings(), ranks)
+        return self.traces.get(planner, self._sized(1, 1).sizes, Level.EVERYTHING, False)
+
+    def _planner(self, settings: Settings, ranks: int) -> Planner:
+        return self.planner_for(settings._replace(sequence_parallel_size=self.group or 1), ranks)
 
     def _settings(self, ranks: int, node_size: int) -> Iterator[Settings]:
         yield from map(Settings, (3, 2, 1) if ranks > 1 else (3,))
@@ -92,7 +179,7 @@ class Search:
 
     def _rounding(self, ranks: int) -> list[Settings]:
         """List the last resorts, which spare a unit's gradients their fp32 copy and round more."""
-        planner = self.planner_for(Settings(), ranks)
+        planner = self._planner(Settings(), ranks)
         is_open = planner.config.precision == "bf16" and not planner.config.communication_data_type
         leanest = [Settings(), *self._offloading()] if is_open and planner.traits.sums else []
         return [settings._replace(bf16_reductions=True) for settings in leanest]
@@ -104,6 +191,7 @@ class Search:
     def _best(self, settings: Settings, ranks: int, samples: int | None) -> Candidate | None:
         if (memory := self._memory_planner(settings, ranks)) is None:
             return None
+        settings = settings._replace(sequence_parallel_size=self.group or 1)
         # The host's update reads and writes all that it holds.
         update, best = 2 * memory.on_host / self.given.host_bandwidth, None
         for batch in _micro_batches(samples) if BATCH in self.given.sizes else [1]:
@@ -121,7 +209,11 @@ class Search:
 
     def _fits(self, settings: Settings, ranks: int) -> bool:
         memory = self._memory_planner(settings, ranks)
-        return memory is not None and memory.fits(self._sized(1, self.given.micro_steps))
+        return memory is not None and memory.fits(self._single(ranks))
+
+    def _single(self, ranks: int) -> Assumptions:
+        """Describe a step of micro-batches that have one sample each."""
+        return self._sized(1, min(self.samples(ranks, self.group or 1) or 1, _ACCUMULATING))
 
     def _sized(self, batch: int, micro_steps: int) -> Assumptions:
         sizes = {s: batch if s is BATCH else size for s, size in self.given.sizes.items()}
@@ -129,7 +221,7 @@ class Search:
 
     def _memory_planner(self, settings: Settings, ranks: int) -> MemoryPlanner | None:
         """Return the planner for these settings, if the model states alone fit with them."""
-        planner = self.planner_for(settings, ranks)
+        planner = self._planner(settings, ranks)
         if planner.config.offload_optimizer and offload_problem(planner.config.optimizer):
             return None
         memory = MemoryPlanner(planner, self.traces, self.limit, self.host_limit)
@@ -150,6 +242,23 @@ def fewest_that_fit(fits: Callable[[int], bool], unfit: int, node_size: int) -> 
     too_few = max((n for n in (*powers, unfit) if n < enough), default=0)
     between = [n for n in counts if too_few < n <= enough]
     return between[bisect.bisect_left(between, True, hi=len(between) - 1, key=fits)]
+
+
+def longest_that_fits(fits: Callable[[int], bool], least: int, start: int) -> int | None:
+    """Find the longest length from `least` on that fits, rounded down to three digits."""
+
+    def rounded(length: float) -> int:
+        return int(length - length % 10 ** max(0, len(str(int(length))) - 3))
+
+    low, high = (start, 0) if fits(start) else (least, start)
+    if high and (least == start or not fits(least)):
+        return None
+    while not high and low < _MOST_TOKENS:
+        longer = rounded(8 * low)
+        low, high = (longer, 0) if fits(longer) else (low, longer)
+    while low < (middle := rounded((low + high) / 2)):
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
 
 
 def _micro_batches(samples: int | None) -> Iterator[int]:

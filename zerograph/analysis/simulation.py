@@ -177,7 +177,8 @@ class Simulation(Executor):
             before = sums = 0
         peak = max(cost.peaks, key=self.point, default=0) + before * cost.growth
         again = None if cost.recomputed is None else repeats * cost.recomputed
-        flops, sent = repeats * cost.flops, formulas.Sent(repeats * cost.sent)
+        flops = repeats * cost.flops
+        sent = formulas.sent_by_segment(self.layout, self.job.config, repeats * cost.sent)
         with tracker.holding("activations", peak), tracker.holding("unreduced", sums):
             self.note(node.op, params=node.weights, flops=flops, recomputed=again, traffic=sent)
         tracker.add("activations", cost.growth, times=repeats)

@@ -7,6 +7,7 @@ capture, and there are no values to run it on.
 import contextlib
 import functools
 import itertools
+import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,16 +24,18 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
 from zerograph.analysis.folding import Fold, NotRegular, find_folds, params_of
+from zerograph.analysis.formulas import SEQUENCE
+from zerograph.analysis.sequence_slices import SequenceSlices
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.input_casts import casts_for
 from zerograph.capture.loss_chunking import LossChunking
 from zerograph.capture.regions import Role, choose_roles, find_stacks
-from zerograph.errors import UnsupportedError, ZerographError
+from zerograph.errors import ConfigError, UnsupportedError, ZerographError
 from zerograph.passes import ir, recompute
 from zerograph.passes.markers import READ, bind, handle_positions
 from zerograph.passes.partition import partition
 from zerograph.planning.planner import Planner, SegmentedGraph
-from zerograph.schedule.nodes import Compute, Direction
+from zerograph.schedule.nodes import Compute, Direction, Formula
 from zerograph.schedule.plan import Level
 from zerograph.sharding.layout import Layout, ParamSpec
 
@@ -46,6 +49,8 @@ class Example:
     sizes: Mapping[Any, int]  # for each of the cost model's symbols, its value
     make: Callable[[Mapping[Any, Any]], tuple[tuple[Any, ...], dict[str, Any]]]
     on_gpu: bool = False  # the fake tensors are on the host in any case
+    # Prepares the model for a trace of one of so many slices of the sequence.
+    slicing: Callable[[int], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 class Call(NamedTuple):
@@ -65,6 +70,8 @@ class Trace:
     guards: list[Any]  # what the model's code and the compiler have assumed of the sizes
     fixed: Mapping[Any, int]  # the sizes that they needed to equal the example's
     has_logits: bool  # whether the outputs have logits that can be lazy
+    tokens: Formula  # the most that a block gets
+    heads: int  # any group that divides this can split the sequence, and none can if it is 0
     # Partitions the same trace for a level of all blocks, with lazy logits or not.
     variant: Callable[[Level, bool], "Trace"]
 
@@ -85,7 +92,8 @@ class Traces:
 
     def get(self, planner: Planner, sizes: Mapping[Any, int], level: Level, lazy: bool) -> Trace:
         """Return the trace with all blocks at this level, and with lazy logits or not."""
-        units = tuple((unit.params, unit.packed) for unit in planner.layout.units)
+        units: Hashable = tuple((unit.params, unit.packed) for unit in planner.layout.units)
+        units = units, planner.config.sequence_parallel_size
         if (key := (units, *sizes.items(), level, lazy)) not in self._found:
             known = self._known.setdefault(units, [])
             holding = (trace.variant(level, lazy) for trace in known if trace.holds_for(sizes))
@@ -106,7 +114,12 @@ def capture(model: nn.Module, example: Example, planner: Planner, fold: bool = T
     With `fold`, one of a run of equal blocks is traced for all.
     """
     folds = find_folds(model, planner.layout) if fold else []
-    symbolic = bool(example.sizes)
+    symbolic, ranks = bool(example.sizes), planner.config.sequence_parallel_size
+    if ranks > 1 and example.sizes.get(SEQUENCE, 0) < 2 * ranks:
+        raise ConfigError(
+            f"'sequence_parallel_size' is {ranks}, and the inputs have no sequence of {2 * ranks} "
+            "tokens or more to split. Lower it, or raise --seq."
+        )
     while True:
         try:
             return _capture(model, example, planner, folds, symbolic)
@@ -130,7 +143,10 @@ def _capture(
     model: nn.Module, example: Example, planner: Planner, folds: list[Fold], symbolic: bool
 ) -> Trace:
     config, layout, mode = planner.config, planner.layout, _torch.fake_mode()
-    sizes: Mapping[Any, Any] = example.sizes
+    # The inputs are the longest slice of a sequence that is split.
+    ranks = config.sequence_parallel_size
+    formulas = {s: sympy.ceiling(s / ranks) if s is SEQUENCE else s for s in example.sizes}
+    sizes: Mapping[Any, Any] = {s: int(own.subs(example.sizes)) for s, own in formulas.items()}
     if symbolic:
         # A size of 1 is never symbolic.
         sizes = {s: _torch.symbolic_size(mode, str(s), max(2, size)) for s, size in sizes.items()}
@@ -146,17 +162,24 @@ def _capture(
     tensors = [leaf for leaf in _torch.tree_leaves(inputs) if isinstance(leaf, Tensor)]
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
     roles = choose_roles(model, config.capture_mode)
-    planned = set() if config.memory_limit is None else set().union(*find_stacks(roles))
+    stacked = set().union(*find_stacks(roles))
+    planned = set() if config.memory_limit is None else stacked
     are_logits: list[bool] = []
+    tokens: list[Any] = []  # those of each call of a block
+    heads = 0
     running: dict[str, object] = {_CALL: None}  # an identity for the block's call that is traced
 
-    def enter(*_: Any) -> None:
+    def enter(_: nn.Module, *arguments: Any) -> None:
         running[_CALL] = object()
+        given = [leaf for leaf in _torch.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        tokens.extend(math.prod(tensor.shape[:-1]) for tensor in given[:1])
 
     def leave(*_: Any) -> None:
         running[_CALL] = None
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        nonlocal heads
+        slices = SequenceSlices(ranks, sizes.get(SEQUENCE))
         pairs = zip(params, handles, strict=True)
         weights = {p: functools.partial(_read, handle, layout.specs[p]) for p, handle in pairs}
         remaining = iter(tensors)
@@ -179,14 +202,16 @@ def _capture(
             for fold in folds:
                 stack.enter_context(fold.skipping())
             for block in planned:
-                stack.enter_context(block.register_forward_pre_hook(enter))
+                stack.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(block.register_forward_hook(leave))
             if (casts := casts_for(inputs, config.compute_dtype)) is not None:
                 stack.enter_context(casts)
             if example.on_gpu:
                 stack.enter_context(_FusedAttention())
             chunking = stack.enter_context(LossChunking())
-            output = model(*args, **kwargs)
+            with example.slicing(ranks), slices.around(stacked):
+                output = model(*args, **kwargs)
+            heads = slices.heads
             returned = [t for t in Adapter.registered.tensors_in(output) if t.dim()]
             # Only a graph that has both the head and the loss can leave the logits out.
             are_logits[:] = [model not in roles and chunking.can_be_lazy(t) for t in returned]
@@ -221,15 +246,20 @@ def _capture(
         return partitioned(level if planned else Level.EVERYTHING, lazy and any(are_logits))
 
     @functools.cache
-    def partitioned(level: Level, lazy: bool) -> Trace:
+    def halves(level: Level, lazy: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
         own = _torch.lazy_module(joint, ir.copy_of(joint.graph))
         own.graph.output_node().meta.update(joint.graph.output_node().meta)
         _tag_blocks(own.graph, level)
         if lazy:
             _leave_out(own.graph, outputs, are_logits)
         with _torch.still_tracing(mode):
-            forward, backward = partition(config.backend, own, joint_inputs, **options)
-        names = _names_of(sizes, example) if symbolic else {}
+            return partition(config.backend, own, joint_inputs, **options)
+
+    @functools.cache
+    def partitioned(level: Level, lazy: bool) -> Trace:
+        # Tiles rewrite the segments of blocks that save their inputs.
+        forward, backward = halves(min(level, Level.INPUT), lazy)
+        names = _names_of(sizes, formulas, example) if symbolic else {}
         _refuse_sizes_from_data(forward.graph)
         placeholders = forward.graph.find_nodes(op="placeholder")
         param_named = {node.name: param for node, param in zip(placeholders, params, strict=False)}
@@ -255,8 +285,10 @@ def _capture(
             graphs,
             _find_calls(graphs, layout, blocks),
             [guard.xreplace(names) for guard in guards if guard.free_symbols <= names.keys()],
-            {s: size for s, size in example.sizes.items() if s not in names.values()},
+            {s: size for s, size in example.sizes.items() if formulas[s] not in names.values()},
             any(are_logits),
+            sympy.Max(0, *{_torch.size_formula(count, names) for count in tokens}),
+            heads,
             variant,
         )
 
@@ -305,12 +337,14 @@ def _read(handle: Tensor, spec: ParamSpec) -> Tensor:
     return weight if spec.model_parallel is None else spec.model_parallel.for_forward(weight)
 
 
-def _names_of(sizes: Mapping[Any, Any], example: Example) -> dict[Any, Any]:
-    """Map the trace's symbols to the example's."""
+def _names_of(
+    sizes: Mapping[Any, Any], formulas: Mapping[Any, Any], example: Example
+) -> dict[Any, Any]:
+    """Map the trace's symbols to their formulas in the example's."""
     names = {}
     for symbol, size in sizes.items():
         if size.node.expr.is_Symbol:
-            names[size.node.expr] = symbol
+            names[size.node.expr] = formulas[symbol]
         elif example.sizes[symbol] < 2:
             raise ValueError(f"the model fixes {symbol} at its example")
     return names

@@ -20,7 +20,7 @@ from zerograph.commands.model_sources import build_model
 from zerograph.config import Config, batch_sizes
 from zerograph.config.reader import read_config
 from zerograph.errors import ConfigError
-from zerograph.hf.meta_models import as_in_training, laid_out
+from zerograph.hf.meta_models import as_in_training, in_slices, laid_out
 from zerograph.init import preflight
 from zerograph.memory.budget import auto_budget
 from zerograph.memory.device import SHARE_OF_FREE
@@ -31,6 +31,7 @@ from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes
 from zerograph.sharding.backend_traits import choose_traits
 from zerograph.sharding.layout import build_layout
+from zerograph.sharding.mesh import sequence_dims
 
 _LABELS = {BATCH: "micro-batch", SEQUENCE: "sequence"}
 
@@ -38,9 +39,12 @@ _LABELS = {BATCH: "micro-batch", SEQUENCE: "sequence"}
 def explain_offline(arguments: argparse.Namespace) -> Explanation:
     """Trace and plan what the arguments describe."""
     config = read_config(arguments.config)
+    ranks, group = data_parallel_ranks(arguments), arguments.sp or config.sequence_parallel_size
+    config = dataclasses.replace(config, sequence_parallel_size=group)
+    sequence_dims(config, ranks)
     # A file is written for one world size, and may be tried here at others.
-    ranks = data_parallel_ranks(arguments)
-    _, batch, micro_steps = batch_sizes.solve(vars(config), ranks)
+    batches = {name: getattr(config, name) for name in batch_sizes.NAMES}
+    _, batch, micro_steps = batch_sizes.solve(batches, ranks // group)
     offloads = config.offload_optimizer or config.offload_param
     if offloads and (problem := offload_problem(config.optimizer)):
         raise ConfigError(problem)
@@ -93,11 +97,12 @@ def traces_of(
         model, example = build_model(arguments.model, batch, arguments.seq, checkpointing, *lora)
         with as_in_training(model, config), laid_out(model, config, *mesh, any(lora)):
             preflight.check_model(model, config)
-            yield Traces(model, dataclasses.replace(example, on_gpu=arguments.device == "cuda"))
+            on_gpu, slicing = arguments.device == "cuda", functools.partial(in_slices, model)
+            yield Traces(model, dataclasses.replace(example, on_gpu=on_gpu, slicing=slicing))
 
 
 def data_parallel_ranks(arguments: argparse.Namespace) -> int:
-    """Return how many ranks get batches of their own, or raise if the sizes do not fit."""
+    """Return how many ranks share the shards, or raise if the sizes do not fit."""
     ranks, tp, ep = arguments.world_size, arguments.tp, arguments.ep
     if ranks % tp or ranks % ep or (ep > 1 and ep % tp):
         raise ConfigError(

@@ -4,9 +4,8 @@ import argparse
 import dataclasses
 import functools
 import json
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from zerograph.analysis.formulas import SEQUENCE
@@ -18,10 +17,9 @@ from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes, format_seconds, parse_bytes
+from zerograph.sharding.mesh import sequence_dims
 
 _SHOWN = 5
-# A first, a middle and a last micro-step are all the kinds that accumulation has.
-_ACCUMULATING = 3
 # The keys that the search decides, wherever the given config has them.
 _SEARCHED = (
     *batch_sizes.NAMES,
@@ -63,7 +61,7 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
         config = read_config(_with_settings(reading.content, settings, fixed))
         return offline_schedule.build_planner(traces.model, config, device, ranks)
 
-    def describe(found: Candidate) -> dict[str, Any]:
+    def describe(found: Candidate, length: int) -> dict[str, Any]:
         plan, sizes = found.step.plan, (found.micro_batch, found.micro_steps)
         content = _with_settings(reading.content, found.settings, fixed)
         return {
@@ -78,25 +76,33 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
             "peak_bytes": plan.peak,
             "host_bytes": found.host_bytes,
             "step_seconds": found.seconds,
-            "tokens_per_step": tokens * math.prod(sizes),
-            "tokens_per_second": tokens * found.speed,
+            "tokens_per_step": round(ranks * length * found.samples),
+            "tokens_per_second": ranks * length * found.speed,
             "config": dict(zip(batch_sizes.NAMES[1:], sizes, strict=True)) | content,
         }
 
-    config = dataclasses.replace(reading.config, stage=3, memory_limit=limit)
+    size = arguments.sp or reading.config.sequence_parallel_size
+    config = dataclasses.replace(
+        reading.config, stage=3, memory_limit=limit, sequence_parallel_size=size
+    )
+    sequence_dims(config, ranks)
+    is_fixed = arguments.sp or size > 1 or config.compacts_tokens or arguments.tp * arguments.ep > 1
+    group, tokens = size if is_fixed else None, arguments.tokens_per_step
     with offline_schedule.traces_of(arguments, config, None, False) as traces:
         sizes = traces.example.sizes
-        tokens = ranks * sizes.get(SEQUENCE, 1)
-        samples = arguments.tokens_per_step and round(arguments.tokens_per_step / tokens)
-        if samples == 0:
+        given, length = dataclasses.replace(given, sizes=sizes), sizes.get(SEQUENCE, 1)
+        space = Search(traces, planner_for, given, limit, host_limit, tokens, group)
+        # The first test needs no trace.
+        if space.samples(ranks, group or ranks) == 0 or (
+            tokens and not any(space.samples(ranks, each) for each in space.groups(ranks))
+        ):
             raise ConfigError(
-                f"--tokens-per-step is {arguments.tokens_per_step:,}, and one sequence on each "
-                f"rank is {tokens:,} already. Raise it, or lower --seq or --world-size."
+                f"--tokens-per-step is {tokens:,}, and one sequence on each "
+                f"{'rank' if size == 1 else 'group'} is {ranks // size * length:,} already. "
+                "Raise it, or lower --seq or --world-size."
             )
-        micro_steps = min(samples or 1, _ACCUMULATING)
-        given = dataclasses.replace(given, sizes=sizes, micro_steps=micro_steps)
-        space = Search(traces, planner_for, given, limit, host_limit)
-        found = space.candidates(ranks, node_size or ranks, samples)[:_SHOWN]
+        found = space.candidates(ranks, node_size or ranks)[:_SHOWN]
+        longest = None if arguments.seq else space.longest(ranks)
         ep_size = max(1, arguments.ep // arguments.tp)
         fewest = None if found else space.fewest_ranks(ranks, node_size or 1, ep_size)
     return {
@@ -105,7 +111,8 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
         "sequence": sizes.get(SEQUENCE),
         "world_size": arguments.world_size,
         "memory_limit_bytes": limit,
-        "plans": list(map(describe, found)),
+        "plans": [describe(each, length) for each in found],
+        "longest": longest and {"sequence": longest[0], **describe(longest[1], longest[0])},
         "fewest_gpus": fewest and fewest * arguments.tp,
     }
 
@@ -128,6 +135,7 @@ def _with_settings(
         "offload_param": settings.offload_param and {"device": "cpu"},
     }
     own = {**fixed, "communication_data_type": settings.bf16_reductions and "bf16"}
+    own["sequence_parallel_size"] = (size := settings.sequence_parallel_size) > 1 and size
     blocks = {"zero_optimization": zero, "zerograph": own}
     return with_keys(content, {k: with_keys(content.get(k), keys) for k, keys in blocks.items()})
 
@@ -144,9 +152,19 @@ def _render(result: Mapping[str, Any]) -> Iterator[str]:
     sequence = f", sequence {result['sequence']:,}" if result["sequence"] else ""
     ranks, limit = text.count(result["world_size"], "rank"), result["memory_limit_bytes"]
     yield from (f"{result['model']}{sequence}, on {ranks} of {format_bytes(limit)} each", "")
-    if not result["plans"]:
+    if plans := result["plans"]:
+        yield from _table(plans)
+        yield from ("", f"A step of the first has {plans[0]['tokens_per_step']:,} tokens.")
+    else:
         yield _nothing_fits(result)
-        return
+    if any(plan["group_size"] > 1 for plan in plans):
+        yield "Micro-batches go together under zerograph.accumulate, and in zerograph.hf.Trainer."
+    if longest := result["longest"]:
+        yield from ("", f"The longest sequence that fits has {longest['sequence']:,} tokens:", "")
+        yield from _table([longest])
+
+
+def _table(plans: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     rows = [("settings", "micro-batches", "peak", "step", "tokens a second", "blocks save")]
     rows += [
         (
@@ -159,19 +177,18 @@ def _render(result: Mapping[str, Any]) -> Iterator[str]:
             ", ".join(f"{level} ({count})" for level, count in plan["blocks_save"].items())
             + ", on the host" * plan["offloads_activations"],
         )
-        for plan in result["plans"]
+        for plan in plans
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield from ("", f"A step of the first has {result['plans'][0]['tokens_per_step']:,} tokens.")
-    if any(plan["group_size"] > 1 for plan in result["plans"]):
-        yield "Micro-batches go together under zerograph.accumulate, and in zerograph.hf.Trainer."
 
 
 def _name(plan: Mapping[str, Any]) -> str:
     parts = [f"stage {plan['stage']}"]
     parts += [f"hpZ of {plan['hpz_partition_size']}"] * bool(plan["hpz_partition_size"])
     parts += [f"hybrid in groups of {plan['shard_size']}"] * bool(plan["shard_size"])
+    if (size := plan["sequence_parallel_size"]) > 1:
+        parts.append(f"sequences split over {size}")
     parts += ["reductions in bf16"] * plan["bf16_reductions"]
     if plan["offload_optimizer"]:
         what = "optimizer and parameters" if plan["offload_param"] else "optimizer"

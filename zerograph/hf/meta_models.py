@@ -152,6 +152,19 @@ def as_in_training(model: nn.Module, config: Config) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def in_slices(model: nn.Module, ranks: int) -> Iterator[None]:
+    """Shorten the attention windows, so that a slice gets a mask where its sequence would."""
+    configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}
+    with contextlib.ExitStack() as stack:
+        for config in configs.values() if ranks > 1 else ():
+            for name in ("sliding_window", "attention_chunk_size"):
+                if window := getattr(config, name, None):
+                    stack.callback(setattr, config, name, window)
+                    setattr(config, name, -(-window // ranks))
+        yield
+
+
 def _gated_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
