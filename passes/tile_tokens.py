@@ -42,12 +42,34 @@ def tile_tokens(
         weights, segment = ir.field(compute, "weights"), compute.meta["segment"]
         if set(weights).isdisjoint(params):
             continue
+        _shrink_constants(segment.graph)
         regions = _Regions(
             segment.graph, segment.graph.find_nodes(op="placeholder")[-len(weights) :]
         )
         build = functools.partial(_program_of, regions, context, fused, build_kernel)
         if regions.tiled:
             compute.meta["segment"] = fx.GraphModule(segment, _rewritten(regions, build))
+
+
+def _shrink_constants(graph: fx.Graph) -> None:
+    """Make a scalar of each `full` that is only broadcast, such as the ones in SiLU's derivative.
+
+    Inductor would fuse it away, but as a region's input it would take its whole size.
+    """
+
+    def layout(node: fx.Node) -> Any:
+        value = example(node)
+        is_tensor = isinstance(value, Tensor)
+        return is_tensor and (sizes_of(value), token_ops.memory_order(value), value.dtype)
+
+    for node in graph.find_nodes(op="call_function", target=ir.aten.full.default):
+        if all(
+            token_ops.is_pointwise(user)
+            and any(s is not node and layout(s) == layout(node) for s in user.all_input_nodes)
+            for user in node.users
+        ):
+            node.update_arg(0, [])
+            node.meta = {**node.meta, "val": example(node).new_empty(())}
 
 
 class _Regions:
@@ -225,7 +247,9 @@ def _rewritten(regions: _Regions, build: Callable[..., tuple[Any, ...]]) -> fx.G
 
     for stage in range(max(regions.stages.values()) + 1):
         for node, own in regions.stages.items():
-            if own == stage and node not in regions.inside and node.op != "output":
+            # A constant is made when it is first needed.
+            is_due = own == stage and node.target is not ir.aten.full.default
+            if is_due and node not in regions.inside and node.op != "output":
                 copy(node)
         if stage in regions.tiled and None not in (sizes := [*map(size_node, regions.shape)]):
             ops, results = regions.tiled[stage]

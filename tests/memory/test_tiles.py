@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import zerograph
-from tests.memory.steps import Limited, at_level, check, levels
+from tests.memory.steps import Limited, Wide, at_level, check, levels
 from tests.ranks import on_ranks, slow
 from tests.tokens.batches import BOTH, Pair, batch_of, llama, own_loss
 from tests.world import data, whole
@@ -48,6 +48,24 @@ def test_dropout_draws_the_same_numbers_in_tiles(world):
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_inner": 1024, "attn_pdrop": 0.0}
     config = hf.GPT2Config(vocab_size=53, bos_token_id=1, eos_token_id=1, use_cache=False, **sizes)
     limited = check(world, hf.GPT2LMHeadModel(config), loss_at(600), 14, steps=2)
+    assert levels(limited.model) == ["tiles"] * 2
+
+
+class WithOnes(Wide):
+    """Has a wide constant, as SiLU's derivative does once Inductor has decomposed it."""
+
+    def forward(self, x):
+        inner = self.up(x)
+        return x + self.down((torch.full(inner.shape, 1.0, device=x.device) - inner).tanh())
+
+
+@on_ranks(1)
+def test_a_wide_constant_is_never_whole(world):
+    def loss(model, step, rank):
+        return model(data(step, shape=(2, 2048, 32))).square().mean()
+
+    # The constant alone would take 4 MiB.
+    limited = check(world, torch.nn.Sequential(WithOnes(), WithOnes()), loss, 5, steps=2)
     assert levels(limited.model) == ["tiles"] * 2
 
 
