@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from benchmarks import limits, nodes, offload, prediction, report, scale, startup, worker
 from benchmarks.contenders import CONTENDERS, NO_COMMUNICATION, Setting, available, suits
-from benchmarks.launch import can_isolate, launch
+from benchmarks.launch import HOST_MEMORY, can_isolate, launch
 from benchmarks.workloads import DEFAULT_WORKLOADS, SPEED_WORKLOADS, WORKLOADS, Workload
 
 ON_CPUS = (
@@ -31,6 +31,7 @@ ON_CPUS = (
 )
 ON_GPUS = ("speed", "prediction", "update", "muon", "kernels", "generation", "offload", "zenflow")
 MEASURES = (*ON_CPUS, "memory", "kernels", "convergence", "soak", "startup", "scale", "longest")
+MEASURES += "one-length", "limit-speed"
 MEASURES += "limit-overhead", "preferences"  # the last is the second half of "limits"
 
 
@@ -38,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--model", help="a Hugging Face causal model's name or folder; only its config is read")
-    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--device", choices=("cpu", "cuda", HOST_MEMORY), default="cpu")
     add("--ranks", type=int, help="default: 2 on CPUs, else one for each GPU")
     add("--bf16", action="store_true", help="compute in bf16, with fp32 masters")
     add("--batch", type=int, help="the micro-batch, in place of each workload's")
@@ -53,6 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("ranks", "batch", "seq", "rounds"):
         if getattr(arguments, name) is not None and getattr(arguments, name) < 1:
             parser.error(f"--{name} must be 1 or more")
+    if arguments.device == HOST_MEMORY and arguments.measure != ["one-length"]:
+        parser.error(f"--device {HOST_MEMORY} has no speed, and takes only --measure one-length")
     return arguments
 
 
@@ -81,7 +84,7 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
     in_place = "RANK" in os.environ
     on_cpu = arguments.device == "cpu"
     device = worker.join(arguments.device) if in_place else None
-    ranks = arguments.ranks or (2 if on_cpu else torch.cuda.device_count())
+    ranks = arguments.ranks or (torch.cuda.device_count() if arguments.device == "cuda" else 2)
     ranks = dist.get_world_size() if in_place else ranks
     measures = arguments.measure or (ON_CPUS if on_cpu else ON_GPUS)
     measures = ["speed"] if in_place else measures
@@ -117,7 +120,8 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
         workload = sized(name)
         # A prediction is compared with the run that measures speed, or with one of its own.
         has_plans = workload.tp_size * workload.ep_size > 1
-        predicts = "prediction" in measures and not has_plans and not workload.padded
+        predicts = "prediction" in measures and not (has_plans or workload.padded)
+        predicts = predicts and workload.sp_size == 1
         chosen = [n for n in names if suits(n, workload)] if "speed" in measures else ["zerograph"]
         if not predicts and "speed" not in measures:
             continue
@@ -129,6 +133,9 @@ def measure_all(arguments: argparse.Namespace, model: str | None) -> Iterator[di
             continue
         if has_plans and (arguments.bf16 or (ranks < 4 and not on_cpu)):
             note(f"Leaving out {name}, which needs four ranks and fp32.")
+            continue
+        if ranks % workload.sp_size or workload.sequence % workload.sp_size:
+            note(f"Leaving out {name}, where {workload.sp_size} must divide the ranks and --seq.")
             continue
         timings = run("speed", name, max(ranks, 4) if has_plans else ranks, contenders=chosen)
         # Fake collectives leave other ranks' weights undefined.
@@ -174,6 +181,11 @@ def measure_part(
         case "longest":
             cases = [case for case, (kind, _) in limits.SEQUENCE_CASES.items() if kind in names]
             return {"longest": {case: run("longest", "long", contender=case) for case in cases}}
+        case "one-length":
+            found = run(measure, "long")
+            return {"one_length": {"zerograph": found.pop("figures")}, "one_length_run": found}
+        case "limit-speed":
+            return {"limit_speed": report.compare(run(measure, "long"), None)["contenders"]}
         case "traffic":
             return {"model_sizes_sent": run("traffic", "single")}
         case "window":
@@ -255,6 +267,9 @@ def main() -> None:
         for name, result in summary["contenders"].items():
             if result.get("graphs_while_timed"):
                 raise SystemExit(f"In {workload}, {name} compiled during a timed step.")
+    for case in results.get("one_length", {}).values():
+        if case["peak (MiB)"] * limits.MIB > limits.SEQUENCE_LIMIT:
+            raise SystemExit(f"At {case['tokens']} tokens, a step has passed the limit.")
     if not results.get("muon", {}).get("weights_agree", True):
         raise SystemExit("The two Muons' weights differ, so the timings compare different work.")
     if any(max(case["gaps"].values()) > 1e-4 for case in results.get("agreement", {}).values()):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks import expert
+from benchmarks import expert, ulysses
 from benchmarks.workloads import Batch, Workload, blocks_of, enable_checkpointing
 
 Step = Callable[[list[Batch]], Tensor]
@@ -49,6 +49,8 @@ def suits(name: str, workload: Workload) -> bool:
         return bool(workload.padded) and name in ("zerograph", DEFAULTS, "fsdp2-expert", PACKED)
     if workload.tp_size * workload.ep_size > 1 or name == "transformers":
         return workload.tp_size * workload.ep_size > 1 and name in ("zerograph", "transformers")
+    if workload.sp_size > 1 and name not in ("zerograph", "deepspeed", *EXPERTS):
+        return False
     if workload.offload and name not in ("zerograph", *EXPERTS):
         return False
     if name == ONE_BATCH:
@@ -72,6 +74,8 @@ def build(name: str, model: Any, setting: Setting) -> Step:
         builders = {"zerograph": _zerograph, "deepspeed": _deepspeed}
         builders |= {"transformers": _transformers, NO_COMMUNICATION: _no_communication}
         step = builders[name](model, setting)
+    if setting.workload.sp_size > 1 and name != "zerograph":
+        step = ulysses.on_slices(step, setting.workload.sp_size)
     if setting.workload.checkpointing and name in (*EXPERTS, "fsdp2-compile", NO_COMMUNICATION):
         return compiling_checkpoints(step)
     return step
@@ -128,6 +132,8 @@ def zerograph_config(setting: Setting) -> dict[str, Any]:
         fields["precision"] = "bf16"
     if workload.limit:
         fields["memory_limit"] = workload.limit
+    if workload.sp_size > 1:
+        fields["sequence_parallel_size"] = workload.sp_size
     if workload.shards_all:
         fields["persistence_threshold"] = 0
     if workload.offload:
@@ -189,6 +195,8 @@ def shard_with_fsdp2(name: str, model: Any, setting: Setting) -> None:
 
 
 def _fsdp2(name: str, model: Any, setting: Setting) -> Step:
+    if setting.workload.sp_size > 1:
+        ulysses.use_the_experts(model, setting.workload.sp_size)
     shard_with_fsdp2(name, model, setting)
     if setting.workload.padded and name in EXPERTS:
         from benchmarks import padded_expert
@@ -251,7 +259,12 @@ def _deepspeed(model: Any, setting: Setting) -> Step:
 
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
         optimizer = DeepSpeedCPUAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    mpu = None
+    if (size := setting.workload.sp_size) > 1:
+        deepspeed.init_distributed(dist.get_backend())
+        mpu = ulysses.register_deepspeeds(model, size, setting.workload.batch)
+        config["sequence_parallel_size"] = size
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)
 
     def step(batches: list[Batch]) -> Tensor:
         losses = []

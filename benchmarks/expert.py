@@ -44,7 +44,10 @@ def _replace_head(model: Any, loss: Callable[[Tensor, Tensor, Tensor], Tensor]) 
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     head = model.get_output_embeddings()
 
-    def shifted(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
+    def shifted(logits: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        if (targets := options.get("shift_labels")) is not None:
+            share = (targets != IGNORED).sum() / options["num_items_in_batch"]
+            return share * loss(logits.flatten(0, 1), head.weight, targets.flatten())
         targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
         return loss(logits.flatten(0, 1), head.weight, targets.flatten())
 

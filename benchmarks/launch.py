@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+# The tests' `cuda:0` in host memory. It counts bytes as a GPU does, and says nothing about speed.
+HOST_MEMORY = "host-memory"
 # Without these, freed memory goes back to the system, and page faults cost the peers a fifth.
 _KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 
@@ -38,7 +40,7 @@ def launch(
 
     `link` is the rate between all ranks. With `between_hosts`, half of them are behind one of that.
     """
-    on_cpu = job["device"] == "cpu"
+    on_cpu = job["device"] != "cuda"
     isolated = on_cpu and can_isolate(link) and not job.get("needs_hub")
     # Beside a GPU, the cores are for an offloaded optimizer.
     threads = 1 if on_cpu else max(1, len(os.sched_getaffinity(0)) // ranks)
@@ -51,6 +53,8 @@ def launch(
         starter += ["--master-addr=127.0.0.1", f"--master-port={port}"]
         if between_hosts:
             starter = ["benchmarks.hosts", str(ranks), between_hosts, sys.executable]
+        if job["device"] == HOST_MEMORY:
+            starter += ["-m", "tests.gpu.spawned"]
         command = [
             *(_isolation(link) if isolated else []),
             *(sys.executable, "-m", *starter, "-m", "benchmarks.worker"),

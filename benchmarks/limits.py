@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import os
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 import zerograph
 from benchmarks import measure
@@ -33,7 +35,7 @@ _STOCK = {"FSDP2": ("fsdp2", False), "FSDP2, checkpointing": ("fsdp2", True)}
 _OURS = {"zerograph": ("zerograph", False), "zerograph, memory_limit": ("zerograph", False)}
 SEQUENCE_CASES = _OURS | PEERS | _STOCK
 _GRID = 128
-_TOO_LONG = 6144  # for the default model, and else the start of a search
+_TOO_LONG = 8192  # for the default model, and else the start of a search
 
 
 def _setting(setting: Setting, checkpointing: bool, limit: int | None = None) -> Setting:
@@ -53,6 +55,21 @@ def curve(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
     results = measure.in_turn(runners, rounds)
     for name, limit in ours.items():
         results[name] |= {"limit_bytes": limit, "plan": runners[name].plan()}
+    return results
+
+
+def beside_the_leanest(model: str | None, setting: Setting, rounds: int) -> dict[str, Any]:
+    """Step zerograph in 512 MiB and the expert with both of its settings in turn.
+
+    These steps are long, so each contender warms up only until it has compiled.
+    """
+    ours = runner_for("zerograph", model, _setting(setting, False, SEQUENCE_LIMIT))
+    runners = {"zerograph": ours}
+    runners["expert, both"] = runner_for("fsdp2-expert-chunked", model, _setting(setting, True))
+    for runner in runners.values():
+        runner.warm_up(2 if runner is ours else 1)
+    results = measure.timed_rounds(runners, rounds)
+    results["zerograph"] |= {"limit_bytes": SEQUENCE_LIMIT, "plan": ours.plan()}
     return results
 
 
@@ -138,6 +155,22 @@ def longest_sequence(case: str, model: str | None, setting: Setting) -> dict[str
     while limit is not None and peak_at(length + _GRID) <= limit:
         length += _GRID
     return {"tokens": length, "peak (MiB)": round(peak_at(length) / MIB)}
+
+
+def at_one_length(model: str | None, setting: Setting) -> dict[str, Any]:
+    """Take two steps in 512 MiB. The second is the first with the optimizer's state.
+
+    Each rank plans its memory alone. So the first has the long rows and all cores, and the others,
+    with short rows, only hold their shards and take part in the collectives.
+    """
+    if dist.get_rank():
+        setting = replace(setting, workload=replace(setting.workload, sequence=_GRID))
+    else:
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+    runner = measure.Runner("zerograph", model, _setting(setting, False, SEQUENCE_LIMIT))
+    peak = runner.peak_after(2)
+    figures = {"tokens": setting.workload.sequence, "peak (MiB)": -(-peak // MIB)}
+    return {"figures": figures, "plan": runner.plan(), "seconds": runner.seconds}
 
 
 def draw_curve(results: dict[str, Any], path: Path) -> None:

@@ -72,10 +72,9 @@ class Runner:
 
     def step(self) -> None:
         device, workload = self.setting.device, self.setting.workload
-        batches = draw_batches(
-            workload, self.vocabulary, len(self.losses), dist.get_rank() // workload.tp_size, device
-        )
-        self.tokens.append(sum(map(_real_tokens, batches)))
+        replica = dist.get_rank() // (workload.tp_size * workload.sp_size)
+        batches = draw_batches(workload, self.vocabulary, len(self.losses), replica, device)
+        self.tokens.append(sum(map(_real_tokens, batches)) // workload.sp_size)
         graphs = counters["stats"]["unique_graphs"]
         allocator.reset_peak(device)
         allocated = allocator.live_bytes(device)
@@ -149,6 +148,7 @@ class RunnerApart:
     """A `Runner` in a child process of each rank, which has a process group of its own.
 
     A `memory_limit` counts all tensors of its process, and holds for all of that process's models.
+    DeepSpeed's Ulysses replaces the attention of all of them.
     """
 
     _in_child: Runner
@@ -183,7 +183,8 @@ def _has_limit(name: str, setting: Setting) -> bool:
 
 def runner_for(name: str, model: str | None, setting: Setting, *more: Any) -> Runner | RunnerApart:
     """Start a contender that is to be stepped in turn with others. The arguments are `Runner`'s."""
-    return (RunnerApart if _has_limit(name, setting) else Runner)(name, model, setting, *more)
+    is_apart = _has_limit(name, setting) or (name == "deepspeed" and setting.workload.sp_size > 1)
+    return (RunnerApart if is_apart else Runner)(name, model, setting, *more)
 
 
 def speed(
@@ -202,6 +203,11 @@ def in_turn(runners: Mapping[str, Runner | RunnerApart], rounds: int) -> dict[st
     is_longer = any(isinstance(r, RunnerApart) or r.setting.workload.padded for r in order)
     for runner in order:
         runner.warm_up(_LONGER_WARM_UP if is_longer else WARM_UP_STEPS)
+    return timed_rounds(runners, rounds)
+
+
+def timed_rounds(runners: Mapping[str, Runner | RunnerApart], rounds: int) -> dict[str, Any]:
+    order = list(runners.values())
     for number in range(rounds):
         first = number % len(order)
         for runner in order[first:] + order[:first]:

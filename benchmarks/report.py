@@ -14,9 +14,11 @@ _FURTHER = {
     "nodes": "two hosts, with what one sends to the other",
     "offload": "offload",
     "limits": "long, under memory limits",
+    "limit_speed": "long rows in 512 MiB",
 }
 _FIGURES = {
     "longest": "the longest sequence in 512 MiB",
+    "one_length": "two steps under a limit of 512 MiB",
     "link": "bytes a second and seconds of a collective",
     "generation": "unwrap_model_for_generation",
     "disk": "direct I/O",

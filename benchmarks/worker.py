@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from benchmarks import measure
 from benchmarks.contenders import Setting
+from benchmarks.launch import HOST_MEMORY
 from benchmarks.workloads import Workload
 
 
@@ -28,6 +29,9 @@ def join(device_type: str, fake_ranks: int | None = None) -> torch.device:
         rendezvous = os.environ.get("BENCHMARK_RENDEZVOUS")
         dist.init_process_group("gloo", rendezvous, rank=rank, world_size=size)
         return torch.device("cpu")
+    if device_type == HOST_MEMORY:
+        dist.init_process_group("nccl")
+        return torch.device("cuda", 0)
     cards = torch.cuda.device_count()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % cards)
     torch.cuda.set_device(device)
@@ -56,6 +60,10 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
             return module("preferences").compare(model, setting, rounds)
         case "longest":
             return module("limits").longest_sequence(job["contender"], model, setting)
+        case "one-length":
+            return module("limits").at_one_length(model, setting)
+        case "limit-speed":
+            return module("limits").beside_the_leanest(model, setting, rounds)
         case "link":
             return module("rates").link(device, rounds)
         case "memory":

@@ -22,6 +22,7 @@ class Workload:
     lora: bool = False
     tp_size: int = 1  # these two are for transformers' plans
     ep_size: int = 1
+    sp_size: int = 1  # the ranks that split each sequence
     shape: str = "small"  # a key of `SHAPES`, unless the user names a model
     shards_all: bool = False  # whether zerograph shards its small parameters too
     offload: bool = False  # whether the optimizer's state and step are on the host
@@ -71,6 +72,7 @@ WORKLOADS = {
     "few-tokens": Workload(batch=1, sequence=8, micro_steps=1),
     "tensor-parallel": Workload(batch=2, sequence=128, micro_steps=1, tp_size=2),
     "expert-parallel": Workload(batch=2, sequence=128, micro_steps=1, shape="experts", ep_size=2),
+    "sequence-parallel": replace(_LONG, batch=1, sequence=2048, sp_size=2),
     "1b": _BILLION,
     "1b-of-8": replace(_BILLION, fake_ranks=8),
     "1b-offload": replace(_BILLION, offload=True),
