@@ -1,4 +1,4 @@
-"""The examples of sequence and pipeline parallelism on 2 x 2 ranks, against one plain process."""
+"""The pipeline example on 2 x 2 ranks against one plain process, and both examples as scripts."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 
 import zerograph
-from examples import pipeline, sequence_parallel
+from examples import pipeline
 from tests.launching import torchrun
 from tests.ranks import on_ranks, slow
 from tests.world import World, capture, postponing, runtime_of, whole
@@ -19,37 +19,14 @@ from tests.world import World, capture, postponing, runtime_of, whole
 STEPS, REPLICAS = 3, 2
 
 
-def whole_batch(example, step):
-    batches = [example.draw_batch(step, replica) for replica in range(REPLICAS)]
+def whole_batch(step):
+    batches = [pipeline.draw_batch(step, replica) for replica in range(REPLICAS)]
     return map(torch.cat, zip(*batches, strict=True))
 
 
 def assert_read_in_graphs(model, captured):
     explanation = zerograph.explain(model)
     assert bool(explanation.graphs) == captured != bool(explanation.read_eagerly)
-
-
-@pytest.mark.parametrize(("stage", "captured"), [(3, True), (3, False), slow(1, True)])
-@on_ranks(4)
-def test_sequence_parallelism_weighs_all_labels_alike(world, stage, captured):
-    mesh = init_device_mesh("cpu", (REPLICAS, 2), mesh_dim_names=("dp", "sp"))
-    reference, model = sequence_parallel.Model(), sequence_parallel.Model(mesh.get_group("sp"))
-    model.load_state_dict(reference.state_dict())
-    optimizer, expected = torch.optim.SGD(reference.parameters(), lr=0.5), []
-    for step in range(STEPS):
-        tokens, positions, labels = whole_batch(sequence_parallel, step)
-        loss = functional.cross_entropy(reference(tokens, positions).mT, labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        expected.append(loss.item())
-
-    world.compile(model, stage=stage)
-    with capture(captured):
-        losses = list(sequence_parallel.train(model, mesh, STEPS))
-    assert losses == pytest.approx(expected, rel=1e-5)
-    torch.testing.assert_close(zerograph.full_state_dict(model), reference.state_dict())
-    assert_read_in_graphs(model, captured)
 
 
 def pipeline_mesh():
@@ -70,7 +47,7 @@ def train_one_process():
     stages = nn.Sequential(*map(pipeline.build_stage, range(pipeline.STAGES)))
     optimizer, losses = sgd(stages), []
     for step in range(STEPS):
-        inputs, targets = whole_batch(pipeline, step)
+        inputs, targets = whole_batch(step)
         errors = (stages(inputs) - targets).square().view(REPLICAS, pipeline.MICRO_BATCHES, -1)
         errors.mean().backward()
         assert nn.utils.clip_grad_norm_(stages.parameters(), pipeline.MAX_NORM) > pipeline.MAX_NORM
@@ -125,7 +102,7 @@ def test_a_block_around_the_schedule_saves_reductions(world, block, budget, redu
     units = len(runtime_of(model).layout.units)
     assert traffic.reductions - before.reductions == reductions * units
     assert (traffic.all_gathers == before.all_gathers) == bool(budget)
-    inputs, targets = whole_batch(pipeline, 0)
+    inputs, targets = whole_batch(0)
     functional.mse_loss(stages(inputs), targets).backward()
     assert_same_gradients(model, stages[index])
 
@@ -151,7 +128,7 @@ def check_two_stages_a_rank(mesh, kind, stage):
     inputs, targets = pipeline.draw_batch(0, mesh.get_local_rank("dp"))
     with capture(False):
         schedule.step(*[inputs] * (0 in models), target=targets if count - 1 in models else None)
-    inputs, targets = whole_batch(pipeline, 0)
+    inputs, targets = whole_batch(0)
     functional.mse_loss(reference(inputs), targets).backward()
     for index, model in models.items():
         assert_same_gradients(model, reference[index])
