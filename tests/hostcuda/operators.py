@@ -72,4 +72,6 @@ def install():
         backward = "_scaled_dot_product_flash_attention_backward"
         _library.impl(backward, _flash_attention_backward, "CUDA")
         _library.impl("addmm.dtype_out", _addmm_into_fp32, "CUDA")
-    functional.scaled_dot_product_attention = _attention
+    # On a GPU too, a Dynamo graph has one call of this name, whichever kernel that takes.
+    _attention.__name__ = _plain_attention.__name__
+    functional.scaled_dot_product_attention = torch.compiler.allow_in_graph(_attention)

@@ -98,6 +98,11 @@ def test_outputs_have_their_whole_shape_and_their_first_use_gathers_them(world):
     logits = pair.model(**batch).logits
     with pytest.raises(RankMismatchError, match="use the same outputs"):
         logits.argmax() if world.rank else own_loss(pair.model, batch)
+    with torch.no_grad():
+        caches = [(m, m(batch["input_ids"]).past_key_values) for m in (pair.model, pair.plain)]
+        last = batch["input_ids"][:, :1]
+        torch.testing.assert_close(*(m(last, past_key_values=cache).logits for m, cache in caches))
+    assert not zerograph.explain(pair.model).read_eagerly
     options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
     prompt = unpadded(world.rank, length=6)["input_ids"]
     assert torch.equal(

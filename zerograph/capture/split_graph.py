@@ -13,7 +13,7 @@ from zerograph.passes.chunk_loss import example
 from zerograph.passes.redistribute import GROUPS
 from zerograph.passes.split_sequence import split_sequence
 from zerograph.runtime.handles import is_handle
-from zerograph.tokens.sequence_group import FromSlice, Replicated, SplitTensor, ToSlice
+from zerograph.tokens.sequence_group import FromSlice, Gathered, Replicated, SplitTensor, ToSlice
 
 
 class SplitGraph:
@@ -28,35 +28,37 @@ class SplitGraph:
         split = {at: value for at, value in enumerate(inputs) if isinstance(value, SplitTensor)}
         placeholders = module.graph.find_nodes(op="placeholder")
         values = {at: example(placeholders[at]) for at in range(len(inputs))}
-        is_edited = any(_torch.version(values[at]) for at in split)
+        if any(_torch.version(values[at]) for at in split):
+            raise _torch.run_frame_eagerly(UnsupportedError("it edits a split tensor in place"))
         leading = [at for at, value in split.items() if value.dimension == 1 - value.dim()]
-        if is_edited or not leading:
-            raise _torch.run_frame_eagerly(
-                UnsupportedError("it edits a split tensor, or gets no hidden states")
-            )
-        shape, group = token_ops.sizes_of(values[leading[0]])[:2], GROUPS[split[leading[0]].group]
-        self._streams = [at for at in leading if token_ops.sizes_of(values[at])[:2] == shape]
+        shapes = {at: token_ops.sizes_of(values[at])[:2] for at in leading}
+        self._streams = [at for at in leading if shapes[at] == shapes[leading[0]]]
+        # Without hidden states, as in a step of decoding on a split cache, the graph runs whole.
+        self._gathered = [at for at in split if at not in self._streams]
         tensors = (at for at, value in enumerate(inputs) if isinstance(value, Tensor))
         others = (at for at in tensors if at not in self._streams and not is_handle(inputs[at]))
-        self._replicated = [at for at in others if at in split or inputs[at].requires_grad]
-        rewritten, self._dims = split_sequence(module, self._streams, group.size)
+        self._replicated = [at for at in others if inputs[at].requires_grad and self._streams]
+        self._dims: dict[int, int] = {}
+        if self._streams:
+            group = GROUPS[split[leading[0]].group]
+            module, self._dims = split_sequence(module, self._streams, group.size)
+            inputs = [*inputs, group.key]
 
-        mode, fakes = _torch.fake_inputs([*inputs, group.key])
+        mode, fakes = _torch.fake_inputs(inputs)
         with mode, _torch.keeping_sizes_symbolic():
             for at, value in split.items():
                 like = fakes[at].local if at in self._streams else fakes[at]
                 options: Any = {"dtype": value.dtype, "device": value.device}
                 fakes[at] = torch.empty(like.shape, **options, requires_grad=value.requires_grad)
-            _propagate(rewritten, fakes)
-        self._graph = build(
-            rewritten,
-            [fakes[at] if at in split else value for at, value in enumerate([*inputs, group.key])],
-            True,
-        )
+            _propagate(module, fakes)
+        inputs = [fakes[at] if at in split else value for at, value in enumerate(inputs)]
+        self._graph = build(module, inputs, bool(self._streams))
 
     def __call__(self, *inputs: Any) -> Any:
-        first, given = inputs[self._streams[0]], list(inputs)
-        group, length = GROUPS[first.group], first.shape[1]
+        given = [Gathered.apply(v) if at in self._gathered else v for at, v in enumerate(inputs)]
+        if not self._streams:
+            return self._graph(*given)
+        group, length = GROUPS[given[self._streams[0]].group], given[self._streams[0]].shape[1]
         for at in self._streams:
             given[at] = ToSlice.apply(given[at])
         for at in self._replicated:

@@ -70,9 +70,9 @@ def out_of_step(
     remedy = f"Every rank must make these calls in the same order. {_JOIN}"
     if any(request.kind == "exchange" for status in statuses for request in status.pending):
         remedy = (
-            "With 'ep_size' above 1, all ranks must run the same MoE layers equally often. "
-            "For generate, use unwrap_model_for_generation. With 'sequence_parallel_size', all "
-            "ranks must run the same forwards, and use the same outputs that have positions."
+            "With 'sequence_parallel_size', all ranks must run the same forwards, and use the same "
+            "outputs that have positions. With 'ep_size' above 1, they must run the same MoE "
+            "layers equally often: for generate, use unwrap_model_for_generation."
         )
     if any(status.raised for status in statuses):
         remedy = "Mend that, or catch both errors and skip the batch on every rank."

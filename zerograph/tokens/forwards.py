@@ -50,6 +50,11 @@ class Tokens:
         self.group = (
             SequenceGroup(runtime.communicator, size, runtime.enter_backward) if size > 1 else None
         )
+        if size > 1 and not parents:
+            runtime.compile_log.advice(
+                "'sequence_parallel_size' splits nothing, since no forward of this model loops "
+                "over a stack of blocks. Each rank computes all positions."
+            )
         # For each error: the flag on the device, and its copy on the way to the host.
         self._required: dict[str, tuple[Tensor, Readback]] = {}
         # The rows and lengths that have been split, as a checkpoint's recomputation must be too.

@@ -220,6 +220,10 @@ def _can_stay_split(first: SplitTensor, func: Any, args: Any, kwargs: Any) -> bo
     )
 
 
+# In code that Dynamo has given up on, this runs as plain Python and is no frame to compile.
+_torch.skip_frame_and_callees(SplitTensor.__torch_dispatch__.__code__)
+
+
 class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: SequenceGroup) -> Tensor:
@@ -278,6 +282,18 @@ class FromSlice(torch.autograd.Function):
         return local, None, None, None
 
 
+class Gathered(torch.autograd.Function):
+    """Gives a graph all of a `SplitTensor`."""
+
+    @staticmethod
+    def forward(ctx: Any, split: SplitTensor) -> Tensor:
+        return split.gathered().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
 class Replicated(torch.autograd.Function):
     """Gives a graph a whole tensor. Each rank's gradient comes from its own positions alone."""
 
@@ -285,7 +301,7 @@ class Replicated(torch.autograd.Function):
     def forward(ctx: Any, whole: Tensor, group: SequenceGroup) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.group = group
-        return whole.gathered().detach() if isinstance(whole, SplitTensor) else whole.detach()
+        return whole.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
