@@ -43,8 +43,7 @@ def explain_offline(arguments: argparse.Namespace) -> Explanation:
     config = dataclasses.replace(config, sequence_parallel_size=group)
     sequence_dims(config, ranks)
     # A file is written for one world size, and may be tried here at others.
-    batches = {name: getattr(config, name) for name in batch_sizes.NAMES}
-    _, batch, micro_steps = batch_sizes.solve(batches, ranks // group)
+    _, batch, micro_steps = batch_sizes.solve(vars(config), ranks)
     offloads = config.offload_optimizer or config.offload_param
     if offloads and (problem := offload_problem(config.optimizer)):
         raise ConfigError(problem)
