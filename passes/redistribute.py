@@ -156,8 +156,9 @@ def _sent_bytes(node: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> Any:
 
 def _cost(node: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> tuple[Any, Any]:
     """Return no FLOPs, and the bytes that the flat messages take beyond the results."""
-    tensors, source, target, *_, ranks = node.args[:6]
-    given = [each.meta["val"] for each in tensors]  # type: ignore[union-attr]
+    arguments: Any = node.args
+    tensors, source, target, _, _, ranks = arguments[:6]
+    given = [each.meta["val"] for each in tensors]
     sent, received = (
         sum(math.prod(shape_of(tensor)) * tensor.dtype.itemsize for tensor in own)
         for own in (given, node.meta["val"])
