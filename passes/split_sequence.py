@@ -4,6 +4,7 @@ Per-token ops run on that slice. Attention trades tokens for heads by an all-to-
 after, as in DeepSpeed-Ulysses. Any other op gets gathered inputs, and runs whole on every rank.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,12 @@ from zerograph.passes.token_flow import TokenFlow
 from zerograph.passes.token_ops import Axes, argument, attended, data_inputs, op_name, sizes_of
 
 _ATTENTION = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+_LOSS = (
+    *("input", "target", "weight", "size_average"),
+    *("ignore_index", "reduce", "reduction", "label_smoothing"),
+)
+# Where `[rows, length, heads, width]` has its tokens, and its positions and heads.
+_FLASH_AXES, _FLASH_DIMS = Axes(-4, -3), [-3, -2]
 
 
 def own_heads(query: Tensor, key: Tensor, value: Tensor, ranks: int) -> tuple[Tensor, ...]:
@@ -61,105 +68,141 @@ def split_sequence(
 
     Also return the results that are slices too, each with the dimension of its positions.
     """
-    flow, graph = TokenFlow(module.graph, streams), fx.Graph()
-    inputs = module.graph.find_nodes(op="placeholder")
-    whole = {node: graph.node_copy(node) for node in inputs}
-    sliced = {inputs[position]: whole.pop(inputs[position]) for position in streams}
-    first, group = sliced[inputs[streams[0]]], graph.placeholder("group")
-    rows, count = (graph.call_method("size", (first, dim)) for dim in (0, 1))
-    # Dynamo has made each symbol in a shape an input.
-    symbols = {
-        str(example(node)): whole[node] for node in whole if isinstance(example(node), torch.SymInt)
-    }
-    length = example(inputs[streams[0]]).shape[1]
-    split = group, ranks, symbols.get(str(length)) or int(length), count, rows
-
-    def move(node: fx.Node, axes: Axes, source: Placement, target: Placement) -> fx.Node:
-        return graph.call_function(_move, (node, axes[:3], source, target, split))
-
-    def own(node: fx.Node, axes: Axes) -> fx.Node:
-        """Return an operand's slice, or all of one that is the same at all positions."""
-        if node in sliced:
-            return sliced[node]
-        value = example(node)
-        varies = isinstance(value, Tensor) and -axes.position <= value.dim()
-        is_sliced = varies and sizes_of(value)[axes.position] != 1
-        return move(whole[node], axes, "whole", "tokens") if is_sliced else whole[node]
-
-    def gather(node: fx.Node) -> None:
-        """Do this right after the node, where gradients are on or off as they were for it."""
-        if isinstance(example(node), Tensor):
-            axes = flow.axes[node]
-            is_count = axes.role in ("counts", "offsets")
-            whole[node] = sliced[node] if is_count else move(sliced[node], axes, "tokens", "whole")
-
-    for node in list(sliced):
-        gather(node)
-    local = _local_nodes(flow, ranks)
-    for node in (node for node in module.graph.nodes if node.op not in ("placeholder", "output")):
-        name, axes = op_name(node), flow.axes.get(node, Axes(-4, -3))
-        if node.target is own_heads:
-            states = [own(each, axes) for each in node.args[:3]]  # type: ignore[arg-type]
-            whole[node] = graph.call_function(_to_heads, (states, [-3, -2], split))
-        elif node.target is all_heads:
-            sliced[node] = graph.call_function(_to_tokens, (whole[node.args[0]], [-3, -2], split))
-            whole[node] = move(sliced[node], axes, "tokens", "whole")
-        elif (
-            name == "cross_entropy"
-            and node.args
-            and node.args[0] in sliced
-            and _is_plain_loss(node, flow)
-        ):
-            whole[node] = _add_loss(graph, node, sliced[node.args[0]], whole, flow, split)
-        elif node not in local:
-            whole[node] = graph.node_copy(node, whole.__getitem__)
-        else:
-            reads = {s: own(s, flow.axes[s]) for s in data_inputs(node) if s in flow.axes}
-            if node.target is attended:
-                sliced[node] = sliced[node.args[0]]
-            elif name == "scaled_dot_product_attention":
-                given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
-                given = fx.map_arg(given, lambda source: reads.get(source) or whole[source])  # noqa: B023
-                function = self_attention if argument(node, 1, "key") in reads else _cross_attention
-                sliced[node] = graph.call_function(function, (split,), given)
-            elif token_ops.is_resize(node):
-                method, sizes = token_ops.resized(node, axes, rows)
-                sliced[node] = graph.call_method(method, (*reads.values(), *sizes))
-            elif name == "index_copy":
-                sliced[node] = graph.call_function(token_ops.unsort, (*reads.values(),))
-            else:
-                if token_ops.is_pointwise(node):
-                    reads = {s: reads.get(s) or own(s, axes) for s in data_inputs(node)}
-                sliced[node] = graph.node_copy(node, lambda s: reads.get(s) or whole[s])  # noqa: B023
-            gather(node)
-    results = _torch.tree_leaves(module.graph.output_node().args[0])
+    flow = TokenFlow(module.graph, streams)
+    builder, local = _Builder(flow, ranks), _local_nodes(flow, ranks)
+    for node in module.graph.nodes:
+        if node in local:
+            builder.add_local(node)
+        elif node.op not in ("placeholder", "output"):
+            builder.add_whole(node)
+    results, graph = _torch.tree_leaves(module.graph.output_node().args[0]), builder.graph
     dims = {
         position: flow.axes[result].position
         for position, result in enumerate(results)
-        if result in sliced and result in flow.axes and not flow.axes[result].is_flat
+        if result in builder.sliced and result in flow.axes and not flow.axes[result].is_flat
     }
-    graph.output(tuple((sliced if at in dims else whole).get(r, r) for at, r in enumerate(results)))
+    tables = (builder.sliced if at in dims else builder.whole for at in range(len(results)))
+    graph.output(tuple(table.get(r, r) for table, r in zip(tables, results, strict=True)))
     for node in reversed(graph.nodes):
         if node.target is _move and not node.users:
             graph.erase_node(node)
     return fx.GraphModule(module, graph), dims
 
 
+class _Builder:
+    """Builds the new graph. `sliced` and `whole` map an old node to its two forms there."""
+
+    def __init__(self, flow: TokenFlow, ranks: int) -> None:
+        self.flow, self.graph = flow, fx.Graph()
+        inputs = flow.graph.find_nodes(op="placeholder")
+        self.whole: dict[Any, fx.Node] = {node: self.graph.node_copy(node) for node in inputs}
+        self.sliced: dict[Any, fx.Node] = {
+            inputs[at]: self.whole[inputs[at]] for at in flow.streams
+        }
+        first, group = inputs[flow.streams[0]], self.graph.placeholder("group")
+        self.rows, count = (self.graph.call_method("size", (self.whole[first], d)) for d in (0, 1))
+        # Dynamo has made each symbol in a shape an input.
+        length = example(first).shape[1]
+        symbol = next((self.whole[n] for n in inputs if _is_size(example(n), length)), None)
+        self.split = group, ranks, symbol or int(length), count, self.rows
+        for node in self.sliced:
+            self._gather(node, flow.axes[node])
+
+    def add_local(self, node: fx.Node) -> None:
+        """Add a per-token op or attention, whose result is a slice."""
+        graph, known, name = self.graph, self.flow.axes, op_name(node)
+        reads = {s: self._slice(s, known[s]) for s in data_inputs(node) if s in known}
+        if token_ops.is_pointwise(node):
+            reads = {s: reads.get(s) or self._slice(s, known[node]) for s in data_inputs(node)}
+
+        def operand(source: fx.Node) -> fx.Node:
+            return reads.get(source) or self.whole[source]
+
+        if node.target is attended:
+            result = self.sliced[node.args[0]]
+        elif name == "scaled_dot_product_attention":
+            given = dict(zip(_ATTENTION, node.args, strict=False)) | node.kwargs
+            function = self_attention if given["key"] in reads else _cross_attention
+            result = graph.call_function(function, (self.split,), fx.map_arg(given, operand))
+        elif token_ops.is_resize(node):
+            method, sizes = token_ops.resized(node, known[node], self.rows)
+            result = graph.call_method(method, (reads[node.all_input_nodes[0]], *sizes))
+        elif name == "index_copy":
+            result = graph.call_function(token_ops.unsort, (*reads.values(),))
+        else:
+            result = graph.node_copy(node, operand)
+        self.sliced[node] = result
+        self._gather(node, known[node])
+
+    def add_whole(self, node: fx.Node) -> None:
+        """Add an op on whole tensors, a loss, or a part of a marked attention kernel."""
+        call, arguments = self.graph.call_function, (_FLASH_DIMS, self.split)
+        if node.target is own_heads:
+            states = [self._slice(each, _FLASH_AXES) for each in node.args[:3]]
+            self.whole[node] = call(_to_heads, (states, *arguments))
+        elif node.target is all_heads:
+            self.sliced[node] = call(_to_tokens, (self.whole[node.args[0]], *arguments))
+            self._gather(node, _FLASH_AXES)
+        elif _is_plain_loss(node, self.flow) and node.args[0] in self.sliced:
+            self.whole[node] = self._loss(node)
+        else:
+            self.whole[node] = self.graph.node_copy(node, self.whole.__getitem__)
+
+    def _loss(self, node: fx.Node) -> fx.Node:
+        """Add this rank's own cross entropy, which stays a call that `chunk_loss` can find."""
+        logits: Any = node.args[0]
+        given: Any = dict(zip(_LOSS, node.args, strict=False)) | node.kwargs
+        given, axes = fx.map_arg(given, self.whole.get), self.flow.axes[logits]
+        # The target lacks the dimension of the classes, which is the second.
+        row, position = (dim + (dim == -example(logits).dim()) for dim in axes[:2])
+        target = self._move(given["target"], Axes(row, position, axes.factor), "whole", "tokens")
+        options = {
+            name: given[name] for name in ("ignore_index", "label_smoothing") if name in given
+        }
+        operands = self.sliced[logits], target
+        own = self.graph.call_function(F.cross_entropy, operands, {**options, "reduction": "sum"})
+        counted = None if given.get("reduction") == "sum" else given["target"]
+        arguments = own, counted, given.get("ignore_index", -100), self.split
+        return self.graph.call_function(_total_loss, arguments)
+
+    def _slice(self, node: Any, axes: Axes) -> fx.Node:
+        """Return an operand's slice, or all of one that is the same at all positions."""
+        if node in self.sliced:
+            return self.sliced[node]
+        value, whole = example(node), self.whole[node]
+        has_dim = isinstance(value, Tensor) and -axes.position <= value.dim()
+        varies = has_dim and sizes_of(value)[axes.position] != 1
+        return self._move(whole, axes, "whole", "tokens") if varies else whole
+
+    def _gather(self, node: fx.Node, axes: Axes) -> None:
+        """Do this right after the node, where gradients are on or off as they were for it."""
+        if axes.role in ("counts", "offsets"):
+            self.whole[node] = self.sliced[node]
+        elif isinstance(example(node), Tensor):
+            self.whole[node] = self._move(self.sliced[node], axes, "tokens", "whole")
+
+    def _move(self, node: fx.Node, axes: Axes, source: Placement, target: Placement) -> fx.Node:
+        return self.graph.call_function(_move, (node, axes[:3], source, target, self.split))
+
+
+def _is_size(value: Any, size: Any) -> bool:
+    return isinstance(value, torch.SymInt) and str(value) == str(size)
+
+
 def _local_nodes(flow: TokenFlow, ranks: int) -> set[fx.Node]:
     """Find the nodes that run on a slice."""
-    local = set(flow.followed)
-    for node in flow.followed:
+
+    def can_split(node: fx.Node) -> bool:
         if node.target is attended:
-            can_split = getattr(node.args[0], "target", None) is all_heads
-        elif op_name(node) == "scaled_dot_product_attention":
-            is_self = argument(node, 1, "key") in flow.axes
-            heads = sizes_of(example(node))[-3]
-            can_split = heads % ranks == 0 if is_self else not argument(node, 5, "is_causal")
-        else:
-            can_split = not token_ops.is_resize(node) or token_ops.has_fixed_width(
-                example(node), flow.axes[node]
-            )
-        local -= set() if can_split else {node}
+            return getattr(node.args[0], "target", None) is all_heads
+        if op_name(node) != "scaled_dot_product_attention":
+            is_fixed = functools.partial(token_ops.has_fixed_width, example(node), flow.axes[node])
+            return not token_ops.is_resize(node) or is_fixed()
+        if argument(node, 1, "key") in flow.axes:
+            return bool(sizes_of(example(node))[-3] % ranks == 0)
+        return not argument(node, 5, "is_causal")
+
+    local = set(filter(can_split, flow.followed))
     # A rank's own sort cannot be gathered, so an op that needs one whole has all of it run whole.
     sorts = {node: flow.axes[node].order for node in flow.followed if flow.axes[node].order}
     readers = ((node, user) for node in sorts for user in node.users if node in data_inputs(user))
@@ -196,13 +239,13 @@ def _to_tokens(result: Tensor, dims: list[int], split: Any) -> Tensor:
 
 def self_attention(split: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Run `scaled_dot_product_attention` for this rank's heads, on all positions."""
-    states = _to_heads([each.transpose(1, 2) for each in (query, key, value)], [-3, -2], split)
+    states = _to_heads([each.transpose(1, 2) for each in (query, key, value)], _FLASH_DIMS, split)
     if (mask := options.get("attn_mask")) is not None and mask.dim() > 2 and mask.shape[-3] > 1:
         options["attn_mask"] = redistribute([mask], "whole", "heads", [0, -3], *split[:4])[0]
     query, key, value = (each.transpose(1, 2) for each in states)
     options["enable_gqa"] = key.shape[1] != query.shape[1]
     result = F.scaled_dot_product_attention(query, key, value, **options)
-    return _to_tokens(result.transpose(1, 2), [-3, -2], split).transpose(1, 2)
+    return _to_tokens(result.transpose(1, 2), _FLASH_DIMS, split).transpose(1, 2)
 
 
 def _cross_attention(split: Any, **options: Any) -> Tensor:
@@ -213,47 +256,15 @@ def _cross_attention(split: Any, **options: Any) -> Tensor:
 
 
 def _is_plain_loss(node: fx.Node, flow: TokenFlow) -> bool:
-    """Whether a cross entropy is the mean or the sum over tokens with one label each."""
-    logits, target, weight, size_average, _, reduce, reduction = (
-        argument(node, *each) for each in enumerate(_LOSS[:7])
-    )
-    axes, rank = flow.axes.get(logits), example(logits).dim()
-    is_usual = weight is size_average is reduce is None and reduction in (None, "mean", "sum")
-    is_by_token = axes is not None and not axes.order and 1 - rank not in axes[:2]
-    return (
-        is_usual and is_by_token and target not in flow.axes and example(target).dim() == rank - 1
-    )
-
-
-_LOSS = (
-    "input",
-    "target",
-    "weight",
-    "size_average",
-    "ignore_index",
-    "reduce",
-    "reduction",
-    "label_smoothing",
-)
-
-
-def _add_loss(
-    graph: fx.Graph, node: fx.Node, logits: fx.Node, whole: Any, flow: TokenFlow, split: Any
-) -> fx.Node:
-    """Add each rank's own cross entropy, which stays a call that `chunk_loss` can find."""
-    given = fx.map_arg(dict(zip(_LOSS, node.args, strict=False)) | node.kwargs, whole.get)
-    axes, rank = flow.axes[node.args[0]], example(node.args[0]).dim()  # type: ignore[index]
-    # The target lacks the dimension of the classes, which is the second.
-    dims = [dim + (dim == -rank) for dim in axes[:2]]
-    target = graph.call_function(
-        _move, (given["target"], (*dims, axes.factor), "whole", "tokens", split)
-    )
-    options: dict[str, Any] = {
-        name: given[name] for name in ("ignore_index", "label_smoothing") if name in given
-    }
-    own = graph.call_function(F.cross_entropy, (logits, target), {**options, "reduction": "sum"})
-    counted = None if given.get("reduction") == "sum" else given["target"]
-    return graph.call_function(_total_loss, (own, counted, given.get("ignore_index", -100), split))
+    """Whether the node is a cross entropy's mean or sum, over tokens with one label each."""
+    if op_name(node) != "cross_entropy" or not node.args or node.args[0] not in flow.axes:
+        return False
+    given: Any = dict(zip(_LOSS, node.args, strict=False)) | node.kwargs
+    axes, rank = flow.axes[given["input"]], example(given["input"]).dim()
+    is_unusual = any(given.get(name) is not None for name in ("weight", "size_average", "reduce"))
+    if is_unusual or given.get("reduction") == "none" or axes.order or 1 - rank in axes[:2]:
+        return False
+    return given["target"] not in flow.axes and bool(example(given["target"]).dim() == rank - 1)
 
 
 def _total_loss(own: Tensor, target: Tensor | None, ignore_index: int, split: Any) -> Tensor:

@@ -52,6 +52,7 @@ def test_lengths_that_do_not_divide_padding_and_packed_rows(world, stage):
         if n["op"] == "compute" and "model.layers.1" in str(n.get("units", n.get("unit")))
     ]
     assert [node["sent_bytes"] for node in of_block] == pytest.approx([sent] * 2, rel=0.1)
+    assert "split each sequence, with all-to-alls of " in zerograph.explain(pair.model).summary()
     pair.check(by_group(right_padded))
     pair.check(by_group(packed))
 

@@ -137,7 +137,8 @@ class Explanation:
             count, part = sum(s.model_numel for s in split), sum(s.numel for s in split)
             lines.append(f"Tensor or expert parallelism splits {count:,}, in parts of {part:,}")
         if (size := config.sequence_parallel_size) > 1:
-            lines.append(f"Groups of {size} ranks split each sequence")
+            line, sent = f"Groups of {size} ranks split each sequence", self._sent_by_compute()
+            lines.append(f"{line}, with all-to-alls of {format_bytes(sent)} in a micro-step")
         if self.job.group_size > 1:
             lines.append(f"Groups of {self.job.group_size} micro-batches pass each block together")
         if (memory := self.memory_plan) is not None:
@@ -174,6 +175,12 @@ class Explanation:
         else:
             lines.append(f"Outside a graph: {', '.join(outside) or 'nothing'}")
         return "\n".join(lines)
+
+    def _sent_by_compute(self) -> int:
+        """Return the bytes of the collectives inside the graphs, for the last micro-step."""
+        computes = [node for node in self._data["nodes"] if node["op"] == Compute.op]
+        last = [node for node in computes if node["micro_step"] == computes[-1]["micro_step"]]
+        return sum(node.get("sent_bytes", 0) for node in last)
 
     def __repr__(self) -> str:
         return self.render()

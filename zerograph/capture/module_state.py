@@ -284,22 +284,18 @@ class ModuleState:
 
     def _with_split_input(self, kind: type, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Split a block's hidden states, or an embedding's ids, unless they are split already."""
-        tokens, first = self.zero_state.context.tokens, next(iter([*args, *kwargs.values()]), None)
-        if tokens is None or not isinstance(first, Tensor) or _torch.runs_eagerly():
+        context, first = self.zero_state.context, next(iter([*args, *kwargs.values()]), None)
+        if context.tokens is None or not isinstance(first, Tensor) or _torch.runs_eagerly():
             return args, kwargs
-        is_hidden = self.name in self._tokens.parents and first.is_floating_point()
-        if not (
-            first.dim() > 2 if is_hidden else issubclass(kind, nn.Embedding) and first.dim() == 2
-        ):
+        is_hidden = self.name in self._tokens.parents and first.dim() > 2
+        is_ids = issubclass(kind, nn.Embedding) and first.dim() == 2
+        if not (is_hidden if first.is_floating_point() else is_ids):
             return args, kwargs
-        with (
-            _torch.outside_selective_checkpoint(),
-            _torch.without_mode(self.zero_state.context.loss_chunking),
-        ):
-            split = tokens.split(first, self.name)
-        return (
-            ((split, *args[1:]), kwargs) if args else (args, {**kwargs, next(iter(kwargs)): split})
-        )
+        with _torch.outside_selective_checkpoint(), _torch.without_mode(context.loss_chunking):
+            split = context.tokens.split(first, self.name)
+        if args:
+            return (split, *args[1:]), kwargs
+        return args, {**kwargs, next(iter(kwargs)): split}
 
     def _run_compiled(
         self,

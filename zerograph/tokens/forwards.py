@@ -90,8 +90,10 @@ class Tokens:
 
     def _advise(self, batch: Batch) -> None:
         """Log once if the fields would spare many tokens. This never waits for the GPU."""
-        ids, mask = batch.tensors.get("input_ids"), batch.tensors.get(MASK)
-        if type(ids) is Tensor and ids.dim() == 2 and len(ids) > 1 and ids.numel():
+        mask, first = batch.tensors.get(MASK), next(iter(batch.tensors.values()), None)
+        # A model of the script's own may have another name for the ids before its mask.
+        ids = batch.tensors.get("input_ids", None if mask is None or first is mask else first)
+        if ids is not None and ids.dim() == 2 and len(ids) > 1 and ids.numel():
             mask = mask != 0 if is_per_token(mask, ids) else torch.ones_like(ids, dtype=torch.bool)
             needed = batch.needed(mask.to(ids.device), Reach.NONE)
             copies = share_prefixes(needed, [ids])[0].is_copy
