@@ -264,7 +264,8 @@ def test_language_models_keep_their_logits(world, name):
     seen = []
     with small_chunks() as shapes:
         world.check(language_model(name), plain_loop(loss), capture="blocks", window=3)
-    assert shapes[0] == (5, VOCABULARY)
+    # A chunk has up to five tokens, and fewer where it picks the counted ones out of the logits.
+    assert shapes and all(rows <= 5 and classes == VOCABULARY for rows, classes in shapes)
     torch.testing.assert_close(seen[3:], seen[:3])
 
 

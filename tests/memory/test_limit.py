@@ -244,7 +244,7 @@ def test_a_limit_that_cannot_hold_raises_on_all_ranks_and_accelerate_tries_a_sma
     source, tried = Stack(Wide, depth=6), []
     limited = Limited(world, source, 6)
 
-    @find_executable_batch_size(starting_batch_size=4096, reduce_batch_size_fn=None)
+    @find_executable_batch_size(starting_batch_size=8192, reduce_batch_size_fn=None)
     def train(rows):
         tried.append(rows)
         limited.model.zero_grad()
@@ -256,7 +256,7 @@ def test_a_limit_that_cannot_hold_raises_on_all_ranks_and_accelerate_tries_a_sma
     assert len(tried) > 2 and limited.peaks[-1] <= limited.nbytes
     assert world.rank or limited.peaks[-1] > 0.8 * limited.nbytes
     with pytest.raises(zerograph.ConfigError, match="minimum for these inputs"):
-        limited.measure(lambda: limited.model(data(0, shape=(8192 if world.rank else 64, 32))))
+        limited.measure(lambda: limited.model(data(0, shape=(16384 if world.rank else 64, 32))))
     # The records have shown that before the batch took any memory.
     assert allocator.peak_bytes(world.device) - limited.before <= limited.nbytes
 

@@ -32,6 +32,8 @@ _COPY_OVERHEAD = 0.05
 FEWEST_TILED, _TILE_OVERHEAD = 1024, 0.1
 # Nor does one whose step is sure to stay under this share of the limit.
 _ROOMY = 0.75
+# Tiles must bring a block's own peak down to this share.
+_TILED_SHARE = 0.9
 # The rates are assumed, so groups of micro-batches must be predicted to gain at least this.
 _LEAST_GAIN = 0.02
 
@@ -97,6 +99,11 @@ def options_of(
         own = costs[level]
         # A level that saves as much as another would only be one more graph to compile.
         is_between = level not in (min(costs), max(costs), Level.INPUT)
+        if level is Level.TILES and Level.INPUT in costs:
+            # In a narrow block, the regions' whole results take more than the tiles spare.
+            plain = costs[Level.INPUT]
+            if max(own.forward, own.backward) > _TILED_SHARE * max(plain.forward, plain.backward):
+                continue
         if is_between and own.saved in (options[-1].saved, richest.saved):
             continue
         flops = own.recomputed + _FLOPS_PER_BYTE * max(0, richest.saved - own.saved)

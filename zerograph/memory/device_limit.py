@@ -307,7 +307,7 @@ class DeviceLimit:
         leanest = Level.TILES if block.may_tile else Level.INPUT
         levels = {level for level in block.costs.levels if level <= leanest}
         if lean or not (every or self._binds):
-            levels = {leanest} if lean else {min(levels), Level.INPUT, leanest}
+            levels = {Level.INPUT if lean else min(levels), Level.INPUT, leanest}
         costs = {level: block.costs.at(block.sizes, level) for level in levels}
         return options_of(
             costs, self.rates, block.may_offload and not block.is_last, block.offloads_anyway

@@ -251,10 +251,8 @@ class MemoryLimit(MeasuredBudget):
     def _needs_tiles(self, costs: LevelCosts) -> bool:
         run = self.device.run
         assert run is not None
-        first, *_ = run.calls.values()
-        floor = (
-            first.entry + self._missing_state() + self._gradient_bytes() * (not self._had_gradients)
-        )
+        floor = next(iter(run.calls.values())).entry + self._missing_state()
+        floor += 0 if self._had_gradients else self._gradient_bytes()
         return needs_tiles(costs, len(self.blocks), floor, self.device.limit)
 
     def _can_offload(self) -> bool:
