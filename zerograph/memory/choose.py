@@ -93,19 +93,21 @@ def options_of(
     costs: BlockCosts, rates: Rates, may_offload: bool, offloads_anyway: bool = False
 ) -> list[Option]:
     """List a block's options from the leanest on. No later one recomputes more."""
-    richest = costs[min(costs)]
+    richest, plain = costs[min(costs)], costs.get(Level.INPUT)
     options: list[Option] = []
     for level in sorted(costs, reverse=True):
         own = costs[level]
         # A level that saves as much as another would only be one more graph to compile.
         is_between = level not in (min(costs), max(costs), Level.INPUT)
-        if level is Level.TILES and Level.INPUT in costs:
+        if level is Level.TILES and plain is not None:
             # In a narrow block, the regions' whole results take more than the tiles spare.
-            plain = costs[Level.INPUT]
             if max(own.forward, own.backward) > _TILED_SHARE * max(plain.forward, plain.backward):
                 continue
         if is_between and own.saved in (options[-1].saved, richest.saved):
             continue
+        if level < Level.INPUT and plain is not None:
+            # A lower peak than that of the measured level may lie at a kernel's hidden temporaries.
+            own = own._replace(backward=max(own.backward, plain.saved + plain.backward - own.saved))
         flops = own.recomputed + _FLOPS_PER_BYTE * max(0, richest.saved - own.saved)
         flops += int(_TILE_OVERHEAD * own.flops) * (level is Level.TILES)
         options.append(Option(level, False, *own[:3], flops / rates.flops))
