@@ -169,7 +169,11 @@ def _probed(node: fx.Node, name: str, known: Known) -> Axes | None:
     if len(found) != 1 or any(len(dims) != 1 for dims in next(iter(found))):
         return None
     (row,), (position,) = found.pop()
-    return axes._replace(row=row, position=position)
+    # A slice whose bounds are symbols may keep all tokens in the example alone.
+    old, new = sizes_of(example(next(iter(known)))), _torch.tree_leaves(example(node))
+    is_whole = all(sizes_of(each)[position] == old[axes.position] for each in new)
+    is_whole &= all(sizes_of(each)[row] == old[axes.row] for each in new)
+    return axes._replace(row=row, position=position) if is_whole else None
 
 
 def _routed(node: fx.Node, name: str, known: Known) -> Axes | None:

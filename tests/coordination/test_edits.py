@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
@@ -335,6 +335,7 @@ def test_an_optimizer_that_uses_a_value_of_its_rank_raises_at_the_next_forward(w
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float64, torch.int8]),
     place=st.floats(0, 0.999),
 )
+@example(length=1, dtype=torch.float64, place=0.0)
 def test_checksums_and_sketches_see_any_element_and_sketches_allow_rounding(length, dtype, place):
     values = (data(length, shape=(length,)) * 20).to(dtype)
     values[0], values[-1] = 1, 2

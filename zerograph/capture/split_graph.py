@@ -30,6 +30,11 @@ class SplitGraph:
         values = {at: example(placeholders[at]) for at in range(len(inputs))}
         if any(_torch.version(values[at]) for at in split):
             raise _torch.run_frame_eagerly(UnsupportedError("it edits a split tensor in place"))
+        for value in values.values():
+            # After `generate`, transformers' `logits_to_keep` is a symbol. A guard on its being 0
+            # shows that it keeps all positions.
+            if isinstance(value, torch.SymInt) and not _torch.size_formula(value, {}):
+                int(value)
         leading = [at for at, value in split.items() if value.dimension == 1 - value.dim()]
         shapes = {at: token_ops.sizes_of(values[at])[:2] for at in leading}
         self._streams = [at for at in leading if shapes[at] == shapes[leading[0]]]

@@ -117,6 +117,8 @@ def sketch(tensor: Tensor) -> Tensor:
 
 def _chunks(tensor: Tensor) -> Sequence[Tensor]:
     flat = tensor.detach().to_dense().resolve_conj().contiguous().view(-1)
+    # One element counts as contiguous at any stride, and a view as another dtype needs 1.
+    flat = flat.as_strided(flat.shape, (1,))
     return flat.split(_CHUNK) if len(flat) else ()
 
 

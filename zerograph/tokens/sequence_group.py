@@ -108,7 +108,13 @@ class SequenceGroup:
 
 
 def _digest(tensor: Tensor) -> tuple[Any, ...]:
-    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    data = (
+        tensor.detach()
+        .cpu()
+        .flatten()
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+    )
     return tuple(tensor.shape), zlib.crc32(data.numpy().data)
 
 
