@@ -70,7 +70,7 @@ def test_two_groups_of_two(world):
 @pytest.mark.parametrize(
     "name",
     [
-        *("flash attention", "experts", "hybrid"),
+        *("flash attention", "hybrid", slow("experts")),
         *map(
             slow, ["sliding window", "two masks", "encoder", "eager attention", "loop of experts"]
         ),

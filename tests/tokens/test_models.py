@@ -51,7 +51,7 @@ MODELS = {
         "is no single graph",
     ),
 }
-SLOW = "sliding window", "recurrent", "eager attention", "loop of experts"
+SLOW = "sliding window", "two masks", "dropout", "recurrent", "eager attention", "loop of experts"
 
 
 @pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in MODELS])
