@@ -43,6 +43,13 @@ def test_a_limit_that_only_tiles_can_hold(world, backend):
     )
 
 
+@pytest.mark.parametrize("backend", [slow("inductor")])
+@on_ranks(1)
+def test_the_limit_holds_in_the_step_after_tiles(world, backend):
+    # By its graph's costs a whole block fits, but Inductor's backward takes more.
+    check(world, llama(**WIDE), loss_at(1024), 24, steps=2, backend=backend)
+
+
 @on_ranks(1)
 def test_dropout_draws_the_same_numbers_in_tiles(world):
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_inner": 1024, "attn_pdrop": 0.0}

@@ -101,7 +101,8 @@ def options_of(
         is_between = level not in (min(costs), max(costs), Level.INPUT)
         if level is Level.TILES and plain is not None:
             # In a narrow block, the regions' whole results take more than the tiles spare.
-            if max(own.forward, own.backward) > _TILED_SHARE * max(plain.forward, plain.backward):
+            most = _TILED_SHARE * max(plain.forward, plain.backward)
+            if max(own.forward, own.backward) > most:
                 continue
         if is_between and own.saved in (options[-1].saved, richest.saved):
             continue

@@ -44,6 +44,9 @@ from zerograph.schedule.plan import Level
 _TOLERANCE = 0.005
 # At most this share of the limit is kept free for a variation that has not been seen.
 _MOST_DOUBT = 0.05
+# Inductor keeps more tensors alive than a graph's own order does: a third more in the backward of a
+# Llama's block. A first step in tiles has not measured that, so the other levels get this share.
+_UNMEASURED = 0.5
 _limits: weakref.WeakValueDictionary[torch.device, "DeviceLimit"] = weakref.WeakValueDictionary()
 
 
@@ -180,7 +183,11 @@ class DeviceLimit:
             run.has_passed_limit = True
             waiting = (call for call in run.calls.values() if call.backward is None)
             for call in (call for call in waiting if call.block is not None):
-                spared += call.option.saved - self.options(call.block, lean=True)[0].saved  # type: ignore[arg-type]
+                leanest = self.options(call.block, lean=True)[0]  # type: ignore[arg-type]
+                spared += call.option.saved - leanest.saved
+                if leanest.level is Level.TILES and call.option.level is not Level.TILES:
+                    # Tiles would have made this block's own peak another one.
+                    spared += peak * (call is self._in_backward)
             spared += peak * self.is_grouped + self._logits * (not self.uses_logits)
         if peak - spared <= self.limit:
             self._passed = max(self._passed, peak)
@@ -309,9 +316,16 @@ class DeviceLimit:
         if lean or not (every or self._binds):
             levels = {Level.INPUT if lean else min(levels), Level.INPUT, leanest}
         costs = {level: block.costs.at(block.sizes, level) for level in levels}
-        return options_of(
+        options = options_of(
             costs, self.rates, block.may_offload and not block.is_last, block.offloads_anyway
         )
+        if not (block.is_fused and options[0].level is Level.TILES):
+            return options
+        more = int(_UNMEASURED * costs[Level.INPUT].backward)
+        return [
+            option._replace(backward=option.backward + more * (option.level is not Level.TILES))
+            for option in options
+        ]
 
     def _choose(self, forecast_with: Callable[..., Forecast]) -> tuple[Forecast, Choice, int]:
         """Return a forecast, the choice for it, and the bytes that the pools may then take."""

@@ -45,6 +45,7 @@ class BlockCall(NamedTuple):
     offloads_anyway: bool = False
     is_last: bool = False  # of its stack, whose input would be needed again at once
     may_tile: bool = False
+    is_fused: bool = False  # by Inductor, whose kernels take more than the costs say
 
 
 @dataclasses.dataclass(eq=False)

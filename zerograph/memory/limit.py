@@ -204,7 +204,8 @@ class MemoryLimit(MeasuredBudget):
             anyway = is_large and self.planner.config.offload_activations
             may = is_large and self._host_has_room(size)
             may_tile = tokens >= FEWEST_TILED and self._needs_tiles(costs.at(sizes, Level.INPUT))
-            block = BlockCall(costs, sizes, may, anyway, name in self._lasts, may_tile)
+            is_fused = self.planner.config.backend == "inductor"
+            block = BlockCall(costs, sizes, may, anyway, name in self._lasts, may_tile, is_fused)
         call = self.device.begin_call((self.runtime.communicator.model, name), size, block, agree)
         self._note_overlap()
         if isinstance(name, str) and block is not None:
