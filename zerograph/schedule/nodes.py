@@ -31,6 +31,8 @@ class Cost(NamedTuple):
     recomputed: Formula | None = None  # the FLOPs that repeat the forward's, if any op does
     saved_inputs: Formula = 0  # the bytes of a forward's growth that are its graph's inputs
     sent: Formula = 0  # the bytes sent in the model's own collectives, as of tensor parallelism
+    expert_bytes: Formula = 0  # the bytes that its grouped products move in the device's memory
+    expert_products: Formula = 0  # how many products of one expert each they consist of
 
 
 class Node:
