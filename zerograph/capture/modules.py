@@ -282,7 +282,8 @@ class _Sharded:
                     require_own_shard(key, value, parameter)
             # Loading is no reason to widen a frozen weight that is stored in 16 bits.
             is_narrow = parameter.dtype != module_state.sharded_params[name].spec.master_dtype
-            state[key] = value.to(parameter.dtype) if is_narrow else value
+            stays_narrow = is_narrow and not parameter.requires_grad
+            state[key] = value.to(parameter.dtype) if stays_narrow else value
         # The shards must stay the tensors that the runtime and the optimizer hold.
         metadata = {**metadata, "assign_to_params_buffers": False}
         super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[misc]
