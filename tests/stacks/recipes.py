@@ -1,4 +1,4 @@
-"""The commands and files of docs/recipes.md, for the tests that run them."""
+"""The commands and files of docs/migration.md, for the tests that run them."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ _PORTS = {
 
 def block(heading, language):
     """Return the text of a recipe's block of code."""
-    page = (ROOT / "docs" / "recipes.md").read_text()
+    page = (ROOT / "docs" / "migration.md").read_text()
     section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     return re.search(f"```{language}\n(.*?)```", section, re.DOTALL)[1]
 
