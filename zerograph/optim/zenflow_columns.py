@@ -219,6 +219,27 @@ class Columns:
         torch.autograd.graph.increment_version(self.parameter)
 
 
+def finish(master: Tensor, state: Mapping[str, Any], settings: Settings) -> None:
+    """Apply all that is postponed, as a selection would, and leave moments for plain Adam.
+
+    It works in place. The state's vectors and matrices are expanded to the master's shape.
+    """
+    others, steps, updated = ~state["picked"], state["column_steps"], master
+    moments = [state[key] for key in MOMENTS]
+    if "pending" in state:
+        updated = updated * state["pending_shrink"] - state["pending"]
+    if "postponed" in state:
+        gradient, steps = state["postponed"] / state["postponed_steps"], steps + others
+        mean, variance = (moment.clone() for moment in moments)
+        updated = updated * _shrink(settings) - _adam(gradient, mean, variance, steps, settings)
+        for moment, new in zip(moments, (mean, variance), strict=True):
+            moment.copy_(new.where(others, moment))
+    master.copy_(updated.where(others, master))
+    # Adam corrects the bias by one count for the whole matrix, and most columns have a lower one.
+    for moment, beta in zip(moments, settings.betas, strict=True):
+        moment.mul_((1 - beta ** float(state["step"])) / (1 - beta**steps))
+
+
 @contextlib.contextmanager
 def _changing(placements: list[Tensor], columns: Tensor) -> Iterator[list[Tensor]]:
     """Yield copies of some columns of offloaded matrices, and write them back afterwards."""
