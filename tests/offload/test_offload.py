@@ -218,6 +218,57 @@ def test_edits_unfreezing_and_the_optimizers_state(world, settings):
     check(world, model, train, gradient_clipping=None, **settings)
 
 
+class ThirdParty(torch.optim.Optimizer):
+    """Another library's optimizer, whose step is `-lr * direction(parameter, group)`."""
+
+    def __init__(self, params, direction):
+        super().__init__(params, {"lr": 0.1})
+        self.direction = direction
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                p.sub_(self.direction(p, group), alpha=group["lr"])
+
+
+def _adaptive_rate(p, group):
+    group["distance"] = group.get("distance", 0.0) + float(p.grad.abs().sum())
+    return p.grad * 0
+
+
+@on_ranks(2)
+def test_an_optimizer_that_is_not_elementwise_is_refused_before_it_changes_anything(world):
+    model = world.compile(Stack(), **HOST)
+    before = zerograph.full_state_dict(model)
+    with capture(False):
+        square(model, world.rank).backward()
+    for direction in (
+        lambda p, _: p.grad * p.norm() / p.grad.norm(),
+        lambda p, _: p.grad + p * (p.dim() > 1),
+        _adaptive_rate,
+    ):
+        optimizer = zerograph.Optimizer(model, ThirdParty(model.parameters(), direction))
+        optimizer.param_groups[0]["lr"] = 0.0  # as a warm-up begins
+        with pytest.raises(zerograph.UnsupportedError, match="ThirdParty is not elementwise"):
+            optimizer.step()
+    torch.testing.assert_close(zerograph.full_state_dict(model), before, atol=0, rtol=0)
+
+
+@on_ranks(2)
+def test_another_librarys_elementwise_optimizer_may_draw_random_numbers(world):
+    def direction(p, _):
+        return p.grad.clamp(-0.05, 0.05) + 1e-6 * float(torch.rand(()))
+
+    def train(model, over_ranks):
+        optimizer = ThirdParty(model.parameters(), direction)
+        optimizer = zerograph.Optimizer(model, optimizer) if over_ranks == world.own else optimizer
+        over_ranks(lambda rank: square(model, rank)).backward()
+        optimizer.step()
+
+    check(world, Stack(), train, gradient_clipping=0, **HOST)
+
+
 @on_ranks(2)
 def test_a_plain_optimizer_steps_what_it_can_reach_and_else_says_so(world):
     check(world, Stack(), plain_loop(), hostile=False, gradient_clipping=0, offload_param="nvme")

@@ -30,6 +30,8 @@ from zerograph.state import ZeroState
 Wanted = Mapping[int, Mapping[str, torch.dtype]]
 
 _HOST = torch.device("cpu")
+# Some optimizers factor the state of a matrix only from this many rows and columns on.
+_TRIAL_WIDTH = 128
 _HALF_APPLIED = (
     "An optimizer step was applied only in part, so the weights and the optimizer's state cannot "
     "be used any more. Resume from a checkpoint."
@@ -52,6 +54,9 @@ class OffloadedUpdate(Update):
         streams = {}
         for zero_state in step.zero_states:
             if zero_state.planner.update.portions:
+                # Only another library's loop may turn out to need whole tensors.
+                if zero_state not in self._inner.stepped and not self._inner.runs_in_slices():
+                    _require_elementwise(self.optimizer, zero_state)
                 with raise_on_all_ranks(zero_state.coordinator, "The step has changed nothing."):
                     streams[zero_state] = _Stream(self.optimizer, zero_state)
                 streams[zero_state].install_new_state()
@@ -285,7 +290,8 @@ class _Stream:
         buffers = self._buffers(portion, [run.tensors[key] for run, key in away])
         for (run, key), buffer in zip(away, buffers, strict=True):
             copies.append((buffer, run.tensors[key]))
-            reads += [] if key in run.task.fresh else copies[-1:]
+            if key not in run.task.fresh:
+                reads.append(copies[-1])
             run.tensors[key] = buffer
         stream = self._copy_engine.h2d
         move = stream.to_device if on_device else files.load
@@ -341,14 +347,43 @@ def _moments_added(
     return {k: v.dtype for k, v in moments_in(trial, master).items() if k not in known}
 
 
+def _require_elementwise(optimizer: Optimizer, zero_state: ZeroState) -> None:
+    """Raise if a dummy's first row is stepped differently when it is flat and its last row changes.
+
+    An optimizer such as LAMB would take its norms over each run, and not over the parameter.
+    """
+
+    def trial(group: dict[str, Any], master: Tensor) -> str:
+        state: dict[str, Any] = {}
+        with torch.random.fork_rng(devices=[]):
+            for _ in range(2):
+                group = _step_alone(optimizer, group, master, master.cos() * master, state)
+        return repr([master.view(-1)[:_TRIAL_WIDTH].tolist(), {**group, "params": None}])
+
+    for group in {id(group): group for _, group in offloaded(optimizer, zero_state)}.values():
+        if group.get("lr") is not None:
+            # A warm-up starts from 0. A rate that is a tensor stays one.
+            group = {**group, "lr": group["lr"] * 0 + 0.01}
+        matrix = torch.linspace(1, 2, _TRIAL_WIDTH**2, device="cpu").view(_TRIAL_WIDTH, -1)
+        flat = torch.cat([matrix[:-1], 100 * matrix[-1:]]).view(-1)
+        if trial(group, matrix) != trial(group, flat):
+            raise UnsupportedError(
+                f"{type(optimizer).__name__} is not elementwise, and offloaded parameters are "
+                "updated in runs that cut across their rows. Turn off 'offload_optimizer' and "
+                "'offload_param', or use AdamW."
+            )
+
+
 def _step_alone(
     optimizer: Optimizer, group: Any, master: Tensor, gradient: Tensor, state: dict[str, Any]
-) -> None:
-    """Step one tensor with a copy of the optimizer, so that the original's counters stay."""
+) -> dict[str, Any]:
+    """Step one tensor with copies of the optimizer and the group, and return that of the group."""
     master = master.detach()
     master.grad = gradient
     plain = dict.fromkeys(group.keys() & {"fused", "foreach", "capturable"}, False)
-    groups = [{**group, **plain, "params": [master]}]
-    twin = twin_of(optimizer, param_groups=groups, state=defaultdict(dict, {master: state}))
+    # The original's counters must stay, since each run takes the same step.
+    own = {**group, **plain, "params": [master]}
+    twin = twin_of(optimizer, param_groups=[own], state=defaultdict(dict, {master: state}))
     managed_step(twin)
     state.update(twin.state[master])
+    return own
