@@ -86,6 +86,21 @@ def test_loading_never_holds_the_whole_model(world, tmp_path):
     assert peak < 0.45 * 4 * reference.num_parameters()
 
 
+@on_ranks(1)
+def test_a_buffer_that_is_edited_while_the_file_is_mapped_keeps_its_edit(world, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+
+    def adapt(base):
+        base.embedder.embedder.normalization.running_mean.fill_(3)
+        base.head = torch.nn.Linear(4, 4)
+        return base
+
+    options = {"adapt": adapt, "process_group": world.group}
+    model = zerograph.hf.from_pretrained(transformers.ResNetModel, tmp_path, EAGER, **options)
+    assert model.embedder.embedder.normalization.running_mean.tolist() == [3] * 4
+
+
 @pytest.mark.exhaustive
 @on_ranks(2)
 def test_a_pretrained_model_from_the_hub(world, tmp_path):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 import transformers.distributed
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
 import zerograph
 from zerograph.config.reader import ConfigLike, read_config
@@ -52,12 +52,13 @@ def from_pretrained(
     if model_config is not None:
         kwargs["config"] = model_config
     kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as reading, contextlib.ExitStack() as sharding:
         # Under a `DistributedConfig`, transformers itself reads only this rank's shards.
         if not _spans_ranks(kwargs.get("distributed_config")):
-            stack.enter_context(_reading_one_by_one())
-            stack.enter_context(InitBlock(config, process_group))
+            reading.enter_context(_reading_one_by_one())
+            sharding.enter_context(InitBlock(config, process_group))
         loaded = model_class.from_pretrained(name_or_path, **kwargs)
+        reading.close()
         model, *report = loaded if isinstance(loaded, tuple) else [loaded]
         model = model if adapt is None else adapt(model)
     zerograph.compile(model, config, process_group=process_group)
@@ -72,22 +73,28 @@ def _spans_ranks(plan: Any) -> bool:
 
 @contextlib.contextmanager
 def _reading_one_by_one() -> Iterator[None]:
-    """Copy each parameter out of its mapped file, and give the pages that were read back."""
+    """Copy each parameter and buffer out of its mapped file, and give the pages back.
+
+    That undoes any edit of a tensor that is still in the file, so keep the script's code outside.
+    """
     earlier, setting = _mapped_files(), os.environ.get(_ONE_BY_ONE)
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
-    def copy_out(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if type(parameter) is not nn.Parameter or parameter.is_meta:
+    def copy_out(module: nn.Module, name: str, tensor: Tensor) -> None:
+        if type(tensor) not in (nn.Parameter, Tensor) or tensor.is_meta or tensor.is_sparse:
             return
-        if not parameter.untyped_storage().resizable():
-            parameter.data = parameter.data.clone()
+        if not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
         for start, stop in _mapped_files() - earlier:
             madvise(start, stop - start, mmap.MADV_DONTNEED)
 
     os.environ[_ONE_BY_ONE] = "1"
     try:
-        with register_module_parameter_registration_hook(copy_out):
+        with (
+            hooks.register_module_parameter_registration_hook(copy_out),
+            hooks.register_module_buffer_registration_hook(copy_out),
+        ):
             yield
     finally:
         del os.environ[_ONE_BY_ONE]
