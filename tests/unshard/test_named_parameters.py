@@ -9,6 +9,7 @@ import torch
 
 import zerograph
 from tests.hf.test_transformers import build
+from tests.quantized import formats
 from tests.ranks import on_ranks
 from tests.stacks import recipes
 from tests.world import runtime_of
@@ -33,3 +34,19 @@ def test_the_recipe_gives_the_merged_model_and_changes_nothing(world, options):
     torch.testing.assert_close(
         dict(apart), {name: value.double() for name, value in before.items()}
     )
+
+
+@on_ranks(2)
+def test_a_quantized_layer_merges_the_bias_of_its_adapter_and_no_inactive_one(world):
+    def adapter(target, **options):
+        return peft.LoraConfig(r=2, target_modules=[target], init_lora_weights=False, **options)
+
+    torch.manual_seed(0)
+    bases = torch.nn.Sequential(*(block.base for block in formats.build("bnb")))
+    model = peft.get_peft_model(bases, adapter("0", lora_bias=True))
+    model.add_adapter("inactive", adapter("1"))
+    x = torch.randn(3, 128)
+    expected = [bases[number](x) for number in (0, 1)]
+    merged = dict(zerograph.named_full_parameters(world.compile(model)))
+    found = [x @ merged[f"{number}.weight"].T + merged[f"{number}.bias"] for number in (0, 1)]
+    torch.testing.assert_close(found, expected)

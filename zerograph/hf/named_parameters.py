@@ -76,14 +76,19 @@ def _merged(layer: nn.Module) -> Any:
     with uninstalled(layer):
         twin: Any = copy.deepcopy(layer, wholes)
     if codecs := codecs_of(base := getattr(twin, "base_layer", twin)):
-        # PEFT would quantize the sum again, which rounds most of an adapter away.
-        values = codecs["weight"].dequantize(base._packed_weight, torch.float32)
-        plain = nn.Linear(1, 1, device="meta")
-        deltas = map(twin.get_delta_weight, twin.active_adapters)
-        plain.weight, plain.bias = nn.Parameter(sum(deltas, values), False), base.bias
-        if twin.lora_variant:
+        if not hasattr(twin, "lora_variant") or twin.lora_variant:
             raise UnsupportedError(f"{_CALL} merges only plain LoRA into a quantized weight.")
-        return plain
+        # PEFT would quantize the sum again, which rounds most of an adapter away.
+        weight, bias = codecs["weight"].dequantize(base._packed_weight, torch.float32), base.bias
+        for name in twin.active_adapters:
+            if name not in twin.scaling or name in twin.merged_adapters:
+                continue
+            weight = weight + twin.get_delta_weight(name)
+            if twin.lora_bias[name]:
+                if bias is None:
+                    raise UnsupportedError(f"{_CALL} cannot merge 'lora_bias' without a base bias.")
+                bias = bias + twin.scaling[name] * twin.lora_B[name].bias
+        return nn.ParameterDict({"weight": weight, "bias": bias})
     if hasattr(twin, "unload_and_optionally_merge_module"):
         return twin.unload_and_optionally_merge_module(True, False, None)
     twin.merge()
