@@ -59,13 +59,8 @@ class Transport:
         pairs = zip(*self._as_bytes(flats), strict=True)
         return [_torch.all_gather_single(*pair, self.group, async_op=True) for pair in pairs]
 
-    def inboxes(self, flats: Sequence[FlatBuffer], pool: BufferPool) -> list[Tensor]:
-        """Allocate, for each buffer, the rows that its reduction receives."""
-        rows = self.traits.inbox_rows(self.size)
-        return pool.empty_many([((rows, flat.chunk), flat.data.dtype) for flat in flats])
-
     def reduce_scatter(self, flats: Sequence[FlatBuffer], inboxes: Sequence[Tensor]) -> list[Any]:
-        """Fill the inboxes, and return the works to wait for."""
+        """Fill each buffer's inbox with the rows that it receives, and return the works."""
         return [
             dist.all_to_all_single(inbox.view(-1), flat.data, group=self.group, async_op=True)
             for flat, inbox in zip(flats, inboxes, strict=True)
@@ -196,7 +191,8 @@ class Scatter(ReductionStage):
 
     def __init__(self, transport: Transport, flats: Sequence[FlatBuffer], pool: BufferPool) -> None:
         self._transport, self._flats = transport, flats
-        self._inboxes = transport.inboxes(flats, pool)
+        rows = transport.traits.inbox_rows(transport.size)
+        self._inboxes = pool.empty_many([((rows, flat.chunk), flat.data.dtype) for flat in flats])
         self.terms = list(map(transport.terms, flats, self._inboxes))
         kept = sum(flat.length(transport.rank) * flat.data.itemsize for flat in flats)
         self.sent_bytes = sum(flat.data.nbytes for flat in flats) - kept

@@ -1,12 +1,12 @@
 """Moves tensors between the device, the host and files. Each stays the same Python object."""
 
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zerograph import _torch
 from zerograph.config import Config
@@ -102,14 +102,14 @@ class OffloadedStates:
 
     def __init__(self, copy_engine: CopyEngine) -> None:
         self._copy_engine = copy_engine
-        # By kind and `id`: each tensor, unless its user has dropped it, and its former device.
-        self._offloaded: dict[str, dict[int, tuple[weakref.ref[Tensor], torch.device]]] = {}
+        # By kind, each tensor that its user has not dropped, with its former device.
+        self._offloaded: dict[str, WeakIdKeyDictionary] = {}
 
     def offload(
         self, kind: str, tensors: Iterable[Tensor], tier: Tier, folder: files.Folder
     ) -> None:
         """Move the tensors that are nearer to the device. If this raises, all keep their values."""
-        offloaded = self._offloaded.setdefault(kind, {})
+        offloaded = self._offloaded.setdefault(kind, WeakIdKeyDictionary())
         moving = [t for t in {id(t): t for t in tensors}.values() if self._moves(t, kind, tier)]
         kinds = [(local.shape, local.dtype) for local in map(_torch.local_tensor, moving)]
         in_file = folder.reserve(kinds) if tier == "nvme" else None
@@ -120,8 +120,7 @@ class OffloadedStates:
                 self._copy_engine.put(buffer, local)
             else:
                 files.store(buffer.view(-1), local.reshape(-1))
-            if not self._is_offloaded(tensor, kind):
-                offloaded[id(tensor)] = weakref.ref(tensor), local.device
+            offloaded.setdefault(tensor, local.device)
             _torch.replace_local(tensor, buffer)
 
     def fetch(self, kinds: Sequence[str] = KINDS) -> None:
@@ -129,17 +128,12 @@ class OffloadedStates:
         engine = self._copy_engine
         for kind in filter(self._offloaded.__contains__, kinds):
             offloaded = self._offloaded[kind]
-            for key, (alive, device) in list(offloaded.items()):
-                if (tensor := alive()) is not None:
-                    copy = engine.fetch if device == engine.device else files.resident
-                    with torch.inference_mode(False):
-                        _torch.replace_local(tensor, copy(_torch.local_tensor(tensor)))
-                del offloaded[key]
+            for tensor, device in list(offloaded.items()):
+                copy = engine.fetch if device == engine.device else files.resident
+                with torch.inference_mode(False):
+                    _torch.replace_local(tensor, copy(_torch.local_tensor(tensor)))
+                del offloaded[tensor]
             del self._offloaded[kind]
-
-    def _is_offloaded(self, tensor: Tensor, kind: str) -> bool:
-        alive, _ = self._offloaded[kind].get(id(tensor), (lambda: None, None))
-        return alive() is tensor
 
     def _moves(self, tensor: Tensor, kind: str, tier: Tier) -> bool:
         local = _torch.local_tensor(tensor)
@@ -148,4 +142,4 @@ class OffloadedStates:
         if files.is_in_file(local) or tier == "nvme":
             return not files.is_in_file(local)
         on_device = self._copy_engine.separate and local.device == self._copy_engine.device
-        return on_device and not self._is_offloaded(tensor, kind)
+        return on_device and tensor not in self._offloaded[kind]
