@@ -331,8 +331,8 @@ def test_the_manual_lists_every_key():
             yield key.rpartition(".")[2].removeprefix("stage3_")
             yield from names(use) if isinstance(use, dict) else ()
 
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("keys.md", "configuration.md"))
-    assert set(names(KEYS)) - set(re.findall(r"(?:stage3_)?(\w+)", pages)) == set()
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert set(names(KEYS)) - set(re.findall(r"(?:stage3_)?(\w+)", page)) == set()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Training stacks that import `deepspeed` run unchanged, as docs/recipes.md starts them."""
+"""Training stacks that import `deepspeed` run unchanged, as docs/migration.md starts them."""
 
 import itertools
 
