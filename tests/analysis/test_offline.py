@@ -80,7 +80,7 @@ def test_model_states_with_16_bit_gradients_on_64_ranks(dump, stage, paper):
 
 
 @pytest.mark.parametrize("model", ["deep", "irregular", slow("tied")])
-def test_tracing_five_blocks_gives_what_tracing_all_does(dump, monkeypatch, model):
+def test_tracing_three_blocks_gives_what_tracing_all_does(dump, monkeypatch, model):
     config = {"zerograph": {"stage": 3, "persistence_threshold": 20, "backend": "eager"}}
     folded = dump(model, config=config)
     monkeypatch.setattr(trace, "find_folds", lambda *_: [])

@@ -221,12 +221,12 @@ def test_the_page_names_the_job_and_draws_the_devices_memory(run):
     assert "device 64 MiB</div>" in page and "32 MiB</span>" in page
 
 
-def test_alternating_blocks_are_traced_for_five_periods(run, monkeypatch):
+def test_three_blocks_of_each_kind_are_traced(run, monkeypatch):
     flags = "--world-size 4 --device cpu"
     folded = run("schedule", flags, model="tests.factories:alternating")
     model, _ = model_sources.build_model("tests.factories:alternating", None, None, False)
     layout = zerograph.sharding.layout.build_layout(model, zerograph.Config(), 4)
-    assert [len(fold.params) for fold in trace.find_folds(model, layout)] == [8]
+    assert [len(fold.templates) for fold in trace.find_folds(model, layout)] == [16 - 2 * 3]
     monkeypatch.setattr(trace, "find_folds", lambda *_: [])
     assert folded == run("schedule", flags, model="tests.factories:alternating")
 

@@ -1,14 +1,15 @@
-"""Traces five blocks of a long stack of equal ones, and repeats the middle one's segments.
+"""Traces three blocks of each kind in a long stack, and repeats the middle one's segments.
 
-The blocks at the ends differ from the rest in what they hand on, and a segment may hold some
-small parameters of a neighbour. So the third is the first with plain blocks on both sides. Where
-kinds of blocks alternate, one period of them counts as a block.
+The first and the last block of a kind make and free what all of them share, such as a mask. So the
+second is the *template* for those that are skipped. A segment may hold some small parameters of a
+neighbour, which are matched by their names.
 """
 
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,7 @@ from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Direction
 from zerograph.sharding.layout import Layout
 
-_TEMPLATE = 2
 _FEWEST_BLOCKS = 8
-_LONGEST_PERIOD = 8
 
 
 class NotRegular(Exception):
@@ -30,85 +29,97 @@ class NotRegular(Exception):
 
 @dataclass(frozen=True)
 class Fold:
-    """A run of equal periods of blocks, with each period's parameters."""
+    """A run of blocks, of which some are skipped. Blocks are known by their positions in it."""
 
     layout: Layout
     blocks: Sequence[nn.Module]
-    params: Sequence[tuple[int, ...]]
+    params: Sequence[Mapping[str, int]]  # each block's, by name
+    templates: Mapping[int, int]  # for each block that is skipped, the one that stands for it
 
     @property
     def skipped_params(self) -> list[int]:
-        return [param for params in self.params[_TEMPLATE + 1 : -2] for param in params]
+        return [param for block in self.templates for param in self.params[block].values()]
 
     @contextlib.contextmanager
     def skipping(self) -> Iterator[None]:
-        """Make the blocks behind the template return its output, and check that they chain."""
-        order: list[int] = []
+        """Make each skipped block return the output before it, and check that the blocks chain."""
         latest: list[Any] = [None]
+        handed: list[Any] = []  # for each call, what the block before has handed it
 
         def call(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            index = indices[block]
-            handed_on = [t for t in _torch.tree_leaves(latest[0]) if isinstance(t, Tensor)][:1]
-            taken = _torch.tree_leaves((args, kwargs))
-            if order and not any(ours is theirs for ours in handed_on for theirs in taken):
+            index, template = indices[block], self.templates.get(indices[block])
+            first = next((t for t in _torch.tree_leaves(latest[0]) if isinstance(t, Tensor)), None)
+            is_taken = any(first is leaf for leaf in _torch.tree_leaves((args, kwargs)))
+            if index != len(handed) or (index and (first is None or not is_taken)):
                 raise NotRegular
-            order.append(index)
-            if not _TEMPLATE < index // period < len(self.params) - 2:
+            handed.append(None if first is None else (str(first.shape), first.requires_grad))
+            if template is None:
                 latest[0] = bases[index].__call__(block, *args, **kwargs)
+            elif not handed[index] == handed[template] == handed[template + 1]:
+                raise NotRegular
             return latest[0]
 
         indices = {block: index for index, block in enumerate(self.blocks)}
-        bases, period = list(map(type, self.blocks)), len(self.blocks) // len(self.params)
+        bases = list(map(type, self.blocks))
         watched = {base: type(base.__name__, (base,), {"__call__": call}) for base in set(bases)}
         with contextlib.ExitStack() as undo:
             for block, base in zip(self.blocks, bases, strict=True):
                 undo.callback(setattr, block, "__class__", base)
                 block.__class__ = watched[base]
             yield
-        if order and order != list(range(len(self.blocks))):
+        if len(handed) not in (0, len(self.blocks)):
             raise NotRegular
 
     def unfold(self, graph: fx.Graph, direction: Direction) -> fx.Graph:
         """The cut graph with segments for the skipped blocks. Its values are a plain chain."""
-        place = {p: (b, i) for b, params in enumerate(self.params) for i, p in enumerate(params)}
-        after = len(self.params) - 2
+        place = {p: (b, name) for b, own in enumerate(self.params) for name, p in own.items()}
+        traced = [block for block in range(len(self.blocks)) if block not in self.templates]
+        before, after = dict(itertools.pairwise(traced[::-1])), dict(itertools.pairwise(traced))
 
         def block_of(compute: fx.Node) -> int | None:
             large = params_of(compute, self.layout, packed=False)
             return next((place[param][0] for param in large if param in place), None)
 
-        def moved(params: Any, move: dict[int, int]) -> tuple[int, ...]:
-            places = ((param, *place.get(param, (-1, 0))) for param in params)
-            return tuple(self.params[move[b]][i] if b in move else p for p, b, i in places)
+        def moved(params: Any, move: Mapping[Any, int]) -> tuple[int, ...]:
+            places = ((param, *place.get(param, (-1, ""))) for param in params)
+            try:
+                return tuple(self.params[move[b]][n] if b in move else p for p, b, n in places)
+            except KeyError:
+                raise NotRegular from None
 
         runs = [(b, list(run)) for b, run in itertools.groupby(ir.calls(graph, Compute), block_of)]
-        found = [block for block, _ in runs]
-        if all(block is None for block in found):
+        found = {block: computes for block, computes in runs if block is not None}
+        if not found:
             # Such as a vision tower, where the inputs are text.
             return graph
-        if found.count(_TEMPLATE) > 1 or (direction == "forward" and _TEMPLATE not in found):
+        is_interrupted = len(found) < sum(block is not None for block, _ in runs)
+        if is_interrupted or (direction == "forward" and len(found) < len(traced)):
             raise NotRegular
+
+        moves: list[tuple[fx.Node, Mapping[Any, int]]] = []
+        for block, computes in runs:
+            if block is None:
+                moves += [(compute, {}) for compute in computes]
+                continue
+            # A traced block is followed by the skipped ones up to the next.
+            for own in range(block, after.get(block, block + 1))[:: 1 if direction == "forward" else -1]:
+                source = self.templates.get(own, own)
+                move = {before.get(source): own - 1, source: own, after.get(source): own + 1}
+                moves += [(compute, move) for compute in found.get(source, ())]
 
         chain = fx.Graph()
         value = chain.placeholder("value")
-        for block, computes in runs:
-            moves: list[dict[int, int]] = [{_TEMPLATE: after - 1} if block == after else {}]
-            if block == _TEMPLATE:
-                moves = [
-                    {_TEMPLATE - 1: index - 1, _TEMPLATE: index, after: index + 1}
-                    for index in range(_TEMPLATE, after)
-                ][:: 1 if direction == "forward" else -1]
-            for move, compute in itertools.product(moves, computes):
-                fields: Any = {n: moved(ir.field(compute, n), move) for n in ir.PARAMETER_FIELDS}
-                copy = chain.call_function(Compute, (value,), fields)
-                copy.meta["cost"] = compute.meta["cost"]
-                if "activations" in compute.meta:
-                    copy.meta["activations"] = compute.meta["activations"]._replace(positions=())
-                value = chain.call_function(operator.getitem, (copy, 0))
-                marker = ir.after(compute)
-                while marker.target is ir.reduce:
-                    chain.call_function(ir.reduce, (value, *moved(marker.args[1:2], move)))
-                    marker = marker.next
+        for compute, move in moves:
+            fields: Any = {n: moved(ir.field(compute, n), move) for n in ir.PARAMETER_FIELDS}
+            copy = chain.call_function(Compute, (value,), fields)
+            copy.meta["cost"] = compute.meta["cost"]
+            if "activations" in compute.meta:
+                copy.meta["activations"] = compute.meta["activations"]._replace(positions=())
+            value = chain.call_function(operator.getitem, (copy, 0))
+            marker = ir.after(compute)
+            while marker.target is ir.reduce:
+                chain.call_function(ir.reduce, (value, *moved(marker.args[1:2], move)))
+                marker = marker.next
         chain.output((value,))
         reduced = [marker.args[1] for marker in ir.calls(chain, ir.reduce)]
         if len(reduced) != len(set(reduced)):
@@ -123,46 +134,34 @@ def params_of(compute: fx.Node, layout: Layout, *, packed: bool) -> list[int]:
 
 
 def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
-    """The long runs of blocks with one type, equal parameters, and their own units."""
+    """Find the long runs of blocks that have their own units, and of which many are alike."""
     number = {parameter: param for param, parameter in enumerate(model.parameters())}
 
-    def own_params(block: nn.Module) -> tuple[int, ...]:
-        return tuple(number[parameter] for parameter in block.parameters())
+    def own_params(block: nn.Module) -> dict[str, int]:
+        return {name: number[parameter] for name, parameter in block.named_parameters()}
 
-    def kind(block: nn.Module) -> Any:
-        specs = [layout.specs[param] for param in own_params(block)]
-        if any(len(s.names) > 1 for s in specs) or all(layout.units[s.unit].packed for s in specs):
-            return block
-        frozen = [not parameter.requires_grad for parameter in block.parameters()]
-        return type(block), [(spec.shape, spec.dtype) for spec in specs], frozen
+    def has_own_units(block: nn.Module) -> bool:
+        params = set(own_params(block).values())
+        units = {layout.specs[param].unit for param in params} - layout.packed_units
+        is_tied = any(len(layout.specs[param].names) > 1 for param in params)
+        is_shared = not all(params.issuperset(layout.units[unit].params) for unit in units)
+        return bool(units) and not is_tied and not is_shared
+
+    def kind(block: nn.Module) -> Hashable:
+        specs = ((n, layout.specs[number[p]], p.requires_grad) for n, p in block.named_parameters())
+        return type(block), *((name, s.shape, s.dtype, trains) for name, s, trains in specs)
 
     folds: list[Fold] = []
     inside: set[nn.Module] = set()
     for stack in model.modules():
-        if isinstance(stack, nn.ModuleList | nn.Sequential) and stack not in inside:
-            for period, run in _periodic_runs(list(map(kind, stack))):
-                blocks = list(stack)[run]
-                starts = range(0, len(blocks), period)
-                params = [sum(map(own_params, blocks[i : i + period]), ()) for i in starts]
-                units = [{layout.specs[param].unit for param in own} for own in params]
-                shared = set.intersection(*units[:2])
-                if all(layout.units[u].packed for u in shared):
-                    folds.append(Fold(layout, blocks, params))
-                    inside.update(module for block in blocks for module in block.modules())
+        if not isinstance(stack, nn.ModuleList | nn.Sequential) or stack in inside:
+            continue
+        for blocks in (list(run) for can, run in itertools.groupby(stack, has_own_units) if can):
+            alike = defaultdict(list)
+            for position, block in enumerate(blocks):
+                alike[kind(block)].append(position)
+            templates = {block: own[1] for own in alike.values() for block in own[2:-1]}
+            if templates and len(blocks) >= _FEWEST_BLOCKS:
+                folds.append(Fold(layout, blocks, list(map(own_params, blocks)), templates))
+                inside.update(module for block in blocks for module in block.modules())
     return folds
-
-
-def _periodic_runs(kinds: list[Any]) -> Iterator[tuple[int, slice]]:
-    """Yield the runs in which a pattern repeats often enough, each with the pattern's length."""
-    start = 0
-    while start < len(kinds):
-        for period in range(1, _LONGEST_PERIOD + 1):
-            stop = start + period
-            while kinds[stop : stop + period] == kinds[start : start + period]:
-                stop += period
-            if stop - start >= _FEWEST_BLOCKS * period:
-                yield period, slice(start, stop)
-                start = stop
-                break
-        else:
-            start += 1
