@@ -16,6 +16,7 @@ from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Cost, Formula
 
 aten = torch.ops.aten
+ShapeOf = Callable[[Tensor], list[Formula]]
 
 # Inductor computes these ops inside the loop of whatever reads them.
 _INLINED = ("convert_element_type", "clone", "full", "iota", "scalar_tensor", "constant_pad_nd")
@@ -34,9 +35,11 @@ _PASSES_AROUND = {
 # The key in `meta` for an op of which only a share of the FLOPs repeats the forward.
 RECOMPUTED_SHARE = "zerograph_recomputed_share"
 # For our own ops: the FLOPs and the temporary bytes of a node, given the formulas of a shape.
-OP_COSTS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], tuple[Any, Any]]] = {}
-# And the bytes that such a node sends.
-OP_SENDS: dict[Any, Callable[[fx.Node, Callable[[Tensor], list[Formula]]], Formula]] = {}
+OP_COSTS: dict[Any, Callable[[fx.Node, ShapeOf], tuple[Any, Any]]] = {}
+# The bytes that such a node sends.
+OP_SENDS: dict[Any, Callable[[fx.Node, ShapeOf], Formula]] = {}
+# And its `expert_bytes` and `expert_products`.
+OP_EXPERT_WORK: dict[Any, Callable[[fx.Node, ShapeOf], tuple[Any, Any]]] = {}
 
 
 def measure_costs(
@@ -59,6 +62,73 @@ def measure_costs(
             node.meta["ranks"] = _torch.size_of_group(node.args[-1])
 
 
+def flops_of(node: fx.Node, names: Mapping[Any, Any]) -> Formula:
+    """Count the FLOPs of a matrix product, a convolution or attention. Other ops have none."""
+    return _flops(node, functools.partial(_shape, names))
+
+
+def _shape(names: Mapping[Any, Any], tensor: Tensor) -> list[Formula]:
+    return [_torch.size_formula(size, names) for size in tensor.shape]
+
+
+def _flops(node: fx.Node, shape_of: ShapeOf) -> Formula:
+    if node.target in OP_COSTS:
+        return OP_COSTS[node.target](node, shape_of)[0]
+    op, arguments = ir.operator_call(node)
+    values = ir.values_of(arguments)
+    tensors = [value for value in values.values() if isinstance(value, Tensor)]
+    if ir.is_attention(node):
+        return _attention_flops(op.name(), tensors, shape_of)
+    packet: Any = getattr(op, "overloadpacket", None)
+    if node.target is PRODUCT or packet in _LEFT_FACTOR or _is_grouped(op):
+        left, right = map(shape_of, tensors[_LEFT_FACTOR.get(packet, 0) :][:2])
+        # The backward of a grouped product runs two products.
+        return (4 if "backward" in op.name() else 2) * math.prod(left) * right[-1]
+    if packet not in flop_registry:
+        return 0
+    given = list(values.values()), node.meta.get("val")
+    args, out = _torch.tree_map_only(Tensor, shape_of, given)
+    try:
+        return flop_registry[packet](*args, out_val=out)
+    except Exception:
+        # A library's formula may compare sizes, or need tensors. That must not stop training.
+        return 0
+
+
+def _attention_flops(name: str, tensors: list[Tensor], shape_of: ShapeOf) -> Formula:
+    """Count a fused kernel's FLOPs. Ragged rows count as if all had the mean length."""
+    is_backward = "backward" in name or "bwd" in name
+    # A backward takes the output's gradient first, except that of `flex_attention`.
+    query, key = map(shape_of, tensors[is_backward and "flex" not in name :][:2])
+    keys = key[-2] if "scaled_dot_product" in name or "flex" in name else key[-3]
+    if len(key) == 3 and "flash" in name:
+        bounds = (shape_of(t)[0] for t in tensors if t.dtype == torch.int32 and t.dim() == 1)
+        keys //= next(bounds, 2) - 1
+    return (10 if is_backward else 4) * math.prod(query) * keys
+
+
+def _expert_work(node: fx.Node, shape_of: ShapeOf) -> tuple[Formula, Formula]:
+    """Return the bytes that a grouped product moves in memory, and its number of single products.
+
+    It passes over the matrices of all experts, however few tokens each has. The tokens' rows count
+    twice, since the ops that sort, activate and unsort them pass over them too.
+    """
+    if node.target in OP_EXPERT_WORK:
+        return OP_EXPERT_WORK[node.target](node, shape_of)
+    op, arguments = ir.operator_call(node)
+    if not _is_grouped(op):
+        return 0, 0
+    values = _torch.tree_leaves((ir.values_of(arguments), node.meta["val"]))
+    tensors = [value for value in values if isinstance(value, Tensor) and value.dim() > 1]
+    nbytes = sum((1 + (t.dim() == 2)) * math.prod(shape_of(t)) * t.dtype.itemsize for t in tensors)
+    experts = next((shape_of(tensor)[0] for tensor in tensors if tensor.dim() == 3), 1)
+    return nbytes, experts * (2 if "backward" in op.name() else 1)
+
+
+def _is_grouped(op: Any) -> bool:
+    return op is not None and "grouped_mm" in op.name()
+
+
 def _storages(*nodes: Any) -> set[int]:
     return {s for n in nodes if isinstance(n, fx.Node) for s in ir.storages(n.meta.get("val"))}
 
@@ -68,6 +138,7 @@ class _Meter:
         self, graph: fx.Graph, outputs: int | None, fused: bool, names: Mapping[Any, Any]
     ) -> None:
         self.graph, self.outputs, self.fused, self.names = graph, outputs, fused, names
+        self.shape = functools.partial(_shape, names)
         self.sizes: dict[int, Formula] = {}
 
     def costs(self) -> list[Cost]:
@@ -102,15 +173,19 @@ class _Meter:
             start = self.total(arriving) if compute is computes[0] else 0
             growth = start + self.total(made) - self.total(dying)
             peaks = {start + peak for peak in peaks}
-            sent = sum(map(self.sent, compute.meta["segment"].graph.nodes))
-            costs.append(Cost(flops, tuple(peaks), growth, self.recomputed(compute), start, sent))
+            nodes = compute.meta["segment"].graph.nodes
+            sent, again = sum(map(self.sent, nodes)), self.recomputed(compute)
+            experts = map(
+                sum, zip(*(_expert_work(node, self.shape) for node in nodes), strict=True)
+            )
+            costs.append(Cost(flops, tuple(peaks), growth, again, start, sent, *experts))
         return costs
 
     def recomputed(self, compute: fx.Node) -> Formula | None:
         """The FLOPs of a backward's ops that were tagged for recomputation, if it has any."""
         nodes = compute.meta["segment"].graph.nodes if self.outputs is None else ()
         again = [node for node in nodes if _is_repeated(node) and not ir.is_view(node)]
-        shares = (self.flops(node) * node.meta.get(RECOMPUTED_SHARE, 1) for node in again)
+        shares = (_flops(node, self.shape) * node.meta.get(RECOMPUTED_SHARE, 1) for node in again)
         return sum(shares) if again else None
 
     def walk(self, compute: fx.Node, dying: set[int]) -> tuple[Formula, set[Formula]]:
@@ -152,7 +227,7 @@ class _Meter:
                 if rising:
                     peaks.add(level)
                 level, rising = level - self.total(freed), False
-        return sum(map(self.flops, nodes)), peaks | {level}
+        return sum(_flops(node, self.shape) for node in nodes), peaks | {level}
 
     def inlined(self, segment: fx.Graph) -> set[int]:
         """The storages that fusion never allocates."""
@@ -167,41 +242,6 @@ class _Meter:
                 stored |= _storages(*node.all_input_nodes)
         return candidates - stored
 
-    def flops(self, node: fx.Node) -> Formula:
-        """Count the FLOPs of a matrix product, a convolution or attention. Other ops have none."""
-        if node.target in OP_COSTS:
-            return OP_COSTS[node.target](node, self.shape)[0]
-        op, arguments = ir.operator_call(node)
-        values = ir.values_of(arguments)
-        tensors = [value for value in values.values() if isinstance(value, Tensor)]
-        if ir.is_attention(node):
-            return self.attention_flops(op.name(), tensors)
-        packet: Any = getattr(op, "overloadpacket", None)
-        if node.target is PRODUCT or packet in _LEFT_FACTOR or (op and "grouped_mm" in op.name()):
-            left, right = map(self.shape, tensors[_LEFT_FACTOR.get(packet, 0) :][:2])
-            # The backward of a grouped product runs two products.
-            return (4 if "backward" in op.name() else 2) * math.prod(left) * right[-1]
-        if packet not in flop_registry:
-            return 0
-        given = list(values.values()), node.meta.get("val")
-        args, out = _torch.tree_map_only(Tensor, self.shape, given)
-        try:
-            return flop_registry[packet](*args, out_val=out)
-        except Exception:
-            # A library's formula may compare sizes, or need tensors. That must not stop training.
-            return 0
-
-    def attention_flops(self, name: str, tensors: list[Tensor]) -> Formula:
-        """Count a fused kernel's FLOPs. Ragged rows count as if all had the mean length."""
-        is_backward = "backward" in name or "bwd" in name
-        # A backward takes the output's gradient first, except that of `flex_attention`.
-        query, key = map(self.shape, tensors[is_backward and "flex" not in name :][:2])
-        keys = key[-2] if "scaled_dot_product" in name or "flex" in name else key[-3]
-        if len(key) == 3 and "flash" in name:
-            bounds = (self.shape(t)[0] for t in tensors if t.dtype == torch.int32 and t.dim() == 1)
-            keys //= next(bounds, 2) - 1
-        return (10 if is_backward else 4) * math.prod(query) * keys
-
     def sent(self, node: fx.Node) -> Formula:
         """The bytes that a collective sends in a ring, or to ranks that all get equal shares."""
         if node.target in OP_SENDS:
@@ -211,9 +251,6 @@ class _Meter:
         whole = node if ir.op_name(node) == "all_gather_into_tensor" else node.all_input_nodes[0]
         nbytes = math.prod(self.shape(value := _first_value(whole))) * value.dtype.itemsize
         return nbytes * (_PASSES_AROUND[ir.op_name(node)] * (ranks - 1)) // ranks
-
-    def shape(self, tensor: Tensor) -> list[Formula]:
-        return [_torch.size_formula(size, self.names) for size in tensor.shape]
 
     def note_sizes(self, graph: fx.Graph) -> None:
         for node in graph.nodes:

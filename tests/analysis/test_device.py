@@ -27,6 +27,23 @@ def test_a_live_gpu_gets_the_rates_of_its_card(monkeypatch, name, world_size, no
     assert rates.rates_of(GPU, world_size, node_size) == (*expected, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989e12),
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA H200 NVL", 835e12),
+        ("NVIDIA A100 80GB PCIe", 312e12),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_the_peak_flops_are_the_data_sheets_or_unknown(monkeypatch, name, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    assert rates.peak_flops(GPU) == expected
+    assert rates.peak_flops(torch.device("cpu")) is None
+
+
 def test_transfers_between_cpu_ranks_take_their_time_from_the_compute():
     assert rates.rates_of(torch.device("cpu"), 2, 2).transfers_use_cores
 

@@ -5,7 +5,7 @@ import sympy
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from zerograph.passes.measure_costs import _Meter
+from zerograph.passes.measure_costs import _flops
 
 LENGTH = sympy.Symbol("s", positive=True, integer=True)
 
@@ -22,8 +22,10 @@ LENGTH = sympy.Symbol("s", positive=True, integer=True)
 )
 def test_sizes_that_are_equal_only_in_value(op, shapes, flops):
     graph = make_fx(op, tracing_mode="fake")(*map(torch.empty, shapes)).graph
-    meter = _Meter(graph, None, False, {})
     # So Qwen3-VL's merger of patches writes the inner size of its left factor.
     merged = 2 * (LENGTH // (LENGTH // 4))
-    meter.shape = lambda t: [*t.shape[:-1], merged if t.shape[-1] == 8 else t.shape[-1]]
-    assert sum(map(meter.flops, graph.nodes)).subs(LENGTH, 16) == flops
+
+    def shape_of(tensor):
+        return [*tensor.shape[:-1], merged if tensor.shape[-1] == 8 else tensor.shape[-1]]
+
+    assert sum(_flops(node, shape_of) for node in graph.nodes).subs(LENGTH, 16) == flops

@@ -102,7 +102,9 @@ class Fold:
                 moves += [(compute, {}) for compute in computes]
                 continue
             # A traced block is followed by the skipped ones up to the next.
-            for own in range(block, after.get(block, block + 1))[:: 1 if direction == "forward" else -1]:
+            for own in range(block, after.get(block, block + 1))[
+                :: 1 if direction == "forward" else -1
+            ]:
                 source = self.templates.get(own, own)
                 move = {before.get(source): own - 1, source: own, after.get(source): own + 1}
                 moves += [(compute, move) for compute in found.get(source, ())]
