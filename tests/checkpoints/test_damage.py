@@ -21,8 +21,7 @@ from tests.launching import python
 from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from zerograph import CheckpointError
-from zerograph.checkpoint.folders import Manifest, Seal
-from zerograph.checkpoint.writing import index_name
+from zerograph.checkpoint.folders import Manifest, Seal, index_name
 
 
 def on_first(world, change):

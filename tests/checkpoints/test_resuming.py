@@ -1,5 +1,6 @@
 """A job that is saved and loaded goes on as if it had not stopped."""
 
+import copy
 import functools
 import os
 from argparse import Namespace
@@ -17,10 +18,13 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import zerograph
 from benchmarks import window
 from tests.checkpoints.jobs import Everything, Job
-from tests.models import Block, Stack
+from tests.models import Awkward, Block, FewRows, Stack
+from tests.offload.test_offload import square
+from tests.optim.test_zenflow import Reference, sharded_optimizer
 from tests.ranks import on_ranks, slow
 from tests.world import World, capture, data
 from zerograph import deepspeed
+from zerograph.deepspeed import utils
 
 SAMPLES = Path(__file__).parent / "samples"
 ZENFLOW = {"offload_optimizer": "cpu", "zenflow": True, "update_interval": 2, "overlap_step": True}
@@ -85,6 +89,84 @@ def test_another_world_size_stage_or_offload(world, tmp_path, make, before, afte
         job = Job(World(groups[1]), seed=1, **common, **after[1])
         assert zerograph.load(tmp_path / "job", *job.parts) == world.rank % before[0]
         torch.testing.assert_close(job.train(3).weights(), torch.load(tmp_path / "expected"))
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        slow(Awkward, {"stage": 0}),
+        (FewRows, {}),
+        (Awkward, {"stage": 2, "offload_optimizer": "nvme"}),
+    ],
+    ids=str,
+)
+@on_ranks(2, 3)
+def test_a_job_without_zenflow_finishes_what_that_had_postponed(world, tmp_path, make, settings):
+    def train(model, optimizer, over_ranks, steps):
+        for step in steps:
+            with capture(False):
+                over_ranks(lambda rank, step=step: square(model, step, rank)).backward()
+            optimizer.step()
+            model.zero_grad()
+
+    zenflow = {**ZENFLOW, "select_strategy": "step", "select_interval": 9}
+    plain = make()
+    model = world.compile(copy.deepcopy(plain), **zenflow)
+    optimizer, reference = sharded_optimizer(model), Reference(plain, zerograph.Config(**zenflow))
+    # After three steps, one update is pending and one gradient is postponed.
+    train(model, optimizer, world.own, range(3))
+    train(plain, reference, world.mean, range(3))
+    zerograph.save(tmp_path / "job", model, optimizer)
+    reference.boundary(overlap=False)
+
+    model = world.compile(make(), nvme_path=tmp_path / "nvme", **settings)
+    zerograph.load(tmp_path / "job", model, optimizer := sharded_optimizer(model))
+    torch.testing.assert_close(zerograph.full_state_dict(model), plain.state_dict())
+    masters = dict(zip(plain.parameters(), model.parameters(), strict=True))
+    for matrix in (matrix for matrix in reference.matrices if matrix.round):
+        # Adam's corrected moments are those that each column had by its own count.
+        moments = {"exp_avg": (matrix.mean, 0.9), "exp_avg_sq": (matrix.variance, 0.999)}
+        for key, (moment, beta) in moments.items():
+            loaded = utils.safe_get_full_optimizer_state(masters[matrix.parameter], key)
+            expected = moment / (1 - beta ** matrix.steps.double())
+            torch.testing.assert_close(loaded.flatten(1) / (1 - beta**3), expected.to(loaded))
+    train(model, optimizer, world.own, [3])
+    assert not any("picked" in state for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("stage", [0, 3])
+@on_ranks(2)
+def test_a_layer_that_was_unfrozen_resumes_in_full_precision(world, tmp_path, stage, kind):
+    def start():
+        model = world.compile(Block().requires_grad_(False), stage=stage, precision="bf16")
+        return model, kind(model.parameters(), lr=0.01)
+
+    def train(model, optimizer):
+        with capture(False):
+            square(model.requires_grad_(), 0, world.rank).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return zerograph.full_state_dict(model)
+
+    job = start()
+    saved = train(*job)
+    zerograph.save(tmp_path, *job)
+    zerograph.load(tmp_path, *(resumed := start()))
+    torch.testing.assert_close(train(*resumed), train(*job), atol=0, rtol=0)
+
+    def copy_in(model):
+        with zerograph.GatheredParameters(model.parameters()), torch.no_grad():
+            for name, parameter in model.named_parameters():
+                parameter.copy_(saved[name])
+
+    for load in (functools.partial(zerograph.load, tmp_path), copy_in):
+        load(model := start()[0].requires_grad_())
+        torch.testing.assert_close(zerograph.full_state_dict(model), saved, atol=0, rtol=0)
+    (model := start()[0].requires_grad_()).load_state_dict(saved)
+    torch.testing.assert_close(zerograph.full_state_dict(model), saved, atol=0, rtol=0)
+    zerograph.load(tmp_path, frozen := start()[0])
+    assert {parameter.dtype for parameter in frozen.parameters()} == {torch.bfloat16}
 
 
 @on_ranks(2)

@@ -141,11 +141,14 @@ def load(
             zero_state.fold_states()
         optimizers = optimizer_state.by_table(optimizer)
         stored.fit(model, optimizers.get("optimizer"))
-        pieces: list[Any] = [model_state.Weights(stored, model, zero_state, strict)]
-        for table, each in optimizers.items():
-            pieces.append(optimizer_state.OptimizerState(stored, table, each, model, zero_state))
+        weights = model_state.Weights(stored, model, zero_state, strict)
+        states = [
+            optimizer_state.OptimizerState(stored, table, each, model, zero_state)
+            for table, each in optimizers.items()
+        ]
         extra, generators = stored.extra(rank), stored.decode(stored.part_of(rank).get("random"))
-    for piece in pieces[not strict :]:
+    pieces: Sequence[Any] = [weights, *states] if strict else states
+    for piece in pieces:
         # A rank has only its own experts.
         names = coordinator.all_gather_object(sorted(piece.names))
         if spare := piece.saved_names.difference(*names):
@@ -156,8 +159,9 @@ def load(
     earlier = zero_state.damage
     zero_state.set_damage(_HALF_LOADED)
     with failing_on_all_ranks(zero_state, _HALF_LOADED), torch.no_grad():
-        for piece in pieces:
-            piece.apply()
+        weights.apply(trained={key for state in states for key in state.trained})
+        for state in states:
+            state.apply()
         if random_state and generators is not None:
             _set_random_state(generators, zero_state.device)
     # Weights alone do not mend an optimizer that has taken half a step.

@@ -5,6 +5,7 @@ So whatever has a number is complete, and the highest is the one to load.
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -33,9 +34,13 @@ def saves_in(path: Path) -> list[Path]:
     return [child for _, child in sorted((int(m[1]), child) for m, child in numbered if m)]
 
 
+def index_name(rank: int) -> str:
+    return f"rank-{rank}.json"
+
+
 def is_save(path: Path) -> bool:
     """Whether this is one of a checkpoint's saves, though it may be damaged or renamed."""
-    marks = path / MANIFEST, path / "rank-0.json"
+    marks = path / MANIFEST, path / index_name(0)
     return bool(_SAVE.fullmatch(path.name)) or any(mark.exists() for mark in marks)
 
 
@@ -153,8 +158,8 @@ class Manifest(NamedTuple):
             if any(name != Path(name).name for name in content["files"]):
                 raise damaged(path, "it lists a file outside its folder")
             files = {name: Seal(*seal) for name, seal in content["files"].items()}
-            # Each rank has written an index, so there are no more ranks than files.
-            if not 0 < content["world_size"] <= len(files):
+            indexes = itertools.takewhile(files.__contains__, map(index_name, itertools.count()))
+            if not 0 < content["world_size"] == len(list(indexes)):
                 raise damaged(path, "its world size does not match its files")
             return cls(content["world_size"], files)
 

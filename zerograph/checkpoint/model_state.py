@@ -1,6 +1,6 @@
 """Saves and loads a model's parameters and buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -111,7 +111,7 @@ class Weights:
         self._model, self._rank = model, zero_state.rank
         self._parameters: dict[ShardedParam, Any] = {}  # each with its tensor in the save
         self._others: dict[str, Any] = {}
-        self._widened: list[ShardedParam] = []
+        self._wide: set[int] = set()  # the ids of the parameters that need full precision
         for name, value in state.items():
             entry = entries.get(name)
             if entry == {"parameter": None} and not getattr(value, "requires_grad", True):
@@ -135,15 +135,18 @@ class Weights:
                 self._others[name] = stored.read() if stored else save.decode(entry["value"])
             elif self._parameters.setdefault(sharded, stored) is not stored:
                 raise save.misfit(f"has a '{name}' of its own, which this model ties to another")
-            elif entry.get("widened"):
-                self._widened.append(sharded)
+            elif entry.get("widened") or value.requires_grad:
+                self._wide.add(id(value))
 
-    def apply(self) -> None:
-        for narrow in self._widened:
-            narrow.widen()
+    def apply(self, trained: Collection[int]) -> None:
+        """Write the values. The parameters with these ids keep their precision even if frozen."""
         for sharded, stored in self._parameters.items():
-            write_into(sharded.master, read_shard(stored, sharded.spec, self._rank))
-            torch.autograd.graph.increment_version(sharded.master)
+            master, spec = sharded.master, sharded.spec
+            would_round = master.dtype not in (stored.dtype, spec.master_dtype)
+            if would_round and (id(master) in self._wide or id(master) in trained):
+                sharded.widen()
+            write_into(master, read_shard(stored, spec, self._rank))
+            torch.autograd.graph.increment_version(master)
             sharded.forget_edits()
         if self._others:
             self._model.load_state_dict(self._others, strict=False)

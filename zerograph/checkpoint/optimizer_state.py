@@ -1,6 +1,5 @@
 """Saves and loads an optimizer's groups and state, by the parameters' names."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, cast
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zerograph import _torch
-from zerograph.checkpoint import codec
+from zerograph.checkpoint import codec, zenflow_state
 from zerograph.checkpoint.model_state import add_shard, read_shard, write_into
 from zerograph.checkpoint.stored import LazyTensor, Save
 from zerograph.checkpoint.writing import Part
@@ -72,7 +71,7 @@ class OptimizerState:
         self, save: Save, table: str, optimizer: Any, model: nn.Module, zero_state: ZeroState
     ) -> None:
         self._save, self._rank = save, zero_state.rank
-        self._inner, self._outer = inner, outer = layers_of(optimizer)
+        self._inner, self._outer = inner, _ = layers_of(optimizer)
         self._update = update_of(inner)
         saved = save.parts[0].get(table)
         if saved is None and "optimizer" in save.parts[0]:
@@ -86,25 +85,29 @@ class OptimizerState:
         entries = save.table(f"{table}_state", zero_state.all_ranks.rank)
         members = named_members(inner, model)
         self.names, self.saved_names = {member.name for member in members}, set(entries)
-        uses_zenflow = outer is not None and outer.uses_zenflow
-        loses_zenflow = "zenflow" in self._settings["own"] and not uses_zenflow
+        self.trained: set[int] = set()  # the ids of the parameters that the saved job has trained
+        weights = save.table("model", zero_state.all_ranks.rank)
         self._states: dict[Tensor, dict[str, Any]] = {}
         # Each entry of a state that `apply` fills, with its tensor in the save and its sharding.
         self._reads: list[tuple[dict[str, Any], str, LazyTensor, ParamSpec]] = []
+        # The matrices that ZenFlow has stepped, each with its entries, in a job without ZenFlow.
+        self._unfinished: list[tuple[Member, dict[str, Any]]] = []
         # The moments to allocate, which get one file for each model under NVMe offload.
         self._wanted: dict[ZeroState, dict[int, dict[str, torch.dtype]]] = defaultdict(dict)
         for member in members:
             if (entry := entries.get(member.name, {})).get("group") != member.number:
                 where = f"in the optimizer's group {member.number}"
                 raise save.misfit(f"has no '{member.name}' {where}")
-            dropped = zenflow_columns.KEYS if loses_zenflow else ()
-            self._prepare(member, {k: v for k, v in entry["state"].items() if k not in dropped})
+            is_frozen = weights.get(member.name, {}).get("frozen")
+            if entry["state"] or (save.marks_frozen and not is_frozen):
+                self.trained.add(id(member.parameter))
+            keys = zenflow_columns.KEYS if "zenflow" in self._settings["own"] else ()
+            self._prepare(member, {k: v for k, v in entry["state"].items() if k not in keys})
+            if zenflows := {k: v for k, v in entry["state"].items() if k in keys}:
+                self._prepare_zenflow(member, zenflows, zero_state)
         for owner, wanted in self._wanted.items():
             for param, moments in offloaded_update.zeros(owner, wanted).items():
                 self._states[owner.params[param]].update(moments)
-        if loses_zenflow:
-            message = "is from ZenFlow. What it had postponed is dropped without that."
-            warnings.warn(f"{save.folder} {message}", stacklevel=3)
 
     def apply(self) -> None:
         for state, name, stored, spec in self._reads:
@@ -116,6 +119,8 @@ class OptimizerState:
                     value = value.to(group[key].device)
                 if key not in _IMPLEMENTATION:
                     group[key] = value
+        for member, saved in self._unfinished:
+            zenflow_state.finish(member, self._states[member.parameter], saved, self._rank)
         inner.state.clear()
         inner.state.update({parameter: state for parameter, state in self._states.items() if state})
         if not any(isinstance(p, DTensor) for p in inner.state):
@@ -130,30 +135,35 @@ class OptimizerState:
         """Decode a parameter's small values, and find a tensor for each sharded one."""
         parameter, specs = member.parameter, _state_specs(self._update, member, saved)
         state = {k: v if _key_of(v) else self._small(member, k, v) for k, v in saved.items()}
-        self._states[parameter] = state
+        self._states[parameter], there = state, self._inner.state.get(parameter, {})
         for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
             stored, spec = self._save.tensors[key], specs.get(name, member.spec)
-            shape, dtype = stored.shape, stored.dtype
-            is_unpicked = name in zenflow_columns.UNPICKED
-            expected = spec.shape[:1] + shape[1:] if is_unpicked else spec.full_shape
-            if member.sharded is None or shape != expected:
-                raise self._save.misfit(f"has '{key}' in the shape {shape}")
-            zero_state, there = member.sharded.zero_state, self._inner.state.get(parameter, {})
-            if is_unpicked:
-                local = self._read_unpicked(stored, spec, state["picked"]).contiguous()
-                local = local.to(zero_state.device) if name == "pending" else local
-                state[name] = zenflow_columns.wrap_unpicked(zero_state, spec, local)
-                continue
+            if member.sharded is None or stored.shape != spec.full_shape:
+                raise self._save.misfit(f"has '{key}' in the shape {stored.shape}")
             if name in specs:
-                if dtype.is_floating_point != spec.master_dtype.is_floating_point:
-                    raise self._save.misfit(f"has '{key}' in {dtype}")
+                if stored.dtype.is_floating_point != spec.master_dtype.is_floating_point:
+                    raise self._save.misfit(f"has '{key}' in {stored.dtype}")
                 state[name] = zeros(parameter, spec)
             elif is_elementwise(name, there.get(name), parameter):
                 state[name] = there[name]
             else:
-                wanted = self._wanted[zero_state].setdefault(member.sharded.index, {})
-                wanted[name] = parameter.dtype
+                wanted = self._wanted[member.sharded.zero_state]
+                wanted.setdefault(member.sharded.index, {})[name] = spec.master_dtype
             self._reads.append((state, name, stored, spec))
+
+    def _prepare_zenflow(self, member: Member, saved: dict[str, Any], owner: ZeroState) -> None:
+        """Decode ZenFlow's entries for a matrix, to go on with them or to finish their work."""
+        save, shape = self._save, member.spec.full_shape
+        entries = {name: save.decode(value) for name, value in saved.items() if not _key_of(value)}
+        for name, key in ((name, key) for name in saved if (key := _key_of(saved[name]))):
+            stored = zenflow_state.with_all_columns(save.tensors[key], entries["picked"], shape)
+            if stored.shape != shape:
+                raise save.misfit(f"has '{key}' in the shape {stored.shape}")
+            entries[name] = stored
+        if self._outer is not None and self._outer.uses_zenflow:
+            self._states[member.parameter] |= zenflow_state.resumed(owner, member.spec, entries)
+        else:
+            self._unfinished.append((member, entries))
 
     def _small(self, member: Member, key: str, value: Any) -> Any:
         value, group = self._save.decode(value), member.group
@@ -161,14 +171,6 @@ class OptimizerState:
             return value
         stays = key == "step" and not (group.get("fused") or group.get("capturable"))
         return value if stays else value.to(member.parameter.device)
-
-    def _read_unpicked(self, stored: LazyTensor, spec: ParamSpec, picked: Tensor) -> Tensor:
-        """Read ZenFlow's unpicked columns, which are stored alone or in the parameter's shape."""
-        own = zenflow_columns.OwnColumns(spec, self._rank)
-        if spec.dim and stored.shape != spec.shape:
-            return own.unpicked_in(stored.read(), picked)
-        shard = read_shard(stored, spec, self._rank)
-        return shard.flatten(1)[:, ~own.of(picked)] if stored.shape == spec.shape else shard
 
 
 def _state_specs(update: Update, member: Member, keys: Collection[str]) -> dict[str, ParamSpec]:

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.folders import MANIFEST, Manifest, Seal, damaged, parsing
-from zerograph.checkpoint.writing import index_name
+from zerograph.checkpoint.folders import Manifest, Seal, damaged, index_name, parsing
 from zerograph.errors import CheckpointError
 from zerograph.sharding.boxes import Box, assemble, box_of
 
@@ -38,6 +37,8 @@ class LazyTensor:
 
 class Save(ABC):
     """A complete save, open for reading. Call `verify`, then `fit`, and then read."""
+
+    marks_frozen = False  # whether the model's table marks every parameter that was frozen
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -92,6 +93,8 @@ class Save(ABC):
 class OwnSave(Save):
     """What `zerograph.save` has written. The pickled `.metadata` is never opened."""
 
+    marks_frozen = True
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._manifest = Manifest.read(folder)
@@ -104,11 +107,8 @@ class OwnSave(Save):
                 self.tensors[key] = LazyTensor(shape, dtype, functools.partial(self._box, key))
 
     def _read_indexes(self) -> None:
-        folder, manifest = self.folder, self._manifest
-        indexes = [index_name(rank) for rank in range(manifest.world_size)]
-        if index_name(len(indexes)) in manifest.files or set(indexes) - {*manifest.files}:
-            raise damaged(folder / MANIFEST, "its world size does not match its files")
-        for path in (folder / name for name in indexes):
+        manifest = self._manifest
+        for path in (self.folder / index_name(rank) for rank in range(manifest.world_size)):
             with folders.naming("read", path):
                 index = path.read_bytes()
             manifest.check(path, Seal.of([index]))

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from zerograph import _torch
 from zerograph.checkpoint import codec, folders
-from zerograph.checkpoint.folders import Manifest, Seal
+from zerograph.checkpoint.folders import Manifest, Seal, index_name
 from zerograph.errors import CheckpointError
 from zerograph.offload import files
 
@@ -76,10 +76,6 @@ def plain_values(what: str, tensor: Tensor) -> Tensor:
             "could not be loaded again. Convert it to a plain tensor."
         )
     return tensor.dequantize()
-
-
-def index_name(rank: int) -> str:
-    return f"rank-{rank}.json"
 
 
 def write_part(folder: Path, part: Part) -> dict[str, Seal]:

@@ -225,6 +225,9 @@ def _loan_from_model(sharded: ShardedParam) -> _Loan:
             "the parameter's full_tensor()."
         )
     lender = None if sharded.index in zero_state.unsharded else sharded
+    if lender is not None and parameter.requires_grad and parameter.dtype != spec.master_dtype:
+        # It was frozen until now, and no forward has widened it yet.
+        lender.widen()
     return _Loan(parameter, spec, zero_state.sharder, lender)
 
 
