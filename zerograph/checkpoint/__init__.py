@@ -1,1 +1,1 @@
-"""Sharded checkpoints, and the export of weights. docs/checkpoint-format.md has the format."""
+"""Sharded checkpoints, and the export of weights. docs/checkpoints.md has the format."""

@@ -234,7 +234,7 @@ class Layout:
     forward_order: tuple[int, ...]
     backward_order: tuple[int, ...]
 
-    slots = property(lambda self: self.specs)  # docs/passes.md shows this name too
+    slots = property(lambda self: self.specs)  # docs/architecture.md shows this name too
 
     @functools.cached_property
     def packed_units(self) -> frozenset[int]:
