@@ -8,8 +8,10 @@ from zerograph.api import (
     explain,
     invalidate,
     join,
+    metrics,
     offload_states,
     reload_states,
+    should_stop,
 )
 from zerograph.checkpoint.api import load, save
 from zerograph.checkpoint.export import export
@@ -22,6 +24,7 @@ from zerograph.errors import (
     OffloadError,
     RankMismatchError,
     ScheduleError,
+    SkippedStepsError,
     StaleScheduleError,
     ToolchainError,
     UnsupportedError,
@@ -52,6 +55,7 @@ __all__ = [
     "Optimizer",
     "RankMismatchError",
     "ScheduleError",
+    "SkippedStepsError",
     "StaleScheduleError",
     "ToolchainError",
     "UnsupportedError",
@@ -66,10 +70,12 @@ __all__ = [
     "invalidate",
     "join",
     "load",
+    "metrics",
     "named_full_parameters",
     "offload_states",
     "reload_states",
     "save",
+    "should_stop",
     "unwrap_model_for_generation",
 ]
 

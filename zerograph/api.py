@@ -13,6 +13,7 @@ from torch import nn
 from zerograph.analysis.assumptions import DEFAULTS, read_assumptions
 from zerograph.analysis.explanation import Explanation, explain_pieces
 from zerograph.capture.lookup import unwrapped, zero_state_of
+from zerograph.capture.modules import module_state_of
 from zerograph.coordination.uneven_data import with_repeats
 from zerograph.errors import ConfigError, UnsupportedError, bad_value
 from zerograph.offload import files, storage_tiers
@@ -56,6 +57,26 @@ def join(
         raise ConfigError(f"'average' is {average!r}. Set it to 'active' or 'all'.")
     zero_state = zero_state_of(model, provisional=True)
     return with_repeats(zero_state.group_state, iter(batches), average, zero_state.config.timeout)
+
+
+def metrics(model: nn.Module) -> dict[str, Any]:
+    """Describe this rank's optimizer steps since the last call. What is not known is left out.
+
+    It neither communicates nor waits for the GPU. The keys are `steps`, `step_seconds`,
+    `tokens_per_second`, `flops_per_second`, `mfu`, `peak_bytes`, `compile_seconds`,
+    `wait_seconds`, `slowest_rank` and `skipped_steps`.
+    """
+    # Unlike `zero_state_of`, this does not compile a changed model again, which is collective.
+    module_state = module_state_of(unwrapped(model))
+    return (module_state.zero_state if module_state else zero_state_of(model)).metrics()
+
+
+def should_stop(model: nn.Module) -> bool:
+    """Whether any rank has had SIGTERM or SIGUSR1. All ranks call this together, and agree.
+
+    From the first call on, these signals do not end the process. The script's handlers still run.
+    """
+    return zero_state_of(model).should_stop()
 
 
 def explain(

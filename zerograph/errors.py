@@ -32,6 +32,10 @@ class LossScaleError(ZerographError, ArithmeticError):
     """The gradients overflow in fp16 even at the smallest loss scale."""
 
 
+class SkippedStepsError(ZerographError, ArithmeticError):
+    """The gradients were not finite in `max_skipped_steps` steps in a row."""
+
+
 class OffloadError(ZerographError, OSError):
     """A file of offloaded state cannot be made, written or read, or an update of it failed."""
 

@@ -26,6 +26,7 @@ class ForwardContext:
 
     Attributes:
         is_eager: Whether no code is captured.
+        is_training: Whether this is a forward with gradients, and no recomputation.
         input_casts: The torch function mode for inputs of another dtype, once one has needed it.
         recomputes_region: Whether this is the recomputation of a region.
         loss_chunking: The torch function mode around a root's forward that is not captured itself.
@@ -36,6 +37,7 @@ class ForwardContext:
     """
 
     is_eager: bool = False
+    is_training: bool = False
     input_casts: Any = None
     recomputes_region: bool = False
     loss_chunking: Any = None
@@ -48,7 +50,9 @@ class ForwardContext:
 
     def for_recomputation(self, *, of_region: bool) -> "ForwardContext":
         """Return the context in which a checkpoint repeats a part of this forward."""
-        return dataclasses.replace(self, recomputes_region=of_region, threads=set())
+        return dataclasses.replace(
+            self, is_training=False, recomputes_region=of_region, threads=set()
+        )
 
     @contextlib.contextmanager
     def running(self, label: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -16,10 +16,12 @@ from torch.optim import Optimizer
 from zerograph import _torch
 from zerograph.comm.sharder import Sharder, as_sharded
 from zerograph.coordination import desync
+from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import OffloadError, UnsupportedError
 from zerograph.forward_context import ForwardContext
 from zerograph.memory.budget import AutoBudget, MeasuredBudget
 from zerograph.memory.limit import MemoryLimit
+from zerograph.monitoring import StepMonitor
 from zerograph.offload import files
 from zerograph.offload.storage_tiers import KINDS, WEIGHTS
 from zerograph.planning.planner import Planner, SegmentsCache
@@ -112,6 +114,8 @@ class ZeroState:
         is_auto = self.config.memory_budget == "auto" and self.config.memory_limit is None
         self.memory: MeasuredBudget | None = AutoBudget(planner, runtime) if is_auto else None
         self.segments = SegmentsCache(planner)
+        self.monitor = StepMonitor(communicator, self.config)
+        self._is_stopping = False
         self.refresh()
 
     # Forwards
@@ -124,6 +128,11 @@ class ZeroState:
     def in_forward(self) -> bool:
         """Whether an outermost forward is running, on any thread."""
         return self.context.is_running
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether a running backward has reached the model."""
+        return self.group_state.has_reached(self.communicator.model)
 
     def set_context(self, context: ForwardContext, micro_batch: Pausable | None) -> None:
         """Begin a forward, or switch to that of another micro-batch under `accumulate`."""
@@ -175,6 +184,23 @@ class ZeroState:
         self.optimizer_states = footprint or self.optimizer_states
         if self.memory is not None:
             self.memory.after_update(has_state=self.optimizer_states is not None)
+
+    def metrics(self, reader: Hashable = None) -> dict[str, Any]:
+        """As `zerograph.metrics`. Each reader gets the steps since its own latest call."""
+        elements = [spec.numel for spec in self.layout.specs]
+        # Code outside a graph counts no FLOPs.
+        is_captured = 2 * sum(elements[param] for param in self.read_eagerly) < sum(elements)
+        return self.monitor.read(reader, knows_flops=is_captured)
+
+    def should_stop(self) -> bool:
+        """As `zerograph.should_stop`. The answer holds for all models that these ranks have now."""
+        interrupts.listen_for_stops()
+        self.assert_same_across_ranks("zerograph.should_stop", uses_values=False)
+        if (coordinator := self.all_ranks.coordinator).heard_stop:
+            interrupts.wants_stop = False
+            for other in zero_states():
+                other._is_stopping |= other.all_ranks.coordinator is coordinator
+        return self._is_stopping
 
     def set_damage(self, reason: str | None) -> None:
         """Refuse further use of the model for this reason, or with `None` allow it again."""

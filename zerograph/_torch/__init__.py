@@ -13,6 +13,7 @@ from torch.utils._pytree import (  # noqa: F401
 
 from zerograph._torch.allocator import *  # noqa: F403
 from zerograph._torch.autograd import *  # noqa: F403
+from zerograph._torch.clock import *  # noqa: F403
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.distributed import *  # noqa: F403
 from zerograph._torch.dtensors import *  # noqa: F403

@@ -73,6 +73,7 @@ class Config:
         overlap_step: Run that update in the background, and install it when the next is due.
         full_warm_up_rounds: The first steps, which update all columns.
         gradient_clipping: The largest global norm. `None` and 0 do not clip.
+        max_skipped_steps: `zerograph.Optimizer` raises after skipping so many steps in a row.
         loss_scale: In fp16, a static scale. With 0 it is dynamic, by the next five fields.
         initial_scale_power: The scale starts at 2 to this power.
         loss_scale_window: It doubles after this many steps without an overflow.
@@ -137,6 +138,7 @@ class Config:
     full_warm_up_rounds: int = field(default=0, metadata=rules.COUNT)
 
     gradient_clipping: float | None = field(default=None, metadata=rules.OPTIONAL_AMOUNT)
+    max_skipped_steps: int | None = field(default=100, metadata=rules.SIZE)
     loss_scale: float = field(default=0, metadata=rules.AMOUNT)
     initial_scale_power: int = field(default=16, metadata=rules.EXPONENT)
     loss_scale_window: int = field(default=1000, metadata=rules.POSITIVE)

@@ -19,7 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zerograph import _torch
-from zerograph.coordination import desync, process_groups
+from zerograph.coordination import desync, process_groups, stragglers
 from zerograph.coordination.process_groups import backend_of
 from zerograph.coordination.tree import Tree
 from zerograph.coordination.watchdog import Watchdog
@@ -27,6 +27,8 @@ from zerograph.errors import RankMismatchError
 
 # How long a rank whose transfer has failed waits for a dead rank's neighbours to post its name.
 _NAMING_SECONDS = 12
+# The two parts of a negotiation's first message.
+_ARRIVALS, _DIGEST = slice(stragglers.NBYTES), slice(stragglers.NBYTES, None)
 
 
 class ControlChannel:
@@ -38,13 +40,13 @@ class ControlChannel:
     def __init__(
         self, group: dist.ProcessGroup, timeout: float, follows_script: bool = True
     ) -> None:
-        self._rank, self._size, self._global_rank = group.rank(), group.size(), dist.get_rank()
+        self.rank, self._size, self._global_rank = group.rank(), group.size(), dist.get_rank()
         store = _check_in(group, timeout)
         interface = choose_interface(backend_of(group, "cuda") == "nccl")
         patience = timedelta(seconds=max(timeout, 30))
         try:
             with process_groups.as_batch():
-                gloo = _torch.lazy_gloo(store, self._rank, self._size, interface, patience)
+                gloo = _torch.lazy_gloo(store, self.rank, self._size, interface, patience)
             self._tree = Tree(gloo)
         except RuntimeError as error:
             raise RankMismatchError(
@@ -54,14 +56,17 @@ class ControlChannel:
             ) from error
         ranks = dist.get_process_group_ranks(group)
         self.watchdog = Watchdog(store, ranks, self._tree, timeout, follows_script)
+        self.arrivals = stragglers.Arrivals(self.rank)
         weakref.finalize(self, self.watchdog.stop)
 
     def all_gather_object(self, what: str, value: Any) -> list[Any]:
         """Return every rank's plain-data value. If all are equal, only a digest travels."""
         digest = hashlib.blake2b(repr(value).encode(), digest_size=12).digest()
+        message = self.arrivals.arrive() + digest
         with self.waiting(what):
-            common = self._tree.all_reduce(digest, lambda a, b: a if a == b else b"", usual=12)
-            values = [value] * self._size if common else self._all_values(value)
+            common = self._tree.all_reduce(message, _compare, usual=len(message))
+            values = [value] * self._size if common[_DIGEST] else self._all_values(value)
+        self.arrivals.leave(common[_ARRIVALS])
         self.watchdog.exchanges += 1
         return values
 
@@ -76,7 +81,8 @@ class ControlChannel:
         start = time.monotonic()
         watchdog.wait = what, start
         try:
-            yield
+            with self.arrivals.waiting:
+                yield
         except RuntimeError as error:
             signs = "timed out", "timeout", "connection", "closed", "broken pipe"
             if not any(sign in str(error).lower() for sign in signs):
@@ -88,7 +94,7 @@ class ControlChannel:
 
     def _all_values(self, value: Any) -> list[Any]:
         # Each distinct value travels once, with a bit for each rank that has it.
-        own = pickle.dumps({pickle.dumps(value): 1 << self._rank})
+        own = pickle.dumps({pickle.dumps(value): 1 << self.rank})
         holders = pickle.loads(self._tree.all_reduce(own, _unite, usual=2048))
         distinct = [(pickle.loads(data), bits) for data, bits in holders.items()]
         return [next(v for v, bits in distinct if bits >> rank & 1) for rank in range(self._size)]
@@ -117,6 +123,12 @@ class ControlChannel:
         return failure
 
 
+def _compare(first: bytes, second: bytes) -> bytes:
+    """Combine the arrivals of two messages, and keep their digest if they have the same."""
+    digest = first[_DIGEST] if first[_DIGEST] == second[_DIGEST] else b""
+    return stragglers.combine(first[_ARRIVALS], second[_ARRIVALS]) + digest
+
+
 def _unite(first: bytes, second: bytes) -> bytes:
     holders = pickle.loads(first)
     for data, bits in pickle.loads(second).items():
@@ -129,7 +141,7 @@ def _check_in(group: dist.ProcessGroup, timeout: float) -> dist.Store:
     attempts = dist.PrefixStore("zerograph", group.get_group_store())
     attempt = attempts.compare_set("attempt", "", "0").decode()
     store = dist.PrefixStore(attempt, attempts)
-    store.set(f"here/{group.rank()}", "yes")
+    store.set(f"here/{group.rank()}", socket.gethostname())
     store.add("arrivals", 1)
     start = time.monotonic()
     while store.add("arrivals", 0) < group.size() and time.monotonic() - start < timeout:

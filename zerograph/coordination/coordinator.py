@@ -99,6 +99,7 @@ class Coordinator:
         self.shadowed = 0  # how many collectives this rank has joined without needing them
         self.withdrawn = 0  # how many of those it had announced itself
         self.disagreed = False  # whether the latest negotiation raised, which it does on all ranks
+        self.heard_stop = False  # whether any rank had a signal to stop by the latest barrier
         self._pending: deque[CollectiveRequest] = deque()
         self._agreed_order: deque[CollectiveRequest] = deque()
         self._pinned: dict[int, Participant] = {}
@@ -183,7 +184,7 @@ class Coordinator:
 
     def barrier(self, facts: Any = None, raised: str | None = None) -> None:
         """Shadow other ranks' collectives until they have come as far as this rank."""
-        released = self.channel is None
+        released, self.heard_stop = self.channel is None, interrupts.wants_stop
         self._turns[None] += 1
         try:
             while not released:
@@ -220,9 +221,9 @@ class Coordinator:
         edits = tuple((model, digest) for model, log in logs.items() if (digest := log.digest()))
         ends_forward = not pending and phase in (Phase.FORWARD, Phase.EVALUATION)
         is_interrupted = interrupts.is_due if ends_forward else interrupts.raised_alone
-        models = tuple(self._pinned)
+        signals = is_interrupted, interrupts.wants_stop and phase == Phase.COLLECTIVE_CALL
         status = RankStatus(
-            phase, self.doing, pending, facts, raised, models, is_interrupted, self.uses, edits
+            phase, self.doing, pending, facts, raised, (*self._pinned,), *signals, self.uses, edits
         )
         what = status.doing
         if pending:
@@ -231,7 +232,7 @@ class Coordinator:
         # Equal statuses are one object, so agreement costs the same at any number of ranks.
         distinct = list({id(each): each for each in statuses}.values())
         decision = decide(distinct)
-        self.disagreed = False
+        self.disagreed, self.heard_stop = False, any(each.wants_stop for each in distinct)
         if decision is None:
             dropped = self._break_off(statuses)
             for rank, each in zip(self.ranks, statuses, strict=True):

@@ -136,6 +136,9 @@ class GroupState:
         self._backward.entered.add(model_id)
         return is_first
 
+    def has_reached(self, model_id: int) -> bool:
+        return self._backward is not None and model_id in self._backward.entered
+
     def check_after_backward(self, check: Check) -> None:
         """Run this once as the running backward ends. All ranks raise an error that it returns."""
         assert self._backward is not None

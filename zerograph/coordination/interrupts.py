@@ -1,32 +1,40 @@
-"""Delays Ctrl-C to a point where the ranks' states belong together, so that a handler can save.
+"""Delays signals to a point where the ranks' states belong together, so that a script can save.
 
-Python raises `KeyboardInterrupt` anywhere: on one rank in the middle of a message, and on another
-in the middle of an update. So the first SIGINT is only noted. The ranks learn of it in the barrier
-that ends their next forward, and all raise there. A process that is not training raises by itself
-after a moment, and a second SIGINT raises at once.
+A signal comes anywhere: on one rank in the middle of a message, and on another in the middle of an
+update. So its handler only notes it, and it travels to the other ranks in a negotiation's status.
+
+- Ctrl-C is reported in the barrier that ends the next forward, and all ranks raise there. A process
+  that is not training raises by itself after a moment, and a second SIGINT raises at once.
+- SIGTERM and SIGUSR1 are reported in the barrier of `zerograph.should_stop`, once that was called.
 """
 
 import contextlib
 import logging
+import multiprocessing
+import os
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 # A rank that has not worked with the others for so long is taken to have left the training loop.
 _IDLE_SECONDS = 2.0
+# What Kubernetes and Slurm send before they end a job.
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
 _logger = logging.getLogger("zerograph")
 
 
 class _Interrupts:
-    """This process's delayed interrupt."""
+    """This process's delayed signals."""
 
     def __init__(self) -> None:
         self.is_pending = False  # whether a SIGINT has come and not been raised yet
         self.raised_alone = False  # whether this rank has raised one, unknown to the others
+        self.wants_stop = False  # whether a signal has come that `should_stop` has yet to report
         self._holds = 0
         self._coordinator: Callable[[], Any] = lambda: None
         self._last_active = self._raised_for_others = -_IDLE_SECONDS
@@ -37,6 +45,25 @@ class _Interrupts:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, self._on_signal)
+
+    def listen_for_stops(self) -> None:
+        """Keep SIGTERM and SIGUSR1 from ending this process, or its data loaders' workers."""
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOP_SIGNALS:
+                if not isinstance(before := signal.getsignal(number), _StopHandler):
+                    signal.signal(number, _StopHandler(before))
+        for child in multiprocessing.active_children():
+            # torchrun signals a rank's whole process group, which the workers leave here.
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{child.pid}/comm").read_text() == "pt_data_worker\n":
+                    os.setpgid(child.pid or -1, 0)
+
+    def stop_listening(self) -> None:
+        """Give those signals back to the handlers that they had before."""
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOP_SIGNALS:
+                if isinstance(handler := signal.getsignal(number), _StopHandler):
+                    signal.signal(number, handler.before)
 
     def note_activity(self, coordinator: Any = None) -> None:
         """Record that this rank is training, and does so while the coordinator is busy."""
@@ -99,4 +126,21 @@ class _Interrupts:
             time.sleep(0.1)
 
 
+class _StopHandler:
+    """Notes a signal to stop, and calls the script's own handler."""
+
+    def __init__(self, before: Any) -> None:
+        self.before = signal.SIG_DFL if before is None else before
+
+    def __call__(self, number: int, frame: Any) -> None:
+        interrupts.wants_stop = True
+        # Slurm signals the workers too. torch would raise at their end, in the middle of the step.
+        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+        if callable(self.before):
+            self.before(number, frame)
+
+
 interrupts = _Interrupts()
+# `Process.terminate` must go on ending a forked child.
+os.register_at_fork(after_in_child=interrupts.stop_listening)

@@ -74,6 +74,8 @@ class RankStatus:
     models: tuple[int, ...] = field(default=(), compare=False, repr=False)
     # Whether the rank has a Ctrl-C to raise after this forward, or has raised one by itself.
     is_interrupted: bool = field(default=False, compare=False)
+    # Whether the rank has had a signal that `should_stop` has yet to report.
+    wants_stop: bool = field(default=False, compare=False)
     # The model whose weights this phase uses, and the digest of each model that has edits.
     uses: int | None = field(default=None, compare=False)
     edits: tuple[tuple[int, int], ...] = field(default=(), compare=False)

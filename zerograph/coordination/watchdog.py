@@ -73,6 +73,9 @@ class Watchdog:
         """Return a count that grows while that rank runs its script and waits for no other."""
         return self._read(f"work/{position}")
 
+    def host_of(self, position: int) -> str | None:
+        return self._read(f"here/{position}")
+
     def give_up(self, what: str, departed: Sequence[int] = ()) -> str:
         """Find out why the wait cannot end, close the channel, and return the error message."""
         return self.close(self.failure or self._read("failure") or self._judge(what, departed))

@@ -18,7 +18,7 @@ struct Block {
 // Tensors are still freed while the process exits, so these are never destroyed.
 auto& mutex = *new std::mutex;
 auto& blocks = *new std::unordered_map<void*, Block>;
-int64_t live = 0, peaks[2] = {};
+int64_t live = 0, peaks[3] = {};
 // A copy of the allocator whose place the counting one has taken.
 alignas(c10::Allocator) char replaced[sizeof(c10::Allocator)];
 

@@ -10,16 +10,17 @@ import subprocess
 import tempfile
 import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from zerograph import _torch
 from zerograph.errors import ToolchainError
 from zerograph.offload import files
 
-# The CPU's counter has two peaks: the meter's, and one that a script may reset, as it may CUDA's.
-OWN_PEAK, SCRIPTS_PEAK = 0, 1
+# The CPU counter's peaks: the meter's, one that a script may reset, as it may CUDA's, and `Peak`'s.
+OWN_PEAK, SCRIPTS_PEAK, _REPORTED_PEAK = range(3)
 
 
 class Reading(NamedTuple):
@@ -56,8 +57,44 @@ class MemoryMeter:
     def reset_above(self, nbytes: float) -> None:
         """Reset CUDA's counter if it stood so high at the latest reading, and hides lower peaks."""
         if self._high > nbytes:
+            Peak.sample(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
             self._high = self.allocated()
+
+
+class Peak:
+    """A device's peak between two reports. It leaves CUDA's counter alone, so that may be older."""
+
+    _all: ClassVar = weakref.WeakSet["Peak"]()
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._nbytes = device, 0
+        if device.type != "cuda":
+            self.sample(device)
+        self._all.add(self)
+
+    def take(self) -> int | None:
+        """Return the peak since the latest call. On CPUs, the first call may start the counting."""
+        self.sample(self._device)
+        nbytes, self._nbytes = self._nbytes, 0
+        if self._device.type != "cuda":
+            with contextlib.suppress(ToolchainError), _torch.compile_clock:
+                cpu_counter()
+        return nbytes or None
+
+    @classmethod
+    def sample(cls, device: torch.device) -> None:
+        """Tell all peaks of the device what its counter shows."""
+        if device.type == "cuda":
+            nbytes = torch.cuda.max_memory_allocated(device)
+        elif cpu_counter.cache_info().currsize:
+            nbytes = cpu_counter().peak_bytes(_REPORTED_PEAK)
+            cpu_counter().reset_peak(_REPORTED_PEAK)
+        else:
+            return
+        for peak in cls._all:
+            if peak._device == device:
+                peak._nbytes = max(peak._nbytes, nbytes)
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from zerograph import _torch
 from zerograph.capture.lookup import zero_state_of
 from zerograph.coordination.interrupts import interrupts
-from zerograph.errors import ConfigError, UnsupportedError
+from zerograph.errors import ConfigError, SkippedStepsError, UnsupportedError
+from zerograph.offload.readback import Readback
 from zerograph.optim import step_hooks
 from zerograph.optim.choose_update import choose_update, require_supported, update_of
 from zerograph.optim.from_config import build_optimizer, build_scheduler
@@ -21,22 +22,6 @@ from zerograph.optim.grad_norm import clip_on_device, clipping_divisor, global_s
 from zerograph.optim.loss_scale import LossScale, ScaledBackward
 from zerograph.optim.update import MANAGED, Step
 from zerograph.state import ZeroState
-
-
-class _PendingSquares:
-    """A step's squared norms on their way from the GPU to the host."""
-
-    def __init__(self, names: Sequence[str], squares: Tensor) -> None:
-        self.names = names
-        self.pinned = torch.empty(squares.shape, dtype=squares.dtype, device="cpu", pin_memory=True)
-        self.pinned.copy_(squares, non_blocking=True)
-        self.arrived = torch.cuda.current_stream(squares.device).record_event()
-
-    def read(self) -> list[float]:
-        """Wait for the norms, though not for the update that is queued behind them."""
-        if not self.arrived.query():
-            self.arrived.synchronize()
-        return self.pinned.tolist()
 
 
 def _inner(name: str) -> Any:
@@ -104,8 +89,11 @@ class Optimizer(torch.optim.Optimizer):
         self._grad_norm: float | None = None
         self._step_was_skipped = False
         self._skipped_steps = 0
-        self._unread: deque[_PendingSquares] = deque()
-        self._scale = LossScale(zero_state.config)
+        # The steps that were skipped since the latest that was not, and the latest's first culprit.
+        self._skipped_in_a_row, self._culprit = 0, ""
+        # The names and squared norms of the steps that the GPU decides.
+        self._unread: deque[tuple[Sequence[str], Readback]] = deque()
+        self._scale, self._monitor = LossScale(zero_state.config), zero_state.monitor
         # Whether a loss was scaled since the latest step, and the model's backwards by that step.
         self._has_scaled, self._backwards = False, zero_state.backwards
         # This sets up the step hooks, without the parameters that `__init__` would want.
@@ -184,12 +172,16 @@ class Optimizer(torch.optim.Optimizer):
         self._scale_plain_backwards(zero_states)
         _torch.mark_stepped(self.optimizer)
 
+        self._monitor = zero_states[0].monitor
+        self._monitor.watch_skips(self._read_norms)
         has_stepped = self._clip_and_update(zero_states, parameters)
         for zero_state in zero_states:
             if has_stepped:
                 step_hooks.conclude(self.optimizer, zero_state)
             else:
                 zero_state.after_update()
+                zero_state.monitor.count_step(self.optimizer)
+        self._require_progress(zero_states[0].config.max_skipped_steps or math.inf)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -224,6 +216,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_own_state(self, state: dict[str, Any]) -> None:
         self.skipped_steps = state.get("skipped_steps", self.skipped_steps)
+        self._skipped_in_a_row = 0
         self._update.load_counters(state)
         if "loss_scale" in state:
             self._scale.load_state_dict(state["loss_scale"])
@@ -278,7 +271,7 @@ class Optimizer(torch.optim.Optimizer):
             on_device = None if waits else update.step_on_device()
             self._read_norms(wait=on_device is None)
             if on_device is not None:
-                self._unread.append(_PendingSquares(names, squares))
+                self._unread.append((names, Readback(squares)))
                 on_device(clip_on_device(squares, self.gradient_clipping))
                 return True
             norm = self._note_norm(names, squares.tolist())
@@ -291,13 +284,26 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read_norms(self, *, wait: bool) -> None:
         """Read the norms of the steps that the GPU has decided: all, or those that are ready."""
-        while self._unread and (wait or self._unread[0].arrived.query()):
-            pending = self._unread.popleft()
-            self._note_norm(pending.names, pending.read())
+        while self._unread and (wait or self._unread[0][1].is_ready):
+            names, squares = self._unread.popleft()
+            self._note_norm(names, squares.read())
+
+    def _require_progress(self, most: float) -> None:
+        """Raise on all ranks in the same step, which waits for the GPU only if that may be this."""
+        if self._skipped_in_a_row + len(self._unread) >= most:
+            self._read_norms(wait=True)
+        if self._skipped_in_a_row >= most:
+            raise SkippedStepsError(
+                f"The last {self._skipped_in_a_row} steps were all skipped, and "
+                f"'max_skipped_steps' is {most}. In the latest, the first gradient that is not "
+                f"finite is that of {self._culprit}. Look for the cause in the data or the "
+                "learning rate, and resume from a checkpoint before it."
+            )
 
     def _note_norm(self, names: Sequence[str], squares: Sequence[float]) -> float:
         self._grad_norm = math.sqrt(sum(squares)) / self._scale.value
         self._step_was_skipped = not math.isfinite(self._grad_norm)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._step_was_skipped else 0
         if self._step_was_skipped:
             pairs = zip(names, squares, strict=True)
             self._note_skip([name for name, square in pairs if not math.isfinite(square)])
@@ -305,11 +311,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _note_skip(self, culprits: Sequence[str]) -> None:
         self._skipped_steps += 1
+        self._monitor.count_skip()
+        culprits = culprits or ["all parameters together"]
+        self._culprit = culprits[0]
         if len(culprits) > 4:
             # A backward starts at the last parameter, so the fault is likely near it.
             culprits = [*culprits[:2], f"{len(culprits) - 4} more", *culprits[-2:]]
-        named = ", ".join(culprits) or "all parameters together"
-        cause = f"The gradient of {named} is not finite"
+        cause = f"The gradient of {', '.join(culprits)} is not finite"
         before = self._scale.value
         self._scale.after_overflow(cause)
         message = f"{cause}, so all ranks skip the step (skipped so far: {self._skipped_steps})."

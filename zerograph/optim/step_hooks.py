@@ -83,6 +83,7 @@ def agree(
 def conclude(optimizer: Optimizer, zero_state: ZeroState) -> None:
     """End a step that was taken, and start gathering the new weights."""
     zero_state.after_update(_new_footprint(optimizer, zero_state))
+    zero_state.monitor.count_step(optimizer)
     if not _torch.in_backward():
         zero_state.gather_ahead(STEP)
 
