@@ -20,6 +20,16 @@ class Hint(NamedTuple):
     parse: Parser = values.anything
 
 
+class Logs(NamedTuple):
+    """A key of the engine's logging: a value, or a block with these keys that `enabled` turns on.
+
+    With `is_hint`, zerograph writes no such log.
+    """
+
+    use: Parser | Mapping[str, Parser]
+    is_hint: bool = False
+
+
 class Feature(NamedTuple):
     """A key that is refused when it is on."""
 
@@ -33,7 +43,7 @@ class Switch(NamedTuple):
     keys: "Table | None" = None
 
 
-Table = Mapping[str, "Sets | Hint | Feature | Switch | Table"]
+Table = Mapping[str, "Sets | Hint | Logs | Feature | Switch | Table"]
 
 
 def _hints(keys: str, parse: Parser = values.anything) -> dict[str, Hint]:
@@ -193,8 +203,25 @@ _LOOP: Table = {
     **_same("optimizer scheduler"),
 }
 
+_FILES = dict.fromkeys(("output_path", "job_name"), values.text)
+_LOGGING: Table = {
+    "steps_per_print": Logs(number),
+    "wall_clock_breakdown": Logs(flag),
+    "flops_profiler": Logs(
+        {"detailed": flag, "output_file": values.text, "recompute_fwd_factor": number}
+        | dict.fromkeys(("profile_step", "module_depth", "top_modules"), values.integer)
+    ),
+    "csv_monitor": Logs(_FILES),
+    "tensorboard": Logs(_FILES),
+    "wandb": Logs(dict.fromkeys(("team", "group", "project"), values.text)),
+    **dict.fromkeys(("memory_breakdown", "dump_state"), Logs(flag, is_hint=True)),
+    **dict.fromkeys(("comet", "comms_logger", "monitor_config"), Logs({}, is_hint=True)),
+    "log_level": Logs(values.anything, is_hint=True),
+}
+
 KEYS: Table = {
     **_LOOP,
+    **_LOGGING,
     "zerograph": {**_same(" ".join(FIELDS)), **_LOOP, **_SCALING},
     "zero_optimization": {**_ZERO, **{f"stage3_{key}": use for key, use in _ZERO.items()}},
     "bf16": _BF16,
@@ -209,16 +236,15 @@ KEYS: Table = {
         **_same("grad_accum_dtype"),
         **_features("param_dtype buffer_dtype keep_in_fp32_modules", bool),
     },
-    **_hints("steps_per_print gradient_predivide_factor data_parallel_size", number),
+    **_hints("gradient_predivide_factor data_parallel_size", number),
     **_hints(
-        """wall_clock_breakdown memory_breakdown dump_state disable_allgather prescale_gradients
-        sparse_gradients zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
-        graph_harvesting disable_python_gc use_data_before_expert_parallelism""",
+        """disable_allgather prescale_gradients sparse_gradients zero_allow_untested_optimizer
+        zero_force_ds_cpu_optimizer graph_harvesting disable_python_gc
+        use_data_before_expert_parallelism""",
         flag,
     ),
     **_hints(
-        """activation_checkpointing aio checkpoint comms_config comms_logger monitor_config
-        flops_profiler tensorboard wandb comet csv_monitor timers log_level vocabulary_size
+        """activation_checkpointing aio checkpoint comms_config timers vocabulary_size
         seq_parallel_communication_data_type"""
     ),
     **_features(

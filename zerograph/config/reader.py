@@ -1,5 +1,7 @@
 """Turns a DeepSpeed-style dict or file into a `Config`, and notes what became of each key."""
 
+import functools
+import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,7 +10,7 @@ from typing import Any, Literal
 
 from zerograph.config import Config, accelerate_files, contradictions, expected_of, recipes, values
 from zerograph.config.files import load_file, repeated_keys, require_small
-from zerograph.config.keys import KEYS, SCALING_FIELDS, Feature, Hint, Sets, Switch, Table
+from zerograph.config.keys import KEYS, SCALING_FIELDS, Feature, Hint, Logs, Sets, Switch, Table
 from zerograph.errors import ConfigError, bad_value, shown
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -17,12 +19,35 @@ Kind = Literal["honoured", "hint", "ignored"]
 _OWN_BLOCK = "zerograph"
 
 
-def read_config(config: ConfigLike) -> Config:
-    """Return the `Config` that any accepted form of config stands for."""
+def read_config(config: ConfigLike, *, is_final: bool = False) -> Config:
+    """Return the `Config` that any accepted form of config stands for.
+
+    With `is_final`, no engine will read the config afterwards.
+    """
     reading = read(config)
     # Past this function and its caller lies the user's line.
     warn_of_ignored(reading, stacklevel=3)
+    if is_final:
+        name_idle_logs(reading, has_engine=False)
     return reading.config
+
+
+def name_idle_logs(reading: "Reading", *, has_engine: bool) -> None:
+    """Log the keys that ask for a log which nothing will write."""
+    for key in reading.logs:
+        if reading.keys[key][0] == "hint":
+            _log_once(f"The config's '{key}' has no effect, since zerograph has no such log.")
+        elif not has_engine:
+            _log_once(
+                f"The config's '{key}' has no effect without DeepSpeed's engine. Use zerograph "
+                "run or deepspeed.initialize, or log what zerograph.metrics returns."
+            )
+
+
+@functools.cache
+def _log_once(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        logging.getLogger("zerograph").warning(message)
 
 
 def warn_of_ignored(reading: "Reading", stacklevel: int) -> None:
@@ -87,6 +112,7 @@ class Reading:
         self.content, self.config = content, config
         self.keys: dict[str, tuple[Kind, str]] = {}  # for each key's path, its kind and a remark
         self.unknown: list[str] = []  # the top-level keys that are neither DeepSpeed's nor comments
+        self.logs: dict[str, Any] = {}  # the logging keys that are on, with their values
         self.problems = list(repeated_keys(content))
         # Each field's value, with the path of the key that set it. The own block's are kept apart.
         self._set: dict[tuple[bool, str], tuple[Any, str]] = {}
@@ -117,7 +143,11 @@ class Reading:
                 self.problems.append(bad_value(path, value, str(expected)))
 
     def _key(self, path: str, value: Any, use: Any) -> None:
-        if values.is_unset(value) and not path.startswith(f"{_OWN_BLOCK}.memory_"):
+        if isinstance(use, Logs):
+            self._logs(path, value, use)
+        elif value is None and path == f"{_OWN_BLOCK}.max_skipped_steps":
+            self._set[True, use.field], self.keys[path] = (None, path), ("honoured", "off")
+        elif values.is_unset(value) and not path.startswith(f"{_OWN_BLOCK}.memory_"):
             kind: Kind = "ignored" if isinstance(use, Feature | Switch) else "honoured"
             self.keys[path] = "hint" if isinstance(use, Hint) else kind, "the default"
         elif isinstance(use, Sets) and use.field in ("optimizer", "scheduler"):
@@ -161,6 +191,27 @@ class Reading:
                 "one setting. Keep one."
             )
 
+    def _logs(self, path: str, value: Any, logs: Logs) -> None:
+        self.keys[path] = ("hint", "") if logs.is_hint else ("honoured", "by the engine")
+        if values.is_unset(value):
+            return
+        if callable(logs.use):
+            if setting := logs.use(value):
+                self.logs[path] = setting
+            return
+        block = value if isinstance(value, Mapping) else {"enabled": value}
+        if not values.is_on(block.get("enabled")):
+            return
+        self.logs[path] = settings = {}
+        for key, given in () if logs.is_hint else block.items():
+            try:
+                if key in logs.use and not values.is_unset(given):
+                    settings[key] = logs.use[key](given)
+                elif key not in (*logs.use, "enabled") and not str(key).startswith("_"):
+                    self.problems.append(values.unknown_key(f"{path}.{key}", logs.use))
+            except values.Expected as expected:
+                self.problems.append(bad_value(f"{path}.{key}", given, str(expected)))
+
     def _switch(self, path: str, value: Any, switch: Switch) -> None:
         fields = switch.sets(value)
         for name, setting in fields.items():
@@ -178,7 +229,7 @@ class Reading:
         path = prefix + key
         for name in ("", "zero_optimization", "fp16", "data_types", _OWN_BLOCK):
             block: Any = KEYS[name] if name else KEYS
-            if not isinstance(block.get(key, Hint()), Hint) and key != "enabled":
+            if not isinstance(block.get(key, Hint()), Hint | Logs) and key != "enabled":
                 place = f"the '{name}' block" if name else "the top level"
                 self.problems.append(f"'{path}' is in the wrong place. Move it into {place}.")
                 return

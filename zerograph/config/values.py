@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -80,6 +81,12 @@ def names(value: Any) -> list[type | str]:
         raise Expected("a list of names")
     # A suffix may begin with its dot.
     return [name.removeprefix(".") if isinstance(name, str) else name for name in listed]
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | int | os.PathLike):
+        raise Expected("a name or a path, in quotes")
+    return str(value)
 
 
 def block(value: Any) -> Mapping[Any, Any]:

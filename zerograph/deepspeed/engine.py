@@ -1,7 +1,6 @@
 """The engine: DeepSpeed's loop over a compiled model and a `zerograph.Optimizer`."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ import zerograph
 from zerograph.capture.lookup import Wrapper, unwrapped, zero_state_of
 from zerograph.config import DTYPES, batch_sizes, values
 from zerograph.deepspeed import comm, engine_checkpoints, zero
+from zerograph.deepspeed.engine_log import EngineLog
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.optim.loss_scale import ScaledBackward
 from zerograph.state import ZeroState
@@ -59,6 +59,7 @@ class DeepSpeedEngine(Wrapper):
         collate_fn: Callable[[Any], Any] | None = None,
         *,
         takes_slices: bool = False,
+        logs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.module = model
@@ -89,7 +90,10 @@ class DeepSpeedEngine(Wrapper):
         self._boundary: bool | None = None
         self._stepped = self._destroyed = False
         self._micro_batches = 0  # the calls of `backward` since the latest update
-        self.tput_timer = ThroughputTimer(self._batches.whole)
+        self._log = EngineLog(logs or {}, self._batches.whole, self.device)
+        self.monitor, self.tput_timer = self._log.monitor, self._log.throughput
+        if takes_slices:
+            zero_state.monitor.take_slices()
         if self._settings.stage == 3:
             zero.add_attributes(model)
 
@@ -121,8 +125,9 @@ class DeepSpeedEngine(Wrapper):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._require_alive()
         ScaledBackward.forget_failed()
-        self._zero_state.scale_gradients_by(self._missing_scale)
-        return self.module(*args, **kwargs)
+        (zero_state := self._zero_state).scale_gradients_by(self._missing_scale)
+        with self._log.forward(zero_state, self.global_steps):
+            return self.module(*args, **kwargs)
 
     def scale(self, loss: Tensor) -> Tensor:
         """Return the loss as `backward` scales it. In fp16, a plain `.backward()` needs that."""
@@ -146,10 +151,11 @@ class DeepSpeedEngine(Wrapper):
         if self._zero_state.coalescing or self._zero_state.in_no_sync:
             block = "coalesce_grad_reduction" if self._zero_state.coalescing else "no_sync"
             raise UnsupportedError(f"engine.step cannot run inside {block}. Step after the block.")
-        self._stepped = False
+        self._stepped, samples = False, self.global_samples
         is_managed = self.managed_gradient_accumulation()
         if self.is_gradient_accumulation_boundary() or not is_managed:
-            optimizer.step()
+            with self._log.timing("step"):
+                optimizer.step()
             optimizer.zero_grad()
             # The optimizer may have only some of the parameters.
             self.module.zero_grad()
@@ -158,10 +164,12 @@ class DeepSpeedEngine(Wrapper):
             micro_batches = self._batches.micro_steps if is_managed else self._micro_batches
             self.global_samples += (self._batches.micro or 0) * self.dp_world_size * micro_batches
             self._micro_batches = 0
-            self.tput_timer.count_step()
             if self.lr_scheduler is not None and not optimizer.step_was_skipped:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
         self.micro_steps += 1
+        self._log.end_micro_step()
+        if self._stepped:
+            self._log.end_step(self, samples)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """As `model.no_sync()`, at any stage."""
@@ -318,6 +326,16 @@ class DeepSpeedEngine(Wrapper):
     def get_data_parallel_rank(self) -> int:
         return self._zero_state.rank // self.sequence_parallel_size
 
+    def steps_per_print(self) -> float | None:
+        return self._log.steps_per_print
+
+    def wall_clock_breakdown(self) -> bool:
+        return self._log.is_timed
+
+    def get_wall_clock_timers(self) -> dict[str, float]:
+        """Return the milliseconds that `wall_clock_breakdown` had at the latest `step`."""
+        return self._log.latest_times
+
     managed_gradient_accumulation = _getter(lambda config: config.managed_gradient_accumulation)
     gradient_clipping = _getter(lambda config: config.gradient_clipping or 0.0)
     zero_optimization_stage = _getter(lambda config: config.stage)
@@ -328,8 +346,10 @@ class DeepSpeedEngine(Wrapper):
     torch_autocast_dtype = _getter(lambda config: DTYPES.get(config.torch_autocast or ""))
 
     def _scaled_up(self, loss: Tensor) -> Tensor:
-        loss = loss if self._summed_ranks == 1 else loss * self._summed_ranks
-        return ScaledBackward.mark(self._require_optimizer().scale(loss))
+        summed = loss if self._summed_ranks == 1 else loss * self._summed_ranks
+        scaled = ScaledBackward.mark(self._require_optimizer().scale(summed))
+        self._log.before_backward(loss, scaled)
+        return scaled
 
     def _missing_scale(self) -> float:
         """Return the factor that a plain `loss.backward()` lacks, which DeepSpeed applies too."""
@@ -373,31 +393,3 @@ class DeepSpeedOptimizer(zerograph.Optimizer):
             backward_hooks=[],
             _register_deepspeed_module=lambda module: None,
         )
-
-
-class ThroughputTimer:
-    """Measures the samples a second on the host's clock, from one optimizer step to the next."""
-
-    start_step = 2  # the first steps compile, and are not timed
-
-    def __init__(self, batch_size: int | None) -> None:
-        self.batch_size = batch_size  # the samples in a step, on all ranks
-        self.epoch_count = self.global_step_count = 0
-        self.total_elapsed_time = self._started = 0.0
-
-    def count_step(self) -> None:
-        self.global_step_count += 1
-        if self.global_step_count <= self.start_step:
-            self._started = time.perf_counter()
-        else:
-            self.total_elapsed_time = time.perf_counter() - self._started
-
-    def update_epoch_count(self) -> None:
-        self.epoch_count += 1
-
-    def avg_samples_per_sec(self) -> float:
-        """As in DeepSpeed, this is minus infinity until a step was timed."""
-        if not (self.total_elapsed_time and self.batch_size):
-            return float("-inf")
-        timed_steps = self.global_step_count - self.start_step
-        return self.batch_size * timed_steps / self.total_elapsed_time

@@ -14,7 +14,7 @@ import zerograph
 from zerograph.capture.lookup import unwrapped
 from zerograph.capture.modules import module_state_of
 from zerograph.config import batch_sizes
-from zerograph.config.reader import ConfigLike, read, warn_of_ignored
+from zerograph.config.reader import ConfigLike, name_idle_logs, read, warn_of_ignored
 from zerograph.deepspeed import comm
 from zerograph.deepspeed.engine import DeepSpeedEngine, DeepSpeedOptimizer, loader_problems
 from zerograph.deepspeed.ulysses import SlicedInputs, UlyssesSPAttentionHF
@@ -86,6 +86,7 @@ def initialize(
 
     reading = read(_choose_config(args, config, config_params), review)
     warn_of_ignored(reading, stacklevel=2)
+    name_idle_logs(reading, has_engine=True)
     settings = dataclasses.replace(reading.config, **split) if split else reading.config
     scheduler_block = settings.scheduler if lr_scheduler is None else None
     trains = optimizer is not None or settings.optimizer is not None
@@ -104,7 +105,9 @@ def initialize(
     SlicedInputs.remove_from(model)
     if slices is not None:
         slices.add_to(model)
-    engine = DeepSpeedEngine(model, reading.content, collate_fn, takes_slices=slices is not None)
+    engine = DeepSpeedEngine(
+        model, reading.content, collate_fn, takes_slices=slices is not None, logs=reading.logs
+    )
     if hasattr(args, "local_rank"):
         args.local_rank = engine.local_rank
     if trains:

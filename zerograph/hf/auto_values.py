@@ -7,7 +7,7 @@ from typing import Any
 
 from zerograph.config import Config, values
 from zerograph.config.keys import SCALING_FIELDS
-from zerograph.config.reader import ConfigLike, load, read, warn_of_ignored
+from zerograph.config.reader import ConfigLike, load, name_idle_logs, read, warn_of_ignored
 from zerograph.errors import ConfigError
 
 # The settings that change results, and that a model takes only when it is compiled.
@@ -32,6 +32,7 @@ def resolve(config: ConfigLike, args: Any, steps: int | None = None) -> Config:
     reading = read(config, lambda fields: _disagreements(fields, args))
     if steps is None:
         warn_of_ignored(reading, stacklevel=4)
+        name_idle_logs(reading, has_engine=False)
     return reading.config
 
 

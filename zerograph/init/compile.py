@@ -71,7 +71,7 @@ def compile(
         process_group: The ranks to shard over. By default the group that exists, else one
             from torchrun's variables, else this process alone.
     """
-    config = read_config(config)
+    config = read_config(config, is_final=True)
     preflight.check_uncompiled(model)
     config, process_group = Adapter.registered.take_over_layout(model, config, process_group)
     preflight.check_model(model, config, list(_provisional))
