@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from tests.launching import ROOT, python
+from tests.launching import ROOT, free_port, job_environment, python
 from zerograph import ConfigError, cli
+from zerograph.commands import run
 from zerograph.deepspeed.launcher.runner import parse_args, translate
 
 ALIASES = """
@@ -21,6 +23,21 @@ for line in ("import deepspeed.pipe", "deepspeed.init_inference", "import deepsp
         exec(line)
     except (ImportError, AttributeError) as error:
         print(error)
+"""
+
+SAVES_SLOWLY = """
+import os, signal, sys, time, torch, zerograph
+model = zerograph.compile(torch.nn.Linear(4, 3), zerograph.Config(backend="eager"))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(10**5, 4), num_workers=1)):
+    model(batch).sum().backward()
+    optimizer.step()
+    if zerograph.should_stop(model):
+        break
+    if step == 2 and os.environ["RANK"] == "0":
+        os.kill(os.getppid(), getattr(signal, sys.argv[2]))
+time.sleep(int(sys.argv[3]))
+zerograph.save("run", model, optimizer, extra=step)
 """
 
 
@@ -43,6 +60,25 @@ def test_deepspeed_is_ours_in_the_children_of_the_command_and_says_what_it_lacks
     output = python("-m", "zerograph", "run", "sh", "-c", '"$0" -c "$1"', sys.executable, ALIASES)
     for name in ("pipe", "init_inference", "ops.lion"):
         assert f"zerograph does not offer DeepSpeed's 'deepspeed.{name}'" in output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.processes
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torchrun waits for 30 s at most")
+@pytest.mark.parametrize(("name", "seconds"), [("SIGTERM", 33), ("SIGUSR1", 0)])
+def test_the_launcher_passes_a_signal_on_and_waits_for_the_save(tmp_path, name, seconds):
+    (tmp_path / "train.py").write_text(SAVES_SLOWLY)
+    launcher = "deepspeed", "--num_gpus=2", f"--master_port={free_port()}"
+    command = [sys.executable, "-m", "zerograph", "run", *launcher, "train.py", name, str(seconds)]
+    environment = job_environment(CUDA_VISIBLE_DEVICES="", TORCH_COMPILE_DISABLE="1")
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode and (tmp_path / "run/save-000001/manifest.json").exists(), done.stderr
+
+
+def test_torchrun_waits_as_long_as_the_user_says(monkeypatch):
+    assert int(run.environment()["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) > 30
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "5")
+    assert run.environment()["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] == "5"
 
 
 @pytest.mark.processes

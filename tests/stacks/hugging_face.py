@@ -1,11 +1,14 @@
 """The stock trainers with a DeepSpeed config, beside DDP: `hugging_face.py FOLDER CASE ...`.
 
 It runs under `zerograph run deepspeed`. A case is `JOB:STAGE`, or `JOB:STAGE:captured`.
+The jobs `signal` and `jit` take a seed in place of the stage.
 """
 
 import gc
 import json
 import os
+import random
+import signal
 import sys
 from pathlib import Path
 
@@ -67,6 +70,7 @@ def check(job, stage, is_captured):
     explanation = zerograph.explain(trainer.deepspeed)
     assert explanation.traffic["reductions"]
     assert not is_captured or (explanation.graphs and explanation.memory_plan.peak)
+    assert ("flops_per_second" in trainer.state.log_history[0]) == is_captured
     if is_captured and job.startswith(("trainer", "sft")):
         # Eight micro-batches go in five groups, since the first one switches the model to training.
         assert explanation.job.group_size == 2
@@ -151,6 +155,46 @@ def check_a_target_that_bf16_cannot_hold():
     forget_deepspeed()
 
 
+class Signaller(transformers.TrainerCallback):
+    """Sends SIGTERM to one rank, at a drawn event of one of the first three steps."""
+
+    def __init__(self, seed):
+        draw = random.Random(seed)
+        events = "step_begin", "substep_end", "pre_optimizer_step", "optimizer_step"
+        self.step, self.rank = draw.randrange(3), draw.randrange(2)
+        setattr(self, f"on_{draw.choice(events)}", self.send)
+
+    def send(self, args, state, *_, **__):
+        if (state.global_step, args.process_index) == (self.step, self.rank):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def check_a_signal_saves_once(kind, seed):
+    """The resumed run has the bits of one that was never stopped, with dropout too."""
+
+    def make(output, *callbacks):
+        mixins, options = [zerograph.hf.TrainerMixin], {"zerograph_config": config_of(3)}
+        settings = {"use_cpu": True}
+        if kind == "jit":
+            mixins, options = [], {}
+            settings = {"deepspeed": config_of(3), "enable_jit_checkpoint": True}
+        options["callbacks"] = list(callbacks)
+        output = f"{kind}-{seed}-{output}"
+        trainer = jobs.make("trainer", FOLDER, output, mixins, options, save_steps=9, **settings)
+        trainer.model.model.layers[0].self_attn.attention_dropout = 0.3
+        return trainer
+
+    expected = outcome(make("whole"))
+    (trainer := make("stopped", sender := Signaller(seed))).train()
+    dist.barrier()
+    forget_deepspeed()
+    (saved,) = Path(trainer.args.output_dir).iterdir()
+    assert saved.name == f"checkpoint-{sender.step + 1}" and not list(saved.glob("*incomplete*"))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert trainer.state.log_history[0].keys() >= {"tokens_per_second", "peak_bytes"}
+    torch.testing.assert_close(outcome(make("stopped"), True), expected, atol=0, rtol=0)
+
+
 if __name__ == "__main__":
     local_rank, FOLDER, *CASES = sys.argv[1:]
     FOLDER = Path(FOLDER)
@@ -166,6 +210,8 @@ if __name__ == "__main__":
                 check_a_new_head_and_evaluating_first()
             elif job == "groups":
                 check_two_ranks_that_share_their_batches("trainer")
+            elif job in ("jit", "signal"):
+                check_a_signal_saves_once(job, seed=int(stage))
             elif job == "target":
                 check_a_target_that_bf16_cannot_hold()
             else:

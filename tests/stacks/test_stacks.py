@@ -12,10 +12,11 @@ pytestmark = pytest.mark.processes
 
 SCRIPTS = ROOT / "tests" / "stacks"
 USUAL = ["trainer:3:captured", "head:3", "sft-lora:2", "dpo-sync:3", "grpo-lora:3"]
-USUAL += ["dpo-precompute:3", "target:3", "groups:3"]
+USUAL += ["dpo-precompute:3", "target:3", "groups:3", "signal:0", "jit:1"]
 JOBS = "trainer", "sft", "sft-lora", "dpo", "dpo-lora", "dpo-sync", "grpo", "grpo-lora", "grpo-sync"
 ALL = [f"{job}:{stage}" for job, stage in itertools.product(JOBS, (2, 3))]
 OTHERS = ["sft-qlora:3", "trainer-adafactor:3", "trainer-adamw_bnb_8bit:2"]
+OTHERS += [f"{job}:{seed}" for job in ("signal", "jit") for seed in range(2, 6)]
 CAPTURED = ["sft-lora:3:captured", "dpo-sync:3:captured", "grpo:3:captured"]
 
 

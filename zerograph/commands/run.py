@@ -15,10 +15,15 @@ from typing import NoReturn
 from zerograph.errors import ConfigError
 
 SITE = Path(__file__).parent / "site"
+# By default, torchrun kills its ranks 30 s after passing SIGTERM on, and SIGUSR1 kills torchrun.
+_WAIT_FOR_A_SAVE = {
+    "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1800",
+    "PET_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+}
 
 
 def environment() -> dict[str, str]:
-    """Return the variables that make `deepspeed` ours in a child process."""
+    """Return the variables that make `deepspeed` ours in a child process, and torchrun patient."""
 
     def joined(*folders: object) -> str:
         return os.pathsep.join(dict.fromkeys(str(folder) for folder in folders if folder))
@@ -26,6 +31,7 @@ def environment() -> dict[str, str]:
     # The last folder has torchrun and accelerate, also where their environment is not activated.
     commands = SITE / "bin", *os.get_exec_path(), sysconfig.get_path("scripts")
     return {
+        **{name: os.environ.get(name, value) for name, value in _WAIT_FOR_A_SAVE.items()},
         "PYTHONPATH": joined(SITE, *os.environ.get("PYTHONPATH", "").split(os.pathsep)),
         "PATH": joined(*commands),
         "ZEROGRAPH_PYTHON": sys.executable,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from zerograph.capture.modules import module_state_of
 from zerograph.config.reader import read
 from zerograph.deepspeed.ulysses import UlyssesSPDataLoaderAdapter
 from zerograph.errors import ConfigError
@@ -48,8 +49,18 @@ def _finalize(finalize: Any, config: Any, args: Any, *others: Any, **kwargs: Any
     trainer = importlib.import_module("transformers.trainer").Trainer
     _wrap(trainer, "_prepare_input", _move_unrounded)
     _wrap(trainer, "training_step", _accumulate_by_layer)
+    _wrap(sys.modules["transformers.trainer_callback"].CallbackHandler, "on_train_begin", _begin)
     if hasattr(trainer, "get_resumed_dataloader"):
         _wrap(trainer, "get_resumed_dataloader", _resume_slices)
+
+
+def _begin(on_train_begin: Any, handler: Any, args: Any, *others: Any, **kwargs: Any) -> Any:
+    """Add the metrics to the Trainer's logs, and make its checkpoint on SIGTERM collective."""
+    from zerograph.hf.long_jobs import LongJobCallback
+
+    if (module_state := module_state_of(handler.model)) and module_state.zero_state.has_engine:
+        LongJobCallback.add_to(handler, stops=args.enable_jit_checkpoint)
+    return on_train_begin(handler, args, *others, **kwargs)
 
 
 def _require_sp_size(config: dict[str, Any]) -> None:

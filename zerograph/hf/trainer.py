@@ -20,10 +20,12 @@ from zerograph.capture.lookup import zero_state_of
 from zerograph.capture.modules import module_state_of
 from zerograph.checkpoint.reading import contents, holds_checkpoint
 from zerograph.config.reader import ConfigLike, read
+from zerograph.coordination.interrupts import interrupts
 from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
 from zerograph.hf.by_layer import from_all_ranks, script_callbacks
+from zerograph.hf.long_jobs import LongJobCallback
 from zerograph.hf.sequence_groups import count_groups, counting_groups, dispatch_to_groups
 from zerograph.init.compile import compile_around
 from zerograph.optim import from_config
@@ -245,7 +247,11 @@ class TrainerMixin:
             steps = {s.parent.name.rpartition("-")[2]: s.parent for s in states if s.stat().st_size}
             whole = {int(step): folder for step, folder in steps.items() if step.isdecimal()}
             resume_from_checkpoint = str(whole[max(whole)]) if whole else True
-        return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+        LongJobCallback.add_to(self.callback_handler, stops=True)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            interrupts.stop_listening()
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call this together."""
