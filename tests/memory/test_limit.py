@@ -139,12 +139,18 @@ class Checking(Wide):
     def __init__(self):
         super().__init__(dropout=0.2)
         self.norm, self.seen = nn.BatchNorm1d(32), []
+        self.calls = nn.Buffer(torch.zeros(()))
 
     def forward(self, x):
         if x.isnan().any():
             raise ValueError("not a number")
         self.seen.append(len(x))
+        self.count()
         return super().forward(self.norm(x))
+
+    @torch.compiler.disable
+    def count(self):
+        self.calls.data.add_(1)
 
 
 class Calling(Checking):

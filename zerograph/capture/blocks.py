@@ -139,14 +139,22 @@ class _BlockState:
         self._values = {id(b): (b, _torch.version(b), b.detach().clone()) for b in small}
         # The kernel of a batch norm writes past the version counters.
         self._statistics = running_statistics(block)
+        # So does an edit through `data`, which copy-on-write shows without a wait for the GPU.
+        self._watched = [b for b, _, _ in self._values.values() if type(b) is Tensor]
+        self._were_written = list(filter(_torch.may_be_written, self._watched))
+        _torch.watch_all_for_writes(self._watched)
 
     def drop_unedited(self) -> None:
         """Keep the values of only those buffers that the forward has edited."""
+        written = self._statistics | set(map(id, filter(_torch.may_be_written, self._watched)))
         self._values = {
             key: (buffer, version, values)
             for key, (buffer, version, values) in self._values.items()
-            if key in self._statistics or _torch.version(buffer) != version
+            if key in written or _torch.version(buffer) != version
         }
+        # `accumulate` watches the same buffers, and must still see the earlier edits.
+        for buffer in self._were_written:
+            _torch.count_as_written(buffer)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
