@@ -35,6 +35,11 @@ MEASURES += "one-length", "limit-speed"
 MEASURES += "limit-overhead", "preferences"  # the last is the second half of "limits"
 
 
+def _contender(name: str) -> str:
+    """Published commands have the name `limit` for the step without communication."""
+    return NO_COMMUNICATION if name == "limit" else name
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -46,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seq", type=int, help="the sequence length, in place of each workload's")
     add("--rounds", type=int, default=9, help="timed steps for each contender")
     add("--workloads", nargs="+", choices=SPEED_WORKLOADS, default=DEFAULT_WORKLOADS)
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--contenders", nargs="+", type=_contender, choices=CONTENDERS, default=list(CONTENDERS))
     add("--measure", nargs="+", choices=MEASURES, help="default: by the device")
     add("--nvme-path", default=tempfile.gettempdir(), help="for offload's files and checkpoints")
     add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the chart")
@@ -213,9 +218,7 @@ def measure_part(
             resident = functools.partial(run, "offload-memory", "accumulate", frees=True)
             return {"offload_memory": {case: resident(contender=case) for case in offload.RESIDENT}}
         case "startup":
-            chosen = [name for name in names if name in startup.CONTENDERS]
-            seconds, ratios = startup.compare(chosen, functools.partial(run, "startup", "single"))
-            return {"startup": seconds, "startup_ratios": ratios}
+            return {measure: startup.compare(names, functools.partial(run, measure, measure))}
         case "scale":
             by_size = scale.by_size(functools.partial(run, "scale", "single"))
             return {"scale": by_size, "planning": run("planning", "single", ranks=1)}

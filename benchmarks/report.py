@@ -28,8 +28,7 @@ _FIGURES = {
     "convergence": "losses of a fine-tune",
     "soak": "a long run, on the rank where each grew most",
     "limit_overhead": "what a memory limit adds",
-    "startup": "the first step, with compile (s)",
-    "startup_ratios": "ratios of first steps",
+    "startup": "ten steps with changing lengths, with compile (s)",
     "scale": "ten times the model",
     "planning": "planning, by world size (s)",
 }
@@ -78,7 +77,7 @@ def print_tables(report: dict[str, Any]) -> None:
         further["preferences, beside the expert with checkpointing"] = report["preferences"]
     for name, summary in (report["speed"] | further).items():
         columns = "contender", "step (s)", "tokens/s", "ratio", "range", "sent", "peak (MiB)"
-        columns += ("peak ratio", "limit")
+        columns += ("peak ratio", "memory_limit")
         rows = [
             (
                 "no communication" if contender == NO_COMMUNICATION else contender,

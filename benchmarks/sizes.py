@@ -12,11 +12,10 @@ def enlarged(model_name: str | None, times: int) -> Any:
     """The config of a model that is larger in its depth and in its vocabulary."""
     shape = model_config(model_name)
     shape.vocab_size *= times
-    return _with_depth(shape, times * shape.num_hidden_layers)
-
-
-def with_layers(model_name: str | None, layers: int) -> Any:
-    return _with_depth(model_config(model_name), layers)
+    shape.num_hidden_layers *= times
+    if kinds := vars(shape).get("layer_types"):
+        shape.layer_types = list(kinds) * times
+    return shape
 
 
 @contextlib.contextmanager
@@ -25,10 +24,3 @@ def as_folder(shape: Any) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         shape.save_pretrained(folder)
         yield folder
-
-
-def _with_depth(shape: Any, layers: int) -> Any:
-    shape.num_hidden_layers = layers
-    if kinds := vars(shape).get("layer_types"):
-        shape.layer_types = [kinds[layer % len(kinds)] for layer in range(layers)]
-    return shape

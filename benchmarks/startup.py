@@ -1,50 +1,64 @@
-"""How long the first step takes, by depth, with an empty compiler cache and with a full one."""
+"""The time to the tenth step with changing lengths, with an empty compiler cache and a full one."""
 
+import os
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from benchmarks import sizes
-from benchmarks.contenders import Setting
-from benchmarks.measure import Runner
+from benchmarks import measure
+from benchmarks.contenders import DEFAULTS, Setting
 
-CONTENDERS = ("zerograph", "fsdp2-compile")
-_DEPTHS = (8, 32)
-_CACHES = ("cold", "warm")
-
-Figures = dict[str, dict[str, float]]
-
-
-def first_step(name: str, model_name: str | None, setting: Setting, layers: int) -> dict[str, Any]:
-    """It must be the first of its process."""
-    with sizes.as_folder(sizes.with_layers(model_name, layers)) as folder:
-        runner = Runner(name, folder, setting)
-    runner.warm_up()
-    runner.step()
-    first = runner.wrapping_seconds + runner.seconds[0]
-    return {"first step": first, "less a steady step": first - min(runner.seconds[1:])}
+STEPS = 10
+_EXPERT = "expert"
+# Each case has its contender, and the fields of zerograph's config that are no defaults.
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    _EXPERT: ("fsdp2-expert", {}),
+    "zerograph": ("zerograph", {}),
+    "zerograph, memory_limit": ("zerograph", {"memory_limit": "260MiB"}),
+    "zerograph, padding_free": ("zerograph", {"padding_free": True}),
+}
+_TOTAL = "to the tenth step"
 
 
-def compare(names: Sequence[str], launch: Callable[..., Any]) -> tuple[Figures, Figures]:
-    """The seconds of each launch, and their ratios."""
-    found = {}
-    for name in names:
-        for layers in _DEPTHS:
-            with tempfile.TemporaryDirectory() as folder:
-                for cache in _CACHES:
-                    found[name, layers, cache] = launch(contender=name, layers=layers, cache=folder)
-
-    def ratio(above: Any, below: Any) -> dict[str, float]:
-        return {figure: seconds / found[below][figure] for figure, seconds in found[above].items()}
-
-    (few, many), (ours, peer) = _DEPTHS, CONTENDERS
-    ratios = {
-        f"{many} over {few} layers: {name}, {cache}": ratio((name, many, cache), (name, few, cache))
-        for name in names
-        for cache in _CACHES
+def ten_steps(case: str, model_name: str | None, setting: Setting) -> dict[str, float]:
+    """Wrap the model and take the steps, which must be the first of their process."""
+    name, options = CASES[case]
+    if name == "zerograph" and "padding_free" not in options:
+        name = DEFAULTS
+    elif name == "zerograph":
+        options = {**options, "prefix_sharing": False}
+    before = _cpu_seconds()
+    runner = measure.Runner(name, model_name, replace(setting, options=options))
+    for _ in range(STEPS):
+        runner.step()
+    first, second, *rest = runner.seconds
+    return {
+        _TOTAL: runner.wrapping_seconds + sum(runner.seconds),
+        "first step": runner.wrapping_seconds + first,
+        "second step": second,
+        "the other eight": sum(rest),
+        "a rank's CPU time": _cpu_seconds() - before,
+        "graphs": measure.largest(sum(runner.compiled_graphs)),
     }
-    for name, layers, cache in found:
-        if name == peer and ours in names:
-            label = f"{ours} over {peer}: {layers} layers, {cache}"
-            ratios[label] = ratio((ours, layers, cache), (peer, layers, cache))
-    return {"{}, {} layers, {}".format(*case): own for case, own in found.items()}, ratios
+
+
+def _cpu_seconds() -> float:
+    """That of this process, and of the compilers that it has waited for."""
+    return sum(os.times()[:4])
+
+
+def compare(names: Sequence[str], launch: Callable[..., Any]) -> dict[str, dict[str, float]]:
+    """Launch each case of these contenders twice on one new cache, and return their figures."""
+    found = {}
+    for case in (case for case, (name, _) in CASES.items() if name in names):
+        with tempfile.TemporaryDirectory() as folder:
+            for cache in ("cold", "warm"):
+                found[case, cache] = launch(contender=case, cache=folder)
+    for (_, cache), figures in found.items():
+        if (_EXPERT, cache) in found:
+            figures["over the expert"] = figures[_TOTAL] / found[_EXPERT, cache][_TOTAL]
+    return {
+        f"{case}, {cache}": {name: round(value, 2) for name, value in figures.items()}
+        for (case, cache), figures in found.items()
+    }

@@ -98,7 +98,7 @@ def run(job: dict[str, Any], device: torch.device) -> Any:
         case "soak":
             return module("soak").growth(job["folder"])
         case "startup":
-            return module("startup").first_step(job["contender"], model, setting, job["layers"])
+            return module("startup").ten_steps(job["contender"], model, setting)
         case "scale":
             return module("scale").training(model, setting, job["times"], rounds)
         case "planning":

@@ -30,6 +30,7 @@ class Workload:
     limit: str | None = None  # zerograph's `memory_limit`
     fake_ranks: int | None = None  # run as the first of so many, whose collectives move nothing
     padded: str | None = None  # "sft", "dpo" or "grpo": the method whose padded rows a batch has
+    changing: bool = False  # whether each step draws its length, from half of `sequence` to all
 
 
 def _llama(vocabulary: int, layers: int, hidden: int, inner: int, heads: int, **more: Any) -> Any:
@@ -66,6 +67,7 @@ WORKLOADS = {
     **{name: replace(_LONG, batch=8, sequence=256, padded=name) for name in ("sft", "dpo", "grpo")},
     # A chosen and a rejected row. `preferences.py` has the step.
     "preferences": replace(_LONG, sequence=768),
+    "startup": replace(_LONG, batch=4, sequence=128, padded="sft", changing=True),
     "host": Workload(batch=1, sequence=4, micro_steps=1, shape="tiny", shards_all=True),
     "narrow": Workload(batch=2, sequence=256, micro_steps=1, shape="narrow"),
     # For the two hosts, which run in bf16. A CPU without such instructions is very slow at that.
@@ -80,7 +82,7 @@ WORKLOADS = {
 }
 # These need a GPU or belong to one measurement, and run only when they are asked for.
 _ON_REQUEST = "1b", "1b-of-8", "1b-offload", "1b-grpo", "narrow", "few-tokens"
-SPEED_WORKLOADS = [name for name in WORKLOADS if name != "preferences"]
+SPEED_WORKLOADS = [name for name in WORKLOADS if name not in ("preferences", "startup")]
 DEFAULT_WORKLOADS = [name for name in SPEED_WORKLOADS if name not in _ON_REQUEST]
 
 
@@ -146,7 +148,10 @@ def draw_batches(
 ) -> list[Batch]:
     """One step's micro-batches for one rank."""
     generator = torch.Generator().manual_seed(step * 4096 + rank)
-    shape = workload.micro_steps, workload.batch, workload.sequence
+    length = workload.sequence
+    if workload.changing:
+        length = int(torch.randint(-(-length // 2), length + 1, (), generator=generator))
+    shape = workload.micro_steps, workload.batch, length
     drawn = torch.randint(vocabulary, shape, generator=generator)
     if workload.padded is None:
         return [dict.fromkeys(("input_ids", "labels"), ids.clone().to(device)) for ids in drawn]

@@ -38,7 +38,7 @@ def test_the_benchmark_runs_on_a_users_model_and_ranks(folder, tmp_path):
         2,
         *("-m", "benchmarks", "--model", folder, "--out", folder, "--rounds", "2"),
         *("--workloads", "single", "grpo", "--batch", "33", "--seq", "16", "--contenders"),
-        *("zerograph", "zerograph-defaults", "fsdp2", *contenders.EXPERTS, "no-communication"),
+        *("zerograph", "zerograph-defaults", "fsdp2", *contenders.EXPERTS, "limit"),
         # The harness is the subject, and building kernels would take most of the time.
         TORCH_COMPILE_DISABLE="1",
     )
@@ -114,6 +114,12 @@ def test_padded_rows_have_the_documented_lengths_and_prompts(name):
         assert len(ids.unique(dim=0)) == 8
         seen.add(tuple(ends.tolist()))
     assert len(seen) == 40
+
+
+def test_the_lengths_of_the_first_steps_differ_by_step_and_by_rank():
+    keys = itertools.product(range(2), range(2))
+    lengths = {padded_batch("startup", *key)["input_ids"].shape[1] for key in keys}
+    assert len(lengths) == 4 and all(64 <= length <= 128 for length in lengths)
 
 
 @pytest.mark.parametrize("rewrite", [padded_expert.skip_ignored_labels, padded_expert.unpad])
