@@ -1,6 +1,7 @@
 """The private interfaces of the compiler. Its modules take seconds, and load on first use."""
 
 import contextlib
+import gc
 import itertools
 import re
 import types
@@ -16,6 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from zerograph._torch.autograd import saved_tensor_hooks, without_modes
 from zerograph._torch.modules import has_global_module_hooks
+
+# Tracing makes millions of objects that live on. At Python's threshold of 700 new objects, the
+# garbage collector's passes over them take a tenth of its time.
+_TRACING_THRESHOLD = 100_000
 
 # Dynamo
 
@@ -38,6 +43,21 @@ def skip_frame_and_callees(code: types.CodeType) -> None:
 def prefer_dynamic(tensor: Tensor, dim: int) -> None:
     """Make Dynamo take this size as a symbol from its first trace on, where it can."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+@contextlib.contextmanager
+def dynamic_size(size: int | None) -> Iterator[None]:
+    """Make Dynamo take each size of this value as a symbol. torch 2.11 has no such setting."""
+    config: Any = torch.compiler.config
+    before = None if size is None else getattr(config, "dynamic_values", None)
+    if before is None or not torch._dynamo.config.automatic_dynamic_shapes:
+        yield
+        return
+    config.dynamic_values = f"{before},{size}"
+    try:
+        yield
+    finally:
+        config.dynamic_values = before
 
 
 def is_traceable(kind: type) -> bool:
@@ -112,21 +132,37 @@ def oldest_graph_first() -> Iterator[None]:
 
 @contextlib.contextmanager
 def before_tracing(callback: Callable[[], None]) -> Iterator[None]:
-    """Call this whenever Dynamo is about to trace a frame."""
-    handler = torch._dynamo.callback_handler
+    """Call this whenever Dynamo is about to trace a frame. From then on, collect garbage rarely."""
+    handler, undo = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     @handler.register_start_callback
     def registered(start: Any) -> None:
         # Tuning a kernel counts as a start too.
         if start.callback_trigger.name == "DYNAMO":
+            undo.enter_context(_collecting_rarely())
             callback()
 
     try:
         yield
     finally:
+        undo.close()
         # `torch._dynamo.reset` drops all callbacks.
         with contextlib.suppress(ValueError):
             handler.remove_start_callback(registered)
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    threshold = gc.get_threshold()[0]
+    # The script may have its own setting, or another thread may be compiling.
+    if not 0 < threshold < _TRACING_THRESHOLD:
+        yield
+        return
+    gc.set_threshold(_TRACING_THRESHOLD)
+    try:
+        yield
+    finally:
+        gc.set_threshold(threshold)
 
 
 def recompile_reason() -> str | None:
@@ -263,6 +299,7 @@ def compiling_later(mode: Any) -> Iterator[None]:
 
     with (
         still_tracing(mode),
+        _collecting_rarely(),
         preserve_rng_state(),
         _disable_current_modes(),
         without_modes(TorchFunctionMode),
@@ -561,6 +598,7 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list
     compile_fx.record_original_output_strides(graph)
     with (
         inductor_settings(),
+        _collecting_rarely(),
         tracing(TracingContext(mode)),
         V.set_fake_mode(mode),
         torch._C._DisableAutocast(),

@@ -29,6 +29,8 @@ from zerograph.tokens.batch import named_arguments
 from zerograph.tokens.forwards import Tokens
 from zerograph.tokens.sequence_group import SplitTensor
 
+_INTEGERS = torch.int64, torch.int32, torch.bool
+
 
 class ParameterSetGuard:
     """Compiles a model again when parameters were added, removed, replaced or reshaped.
@@ -193,6 +195,7 @@ class ModuleState:
             return (
                 module(*args, **kwargs) if call is call_module else module.forward(*args, **kwargs)
             )
+        kwargs = _without_repeats(args, kwargs)
         context = self._new_context(module, args, kwargs, recomputing)
         micro_batch = zero_state.micro_batch
         zero_state.set_context(context, micro_batch)
@@ -215,6 +218,7 @@ class ModuleState:
                 with (
                     context.running(self.label),
                     _torch.tracing_settings(self._frames.most_graphs),
+                    _torch.dynamic_size(context.tokens and context.tokens.changing_length),
                     _torch.before_tracing(self._log_trace),
                     context.input_casts or contextlib.nullcontext(),
                 ):
@@ -466,6 +470,19 @@ class ModuleState:
         ):
             return contextlib.nullcontext()
         return SavedWeights(runtime, releases)
+
+
+def _without_repeats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Give an alias to each keyword whose integer tensor is an earlier argument too, as labels are.
+
+    Dynamo would trace again for such a call, and can raise a `KeyError` as it explains why.
+    """
+    seen, distinct = set(map(id, args)), dict(kwargs)
+    for name, value in kwargs.items():
+        if id(value) in seen and type(value) is Tensor and value.dtype in _INTEGERS:
+            distinct[name] = value.detach()
+        seen.add(id(value))
+    return distinct
 
 
 def sees_weights(zero_state: ZeroState) -> bool:

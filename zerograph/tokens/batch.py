@@ -53,6 +53,19 @@ class Batch:
         # An encoder-decoder makes its decoder's ids of the labels.
         return {tensor.shape[:2] for tensor in (*named, *self.labels) if named and tensor.dim() > 1}
 
+    def changing_length(self) -> int | None:
+        """Return the length of the rows, if it looks like that of the longest one in this batch.
+
+        A collator that pads or packs gives a mask or positions. A length that a script has fixed is
+        a round number, or one less after a shift.
+        """
+        rows = self.tensors.get(MASK, self.tensors.get("position_ids"))
+        if rows is None or rows.dim() != 2:
+            return None
+        length = rows.shape[1]
+        is_round = length % 16 == 0 or length % 50 == 0 or (length + 1) % 64 == 0
+        return None if is_round or length == 1 else length
+
     def needed(self, mask: Tensor, reach: Reach) -> Tensor:
         """Return the positions to compute, given those that the mask keeps."""
         needed = mask

@@ -115,7 +115,12 @@ class Tokens:
 
 
 class ForwardTokens:
-    """The tokens of one outermost forward."""
+    """The tokens of one outermost forward.
+
+    Attributes:
+        changing_length: A size that new graphs take as a symbol, so that the next batch needs no
+            second set of kernels.
+    """
 
     def __init__(self, model: Tokens, batch: Batch, runtime: Runtime) -> None:
         self._model, self._batch, self._runtime = model, batch, runtime
@@ -127,6 +132,8 @@ class ForwardTokens:
         self._is_mask_taken = False
         self._splits: bool | None = None  # whether the ranks have agreed to split this forward
         self._shapes = batch.token_shapes()
+        builds_kernels = model.config.backend == "inductor"
+        self.changing_length = batch.changing_length() if builds_kernels else None
 
     def end(self) -> None:
         """Drop the forward's inputs, since its context outlives it."""

@@ -1,0 +1,76 @@
+"""Batches that differ in their lengths or their aliases share their graphs."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.capture.test_capture import graphs_compiled
+from tests.hf.test_transformers import build, tokens
+from tests.ranks import on_ranks, slow
+from tests.world import plain_loop, runtime_of
+from zerograph import _torch
+from zerograph.tokens.batch import Batch
+
+
+@pytest.mark.parametrize(
+    ("lengths", "compiling_steps"),
+    [((7, 12, 16, 5), [0]), slow((16, 7, 12, 16), [0, 1]), slow((16, 16, 16, 16), [0])],
+)
+@on_ranks(1)
+def test_changing_lengths_are_compiled_once(world, lengths, compiling_steps):
+    if not hasattr(torch.compiler.config, "dynamic_values"):
+        compiling_steps = [0, 1] if lengths[0] != lengths[1] else [0]
+    steps, built = [], []
+
+    def interpreted(graph, inputs):
+        built.append((steps[-1], bool(_torch.symbols_in(inputs))))
+        return lambda arguments: graph.forward(*arguments)
+
+    def loss(model, step, rank):
+        steps.append(step)
+        ids = tokens(step, rank, length=lengths[step])
+        mask = torch.ones_like(ids)
+        mask[1, -2:] = 0
+        return model(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss
+
+    before = graphs_compiled()
+    with mock.patch.object(_torch, "inductor_compile", interpreted):
+        world.check(build("llama"), plain_loop(loss, steps=4), backend="inductor", capture="blocks")
+    assert sorted({step for step, _ in built}) == compiling_steps
+    # The embedding, the block, the norm, and the head with the loss have a graph each.
+    assert graphs_compiled() - before == 4 * len(compiling_steps)
+    # A fixed length keeps the kernels that are built for it alone.
+    assert any(is_symbolic for _, is_symbolic in built) == (len(set(lengths)) > 1)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_ids"])
+def test_a_length_is_taken_to_change_unless_it_is_round(name):
+    def guess(length, name=name):
+        return Batch({name: torch.ones(2, length, dtype=torch.int64)}).changing_length()
+
+    assert [guess(length) for length in (2, 93, 1001)] == [2, 93, 1001]
+    assert {guess(length) for length in (0, 1, 80, 300, 1023, 2048)} == {None}
+    assert guess(93, "input_ids") is None
+
+
+class Labelled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(53, 53)
+
+    def forward(self, input_ids, labels, **others):
+        logits = self.table(input_ids + others.get("position_ids", 0))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+@on_ranks(1)
+def test_one_tensor_may_be_both_the_ids_and_the_labels(world):
+    def loss(model, step, rank):
+        ids = tokens(step, rank)
+        others = {"position_ids": torch.zeros_like(ids)} if step == 0 else {"use_cache": False}
+        return model(input_ids=ids, labels=ids if step % 2 else ids.clone(), **others)
+
+    model = world.check(Labelled(), plain_loop(loss))
+    assert runtime_of(model).compile_log.traces == 2
