@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from zerograph._torch.autograd import saved_tensor_hooks, without_modes
+from zerograph._torch.clock import compile_clock
 from zerograph._torch.modules import has_global_module_hooks
 
 # Tracing makes millions of objects that live on. At Python's threshold of 700 new objects, the
@@ -132,37 +133,41 @@ def oldest_graph_first() -> Iterator[None]:
 
 @contextlib.contextmanager
 def before_tracing(callback: Callable[[], None]) -> Iterator[None]:
-    """Call this whenever Dynamo is about to trace a frame. From then on, collect garbage rarely."""
-    handler, undo = torch._dynamo.callback_handler, contextlib.ExitStack()
+    """Call this whenever Dynamo is about to trace a frame, and run the trace under `compiling`."""
+    handler, trace = torch._dynamo.callback_handler, contextlib.ExitStack()
 
     @handler.register_start_callback
     def registered(start: Any) -> None:
+        trace.enter_context(compiling())
         # Tuning a kernel counts as a start too.
         if start.callback_trigger.name == "DYNAMO":
-            undo.enter_context(_collecting_rarely())
             callback()
 
+    ended = handler.register_end_callback(lambda _: trace.close())
     try:
         yield
     finally:
-        undo.close()
+        trace.close()
         # `torch._dynamo.reset` drops all callbacks.
         with contextlib.suppress(ValueError):
             handler.remove_start_callback(registered)
+            handler.remove_end_callback(ended)
 
 
 @contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def compiling() -> Iterator[None]:
+    """Count the block's time as the compiler's, and collect garbage rarely in it."""
     threshold = gc.get_threshold()[0]
     # The script may have its own setting, or another thread may be compiling.
-    if not 0 < threshold < _TRACING_THRESHOLD:
-        yield
-        return
-    gc.set_threshold(_TRACING_THRESHOLD)
+    is_low = 0 < threshold < _TRACING_THRESHOLD
     try:
-        yield
+        if is_low:
+            gc.set_threshold(_TRACING_THRESHOLD)
+        with compile_clock:
+            yield
     finally:
-        gc.set_threshold(threshold)
+        if is_low:
+            gc.set_threshold(threshold)
 
 
 def recompile_reason() -> str | None:
@@ -298,8 +303,8 @@ def compiling_later(mode: Any) -> Iterator[None]:
     from torch._dynamo.utils import preserve_rng_state
 
     with (
+        compiling(),
         still_tracing(mode),
-        _collecting_rarely(),
         preserve_rng_state(),
         _disable_current_modes(),
         without_modes(TorchFunctionMode),
@@ -598,7 +603,6 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any]) -> Callable[[list
     compile_fx.record_original_output_strides(graph)
     with (
         inductor_settings(),
-        _collecting_rarely(),
         tracing(TracingContext(mode)),
         V.set_fake_mode(mode),
         torch._C._DisableAutocast(),

@@ -375,8 +375,12 @@ class ModuleState:
         self._adapter.begin_forward()
         is_eager = self._needs_eager(args, kwargs) or self.parameter_guard.is_substituted
         arguments = named_arguments(type(module).forward, args, kwargs)
+        # A script that embeds its ids itself passes the same tokens to the model next.
+        if torch.is_grad_enabled() and not isinstance(module, nn.Embedding):
+            self.zero_state.monitor.count_batch(arguments)
         return ForwardContext(
             is_eager=is_eager,
+            is_training=torch.is_grad_enabled(),
             input_casts=latest.input_casts or casts_for((args, kwargs), dtype),
             tokens=None if is_eager else self._tokens.begin_forward(arguments),
         )

@@ -17,6 +17,7 @@ from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
 from zerograph.passes.chunk_loss import chunk_loss, example
 from zerograph.passes.compact_tokens import TokenList, compact_tokens
+from zerograph.passes.count_flops import GraphFlops
 from zerograph.passes.markers import READ, bind, handle_positions, reads_any
 from zerograph.passes.partition import optimize, partition
 from zerograph.passes.recompute import tag_forward
@@ -26,7 +27,7 @@ from zerograph.runtime.compile_log import CompileLog
 from zerograph.runtime.handles import param_id_of
 from zerograph.schedule.nodes import Direction, Kernel, Segments
 from zerograph.schedule.plan import Level
-from zerograph.state import ZeroState, resolve_param_ids
+from zerograph.state import ZeroState, resolve_param_ids, zero_states
 from zerograph.tokens.stacks import BlockGraph
 
 _LARGEST_INDEX = 2**31 - 1
@@ -47,6 +48,7 @@ class _CompiledGraph:
         self._kernels = KernelCache(backend)
         self._without_parameters: dict[frozenset[str], Kernel] = {}
         self.reads_any = functools.cache(functools.partial(reads_any, module))
+        self._flops = functools.cache(functools.partial(GraphFlops, module.graph))
 
     def prepare(self, dead: frozenset[str] = frozenset(), *, option: Option) -> None:
         """Say for the next call which tangents are `None`, and whether it tiles or offloads."""
@@ -55,13 +57,24 @@ class _CompiledGraph:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         dead, self._dead = self._dead, frozenset()
         if not self.positions:
+            for zero_state in zero_states():
+                if zero_state.in_forward or zero_state.in_backward:
+                    self._count_flops(zero_state, (), dead, inputs)
             return self.plain_kernel(dead)(inputs)
         zero_state, params = resolve_param_ids(
             param_id_of(inputs[position]) for position in self.positions
         )
         if self.direction == "backward":
             zero_state.runtime.enter_backward()
+        self._count_flops(zero_state, params, dead, inputs)
         return zero_state.runtime.run_graph(self.segments(zero_state, params, dead), inputs)
+
+    def _count_flops(
+        self, zero_state: ZeroState, params: Sequence[int], dead: frozenset[str], inputs: list[Any]
+    ) -> None:
+        if (is_backward := self.direction == "backward") or zero_state.context.is_training:
+            flops = self._flops(dead if is_backward else None)
+            zero_state.monitor.count_graph(flops, inputs, params)
 
     def segments(
         self, zero_state: ZeroState, params: tuple[int, ...], dead: frozenset[str]
@@ -75,7 +88,8 @@ class _CompiledGraph:
                 zero_state.compile_log.backward(zero_state.layout.specs[params[0]].name)
             graph = bind(self.module, dict(zip(self.positions, params, strict=True)), dead)
             options = self._kernels, accumulates, None, tiled
-            segments = zero_state.planner.cut(graph, self.direction, *options)
+            with _torch.compiling():
+                segments = zero_state.planner.cut(graph, self.direction, *options)
             zero_state.planner.measure(segments, self._outputs)
             return segments
 
@@ -87,7 +101,8 @@ class _CompiledGraph:
     def plain_kernel(self, dead: frozenset[str]) -> Kernel:
         if dead not in self._without_parameters:
             graph = bind(self.module, {}, dead)
-            self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
+            with _torch.compiling():
+                self._without_parameters[dead] = self._kernels(fx.GraphModule(self.module, graph))
         return self._without_parameters[dead]
 
 
