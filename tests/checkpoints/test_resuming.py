@@ -118,9 +118,12 @@ def test_a_job_without_zenflow_finishes_what_that_had_postponed(world, tmp_path,
     train(plain, reference, world.mean, range(3))
     zerograph.save(tmp_path / "job", model, optimizer)
     reference.boundary(overlap=False)
+    state_dict = optimizer.state_dict()
 
     model = world.compile(make(), nvme_path=tmp_path / "nvme", **settings)
-    zerograph.load(tmp_path / "job", model, optimizer := sharded_optimizer(model))
+    with pytest.raises(zerograph.CheckpointError, match="updates that ZenFlow has postponed"):
+        (optimizer := sharded_optimizer(model)).load_state_dict(state_dict)
+    zerograph.load(tmp_path / "job", model, optimizer)
     torch.testing.assert_close(zerograph.full_state_dict(model), plain.state_dict())
     masters = dict(zip(plain.parameters(), model.parameters(), strict=True))
     for matrix in (matrix for matrix in reference.matrices if matrix.round):
@@ -165,6 +168,9 @@ def test_a_layer_that_was_unfrozen_resumes_in_full_precision(world, tmp_path, st
         torch.testing.assert_close(zerograph.full_state_dict(model), saved, atol=0, rtol=0)
     (model := start()[0].requires_grad_()).load_state_dict(saved)
     torch.testing.assert_close(zerograph.full_state_dict(model), saved, atol=0, rtol=0)
+    model, optimizer = start()
+    zerograph.Optimizer(model.requires_grad_(), optimizer).load_state_dict(job[1].state_dict())
+    assert all(t.dtype == torch.float32 for own in optimizer.state.values() for t in own.values())
     zerograph.load(tmp_path, frozen := start()[0])
     assert {parameter.dtype for parameter in frozen.parameters()} == {torch.bfloat16}
 

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from zerograph import _torch
 from zerograph.capture.lookup import zero_state_of
 from zerograph.coordination.interrupts import interrupts
-from zerograph.errors import ConfigError, SkippedStepsError, UnsupportedError
+from zerograph.errors import CheckpointError, ConfigError, SkippedStepsError, UnsupportedError
 from zerograph.offload.readback import Readback
 from zerograph.optim import step_hooks
 from zerograph.optim.choose_update import choose_update, require_supported, update_of
@@ -21,6 +21,7 @@ from zerograph.optim.from_config import build_optimizer, build_scheduler
 from zerograph.optim.grad_norm import clip_on_device, clipping_divisor, global_squares
 from zerograph.optim.loss_scale import LossScale, ScaledBackward
 from zerograph.optim.update import MANAGED, Step
+from zerograph.optim.zenflow_columns import UNPICKED
 from zerograph.state import ZeroState
 
 
@@ -200,6 +201,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this class's state dict, or a plain optimizer's with unsharded tensors."""
+        keys = {key for state in state_dict["state"].values() for key in state}
+        if "zenflow" in state_dict and not self.uses_zenflow and keys.intersection(UNPICKED):
+            raise CheckpointError(
+                "The state dict has updates that ZenFlow has postponed, which this job would lose. "
+                "Load it with 'zenflow' on. From there, zerograph.save and zerograph.load carry "
+                "those updates into a job without ZenFlow."
+            )
+        # torch casts the moments to their master's dtype, so an unfrozen master is widened first.
+        self._zero_state.refresh()
         self._zero_state.fold_states()
         inner = {k: v for k, v in state_dict.items() if k not in ("loss_scale", "zenflow")}
         zero_states = self._zero_states()
