@@ -26,8 +26,6 @@ on_one_stack_chunk.__code__ = on_one_stack_chunk.__code__.replace(co_stacksize=2
 _FOR_DEBUG_LOGS = {
     # It flushes the CPU's caches and times each graph's guards.
     "_dynamo.guards.profile_guard_manager": 0.0,
-    # It raises if the graph of an earlier test took an argument that this call lacks.
-    "_dynamo.guards.recompilation_reason_for_no_tensor_aliasing_guard": ["aliased tensors"],
     "_dynamo.symbolic_convert.get_funcname": None,
     "_dynamo.utils._get_dynamo_config_for_logging": None,
     "_dynamo.utils._scrubbed_inductor_config_for_logging": None,
