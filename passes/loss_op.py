@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from zerograph import _torch
 from zerograph.kernels.cross_entropy import Transform, cross_entropy
-from zerograph.mm_accumulate import add_product, can_add_to
+from zerograph.kernels.mm_accumulate import add_product, can_add_to
 from zerograph.offload.readback import Readback
 from zerograph.passes.measure_costs import OP_COSTS
 

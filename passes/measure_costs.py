@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import flop_registry
 
 from zerograph import _torch
-from zerograph.mm_accumulate import PRODUCT
+from zerograph.kernels.mm_accumulate import PRODUCT
 from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Cost, Formula
 

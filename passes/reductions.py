@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from zerograph.mm_accumulate import PRODUCT, can_add_to
+from zerograph.kernels.mm_accumulate import PRODUCT, can_add_to
 from zerograph.passes import ir
 from zerograph.schedule.nodes import AddToBucket, Compute, ReduceScatter, WaitReductions
 from zerograph.sharding.layout import Layout

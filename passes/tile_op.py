@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from zerograph.mm_accumulate import add_product, can_add_to
+from zerograph.kernels.mm_accumulate import add_product, can_add_to
 from zerograph.passes.measure_costs import OP_COSTS
 from zerograph.passes.token_ops import Axes
 from zerograph.schedule.nodes import Cost, Kernel

@@ -35,7 +35,7 @@ from zerograph.comm.communicator import ReductionPlan, Transfer
 from zerograph.coordination.requests import CollectiveRequest, Kind
 from zerograph.errors import UnsupportedError
 from zerograph.kernels.accumulate import Pair, accumulate, accumulate_sums
-from zerograph.mm_accumulate import can_add_to
+from zerograph.kernels.mm_accumulate import can_add_to
 from zerograph.offload.copy_engine import CopyRequest, DeviceToHostQueue
 from zerograph.runtime.masters import Masters
 from zerograph.schedule.plan import Plan

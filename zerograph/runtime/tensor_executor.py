@@ -14,7 +14,7 @@ from torch.profiler import record_function
 
 from zerograph import _torch
 from zerograph.coordination.requests import CollectiveRequest
-from zerograph.mm_accumulate import adding_to
+from zerograph.kernels.mm_accumulate import adding_to
 from zerograph.offload.activations import ActivationOffloader
 from zerograph.runtime.all_gather import Gatherer
 from zerograph.runtime.compile_log import CompileLog
