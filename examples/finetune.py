@@ -112,9 +112,12 @@ def main():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if arguments.checkpoint and (step % 10 == 0 or step == arguments.steps):
+        is_preempted = arguments.checkpoint and zerograph.should_stop(model)  # zerograph
+        if arguments.checkpoint and (step % 10 == 0 or step == arguments.steps or is_preempted):
             progress = {"step": step}
             zerograph.save(arguments.checkpoint, model, optimizer, extra=progress)  # zerograph
+        if is_preempted:
+            sys.exit(f"Stopped by a signal, and saved step {step}. Run this again to resume.")
 
         losses.append(loss.detach())
         if step in (done + 1, arguments.steps) or step % 5 == 0:
