@@ -53,6 +53,8 @@ class StepMonitor:
         self._coordinator = communicator.coordinator
         self._channel = channel = communicator.coordinator.channel
         self._arrivals = stragglers.Arrivals(0) if channel is None else channel.arrivals
+        # Without this around a library's collective, the ranks that wait there would seem busy.
+        self.waiting = self._arrivals.waiting
         self._windows: dict[Hashable, Window] = {None: self._new_window()}
         self._steps, self._skip_finders = 0, set[weakref.WeakMethod[Any]]()
         # The steps in which rank 0 looks for a slow rank, and the ranks that it has logged.
@@ -142,7 +144,7 @@ class StepMonitor:
         self._start, self._clocks = time.monotonic(), self._read_clocks()
 
     def _read_clocks(self) -> tuple[float, float]:
-        return _torch.compile_clock.seconds, self._arrivals.waiting.seconds
+        return _torch.compile_clock.seconds, self.waiting.seconds
 
     def _end_step(self) -> None:
         start, (compiled, waited) = self._start, self._clocks

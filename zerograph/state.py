@@ -187,10 +187,8 @@ class ZeroState:
 
     def metrics(self, reader: Hashable = None) -> dict[str, Any]:
         """As `zerograph.metrics`. Each reader gets the steps since its own latest call."""
-        elements = [spec.numel for spec in self.layout.specs]
         # Code outside a graph counts no FLOPs.
-        is_captured = 2 * sum(elements[param] for param in self.read_eagerly) < sum(elements)
-        return self.monitor.read(reader, knows_flops=is_captured)
+        return self.monitor.read(reader, knows_flops=2 * len(self.read_eagerly) < len(self.params))
 
     def should_stop(self) -> bool:
         """As `zerograph.should_stop`. The answer holds for all models that these ranks have now."""

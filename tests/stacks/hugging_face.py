@@ -11,6 +11,7 @@ import random
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -24,6 +25,7 @@ import zerograph
 from tests.overhead import on_one_stack_chunk
 from tests.stacks import jobs
 from tests.standins import trl_head
+from tests.world import runtime_of
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -184,7 +186,14 @@ def check_a_signal_saves_once(kind, seed):
         trainer.model.model.layers[0].self_attn.attention_dropout = 0.3
         return trainer
 
-    expected = outcome(make("whole"))
+    def gather(tensor):
+        """The fast ranks wait here for a slow data loader, so its time must count as waiting."""
+        assert runtime_of(whole.model).group_state.coordinator.channel.arrivals.waiting._depth
+        return type(whole.accelerator).gather(whole.accelerator, tensor)
+
+    (whole := make("whole")).accelerator.gather = mock.Mock(side_effect=gather)
+    expected = outcome(whole)
+    assert whole.accelerator.gather.call_count == zerograph.metrics(whole.model)["steps"] == 4
     (trainer := make("stopped", sender := Signaller(seed))).train()
     dist.barrier()
     forget_deepspeed()

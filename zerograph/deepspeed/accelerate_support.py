@@ -46,8 +46,11 @@ def _finalize(finalize: Any, config: Any, args: Any, *others: Any, **kwargs: Any
     finalize(config, args, *others, **kwargs)
     _require_sp_size(config.config)
     # A script may import the Trainer after `deepspeed`, but has done so by now.
+    from zerograph.hf import long_jobs
+
     trainer = importlib.import_module("transformers.trainer").Trainer
     _wrap(trainer, "_prepare_input", _move_unrounded)
+    _wrap(trainer, "_get_num_items_in_batch", long_jobs.as_a_wait)
     _wrap(trainer, "training_step", _accumulate_by_layer)
     _wrap(sys.modules["transformers.trainer_callback"].CallbackHandler, "on_train_begin", _begin)
     if hasattr(trainer, "get_resumed_dataloader"):

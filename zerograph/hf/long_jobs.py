@@ -1,5 +1,6 @@
 """The callback that adds metrics to a Trainer's logs, and saves before a job is pre-empted."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,13 @@ class LongJobCallback(transformers.TrainerCallback):  # type: ignore[misc]
             interrupts.stop_listening()
         if self.replaced is not None:
             self.replaced.on_train_end(*args)
+
+
+def as_a_wait(count_labels: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the Trainer's count of labels, in whose collective ranks wait for a slow data loader."""
+    module_state = module_state_of(trainer.model)
+    with module_state.zero_state.monitor.waiting if module_state else contextlib.nullcontext():
+        return count_labels(trainer, *args, **kwargs)
 
 
 def _checkpoint(args: Any, state: Any) -> Path:

@@ -25,7 +25,7 @@ from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.hf import by_layer
 from zerograph.hf.auto_values import merge, resolve
 from zerograph.hf.by_layer import from_all_ranks, script_callbacks
-from zerograph.hf.long_jobs import LongJobCallback
+from zerograph.hf.long_jobs import LongJobCallback, as_a_wait
 from zerograph.hf.sequence_groups import count_groups, counting_groups, dispatch_to_groups
 from zerograph.init.compile import compile_around
 from zerograph.optim import from_config
@@ -150,6 +150,10 @@ class TrainerMixin:
         step = functools.partial(super().training_step, *args, **kwargs)  # type: ignore[misc]
         count = self.accelerator.gradient_accumulation_steps
         return by_layer.training_step(self, step, lambda loss: self.optimizer.scale(loss / count))
+
+    def _get_num_items_in_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        count_labels = super()._get_num_items_in_batch.__func__  # type: ignore[misc]
+        return as_a_wait(count_labels, self, *args, **kwargs)
 
     # Sequence parallelism, where the Trainer counts ranks without asking the accelerator
 
