@@ -1,16 +1,22 @@
-"""Batches that differ in their lengths or their aliases share their graphs."""
+"""Batches of other lengths or aliases share their graphs, and levels share their trace."""
 
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 from tests.capture.test_capture import graphs_compiled
 from tests.hf.test_transformers import build, tokens
+from tests.memory.steps import Limited, Wide, at_level, levels
+from tests.models import Stack
 from tests.ranks import on_ranks, slow
-from tests.world import plain_loop, runtime_of
+from tests.tokens.batches import Pair, right_padded
+from tests.tokens.test_stacks import Attention, Decoder
+from tests.world import data, plain_loop, runtime_of, whole
 from zerograph import _torch
+from zerograph.schedule.plan import Level
 from zerograph.tokens.batch import Batch
 
 
@@ -74,3 +80,64 @@ def test_one_tensor_may_be_both_the_ids_and_the_labels(world):
 
     model = world.check(Labelled(), plain_loop(loss))
     assert runtime_of(model).compile_log.traces == 2
+
+
+class Scaled(Wide):
+    """Dynamo takes a float for a symbol once it has differed between two blocks."""
+
+    scale = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+@pytest.mark.parametrize("scales_differ", [False, slow(True)])
+@on_ranks(1)
+def test_a_further_level_is_compiled_from_the_first_trace(world, scales_differ):
+    plain = Stack(lambda: Scaled(dropout=0.2), depth=3)
+    for number, block in enumerate(plain.blocks):
+        block.scale = 1 + scales_differ * number / 4
+    model, traces, nbytes = Limited(world, plain, 100).model, [], []
+    x = data(0, shape=(512, 32)).requires_grad_()
+    torch.manual_seed(0)
+    plain(x).square().mean().backward()
+    for level in (Level.INPUT, Level.EVERYTHING, Level.PRODUCTS):
+        saved = []
+        with (
+            at_level(level),
+            torch.autograd.graph.saved_tensors_hooks(
+                lambda tensor, saved=saved: saved.append(tensor.nbytes) or tensor,
+                lambda tensor: tensor,
+            ),
+        ):
+            torch.manual_seed(0)
+            model(x).square().mean().backward()
+        assert set(levels(model)) == {level.name.lower()}
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours.grad), theirs.grad)
+        model.zero_grad()
+        traces.append(counters["aot_autograd"]["total"])
+        nbytes.append(sum(saved))
+    assert nbytes[0] < nbytes[2] <= nbytes[1]
+    assert scales_differ or len(set(traces)) == 1
+
+
+class Leaky(Attention):
+    def forward(self, x, mask):
+        x = super().forward(x, mask)
+        return nn.functional.leaky_relu(x, self.slope) * self.scale
+
+
+# torch keeps a factor as a symbol, and traces again to make a slope a constant.
+@pytest.mark.parametrize("name", ["slope", slow("scale")])
+@on_ranks(1)
+def test_blocks_on_a_list_of_tokens_may_differ_in_a_float(world, name):
+    plain = Decoder()
+    plain.blocks.extend(Leaky("mask") for _ in range(2))
+    for block in plain.blocks:
+        block.slope = block.scale = 0.5
+    setattr(block, name, 0.25)
+    pair = Pair(world, plain, padding_free=True)
+    for _ in range(2):
+        tokens = pair.check(right_padded(), lambda model, batch: model(*batch.values()))
+    assert tokens["computed"] == 26

@@ -1,9 +1,11 @@
 """The private interfaces of the compiler. Its modules take seconds, and load on first use."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import re
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -268,10 +270,8 @@ def aot_compile(
     A graph that needs no backward goes to `inference` alone.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
 
-    # A donated buffer forbids retain_graph, and eager backward runs outside autocast.
-    with config.patch(donated_buffer=False, backward_pass_autocast="off"):
+    with _aot_settings():
         return aot_autograd(
             fw_compiler=forward,
             bw_compiler=backward,
@@ -280,6 +280,65 @@ def aot_compile(
             decompositions=_inductor_decompositions() if decompose else None,
             keep_inference_input_mutations=False,
         )(graph, inputs)
+
+
+def _aot_settings() -> Any:
+    # A donated buffer forbids retain_graph, and eager backward runs outside autocast.
+    return torch._functorch.config.patch(donated_buffer=False, backward_pass_autocast="off")
+
+
+def aot_recompiler() -> Callable[..., Any] | None:
+    """Return a function that repeats the running `aot_compile` from its partition on.
+
+    Call this as `partition` begins. The function takes a copy of that joint graph, and the
+    callbacks of `aot_compile`. There is none for a graph with subclasses, effects, subgraphs or
+    symbolic floats, on which torch's later stages cannot run twice.
+    """
+    from torch._functorch._aot_autograd.graph_compile import aot_stage2_compile
+
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    given = next(frame.f_locals for frame in frames if frame.f_code is aot_stage2_compile.__code__)
+    state, capture = _copy_of(given["aot_state"]), _copy_of(given["aot_graph_capture"])
+    metadata, mode = _copy_of(state.fw_metadata), torch._guards.detect_fake_mode()
+    is_nested = bool(capture.maybe_subclass_meta or list(capture.graph_module.children()))
+    if is_nested or metadata.tokens or has_symbolic_floats(mode):
+        return None
+    capture.graph_module, inputs = None, tuple(map(list, capture.updated_flat_args))
+
+    def again(
+        joint: fx.GraphModule, *, partition: Any, forward: Any, backward: Any, **_: Any
+    ) -> Any:
+        own_state, own_capture = _copy_of(state), _copy_of(capture)
+        own_state.fw_metadata, own_state.aot_config = (
+            _copy_of(metadata),
+            copy.copy(state.aot_config),
+        )
+        own_capture.graph_module = joint
+        own_capture.updated_flat_args = tuple(map(list, inputs))
+        outside_dynamo = torch.compiler.disable
+        with _aot_settings(), mode, keeping_sizes_symbolic():
+            run, _ = aot_stage2_compile(
+                own_state,
+                own_capture,
+                partition,
+                forward,
+                outside_dynamo(lambda *graph: outside_dynamo(backward(*graph))),
+            )
+        return outside_dynamo(lambda *arguments: run(list(arguments)))
+
+    return again
+
+
+def has_symbolic_floats(mode: Any) -> bool:
+    """Whether this trace has taken a float for a symbol, as Dynamo does once it has seen two."""
+    return any(not symbol.is_integer for symbol in mode.shape_env.var_to_range)
+
+
+def _copy_of(record: Any) -> Any:
+    """Copy one of AOTAutograd's records, with the lists and dicts that it fills in later."""
+    twin = copy.copy(record)
+    vars(twin).update({k: v.copy() for k, v in vars(record).items() if type(v) in (list, dict)})
+    return twin
 
 
 def fake_inputs(inputs: Sequence[Any]) -> tuple[Any, list[Any]]:

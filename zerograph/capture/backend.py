@@ -15,13 +15,12 @@ from zerograph.capture.input_casts import InputCasts, cast_assigned_values
 from zerograph.capture.lazy_logits import LazyHeads, Promises, promises_without_limit
 from zerograph.capture.output_hooks import InnerOutputs
 from zerograph.capture.split_graph import SplitGraph
-from zerograph.capture.variants import Variant, Variants, guard_index_width
+from zerograph.capture.variants import Variant, Variants, guard_index_width, tracer
 from zerograph.config import Backend
 from zerograph.memory.block_costs import input_bytes, input_tokens
 from zerograph.memory.choose import Option
 from zerograph.memory.history import NOTHING
 from zerograph.passes import ir
-from zerograph.passes.chunk_loss import chunk_loss
 from zerograph.passes.markers import READ
 from zerograph.passes.redistribute import GROUPS
 from zerograph.runtime.all_gather import edit_error
@@ -58,17 +57,19 @@ class _CapturedGraph:
         self._heads = self._variants = None
         self._is_split = is_split
         if not (has_variants and param_ids):
-            chunk_loss(module, lazy=False)
-            self._plain = Variant(module, inputs, param_ids, backend, Level.EVERYTHING, False)
+            self._plain = Variant(tracer(module, inputs, backend, lazy=False), param_ids, backend)
             return
         zero_state = resolve_param_ids(param_ids.values())[0]
         block, limit = zero_state.context.block, zero_state.memory_limit
         keeps_joint = block is not None and limit is not None
-        self._variants = Variants(module, *_torch.fake_inputs(inputs), backend, keeps_joint)
+        mode, fakes = _torch.fake_inputs(inputs)
+        self._variants = Variants(module, mode, fakes, backend, keeps_joint)
         if zero_state.config.compacts_tokens and block is not None:
-            # Its first call shows whether the plain layout is needed at all.
             guard_index_width(module.graph)
-            return
+            # Its first call shows whether the plain layout is needed at all. But AOTAutograd may
+            # need a symbolic float to be a constant, for which Dynamo must still be tracing.
+            if not _torch.has_symbolic_floats(mode):
+                return
         self._heads, is_lazy = LazyHeads(module) if block is None else None, False
         if (logits := self._lazy_bytes(zero_state, inputs)) is not None:
             is_lazy = (

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from zerograph.tokens.stacks import BlockGraph
 
 _LARGEST_INDEX = 2**31 - 1
 Graphs = tuple[fx.GraphModule, fx.GraphModule]
+Trace = Callable[..., Callable[..., Any]]
 
 
 class _CompiledGraph:
@@ -106,25 +107,35 @@ class _CompiledGraph:
         return self._without_parameters[dead]
 
 
+def tracer(module: fx.GraphModule, inputs: Sequence[Any], backend: Backend, *, lazy: bool) -> Trace:
+    """Put a Dynamo graph's loss into chunks, and return the function that traces the result."""
+    chunk_loss(module, lazy=lazy)
+    return functools.partial(_torch.aot_compile, module, inputs, decompose=backend == "inductor")
+
+
 class Variant:
     """A Dynamo graph, compiled for one level of recomputation, and with lazy logits or without.
+
+    Args:
+        trace: Takes the callbacks of `aot_compile`. It is a `tracer`, or another's `compile_again`.
 
     Attributes:
         outputs: How many of the forward's results are not saved tensors.
         read_by_backward: The positions of the handles whose weights the backward reads.
         partition_at: Partitions the same joint graph for another level, if it was kept.
+        compile_again: Compiles that joint graph without a second trace, if torch allows it.
     """
 
     def __init__(
         self,
-        module: fx.GraphModule,
-        inputs: Sequence[Any],
+        trace: Trace,
         param_ids: Mapping[int, int],
         backend: Backend,
-        level: Level,
-        keeps_joint: bool,
+        level: Level = Level.EVERYTHING,
+        keeps_joint: bool = False,
     ) -> None:
         self.backward: _CompiledGraph | None = None
+        self.compile_again: Trace | None = None
         # A graph that needs no backward is not partitioned, and saves nothing.
         self.outputs = sys.maxsize
         self.read_by_backward: list[int] = []
@@ -138,6 +149,8 @@ class Variant:
             if keeps_joint:
                 kept = _copy_of(joint)
                 self.partition_at = lambda level: partition_at(level, _copy_of(kept))
+                if (again := _torch.aot_recompiler()) is not None:
+                    self.compile_again = lambda **callbacks: again(_copy_of(kept), **callbacks)
             forward, backward = partition_at(level)
             self.backward = _CompiledGraph(backward, backend, outputs=None)
             self.outputs = options["num_fwd_outputs"]
@@ -159,10 +172,7 @@ class Variant:
                 compiled.plain_kernel(frozenset())
             return _torch.boxed(compiled)
 
-        self.run = _torch.aot_compile(
-            module,
-            inputs,
-            decompose=backend == "inductor",
+        self.run = trace(
             partition=split,
             forward=compile_forward,
             backward=lambda *_: _torch.boxed(self.backward),  # type: ignore[arg-type]
@@ -244,10 +254,11 @@ class Variants:
         return self._compacted[key]
 
     def compile(self, level: Level, is_lazy: bool, param_ids: Mapping[int, int]) -> Variant:
-        module = _copy_of(self._module)
-        chunk_loss(module, lazy=is_lazy)
+        alike = (each for (_, lazy), each in self._variants.items() if lazy == is_lazy)
+        trace = next((each.compile_again for each in alike), None)
+        trace = trace or tracer(_copy_of(self._module), self._fakes, self._backend, lazy=is_lazy)
         keeps_joint = self._has_levels and self.is_empty
-        variant = Variant(module, self._fakes, param_ids, self._backend, level, keeps_joint)
+        variant = Variant(trace, param_ids, self._backend, level, keeps_joint)
         self._variants[level, is_lazy] = variant
         return variant
 
