@@ -181,9 +181,7 @@ class Loss(NamedTuple):
     target: Any
     ignore_index: int
     reduction: str
-    labels: Any = (
-        None  # the input from which `target` has all its counted entries, if that is known
-    )
+    labels: Any = None  # the input that has all counted entries of `target`, if that is known
 
 
 def match_loss(

@@ -123,9 +123,7 @@ def is_attention(node: fx.Node) -> bool:
 def is_product(node: fx.Node) -> bool:
     """Whether the node runs a matrix product or a convolution."""
     op, _ = operator_call(node)
-    return (
-        getattr(op, "overloadpacket", None) is not None and op.overloadpacket.__name__ in _PRODUCTS
-    )
+    return hasattr(op, "overloadpacket") and op.overloadpacket.__name__ in _PRODUCTS
 
 
 def is_collective(node: Any) -> bool:

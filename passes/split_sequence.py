@@ -224,10 +224,8 @@ def _with_enough_heads(states: Sequence[Tensor], dim: int, ranks: int) -> list[T
 
 
 def _to_heads(states: Sequence[Tensor], dims: list[int], split: Any) -> list[Tensor]:
-    states, arguments = (
-        _with_enough_heads(states, dims[1], split[1]),
-        ("tokens", "heads", dims, *split[:4]),
-    )
+    states = _with_enough_heads(states, dims[1], split[1])
+    arguments = "tokens", "heads", dims, *split[:4]
     if len({each.dtype for each in states}) == 1:
         return redistribute(states, *arguments)  # type: ignore[no-any-return]
     return [redistribute([each], *arguments)[0] for each in states]

@@ -120,12 +120,10 @@ class _Regions:
 
     def _axes_on_a_tile(self, node: fx.Node, known: token_ops.Known) -> Axes | None:
         axes = token_ops.axes_of(node, known, self.shape)
-        if axes is None or axes.order or token_ops.is_resize(node):
-            return (
-                axes
-                if axes and not axes.order and token_ops.has_fixed_width(example(node), axes)
-                else None
-            )
+        if axes is None or axes.order:
+            return None
+        if token_ops.is_resize(node):
+            return axes if token_ops.has_fixed_width(example(node), axes) else None
         others = [example(source) for source in node.all_input_nodes if source not in known]
         if _torch.symbols_in(others) or not all(isinstance(other, Tensor) for other in others):
             return None

@@ -103,10 +103,9 @@ class TokenFlow:
             self._mixers.append(node)
             self._refuse_sharing(f"'{name}' may mix tokens")
             # A mixer's result is right at all positions, so any layout can be read into it.
-            if is_intact and token_ops.storages(value) and getattr(value, "ndim", 0) > 2:
-                self.axes |= (
-                    {node: Axes.leading(value)} if sizes_of(value)[:2] == self._shape else {}
-                )
+            is_hidden = is_intact and token_ops.storages(value) and getattr(value, "ndim", 0) > 2
+            if is_hidden and sizes_of(value)[:2] == self._shape:
+                self.axes[node] = Axes.leading(value)
 
     def _is_part_of_cache(self, node: fx.Node, source: fx.Node) -> bool:
         """Whether the node only slices keys or values for a cache, as a sliding window does."""
@@ -132,11 +131,8 @@ class TokenFlow:
     def _is_the_same_for_all_tokens(self, node: fx.Node, axes: Axes, sources: int) -> bool:
         """Whether a pointwise op has no randomness and no side operand that has token axes."""
         name, is_same = op_name(node), True
-        if (
-            name == "dropout"
-            and argument(node, 1, "p", 0.5)
-            and argument(node, 2, "training", True)
-        ):
+        is_active = argument(node, 1, "p", 0.5) and argument(node, 2, "training", True)
+        if name == "dropout" and is_active:
             # On a list of tokens, it would also draw other numbers than in a plain process.
             self._refuse_sharing("'dropout' differs between rows")
             return False

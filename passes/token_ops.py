@@ -245,9 +245,8 @@ def is_pointwise(node: fx.Node) -> bool:
 def is_repeatable(node: fx.Node) -> bool:
     """Whether the node calls one of torch's ops, which gives the same result each time."""
     name = op_name(node)
-    is_known = name in _POINTWISE | _SHAPE_TELLS | _RESHAPES | _NO_ARGUMENT or hasattr(
-        ir.aten, name
-    )
+    is_listed = name in _POINTWISE | _SHAPE_TELLS | _RESHAPES | _NO_ARGUMENT
+    is_known = is_listed or hasattr(ir.aten, name)
     is_random = torch.Tag.nondeterministic_seeded in _tags(name) or "dropout" in name
     return node.op.startswith("call") and is_known and not is_random and "empty" not in name
 
@@ -322,9 +321,7 @@ def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _tags(name: str) -> set[torch.Tag]:
-    packet = getattr(ir.aten, name, None)
-    overloads: Sequence[str] = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
-    return {tag for overload in overloads for tag in getattr(packet, overload).tags}
+    return {tag for overload in _torch.aten_overloads(name) for tag in overload.tags}
 
 
 def is_basic_index(index: Any) -> bool:

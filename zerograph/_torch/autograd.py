@@ -212,7 +212,7 @@ def in_checkpoint() -> bool:
 
 def under_checkpoint_hooks() -> bool:
     """Whether a non-reentrant checkpoint takes the saved tensors, or its recomputation."""
-    pack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    pack: Any = saved_tensor_hooks()
     while pack is not None and hasattr(pack[0], "outer_hooks"):
         pack = pack[0].outer_hooks
     return pack is not None and pack[0].__module__ == checkpoint.__name__
@@ -272,13 +272,8 @@ def identity(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     writes = value.is_inference() or value._version
-    return (
-        value.untyped_storage()._cdata,
-        value.storage_offset(),
-        value.shape,
-        value.stride(),
-        writes,
-    )
+    start = value.untyped_storage()._cdata, value.storage_offset()
+    return *start, value.shape, value.stride(), writes
 
 
 def next_sequence_number() -> int:

@@ -7,7 +7,7 @@ import itertools
 import re
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -309,10 +309,8 @@ def aot_recompiler() -> Callable[..., Any] | None:
         joint: fx.GraphModule, *, partition: Any, forward: Any, backward: Any, **_: Any
     ) -> Any:
         own_state, own_capture = _copy_of(state), _copy_of(capture)
-        own_state.fw_metadata, own_state.aot_config = (
-            _copy_of(metadata),
-            copy.copy(state.aot_config),
-        )
+        own_state.fw_metadata = _copy_of(metadata)
+        own_state.aot_config = copy.copy(state.aot_config)
         own_capture.graph_module = joint
         own_capture.updated_flat_args = tuple(map(list, inputs))
         outside_dynamo = torch.compiler.disable
@@ -463,6 +461,11 @@ def symbols_in(value: Any) -> list[Any]:
         if isinstance(leaf, symbolic)
         for symbol in sorted(free_symbols(leaf), key=str)  # type: ignore[arg-type]
     ]
+
+
+def symbolic_inputs(values: Iterable[Any]) -> dict[int, Any]:
+    """The formulas of those of a graph's fake inputs that are sizes, by their positions."""
+    return {at: n.node.expr for at, n in enumerate(values) if isinstance(n, torch.SymInt)}
 
 
 def is_known(condition: bool | torch.SymBool) -> bool:

@@ -64,9 +64,6 @@ def make_contiguous_wrapper(kind: type[T], shape: Sequence[Any], like: Tensor) -
     return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)  # type: ignore[no-any-return, attr-defined, unused-ignore]
 
 
-no_torch_function: Any = torch._C._disabled_torch_function_impl
-
-
 def is_fake(tensor: Tensor) -> bool:
     """Whether the tensor is a compiler's stand-in, which has no values."""
     return isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_meta

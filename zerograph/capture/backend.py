@@ -100,10 +100,8 @@ class _CapturedGraph:
         (name, visit), call, is_lazy, share = context.take_block(), None, False, 1.0
         if visit is not None and (chosen := visit.choose(variants.block_graph, inputs)):
             flow, (tokens, _, is_causal) = chosen
-            variants, inputs = (
-                variants.compacted(flow, tokens, is_causal),
-                (*inputs, *tokens.as_inputs()),
-            )
+            variants = variants.compacted(flow, tokens, is_causal)
+            inputs = *inputs, *tokens.as_inputs()
             share = len(tokens.positions) / tokens.tokens.numel()
         if limit and torch.is_grad_enabled() and not (context.is_in_block or _torch.in_backward()):
             if variants.is_empty:

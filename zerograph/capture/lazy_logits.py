@@ -42,8 +42,8 @@ class LazyHeads:
         if ir.calls(module.graph, F.cross_entropy):
             self.heads = chunk_loss(fx.GraphModule(module, ir.copy_of(module.graph)), lazy=True)
             _torch.set_traceable(LazyLogits, False)
-        sizes = enumerate(map(example, module.graph.find_nodes(op="placeholder")))
-        self._symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._symbols = _torch.symbolic_inputs(map(example, placeholders))
 
     def __bool__(self) -> bool:
         return bool(self.heads)

@@ -468,12 +468,9 @@ class ModuleState:
     def _saving_no_weights(self) -> contextlib.AbstractContextManager[Any]:
         runtime, releases = self.zero_state.runtime, self.zero_state.config.stage == 3
         may_offload = self.zero_state.memory_limit is not None and runtime.copy_engine.separate
-        if (
-            not (releases or may_offload or runtime.activations.enabled)
-            or not torch.is_grad_enabled()
-        ):
-            return contextlib.nullcontext()
-        return SavedWeights(runtime, releases)
+        if (releases or may_offload or runtime.activations.enabled) and torch.is_grad_enabled():
+            return SavedWeights(runtime, releases)
+        return contextlib.nullcontext()
 
 
 def _without_repeats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -68,10 +68,8 @@ def install(
     sharded_params = {sharded.master: sharded for sharded in zero_state.sharded_params}
     roles = choose_roles(model, zero_state.config.capture_mode)
     frames = (_EagerFrames if provisional else Frames)(zero_state.config.backend, len(roles))
-    adapter, has_limit = (
-        Adapter.registered(zero_state.config),
-        zero_state.config.memory_limit is not None,
-    )
+    adapter = Adapter.registered(zero_state.config)
+    has_limit = zero_state.config.memory_limit is not None
     adapter.install(model, (block for stack in find_stacks(roles) for block in stack))
     tokens = _tokens_of(model, zero_state, roles)
     for name, module in list(model.named_modules()):
@@ -101,11 +99,8 @@ def install(
 def _tokens_of(model: nn.Module, zero_state: ZeroState, roles: dict[nn.Module, Role]) -> Tokens:
     stacks, parents = {}, dict[str, str]()
     config = zero_state.config
-    found = (
-        find_members(model, roles)
-        if config.compacts_tokens or config.sequence_parallel_size > 1
-        else {}
-    )
+    needs_stacks = config.compacts_tokens or config.sequence_parallel_size > 1
+    found = find_members(model, roles) if needs_stacks else {}
     for parent, members in found.items():
         blocks = {name: each for name, each in members.items() if roles.get(each) is Role.REGION}
         stacks[parent] = Stack(list(blocks.values()), [n for n in members if n not in blocks])

@@ -210,8 +210,7 @@ class Variants:
     ) -> None:
         self._module, self._backend, self._has_levels = module, backend, has_levels
         self._mode, self._fakes = mode, fakes
-        sizes = enumerate(self._fakes)
-        self.symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+        self.symbols = _torch.symbolic_inputs(fakes)
         self.block_graph = BlockGraph(module.graph)
         self._variants: dict[tuple[Level, bool], Variant] = {}
         self._compacted: dict[tuple[TokenFlow, bool], Variants] = {}
@@ -243,10 +242,8 @@ class Variants:
                 shapes = [count], shape, [shape[0] * shape[1]], [copied], [count]
                 pairs = zip(shapes, tokens, strict=True)
                 maps = [torch.empty(s, dtype=real.dtype, device=device) for s, real in pairs]
-            module, fakes = (
-                compact_tokens(self._module, flow, is_causal),
-                [*self._fakes, count, copied, *maps],
-            )
+            module = compact_tokens(self._module, flow, is_causal)
+            fakes = [*self._fakes, count, copied, *maps]
             self._compacted[key] = Variants(module, mode, fakes, self._backend, self._has_levels)
             if not self.is_empty or len(self._compacted) > 1:
                 self._compacted[key]._reason = "for a batch whose tokens lie otherwise"

@@ -403,12 +403,10 @@ class DeviceLimit:
             return True
         if self.is_planned:
             return self._lazy_logits
+        if self.uses_logits:
+            return allocated + peak > self.room
         # In a first run, it is unknown what follows them.
-        return (
-            allocated + peak > self.room
-            if self.uses_logits
-            else allocated + 3 * peak > self.room / 2
-        )
+        return allocated + 3 * peak > self.room / 2
 
     def affordable_pools(self, reserved: int) -> int | None:
         """Return what the pools of all models may take in any step so far, beside so many bytes.

@@ -239,9 +239,8 @@ class Program:
         blocks = [call for call in first.calls.values() if call.block is not None]
         self.has_blocks = bool(blocks)
         self._is_scripts = np.ones(len(first.intervals), dtype=bool)
-        self._is_scripts[[at for c in blocks for at in (c.forward, c.backward or c.forward)]] = (
-            False
-        )
+        for call in blocks:
+            self._is_scripts[[call.forward, call.backward or call.forward]] = False
 
     def add(self, run: Run) -> None:
         """Keep a run. Of the two whose sizes are closest, the lower one makes room."""
@@ -256,19 +255,11 @@ class Program:
         logits = np.zeros(len(intervals))
         for start, nbytes in run.logits:
             logits[start:] += nbytes
-        self.records.append(
-            _Record(
-                run,
-                sizes,
-                np.array([each.net for each in intervals], dtype=float),
-                np.array([each.pooled for each in intervals], dtype=float),
-                np.array([each.least for each in intervals], dtype=float),
-                _overlap_of(intervals)
-                if run.overlap is None
-                else np.full(len(logits), run.overlap),
-                logits,
-            )
-        )
+        net = np.array([each.net for each in intervals], dtype=float)
+        pooled = np.array([each.pooled for each in intervals], dtype=float)
+        least = np.array([each.least for each in intervals], dtype=float)
+        overlap = _overlap_of(intervals) if run.overlap is None else np.full(len(net), run.overlap)
+        self.records.append(_Record(run, sizes, net, pooled, least, overlap, logits))
         if len(self.records) > _MOST_RECORDS:
             records = sorted(self.records, key=lambda record: record.sizes.sum())
             first = int(np.diff(np.log([record.sizes.sum() for record in records])).argmin())
@@ -416,15 +407,8 @@ class Program:
         is_steady = has_evidence & (spread <= _STEADY * np.abs(lean))
         doubt = np.where(is_steady, 0, _VARIATION * without_pools)
         variation, doubt = (np.maximum(0, n) * self._is_scripts[start:] for n in (variation, doubt))
-        return [
-            lean,
-            overlapping,
-            real,
-            bounds(0, 0)[1].max(0),
-            real - without_pools,
-            variation,
-            doubt,
-        ]
+        lowest = bounds(0, 0)[1].max(0)
+        return [lean, overlapping, real, lowest, real - without_pools, variation, doubt]
 
 
 class History:

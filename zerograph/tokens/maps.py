@@ -152,8 +152,7 @@ class Recipe:
         placeholders = nodes[-1].graph.find_nodes(op="placeholder")
         self._nodes = nodes
         self._inputs = {node: at for at, node in enumerate(placeholders) if node in nodes}
-        sizes = enumerate(map(example, placeholders))
-        self._symbols = {at: n.node.expr for at, n in sizes if isinstance(n, torch.SymInt)}
+        self._symbols = _torch.symbolic_inputs(map(example, placeholders))
         # Graphs that compute a value in the same way from the same tensors share its check.
         names = {node: number for number, node in enumerate(nodes)}
         steps = (n for n in nodes if n.op != "placeholder")

@@ -108,14 +108,8 @@ class SequenceGroup:
 
 
 def _digest(tensor: Tensor) -> tuple[Any, ...]:
-    data = (
-        tensor.detach()
-        .cpu()
-        .flatten()
-        .clone(memory_format=torch.contiguous_format)
-        .view(torch.uint8)
-    )
-    return tuple(tensor.shape), zlib.crc32(data.numpy().data)
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
 class SplitTensor(Tensor):
@@ -127,7 +121,7 @@ class SplitTensor(Tensor):
         scale: The factor by which the slice is larger than the values.
     """
 
-    __torch_function__ = _torch.no_torch_function
+    __torch_function__ = _torch.call_without_torch_function
     group: int
     dimension: int
     scale: int
@@ -141,12 +135,8 @@ class SplitTensor(Tensor):
         shape = list(local.shape)
         shape[dimension] = length
         split = _torch.make_contiguous_wrapper(cls, shape, local)
-        split.group, split.dimension, split.scale, split._parts = (
-            group,
-            dimension,
-            scale,
-            [local, None],
-        )
+        split.group, split.dimension, split.scale = group, dimension, scale
+        split._parts = [local, None]
         return split
 
     @property
@@ -219,11 +209,9 @@ def _can_stay_split(first: SplitTensor, func: Any, args: Any, kwargs: Any) -> bo
     if func is not ir.aten.add.Tensor:
         return all(not isinstance(other, Tensor) or other.dim() == 0 for other in args[1:])
     second = args[1]
-    is_alike = isinstance(second, SplitTensor) and second._parts[1] is None
-    return is_alike and (first.shape, first.__tensor_flatten__()) == (
-        second.shape,
-        second.__tensor_flatten__(),
-    )
+    if not isinstance(second, SplitTensor) or second._parts[1] is not None:
+        return False
+    return first.shape == second.shape and first.__tensor_flatten__() == second.__tensor_flatten__()
 
 
 # In code that Dynamo has given up on, this runs as plain Python and is no frame to compile.
@@ -234,9 +222,8 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: SequenceGroup) -> Tensor:
         dim, length = 1 - whole.dim(), whole.shape[1]
-        return SplitTensor.of(
-            group.move(whole, "whole", "tokens", dim, length), length, group.number, dim
-        )
+        local = group.move(whole, "whole", "tokens", dim, length)
+        return SplitTensor.of(local, length, group.number, dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
@@ -249,12 +236,8 @@ class ToSlice(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split: SplitTensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.facts = (
-            split.shape[split.dimension],
-            split.group,
-            split.dimension,
-            GROUPS[split.group].size,
-        )
+        length, ranks = split.shape[split.dimension], GROUPS[split.group].size
+        ctx.facts = length, split.group, split.dimension, ranks
         return split.local.detach().contiguous()
 
     @staticmethod
@@ -270,9 +253,8 @@ class FromSlice(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.group, ctx.dim = group, dim
         # Lazy logits would be computed for a `detach`.
-        return SplitTensor.of(
-            local.detach() if type(local) is Tensor else local, length, group.number, dim
-        )
+        local = local.detach() if type(local) is Tensor else local
+        return SplitTensor.of(local, length, group.number, dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:  # type: ignore[override]
@@ -282,9 +264,8 @@ class FromSlice(torch.autograd.Function):
             is_own = is_own and gradient._parts[1] is None
             local, gradient = (gradient.local, None) if is_own else (None, gradient.gathered())
         if gradient is not None:
-            local = group.move(gradient, "whole", "tokens", dim, gradient.shape[dim]).mul_(
-                group.size
-            )
+            local = group.move(gradient, "whole", "tokens", dim, gradient.shape[dim])
+            local.mul_(group.size)
         return local, None, None, None
 
 
