@@ -22,7 +22,13 @@ from zerograph.tokens.batch import Batch
 
 @pytest.mark.parametrize(
     ("lengths", "compiling_steps"),
-    [((7, 12, 16, 5), [0]), slow((16, 7, 12, 16), [0, 1]), slow((16, 16, 16, 16), [0])],
+    [
+        ((19, 25, 32, 5), [0]),
+        slow((32, 19, 25, 32), [0, 1]),
+        slow((32, 32, 32, 32), [0]),
+        # That is the width of the MLP too, which must stay a constant.
+        slow((22, 19, 25, 32), [0, 1]),
+    ],
 )
 @on_ranks(1)
 def test_changing_lengths_are_compiled_once(world, lengths, compiling_steps):
@@ -56,8 +62,8 @@ def test_a_length_is_taken_to_change_unless_it_is_round(name):
     def guess(length, name=name):
         return Batch({name: torch.ones(2, length, dtype=torch.int64)}).changing_length()
 
-    assert [guess(length) for length in (2, 93, 1001)] == [2, 93, 1001]
-    assert {guess(length) for length in (0, 1, 80, 300, 1023, 2048)} == {None}
+    assert [guess(length) for length in (17, 93, 1001)] == [17, 93, 1001]
+    assert {guess(length) for length in (0, 1, 9, 80, 300, 1023, 2048)} == {None}
     assert guess(93, "input_ids") is None
 
 

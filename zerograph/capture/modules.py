@@ -105,7 +105,9 @@ def _tokens_of(model: nn.Module, zero_state: ZeroState, roles: dict[nn.Module, R
         blocks = {name: each for name, each in members.items() if roles.get(each) is Role.REGION}
         stacks[parent] = Stack(list(blocks.values()), [n for n in members if n not in blocks])
         parents |= dict.fromkeys(blocks, parent)
-    return Tokens(config, zero_state.runtime, stacks if config.compacts_tokens else {}, parents)
+    constants = {n for module in model.modules() for n in vars(module).values() if type(n) is int}
+    stacks = stacks if config.compacts_tokens else {}
+    return Tokens(config, zero_state.runtime, stacks, parents, constants)
 
 
 def uninstall(module: nn.Module) -> None:

@@ -14,6 +14,8 @@ from zerograph.passes.token_flow import Reach
 MASK = "attention_mask"
 _LABELS = "labels", "shift_labels"
 _PLAIN = Tensor, torch.nn.Parameter
+# Dynamo finds a changing length by its value, and smaller numbers are also those of heads or rows.
+_SHORTEST_CHANGING = 16
 
 
 @functools.cache
@@ -64,7 +66,7 @@ class Batch:
             return None
         length = rows.shape[1]
         is_round = length % 16 == 0 or length % 50 == 0 or (length + 1) % 64 == 0
-        return None if is_round or length == 1 else length
+        return None if is_round or length < _SHORTEST_CHANGING else length
 
     def needed(self, mask: Tensor, reach: Reach) -> Tensor:
         """Return the positions to compute, given those that the mask keeps."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -36,6 +36,7 @@ class Tokens:
         config, runtime: The model's.
         stacks: By the names of their eager parents. There are none unless blocks may spare tokens.
         parents: For each block's name, that of its eager parent.
+        constants: The modules' integer attributes, which must not become symbols with a length.
     """
 
     def __init__(
@@ -44,8 +45,10 @@ class Tokens:
         runtime: Runtime,
         stacks: Mapping[str, Stack],
         parents: Mapping[str, str],
+        constants: Container[int],
     ) -> None:
         self.config, self.stacks, self.parents = config, stacks, parents
+        self._constants = constants
         self._runtime, size = runtime, config.sequence_parallel_size
         self.group = (
             SequenceGroup(runtime.communicator, size, runtime.enter_backward) if size > 1 else None
@@ -70,6 +73,11 @@ class Tokens:
         if self._advises and torch.is_grad_enabled():
             self._advise(batch)
         return ForwardTokens(self, batch, self._runtime)
+
+    def changing_length(self, batch: Batch) -> int | None:
+        """Return the size that new graphs take as a symbol, to spare a second set of kernels."""
+        length = batch.changing_length() if self.config.backend == "inductor" else None
+        return None if length in self._constants else length
 
     def require(self, holds: Tensor, message: str) -> None:
         """Raise later if a flag is false: after the backward, or else as a forward begins."""
@@ -115,12 +123,7 @@ class Tokens:
 
 
 class ForwardTokens:
-    """The tokens of one outermost forward.
-
-    Attributes:
-        changing_length: A size that new graphs take as a symbol, so that the next batch needs no
-            second set of kernels.
-    """
+    """The tokens of one outermost forward."""
 
     def __init__(self, model: Tokens, batch: Batch, runtime: Runtime) -> None:
         self._model, self._batch, self._runtime = model, batch, runtime
@@ -132,8 +135,7 @@ class ForwardTokens:
         self._is_mask_taken = False
         self._splits: bool | None = None  # whether the ranks have agreed to split this forward
         self._shapes = batch.token_shapes()
-        builds_kernels = model.config.backend == "inductor"
-        self.changing_length = batch.changing_length() if builds_kernels else None
+        self.changing_length = model.changing_length(batch)
 
     def end(self) -> None:
         """Drop the forward's inputs, since its context outlives it."""
