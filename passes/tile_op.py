@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from zerograph.kernels.mm_accumulate import add_product, can_add_to
-from zerograph.passes.measure_costs import OP_COSTS
+from zerograph.passes.measure_costs import OP_COSTS, OP_EXPERT_WORK, ShapeOf
 from zerograph.passes.token_ops import Axes
 from zerograph.schedule.nodes import Cost, Kernel
 
@@ -114,22 +114,38 @@ def _(sliced: list[Tensor], shared: list[Tensor], rows: Any, length: Any, name: 
 TILED = torch.ops.zerograph_ops.tiled.default
 
 
-def _cost(node: fx.Node, shape_of: Callable[[Tensor], list[Any]]) -> tuple[Any, Any]:
+def _tokens(node: fx.Node, shape_of: ShapeOf) -> Any:
+    axes = PROGRAMS[str(node.args[-1])].inputs[0]
+    shape = shape_of(node.all_input_nodes[0].meta["val"])
+    if axes.is_flat:
+        return shape[axes.row] // axes.factor
+    return shape[axes.row] * shape[axes.position]
+
+
+def _at(formula: Any, count: Any) -> Any:
+    return sympy.sympify(formula).xreplace({TILE: sympy.sympify(count)})
+
+
+def _cost(node: fx.Node, shape_of: ShapeOf) -> tuple[Any, Any]:
     """Return the FLOPs of all tiles, and the bytes of one tile and of the sums in fp32."""
-    program, first = PROGRAMS[str(node.args[-1])], node.all_input_nodes[0].meta["val"]
-    axes, shape, cost = program.inputs[0], shape_of(first), program.cost()
-    tokens = (
-        shape[axes.row] // axes.factor if axes.is_flat else shape[axes.row] * shape[axes.position]
-    )
+    program, tokens = PROGRAMS[str(node.args[-1])], _tokens(node, shape_of)
+    cost = program.cost()
     sums = [(sympy.prod(r.shape), r) for r in program.results if r.axes is None]
     products = sum(2 * tokens * numel for numel, result in sums if result.is_product)
     wide = sum(4 * numel for numel, result in sums if result.dtype.itemsize < 4)
+    peak = max(cost.peaks, key=lambda each: _at(each, FEWEST_TOKENS))
+    return _at(cost.flops, tokens) + products, _at(peak, tokens_per_tile(tokens)) + wide
 
-    def at(formula: Any, count: Any) -> Any:
-        return sympy.sympify(formula).xreplace({TILE: sympy.sympify(count)})
 
-    peak = max(cost.peaks, key=lambda each: at(each, FEWEST_TOKENS))
-    return at(cost.flops, tokens) + products, at(peak, tokens_per_tile(tokens)) + wide
+def _expert_work(node: fx.Node, shape_of: ShapeOf) -> tuple[Any, Any]:
+    """Return the work of the region's grouped products. Each tile reads all experts again."""
+    cost, tokens = PROGRAMS[str(node.args[-1])].cost(), _tokens(node, shape_of)
+    if not cost.expert_products:
+        return 0, 0
+    tile = tokens_per_tile(tokens)
+    tiles = sympy.ceiling(tokens / tile)
+    return tiles * _at(cost.expert_bytes, tile), tiles * cost.expert_products
 
 
 OP_COSTS[TILED] = _cost
+OP_EXPERT_WORK[TILED] = _expert_work

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -28,6 +28,9 @@ from zerograph.passes.token_ops import Axes, op_name, sizes_of
 from zerograph.schedule.nodes import Compute, Kernel
 
 BuildKernel = Callable[[fx.GraphModule], Kernel]
+
+# The programs' names by their regions' signatures, which spare equal regions a trace.
+_NAMES: dict[Hashable, str] = {}
 
 
 def tile_tokens(
@@ -291,6 +294,11 @@ def _program_of(
     inputs, axes = [s for s in dict.fromkeys(sources) if s not in ops], regions.axes
     sliced, shared = [s for s in inputs if s in axes], [s for s in inputs if s not in axes]
 
+    described = [_described(node, axes.get(node)) for node in results]
+    key = _signature(regions, ops, results, sliced, shared), repr(described), fused
+    if (name := _NAMES.get(key, "")) in PROGRAMS and (PROGRAMS[name].kernel or not build_kernel):
+        return name, sliced, shared
+
     def run(_: Any, *tensors: Tensor) -> list[Tensor]:
         values: dict[Any, Any] = dict(zip((*sliced, *shared), tensors, strict=True))
         values |= {node: token_ops.with_axes(values[node], axes[node], 1) for node in sliced}
@@ -326,10 +334,9 @@ def _program_of(
         module = fx.GraphModule(module, ir.copy_of(module.graph))
         module.graph.eliminate_dead_code()
         module.recompile()
-    described = [_described(node, axes.get(node)) for node in results]
     layouts = [(fake.shape[1:], fake.stride(), fake.dtype, fake.device) for fake in fakes]
     sliced_axes = [axes[node] for node in sliced]
-    name = hashlib.sha256(
+    name = _NAMES[key] = hashlib.sha256(
         str((module.code, layouts, sliced_axes, described, fused)).encode()
     ).hexdigest()
     if name not in PROGRAMS:
@@ -342,6 +349,32 @@ def _program_of(
         with _torch.compiling_later(mode):
             PROGRAMS[name].kernel = build_kernel(module)
     return name, sliced, shared
+
+
+def _signature(
+    regions: _Regions,
+    ops: Sequence[fx.Node],
+    results: Sequence[fx.Node],
+    sliced: Sequence[fx.Node],
+    shared: Sequence[fx.Node],
+) -> Hashable:
+    """Return all that the trace of a region depends on, which is equal in equal blocks."""
+    number, axes = {node: at for at, node in enumerate((*sliced, *shared, *ops))}, regions.axes
+
+    def of_input(node: fx.Node) -> Any:
+        value = example(node)
+        layout = _described(node, axes[node]) if node in axes else (value.shape, value.stride())
+        return layout, value.dtype, value.device
+
+    def of_op(node: fx.Node) -> Any:
+        arguments = fx.map_arg(
+            (node.args, node.kwargs), lambda source: {"node": number.get(source)}
+        )
+        sizes = token_ops.resized(node, axes[node], 1) if token_ops.is_resize(node) else None
+        return arguments, sizes, node in regions.sums and example(node).dtype
+
+    parts = [*map(of_input, (*sliced, *shared))], [*map(of_op, ops)], [*map(number.get, results)]
+    return tuple(node.target for node in ops), repr(parts)
 
 
 def _tile_of(value: Tensor, axes: Axes, count: Any) -> Tensor:

@@ -128,11 +128,11 @@ def init_fake_group(size: int) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
 
 
-def all_to_all(rows: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Exchange equal shares of the rows, under autograd and in a way that can be traced."""
+def all_to_all(rows: Tensor, group: dist.ProcessGroup, shares: list[int] | None = None) -> Tensor:
+    """Exchange these or equal shares of the rows, under autograd and so that it can be traced."""
     from torch.distributed import _functional_collectives as collectives
 
-    return collectives.all_to_all_single_autograd(rows, None, None, group)  # type: ignore[no-any-return]
+    return collectives.all_to_all_single_autograd(rows, shares, shares, group)  # type: ignore[no-any-return]
 
 
 def checkpoint_place(file_name: str, offset: int, length: int) -> Any:
