@@ -222,6 +222,23 @@ def test_spare_room_keeps_and_postpones_units_until_one_rank_needs_it(world, mod
     assert (plans[3].budget or 0) < plans[1].budget
 
 
+class Embedded(Stack):
+    def __init__(self):
+        super().__init__(Wide, depth=24)
+        self.table = nn.Embedding(40_000, 32)
+
+    def forward(self, ids):
+        return super().forward(self.table(ids))
+
+
+@on_ranks(2)
+def test_a_large_embeddings_backward_does_not_count_beside_what_the_blocks_have_saved(world):
+    def loss(model, step, rank):
+        return model(tokens(step, rank, length=512)).square().mean()
+
+    check(world, Embedded(), loss, 26, steps=3)
+
+
 @on_ranks(2)
 def test_a_budget_caps_the_weights_share(world):
     limited = Limited(world, parameter_heavy(), None, memory_limit="auto", memory_budget="8MiB")

@@ -217,6 +217,8 @@ class MemoryLimit(MeasuredBudget):
         if not self.device.is_planned and costs is not None:
             self._graphs.append(_Graph(lambda: costs.at(sizes, call.option.level), params, call))
         elif self.device.is_planned:
+            # The forecast covers the graphs before the first block too, such as an embedding's.
+            self._graphs.clear()
             self._raise_now(Phase.FORWARD)
         return call
 
