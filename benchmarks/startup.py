@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks import measure
-from benchmarks.contenders import DEFAULTS, Setting
+from benchmarks.contenders import Setting
 
 STEPS = 10
 _EXPERT = "expert"
+# Its first batch has the workload's whole length, which zerograph takes for a fixed one.
+_ROUND = "zerograph, round first length"
 # Each case has its contender, and the fields of zerograph's config that are no defaults.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     _EXPERT: ("fsdp2-expert", {}),
     "zerograph": ("zerograph", {}),
+    _ROUND: ("zerograph", {}),
     "zerograph, memory_limit": ("zerograph", {"memory_limit": "260MiB"}),
     "zerograph, padding_free": ("zerograph", {"padding_free": True}),
 }
@@ -24,13 +27,13 @@ _TOTAL = "to the tenth step"
 def ten_steps(case: str, model_name: str | None, setting: Setting) -> dict[str, float]:
     """Wrap the model and take the steps, which must be the first of their process."""
     name, options = CASES[case]
-    if name == "zerograph" and "padding_free" not in options:
-        name = DEFAULTS
-    elif name == "zerograph":
-        options = {**options, "prefix_sharing": False}
+    # On padded rows, the contender would switch both fields on.
+    options = {"padding_free": False, "prefix_sharing": False, **options}
     before = _cpu_seconds()
     runner = measure.Runner(name, model_name, replace(setting, options=options))
-    for _ in range(STEPS):
+    for step in range(STEPS):
+        workload = replace(setting.workload, changing=step > 0 or case != _ROUND)
+        runner.setting = replace(runner.setting, workload=workload)
         runner.step()
     first, second, *rest = runner.seconds
     return {

@@ -100,7 +100,7 @@ class Scaled(Wide):
 @pytest.mark.parametrize("scales_differ", [False, slow(True)])
 @on_ranks(1)
 def test_a_further_level_is_compiled_from_the_first_trace(world, scales_differ):
-    plain = Stack(lambda: Scaled(dropout=0.2), depth=3)
+    plain = Stack(lambda: Scaled(dropout=0.2), depth=3).to(world.device)
     for number, block in enumerate(plain.blocks):
         block.scale = 1 + scales_differ * number / 4
     model, traces, nbytes = Limited(world, plain, 100).model, [], []

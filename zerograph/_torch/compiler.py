@@ -24,6 +24,8 @@ from zerograph._torch.modules import has_global_module_hooks
 # Tracing makes millions of objects that live on. At Python's threshold of 700 new objects, the
 # garbage collector's passes over them take a tenth of its time.
 _TRACING_THRESHOLD = 100_000
+# The releases of torch on which AOTAutograd's second stage is known to run twice on one trace.
+_RECOMPILING_RELEASES = "2.11.", "2.13.", "2.15."
 
 # Dynamo
 
@@ -292,21 +294,26 @@ def aot_recompiler() -> Callable[..., Any] | None:
 
     Call this as `partition` begins. The function takes a copy of that joint graph, and the
     callbacks of `aot_compile`. There is none for a graph with subclasses, effects, subgraphs or
-    symbolic floats, on which torch's later stages cannot run twice.
+    symbolic floats, on which torch's later stages cannot run twice, nor on an untested release.
     """
+    if not torch.__version__.startswith(_RECOMPILING_RELEASES):
+        return None
     from torch._functorch._aot_autograd.graph_compile import aot_stage2_compile
 
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    given = next(frame.f_locals for frame in frames if frame.f_code is aot_stage2_compile.__code__)
+    given = next((f.f_locals for f in frames if f.f_code is aot_stage2_compile.__code__), {})
+    if not {"aot_state", "aot_graph_capture"} <= given.keys():
+        return None
     state, capture = _copy_of(given["aot_state"]), _copy_of(given["aot_graph_capture"])
-    metadata, mode = _copy_of(state.fw_metadata), torch._guards.detect_fake_mode()
+    metadata = _copy_of(state.fw_metadata)
+    mode: Any = torch._guards.detect_fake_mode()
     is_nested = bool(capture.maybe_subclass_meta or list(capture.graph_module.children()))
     if is_nested or metadata.tokens or has_symbolic_floats(mode):
         return None
     capture.graph_module, inputs = None, tuple(map(list, capture.updated_flat_args))
 
     def again(
-        joint: fx.GraphModule, *, partition: Any, forward: Any, backward: Any, **_: Any
+        joint: fx.GraphModule, *, partition: Any, forward: Any, backward: Any, inference: Any
     ) -> Any:
         own_state, own_capture = _copy_of(state), _copy_of(capture)
         own_state.fw_metadata = _copy_of(metadata)

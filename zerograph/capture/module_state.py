@@ -206,6 +206,7 @@ class ModuleState:
         is_training = torch.is_grad_enabled() and not (recomputing or context.is_eager)
         if micro_batch is not None and is_training and micro_batch.can_share():
             bracket = micro_batch.sharing(bracket, module, args, kwargs)
+        length = None if context.tokens is None else context.tokens.changing_length
         with (
             # A checkpoint restores the autocast of its forward by itself.
             contextlib.nullcontext() if recomputing else autocast_of(zero_state),
@@ -218,7 +219,7 @@ class ModuleState:
                 with (
                     context.running(self.label),
                     _torch.tracing_settings(self._frames.most_graphs),
-                    _torch.dynamic_size(context.tokens and context.tokens.changing_length),
+                    _torch.dynamic_size(length),
                     _torch.before_tracing(self._log_trace),
                     context.input_casts or contextlib.nullcontext(),
                 ):
