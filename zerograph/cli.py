@@ -63,10 +63,12 @@ def _add_job_arguments(add: Callable[..., object]) -> None:
         "host_bandwidth": "copied to or from the host",
         "disk_bandwidth": "read or written on NVMe",
         "flops": "computed by a rank",
+        "memory_bandwidth": "moved in the device's memory by experts' products",
     }.items():
         default = DEFAULTS.get(name, "no limit of its own")
         add(f"--{name.replace('_', '-')}", metavar="RATE", help=f"{meaning} (default: {default})")
     add("--latency", metavar="TIME", help="of a collective, such as 50us (default: none)")
+    add("--expert-latency", metavar="TIME", help="of each expert's product (default: none)")
     add("--transfers-use-cores", action="store_true", help="as on CPUs whose cores all compute")
 
 
@@ -134,6 +136,19 @@ def _export(arguments: argparse.Namespace) -> str:
     return f"Wrote {count} tensors to {arguments.folder}"
 
 
+def _on_a_deep_stack(command: Callable[..., str], arguments: argparse.Namespace) -> str:
+    """Run a command with 1 MiB of Python's frame stack mapped in advance.
+
+    Python maps that stack in small chunks, and unmaps each as soon as it is empty, which a trace's
+    deep recursion makes it do all the time. This frame is so large that it gets a chunk of twice
+    its size, whose other half holds all calls inside it.
+    """
+    return command(arguments)
+
+
+_on_a_deep_stack.__code__ = _on_a_deep_stack.__code__.replace(co_stacksize=2**17)
+
+
 def main(words: Sequence[str] | None = None) -> None:
     """Run the command. A failure is a line for each problem on standard error, and status 1."""
     arguments = parse_arguments(words)
@@ -151,7 +166,7 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         # What the model's code prints must not end up in the JSON.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as notes:
-            output = commands[arguments.command](arguments)
+            output = _on_a_deep_stack(commands[arguments.command], arguments)
     except ConfigError as error:
         sys.exit(f"zerograph: {error}")
     except Exception as error:

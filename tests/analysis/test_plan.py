@@ -9,7 +9,7 @@ import transformers as hf
 
 import zerograph
 from tests.hf.test_transformers import tokens
-from tests.models import Stack
+from tests.models import Block, Stack
 from tests.ranks import on_ranks
 from zerograph.analysis import trace
 from zerograph.analysis.settings_search import fewest_that_fit, longest_that_fits
@@ -38,7 +38,7 @@ def run(tmp_path, capsys):
     def run(command, flags, format="json", model=None):
         words = [command, model or tmp_path / "llama", "--config", tmp_path / "eager.json"]
         main([*map(str, words), "--format", format, *flags.split()])
-        output = capsys.readouterr().out
+        output, run.progress = capsys.readouterr()
         return json.loads(output) if format == "json" else output
 
     return run
@@ -181,6 +181,8 @@ def test_adapters_fit_where_the_whole_model_does_not(run):
         "plan", "--device cpu --device-memory 24MiB --seq 16 --world-size 1 --lora 4", "text"
     )
     assert "llama, sequence 16, on 1 rank of 21.6 MiB" in text and "stage 3" in text
+    assert "Tracing the model" in run.progress and "Trying stage 3" in run.progress
+    assert "Trying" not in text
 
 
 @pytest.mark.parametrize(
@@ -221,14 +223,34 @@ def test_the_page_names_the_job_and_draws_the_devices_memory(run):
     assert "device 64 MiB</div>" in page and "32 MiB</span>" in page
 
 
-def test_three_blocks_of_each_kind_are_traced(run, monkeypatch):
+def test_two_blocks_of_each_kind_and_the_last_are_traced(run, monkeypatch):
     flags = "--world-size 4 --device cpu"
     folded = run("schedule", flags, model="tests.factories:alternating")
     model, _ = model_sources.build_model("tests.factories:alternating", None, None, False)
     layout = zerograph.sharding.layout.build_layout(model, zerograph.Config(), 4)
-    assert [len(fold.templates) for fold in trace.find_folds(model, layout)] == [16 - 2 * 3]
+    assert [len(fold.templates) for fold in trace.find_folds(model, layout)] == [16 - 5]
     monkeypatch.setattr(trace, "find_folds", lambda *_: [])
     assert folded == run("schedule", flags, model="tests.factories:alternating")
+
+
+class Gated(Block):
+    """It saves a large tensor after its last weight, where the next block's segment may begin."""
+
+    def forward(self, x):
+        return super().forward(x).repeat(64, 1, 1).sin().sum(0)
+
+
+def one_and_two():
+    blocks = [kind(hidden=18000) for _ in range(4) for kind in (Gated, Block, Block)]
+    return torch.nn.Sequential(*blocks), torch.ones(3, 6)
+
+
+@pytest.mark.exhaustive
+def test_blocks_whose_neighbours_are_not_their_templates_are_all_traced(run, monkeypatch):
+    flags, model = "--world-size 4 --device cpu", f"{__name__}:one_and_two"
+    folded = run("schedule", flags, model=model)
+    monkeypatch.setattr(trace, "find_folds", lambda *_: [])
+    assert folded == run("schedule", flags, model=model)
 
 
 @pytest.mark.exhaustive

@@ -16,8 +16,15 @@ DEFAULTS = {
     "disk_bandwidth": "5GB/s",  # of one NVMe drive
 }
 # These amounts have no default. An error message gives the example.
-_OPTIONAL = {"device_memory": "80GiB", "inter_node_bandwidth": "400Gbit/s", "latency": "50us"}
-_PARSERS = {"flops": parse_flops, "device_memory": parse_bytes, "latency": parse_seconds}
+_OPTIONAL = {
+    "device_memory": "80GiB",
+    "memory_bandwidth": "2.7TB/s",
+    "inter_node_bandwidth": "400Gbit/s",
+    "latency": "50us",
+    "expert_latency": "10us",
+}
+_LATENCIES = dict.fromkeys(("latency", "expert_latency"), parse_seconds)
+_PARSERS = {"flops": parse_flops, "device_memory": parse_bytes, **_LATENCIES}
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,9 @@ class Assumptions:
     device_memory: int | None = None
     inter_node_bandwidth: float | None = None
     latency: float = 0.0
+    # Without these two, experts' products take only the time of their FLOPs.
+    memory_bandwidth: float | None = None
+    expert_latency: float = 0.0
     transfers_use_cores: bool = False  # whether a transfer takes its time from the compute
     sizes: Mapping[Any, int] = field(default_factory=dict)  # of the symbols in the inputs' shapes
 
@@ -45,7 +55,7 @@ def read_assumptions(micro_steps: int, **options: Any) -> Assumptions:
         if (value := DEFAULTS.get(name) if options.get(name) is None else options[name]) is None:
             continue
         amount = amounts[name] = _PARSERS.get(name, parse_bandwidth)(str(value))
-        if amount is None or not math.isfinite(amount) or not (amount or name == "latency"):
+        if amount is None or not math.isfinite(amount) or not (amount or name in _LATENCIES):
             raise ConfigError(f"'{name}' is {value!r}. Set it to an amount such as '{example}'.")
     uses_cores = options.get("transfers_use_cores", False)
     return Assumptions(micro_steps, **amounts, transfers_use_cores=uses_cores)

@@ -1,8 +1,8 @@
-"""Traces three blocks of each kind in a long stack, and repeats the middle one's segments.
+"""Traces two blocks of each kind in a long stack, and its last, and repeats their segments.
 
-The first and the last block of a kind make and free what all of them share, such as a mask. So the
-second is the *template* for those that are skipped. A segment may hold some small parameters of a
-neighbour, which are matched by their names.
+The first block of a kind makes and frees what all of them share, such as a mask, and the stack's
+last one hands on to other code. So the second of a kind is the *template* for those that are
+skipped. A segment may hold some small parameters of a neighbour, which are matched by their names.
 """
 
 import contextlib
@@ -16,11 +16,14 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from zerograph import _torch
+from zerograph.analysis.formulas import Point
 from zerograph.passes import ir
 from zerograph.schedule.nodes import Compute, Direction
 from zerograph.sharding.layout import Layout
 
 _FEWEST_BLOCKS = 8
+# A skipped block's buffers count as freed but not as saved, and are as small as this share.
+_MOST_DRIFT = 1e-3
 
 
 class NotRegular(Exception):
@@ -35,6 +38,7 @@ class Fold:
     blocks: Sequence[nn.Module]
     params: Sequence[Mapping[str, int]]  # each block's, by name
     templates: Mapping[int, int]  # for each block that is skipped, the one that stands for it
+    is_mixed: bool  # whether the blocks are of several kinds
 
     @property
     def skipped_params(self) -> list[int]:
@@ -96,7 +100,7 @@ class Fold:
         if is_interrupted or (direction == "forward" and len(found) < len(traced)):
             raise NotRegular
 
-        moves: list[tuple[fx.Node, Mapping[Any, int]]] = []
+        moves: list[tuple[fx.Node, dict[int | None, int]]] = []
         for block, computes in runs:
             if block is None:
                 moves += [(compute, {}) for compute in computes]
@@ -127,6 +131,19 @@ class Fold:
         if len(reduced) != len(set(reduced)):
             raise NotRegular
         return chain
+
+
+def check_growth(traced: Sequence[fx.Graph], unfolded: Sequence[fx.Graph], point: Point) -> None:
+    """Raise unless the skipped blocks' backwards free what their forwards have saved.
+
+    They may not where a template's neighbours begin or end otherwise than a skipped block's.
+    """
+    before, after = (
+        [point(node.meta["cost"]().growth) for graph in graphs for node in ir.calls(graph, Compute)]
+        for graphs in (traced, unfolded)
+    )
+    if abs(sum(after) - sum(before)) > _MOST_DRIFT * sum(map(abs, after)):
+        raise NotRegular
 
 
 def params_of(compute: fx.Node, layout: Layout, *, packed: bool) -> list[int]:
@@ -162,8 +179,10 @@ def find_folds(model: nn.Module, layout: Layout) -> list[Fold]:
             alike = defaultdict(list)
             for position, block in enumerate(blocks):
                 alike[kind(block)].append(position)
-            templates = {block: own[1] for own in alike.values() for block in own[2:-1]}
+            templates = {block: own[1] for own in alike.values() for block in own[2:]}
+            templates.pop(len(blocks) - 1, None)
             if templates and len(blocks) >= _FEWEST_BLOCKS:
-                folds.append(Fold(layout, blocks, list(map(own_params, blocks)), templates))
+                params = list(map(own_params, blocks))
+                folds.append(Fold(layout, blocks, params, templates, is_mixed=len(alike) > 1))
                 inside.update(module for block in blocks for module in block.modules())
     return folds

@@ -1,5 +1,6 @@
 """The cost model's symbols, and the bytes that follow from the layout alone."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from zerograph.sharding.mesh import MeshDim
 RANKS, BATCH, SEQUENCE = sympy.symbols("N B S", positive=True, integer=True)
 BANDWIDTH, FLOP_RATE, HOST_BANDWIDTH, DISK_BANDWIDTH = sympy.symbols("W F H D", positive=True)
 INTER_NODE_BANDWIDTH, LATENCY = sympy.symbols("X L", positive=True)
+MEMORY_BANDWIDTH, EXPERT_LATENCY = sympy.symbols("M K", positive=True)
 
 MEANINGS = {
     RANKS: "world size",
@@ -27,6 +29,8 @@ MEANINGS = {
     INTER_NODE_BANDWIDTH: "bytes a second that a rank sends to other nodes",
     LATENCY: "seconds that a collective takes beyond its bytes",
     FLOP_RATE: "FLOPs a second",
+    MEMORY_BANDWIDTH: "bytes a second that experts' products move in the device's memory",
+    EXPERT_LATENCY: "seconds that each expert adds to a grouped product",
     HOST_BANDWIDTH: "bytes a second to or from the host",
     DISK_BANDWIDTH: "bytes a second to or from the disk",
 }
@@ -40,15 +44,28 @@ class Point:
 
     def __init__(self, values: Mapping[Any, float]) -> None:
         self.values = dict(values)
-        self._exact = {symbol: sympy.sympify(value) for symbol, value in values.items()}
+        exact = {symbol: sympy.sympify(value) for symbol, value in values.items()}
+        self._monomial = functools.cache(lambda term: _plain(term.xreplace(exact)))
         self._known: dict[Formula, int] = {}
 
     def __call__(self, formula: Formula) -> int:
         if isinstance(formula, int):
             return formula
         if (value := self._known.get(formula)) is None:
-            value = self._known[formula] = int(formula.xreplace(self._exact))
+            terms = (factor * self._monomial(term) for term, factor in _terms(formula))
+            value = self._known[formula] = int(sum(terms))
         return value
+
+
+@functools.lru_cache(1 << 14)
+def _terms(formula: Formula) -> list[tuple[Formula, Formula]]:
+    """Split a formula into its monomials, of which a step has only a few distinct ones."""
+    return [(term, _plain(factor)) for term, factor in formula.as_coefficients_dict().items()]
+
+
+def _plain(number: Formula) -> Formula:
+    """Python's integers are much faster than sympy's."""
+    return int(number) if number.is_Integer else number
 
 
 def total(terms: Iterable[Formula]) -> Formula:
@@ -70,11 +87,23 @@ def shard_elements(layout: Layout, spec: ParamSpec) -> Formula:
     """Count the elements in rank 0's shard, which is the largest."""
     if not spec.travels:
         return spec.numel
-    ranks = _ranks(layout, spec.sharding.shard_group)
-    return sympy.ceiling(spec.shape[spec.dim] / ranks) * spec.row_numel
+    return _share(spec.shape[spec.dim], spec.row_numel, _ranks(layout, spec.sharding.shard_group))
 
 
-def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondary: bool) -> Sent:
+@functools.lru_cache(1024)
+def _share(rows: int, row_numel: int, ranks: Formula) -> Formula:
+    return sympy.ceiling(rows / ranks) * row_numel
+
+
+class Traffic:
+    """What a rank sends in a layout's collectives. A search asks for each many times."""
+
+    def __init__(self, layout: Layout, traits: BackendTraits) -> None:
+        self.gather = functools.cache(functools.partial(_gather_bytes, layout, traits))
+        self.reduction = functools.cache(functools.partial(_reduction_bytes, layout, traits))
+
+
+def _gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondary: bool) -> Sent:
     """What a rank sends to gather a unit, from the masters' shards or from hpZ's."""
     members = layout.units[unit]
     specs = [spec for param in members.params if (spec := layout.specs[param]).travels]
@@ -88,8 +117,8 @@ def gather_bytes(layout: Layout, traits: BackendTraits, unit: int, from_secondar
     return sent_in(layout, traits, [(mesh_dim, (_ranks(layout, mesh_dim) - 1) * piece)])
 
 
-def reduction_bytes(
-    layout: Layout, traits: BackendTraits, dtypes: Mapping[int, torch.dtype]
+def _reduction_bytes(
+    layout: Layout, traits: BackendTraits, dtypes: Iterable[tuple[int, torch.dtype]]
 ) -> Sent:
     """What a rank sends to reduce these gradients of one unit."""
 
@@ -98,7 +127,7 @@ def reduction_bytes(
         return mesh_dim, 2 * (ranks - 1) / ranks * elements * traits.dtype_summed(dtype).itemsize
 
     stages = []
-    for param, dtype in dtypes.items():
+    for param, dtype in dtypes:
         spec = layout.specs[param]
         sharding, own = spec.sharding, shard_elements(layout, spec)
         if not spec.sharded:
@@ -136,9 +165,18 @@ def sent_in(layout: Layout, traits: BackendTraits, stages: Sequence[Stage]) -> S
     return Sent(total(sent for _, sent in stages), total(far), total(crossing))
 
 
-def sent_by_segment(layout: Layout, config: Config, nbytes: Formula) -> Sent:
-    """Describe a segment's own collectives, which leave the node only in a large sequence group."""
-    ranks = config.sequence_parallel_size
+def exchanging_ranks(layout: Layout, config: Config) -> int:
+    """Count the ranks among which the segments' own collectives exchange tokens.
+
+    The bytes of tensor parallelism cannot be told from those, and are taken to stay in the node.
+    """
+    splits = (spec.model_parallel for spec in layout.specs if spec.model_parallel)
+    experts = (split.ep_size for split in splits if split.ep_size == split.mesh.size())
+    return max([config.sequence_parallel_size, *experts])
+
+
+def sent_by_segment(layout: Layout, ranks: int, nbytes: Formula) -> Sent:
+    """Describe a segment's own collectives, which leave the node only if it has fewer ranks."""
     if ranks <= layout.node_size:
         return Sent(nbytes)
     far = nbytes * sympy.Rational(ranks - layout.node_size, ranks - 1)

@@ -18,7 +18,7 @@ from torch import fx
 
 from zerograph.analysis.assumptions import Assumptions
 from zerograph.analysis.explanation import Explanation, explain_pieces
-from zerograph.analysis.formulas import RANKS, Point, model_states
+from zerograph.analysis.formulas import RANKS, Point, Traffic, model_states
 from zerograph.analysis.prediction import Timeline
 from zerograph.analysis.simulation import Simulation
 from zerograph.analysis.trace import Call, Trace, Traces
@@ -68,6 +68,8 @@ class MemoryPlanner:
         # The bytes that a rank may pin on the host for activations.
         self._host_room = host_limit - self.on_host if traces.example.on_gpu else 0
         self._explanations: dict[Hashable, Explanation] = {}
+        self._steps: dict[Hashable, Step] = {}
+        self._traffic = Traffic(layout, planner.traits)
         self._tiles: dict[Hashable, bool] = {}
         self._window, cap = sum(planner.plan_for(None).shares), self._config.budget_bytes
         # The budget of a plan that overlaps what it may, and keeps no unit.
@@ -177,19 +179,20 @@ class MemoryPlanner:
         point, room = Point(given.sizes), SLAB_FILL * self._host_room
         costs = {level: _costs_of(trace, point, group_size) for level, trace in traces.items()}
         on_host = {level: sum(c.saved for c in own.values()) for level, own in costs.items()}
-        fit_host = {level for level, n in on_host.items() if n <= room or level is leanest}
+        fit_host = {level for level, n in on_host.items() if n <= room}
         intervals = {call: number for number, call in enumerate(traces[Level.INPUT].calls)}
         calls = [call for call in costs[Level.INPUT] if all(call in c for c in costs.values())]
         blocks, offloads_all = {}, self._config.offload_activations
         for call in calls:
-            own = {level: costs[level][call] for level in costs}
+            levels = [Level.INPUT] if call.block in traces[Level.INPUT].checkpointed else costs
+            own = {level: costs[level][call] for level in levels}
             # The first blocks fill the host. The last one's saved tensors are needed again at once.
-            may_offload = 0 < own[leanest].saved <= room and call != calls[-1]
-            room -= own[leanest].saved * may_offload
-            options = choose.options_of(own, _rates(given), may_offload, offloads_all)
-            options = [o for o in options if offloads_all or not o.offloads or o.level in fit_host]
+            may_offload = 0 < own[max(own)].saved <= room and call != calls[-1]
+            room -= own[max(own)].saved * may_offload
+            first, *others = choose.options_of(own, _rates(given), may_offload, offloads_all)
+            others = [o for o in others if offloads_all or not o.offloads or o.level in fit_host]
             backward = call._replace(direction="backward")
-            blocks[call] = choose.Block(options, intervals[call], intervals[backward])
+            blocks[call] = choose.Block([first, *others], intervals[call], intervals[backward])
         return blocks
 
     def _predict(
@@ -206,6 +209,8 @@ class MemoryPlanner:
         trace = self._trace(given, first, lazy_logits)
         # A plan that is lowered and scheduled serves all sizes for which its traces hold.
         key = trace, *chosen.items(), budget, group_size
+        if (sized := (key, lazy_logits, *given.sizes.values(), given.micro_steps)) in self._steps:
+            return self._steps[sized]
         if (explanation := self._explanations.get(key)) is None:
             planner, graphs = self._planner, _mixed(trace, chosen, self._config.offload_activations)
             planner.set_budget(budget)
@@ -213,16 +218,19 @@ class MemoryPlanner:
             explanation = self._explanations[key] = explain_pieces(
                 self._traces.model, planner, pieces, given, self._states, group_size=group_size
             )
-        step = Simulation(explanation.job, given)
+        step = Simulation(explanation.job, given, self._traffic)
         now, peak = step.tracker.now, sum(step.tracker.peak.values())
         levels = {call.block: Level.EVERYTHING for call in trace.calls if call.block}
+        levels |= dict.fromkeys(levels.keys() & trace.checkpointed, Level.INPUT)
         levels |= {call.block: option.level for call, option in options.items()}
         offloads = any(option.offloads for option in options.values())
         lazy_logits &= trace.has_logits
         plan = MemoryPlan(self._limit, levels, budget, lazy_logits, offloads, peak)
         explanation = dataclasses.replace(explanation, assumptions=given, memory_plan=plan)
         in_update = sum(now.values()) + now["gradients"]
-        return Step(explanation, plan, Timeline(step), peak, _peaks_by_call(step, trace), in_update)
+        peaks = _peaks_by_call(step, trace)
+        self._steps[sized] = Step(explanation, plan, Timeline(step), peak, peaks, in_update)
+        return self._steps[sized]
 
 
 def _rates(given: Assumptions) -> Rates:
@@ -272,8 +280,11 @@ def _mixed(
 
 def _joined(computes: Sequence[fx.Node]) -> Cost:
     """Return the cost of segments that run one after the other."""
-    costs: list[Cost] = [compute.meta["cost"]() for compute in computes]
-    cost, *others = costs or [Cost()]
+    return _in_sequence(*(compute.meta["cost"]() for compute in computes))
+
+
+@functools.lru_cache(256)
+def _in_sequence(cost: Cost = Cost(), *others: Cost) -> Cost:  # noqa: B008, it is immutable
     for own in others:
         cost = cost._replace(
             flops=cost.flops + own.flops,
@@ -281,6 +292,8 @@ def _joined(computes: Sequence[fx.Node]) -> Cost:
             growth=cost.growth + own.growth,
             recomputed=(cost.recomputed or 0) + (own.recomputed or 0) or None,
             sent=cost.sent + own.sent,
+            expert_bytes=cost.expert_bytes + own.expert_bytes,
+            expert_products=cost.expert_products + own.expert_products,
         )
     return cost
 

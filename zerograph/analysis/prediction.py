@@ -10,7 +10,7 @@ import sympy
 
 from zerograph.analysis import formulas
 from zerograph.analysis.assumptions import DEFAULTS, Assumptions
-from zerograph.analysis.formulas import BANDWIDTH, LATENCY, Point, total
+from zerograph.analysis.formulas import BANDWIDTH, EXPERT_LATENCY, LATENCY, Point, total
 from zerograph.analysis.simulation import Event, Job, Simulation
 from zerograph.schedule import nodes
 from zerograph.schedule.nodes import AllGather, Compute, Formula, Offload, ReduceScatter, Reload
@@ -48,7 +48,8 @@ class Timeline:
 
     def __init__(self, step: Simulation) -> None:
         point, given = step.point, step.given
-        rates = point.values | ({1 / LATENCY: 1 / given.latency} if given.latency else {})
+        latencies = point.values.keys() & {LATENCY, EXPERT_LATENCY}
+        rates = point.values | {1 / symbol: 1 / point.values[symbol] for symbol in latencies}
         latest: dict[str, _Work] = {}
         # The reloads of one kind are waited for in their order.
         running: dict[tuple[Any, ...], deque[_Work]] = defaultdict(deque)
@@ -81,6 +82,14 @@ class Timeline:
         self.step = sum(work.seconds * work.event.repeats for work in self.critical_path)
         self.compute, self.communication = self.busy(Compute.op), self.busy(*_TRANSFERS)
         self.exposed = max(0.0, self.step - self.compute)  # the communication that nothing hides
+        again = (event.repeats * point(event.recomputed or 0) for event in step.events)
+        self.recomputation = sum(again) / given.flops
+        # What experts' products take beyond the time of their FLOPs.
+        self.experts = sum(
+            work.event.repeats * point(amount) / rates[rate]
+            for work, _ in self.works
+            for amount, rate in _expert_terms(work.event, given)
+        )
 
     def busy(self, *ops: str) -> float:
         """Return the time that the events of these ops take in all."""
@@ -106,11 +115,21 @@ def _terms(event: Event, point: Point, given: Assumptions) -> tuple[_Terms, _Ter
     slower = far if far_seconds > point(sent) / given.bandwidth else near
     if event.op not in _TRANSFERS:
         # A segment waits for the model's own collectives.
-        return [(event.flops, formulas.FLOP_RATE), *slower], []
+        return [(event.flops, formulas.FLOP_RATE), *_expert_terms(event, given), *slower], []
     latency: _Terms = [(1, 1 / LATENCY)] if given.latency and point(sent) else []
     if given.transfers_use_cores:
         return near + latency, far if given.inter_node_bandwidth else []
     return [], slower + latency
+
+
+def _expert_terms(event: Event, given: Assumptions) -> _Terms:
+    """Return what grouped products take for passing over memory, and for their launches."""
+    terms: _Terms = []
+    if event.expert_bytes and given.memory_bandwidth:
+        terms.append((event.expert_bytes, formulas.MEMORY_BANDWIDTH))
+    if event.expert_products and given.expert_latency:
+        terms.append((event.expert_products, 1 / EXPERT_LATENCY))
+    return terms
 
 
 def predict(job: Job, given: Assumptions) -> dict[str, Any]:
@@ -133,7 +152,7 @@ def predict(job: Job, given: Assumptions) -> dict[str, Any]:
     sent = per_step(lambda event: event.traffic.sent) + update.sent
     far = point(per_step(lambda event: event.traffic.far) + update.far)
     model_share = sum(spec.nbytes for spec in layout.specs) * (ranks - 1) / ranks
-    rates = *DEFAULTS, "inter_node_bandwidth", "latency"
+    rates = *DEFAULTS, "inter_node_bandwidth", "latency", "memory_bandwidth", "expert_latency"
     return {
         "assumes": {
             "micro_steps": given.micro_steps,
@@ -207,6 +226,8 @@ def _node(step: Simulation, issue: _Work, own: _Work, critical: set[int]) -> dic
         amount["via"] = event.via
     if event.recomputed is not None:
         amount["recomputed_flops"] = point(event.recomputed)
+    if event.expert_bytes:
+        amount["expert_bytes"] = point(event.expert_bytes)
     if event.what:
         amount["what"] = event.what
     if event.op in _COPIES:

@@ -19,7 +19,11 @@ from zerograph.errors import ConfigError, UnsupportedError
 from zerograph.passes.redistribute import redistribute
 from zerograph.passes.split_sequence import self_attention
 
-_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+
+def attention_arguments(args: Any, kwargs: Any) -> Any:
+    """Return the arguments of a call of `scaled_dot_product_attention` by name."""
+    names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+    return dict(zip(names, args, strict=False)) | (kwargs or {})
 
 
 class SequenceSlices(TorchFunctionMode):
@@ -61,7 +65,7 @@ class SequenceSlices(TorchFunctionMode):
         self._mixes_otherwise |= func is functional.conv1d
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
-        given: Any = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        given = attention_arguments(args, kwargs)
         heads = int(given["query"].shape[1]) if given["query"].dim() == 4 else 1
         self.heads, self._has_attended = math.gcd(self.heads, heads), True
         if self._ranks == 1:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from zerograph.analysis.assumptions import Assumptions
@@ -37,6 +37,17 @@ class Settings(NamedTuple):
     bf16_reductions: bool = False
     sequence_parallel_size: int = 1
 
+    def __str__(self) -> str:
+        parts = [f"stage {self.stage}"]
+        parts += [f"hpZ of {self.hpz_partition_size}"] * bool(self.hpz_partition_size)
+        parts += [f"hybrid in groups of {self.shard_size}"] * bool(self.shard_size)
+        if (size := self.sequence_parallel_size) > 1:
+            parts.append(f"sequences split over {size}")
+        parts += ["reductions in bf16"] * self.bf16_reductions
+        if self.offload_optimizer:
+            parts.append(f"optimizer{' and parameters' * self.offload_param} on the host")
+        return ", ".join(parts)
+
 
 class Candidate(NamedTuple):
     """Settings that fit, with their best micro-batch."""
@@ -59,6 +70,17 @@ class Candidate(NamedTuple):
         return self.micro_batch * self.micro_steps / self.settings.sequence_parallel_size
 
     @property
+    def waits(self) -> bool:
+        """Whether it waits for transfers for long enough that fewer would be a gain."""
+        return self.step.timeline.exposed > _LEAST_GAIN * self.step.timeline.step
+
+    @property
+    def could_use_memory(self) -> bool:
+        """Whether it would gain from less recomputation, or from a larger micro-batch."""
+        times = self.step.timeline
+        return times.exposed + times.recomputation + times.experts > _LEAST_GAIN * times.step
+
+    @property
     def is_cramped(self) -> bool:
         """Whether one sample already has to be recomputed or offloaded."""
         plan = self.step.plan
@@ -75,8 +97,10 @@ class Search:
     given: Assumptions
     limit: int  # the bytes that a rank may take on its device
     host_limit: int  # the bytes that it may offload
+    report: Callable[[str], None]  # is told what the search turns to
     tokens_per_step: int | None = None  # of all ranks together
     group: int | None = None  # the ranks that split a sequence, unless that is searched
+    _known: dict[Planner, MemoryPlanner] = field(default_factory=dict)  # copies share this
 
     def candidates(self, ranks: int, node_size: int) -> list[Candidate]:
         """List the settings that fit, the fastest first."""
@@ -85,8 +109,8 @@ class Search:
             if (samples := self.samples(ranks, group)) == 0:
                 continue
             own, before = replace(self, group=group), found[:1]
-            more = (own._best(s, ranks, samples) for s in own._settings(ranks, node_size))
-            found = sorted([*found, *filter(None, more)], key=lambda each: -each.speed)
+            more = filter(None, own._try_settings(ranks, node_size, samples))
+            found = sorted([*found, *more], key=lambda each: -each.speed)
             # A larger group only frees memory, and costs all-to-alls.
             has_stalled = before and found[0].speed < (1 + _LEAST_GAIN) * before[0].speed
             if has_stalled or (found and not found[0].is_cramped):
@@ -112,6 +136,7 @@ class Search:
         def fits(count: int) -> bool:
             if count % multiple:
                 return False
+            self.report(f"Trying {count} ranks")
             own = replace(self, group=max(self.groups(count)))
             by_memory = reversed([Settings(), *own._offloading(), *own._rounding(count)])
             leanest = next((s for s in by_memory if own._memory_planner(s, count)), None)
@@ -125,9 +150,10 @@ class Search:
         The largest group leaves each rank the fewest tokens. Offloaded model states free the
         device, but take the host's room for activations, so each choice of those is tried.
         """
-        own = replace(self, group=(group := max(self.groups(ranks))))
-        if SEQUENCE not in self.given.sizes or SEQUENCE in own._trace(ranks).fixed:
+        if SEQUENCE not in self.given.sizes or SEQUENCE in self._trace(ranks).fixed:
             return None
+        self.report("Searching for the longest sequence")
+        own = replace(self, group=(group := max(self.groups(ranks))))
 
         def fits(memory: MemoryPlanner, length: int) -> bool:
             try:
@@ -141,7 +167,8 @@ class Search:
         for settings in reversed([Settings(), *self._offloading()]):
             if (memory := own._memory_planner(settings, ranks)) is not None:
                 least = max(length, 2 * group)
-                start = length or max(least, self.given.sizes[SEQUENCE])
+                # A trace of short slices may not hold for long ones.
+                start = length or max(least, group * self.given.sizes[SEQUENCE])
                 if found := longest_that_fits(functools.partial(fits, memory), least, start):
                     length, best = found, settings
         if best is None:
@@ -161,8 +188,27 @@ class Search:
     def _planner(self, settings: Settings, ranks: int) -> Planner:
         return self.planner_for(settings._replace(sequence_parallel_size=self.group or 1), ranks)
 
-    def _settings(self, ranks: int, node_size: int) -> Iterator[Settings]:
-        yield from map(Settings, (3, 2, 1) if ranks > 1 else (3,))
+    def _try_settings(
+        self, ranks: int, node_size: int, samples: int | None
+    ) -> Iterator[Candidate | None]:
+        best = functools.partial(self._best, ranks=ranks, samples=samples)
+        yield (plain := best(Settings()))
+        yield from map(best, map(Settings, (2, 1) if ranks > 1 else ()))
+        # hpZ and hybrid sharding spend memory on traffic, which gains nothing where that is hidden.
+        if plain is None or plain.waits or plain.step.explanation.job.group_size > 1:
+            yield from map(best, self._within_nodes(ranks, node_size))
+        offloading, least = self._offloading(), plain.micro_batch if plain else 1
+        leaner = offloading[:1] if plain is None or plain.could_use_memory else []
+        if not self._fits(Settings(), ranks):
+            fits = any(self._fits(settings, ranks) for settings in offloading)
+            leaner = offloading if fits else self._rounding(ranks)
+        for settings in leaner:
+            yield (found := best(settings, least=least))
+            # Each of these frees memory and adds to the step, so no smaller micro-batch is better.
+            least = found.micro_batch if found else least
+
+    def _within_nodes(self, ranks: int, node_size: int) -> Iterator[Settings]:
+        """Yield the settings that keep gathers inside a node, or a few."""
         if node_size < ranks and not ranks % node_size:
             if node_size > 1:
                 yield Settings(hpz_partition_size=node_size)
@@ -171,11 +217,6 @@ class Search:
             # The smallest groups that hold the model send least, and the next leave more room.
             holding = (s for s in hybrids if self._memory_planner(s, ranks))
             yield from itertools.islice(holding, 2)
-        yield from self._offloading()[:1]
-        if not self._fits(Settings(), ranks):
-            yield from self._offloading()[1:]
-            if not any(self._fits(s, ranks) for s in self._offloading()):
-                yield from self._rounding(ranks)
 
     def _rounding(self, ranks: int) -> list[Settings]:
         """List the last resorts, which spare a unit's gradients their fp32 copy and round more."""
@@ -188,13 +229,16 @@ class Search:
         both = Settings(offload_optimizer=True, offload_param=True)
         return [Settings(offload_optimizer=True), both] if self.traces.example.on_gpu else []
 
-    def _best(self, settings: Settings, ranks: int, samples: int | None) -> Candidate | None:
+    def _best(
+        self, settings: Settings, ranks: int, samples: int | None, least: int = 1
+    ) -> Candidate | None:
         if (memory := self._memory_planner(settings, ranks)) is None:
             return None
         settings = settings._replace(sequence_parallel_size=self.group or 1)
+        self.report(f"Trying {settings}")
         # The host's update reads and writes all that it holds.
         update, best = 2 * memory.on_host / self.given.host_bandwidth, None
-        for batch in _micro_batches(samples) if BATCH in self.given.sizes else [1]:
+        for batch in _micro_batches(samples, least) if BATCH in self.given.sizes else [1]:
             steps = samples // batch if samples else 1
             if (step := memory.plan(self._sized(batch, steps), by_layer=True)) is None:
                 break
@@ -205,6 +249,9 @@ class Search:
             if best is not None and found.speed < (1 + _LEAST_GAIN) * best.speed:
                 break
             best = found
+            # A larger micro-batch can spread only these costs over more samples.
+            if step.timeline.exposed + step.timeline.experts + update < _LEAST_GAIN * seconds:
+                break
         return best
 
     def _fits(self, settings: Settings, ranks: int) -> bool:
@@ -224,8 +271,9 @@ class Search:
         planner = self._planner(settings, ranks)
         if planner.config.offload_optimizer and offload_problem(planner.config.optimizer):
             return None
-        memory = MemoryPlanner(planner, self.traces, self.limit, self.host_limit)
-        return memory if memory.holds_states else None
+        if planner not in self._known:
+            self._known[planner] = MemoryPlanner(planner, self.traces, self.limit, self.host_limit)
+        return self._known[planner] if self._known[planner].holds_states else None
 
 
 def fewest_that_fit(fits: Callable[[int], bool], unfit: int, node_size: int) -> int | None:
@@ -261,9 +309,9 @@ def longest_that_fits(fits: Callable[[int], bool], least: int, start: int) -> in
     return low
 
 
-def _micro_batches(samples: int | None) -> Iterator[int]:
+def _micro_batches(samples: int | None, least: int) -> Iterator[int]:
     """Yield growing sizes that divide a step's samples, each at least twice the one before."""
     latest = 0
-    for size in range(1, _LARGEST_MICRO_BATCH + 1):
+    for size in range(least, _LARGEST_MICRO_BATCH + 1):
         if size >= 2 * latest and not (samples or 0) % size:
             yield (latest := size)

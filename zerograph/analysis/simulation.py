@@ -1,6 +1,5 @@
 """Runs one optimizer step on the training's own executor, with sizes in place of tensors."""
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -66,6 +65,8 @@ class Event(NamedTuple):
     via: str = ""
     flops: Formula = 0
     recomputed: Formula | None = None  # the FLOPs that repeat the forward, if any op does
+    expert_bytes: Formula = 0
+    expert_products: Formula = 0
     what: str = ""  # the kind of tensor that a copy moves
     moved: Formula = 0  # the bytes copied to or from the host
     disk: Formula = 0  # the bytes read from or written to NVMe
@@ -75,19 +76,24 @@ class Event(NamedTuple):
 class Simulation(Executor):
     """A steady step, in which all micro-steps but the last run under `no_sync`.
 
-    Making one runs the step, and notes an event for each node.
+    Making one runs the step, and notes an event for each node. Simulations of one layout may share
+    their `traffic`.
     """
 
     weights: "_Weights"
     gradients: "_Gradients"
 
-    def __init__(self, job: Job, given: Assumptions) -> None:
+    def __init__(
+        self, job: Job, given: Assumptions, traffic: formulas.Traffic | None = None
+    ) -> None:
+        self.traffic = traffic or formulas.Traffic(job.layout, job.traits)
         self.job, self.given, self.point = job, given, _point_of(job, given)
         self.tracker = tracker = MemoryTracker(self.point)
         self.events: list[Event] = []
         self.departures: dict[Direction, Departure] = {}
         super().__init__(job.layout, _Weights(self), _Gradients(self), job.schedules)
         self._phase, self._captured = ("forward", 0, 1), True
+        self._exchanging = formulas.exchanging_ranks(job.layout, job.config)
         # The gradients that the running graph has computed, and not yet added to a bucket.
         self._computed: set[int] = set()
         # The bytes of each offload of activations that is in flight.
@@ -176,11 +182,18 @@ class Simulation(Executor):
         if sums + before * self.point(cost.growth) < 0:
             before = sums = 0
         peak = max(cost.peaks, key=self.point, default=0) + before * cost.growth
-        again = None if cost.recomputed is None else repeats * cost.recomputed
-        flops = repeats * cost.flops
-        sent = formulas.sent_by_segment(self.layout, self.job.config, repeats * cost.sent)
         with tracker.holding("activations", peak), tracker.holding("unreduced", sums):
-            self.note(node.op, params=node.weights, flops=flops, recomputed=again, traffic=sent)
+            self.note(
+                node.op,
+                params=node.weights,
+                flops=repeats * cost.flops,
+                recomputed=None if cost.recomputed is None else repeats * cost.recomputed,
+                traffic=formulas.sent_by_segment(
+                    self.layout, self._exchanging, repeats * cost.sent
+                ),
+                expert_bytes=repeats * cost.expert_bytes,
+                expert_products=repeats * cost.expert_products,
+            )
         tracker.add("activations", cost.growth, times=repeats)
         # Until its last term is there, a gradient counts as an activation.
         self._count_gradients(p for p in node.gradients if graph.last_terms[p] is node)
@@ -250,6 +263,8 @@ def _point_of(job: Job, given: Assumptions) -> formulas.Point:
         formulas.DISK_BANDWIDTH: copies and given.disk_bandwidth,
         formulas.INTER_NODE_BANDWIDTH: given.inter_node_bandwidth,
         formulas.LATENCY: given.latency,
+        formulas.MEMORY_BANDWIDTH: given.memory_bandwidth,
+        formulas.EXPERT_LATENCY: given.expert_latency,
     }
     known = {symbol: rate for symbol, rate in rates.items() if rate}
     return formulas.Point({formulas.RANKS: job.layout.world_size, **given.sizes, **known})
@@ -274,7 +289,7 @@ class _Gradients:
     def __init__(self, step: Simulation) -> None:
         job = self._job = step.job
         self._note, self._tracker, self._specs = step.note, step.tracker, job.layout.specs
-        self.postponing = False
+        self._sent, self.postponing = step.traffic.reduction, False
         self.buckets: dict[int, dict[int, None]] = {}
         # The parameters with a sharded gradient, and those with an unreduced sum.
         self.reduced: set[int] = set()
@@ -286,9 +301,6 @@ class _Gradients:
         self._leaving = 0, 0
         limit = None if job.plan.budget is None else job.plan.shares.transfers
         self.pool = PoolModel(step.tracker, "transfers", limit)
-        self._shard_bytes = functools.cache(
-            lambda spec: formulas.shard_elements(job.layout, spec) * spec.grad_dtype.itemsize
-        )
 
     def running(self) -> list[tuple[int, Collection[int]]]:
         return [(reduction.unit, reduction.params) for reduction in self._running]
@@ -326,7 +338,7 @@ class _Gradients:
         sums, terms = self._unreduced.intersection(params), set(params) - self._summed
         dtypes = {p: specs[p].grad_dtype if p in sums else specs[p].dtype for p in params}
         buffers = list(map(self.pool.take, traits.reduction_buffers(layout, dtypes)))
-        sent = formulas.reduction_bytes(layout, traits, dtypes)
+        sent = self._sent(tuple(dtypes.items()))
         via = layout.units[unit].sharding.reduction
         self._note(nodes.ReduceScatter.op, unit=unit, params=params, via=via, traffic=sent)
         # A gradient that was added to an unreduced sum, or copied into a buffer, is gone already.
@@ -348,7 +360,8 @@ class _Gradients:
                     # A gradient that is added to another on the host travels in fp32.
                     moved += spec.chunk * max(4 * adds, spec.grad_dtype.itemsize)
                 elif not adds:
-                    self._tracker.add("gradients", self._shard_bytes(spec))
+                    elements = formulas.shard_elements(self._job.layout, spec)
+                    self._tracker.add("gradients", elements, times=spec.grad_dtype.itemsize)
             self._note(nodes.WaitReductions.op, unit=done.unit)
             self._leaving = done.unit, moved
             self.reduced.update(done.params)
@@ -379,9 +392,7 @@ class _Weights:
         shares = job.plan.shares
         limit = None if job.plan.budget is None else shares.window + shares.messages
         self._pool = PoolModel(step.tracker, "weights", limit)
-        self._sent = functools.cache(
-            functools.partial(formulas.gather_bytes, job.layout, job.traits)
-        )
+        self._sent = step.traffic.gather
 
     def arriving(self) -> Iterable[int]:
         return self._arriving

@@ -10,7 +10,7 @@ import itertools
 import math
 import traceback
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zerograph import _torch
-from zerograph.analysis.folding import Fold, NotRegular, find_folds, params_of
-from zerograph.analysis.formulas import SEQUENCE
-from zerograph.analysis.sequence_slices import SequenceSlices
+from zerograph.analysis.folding import Fold, NotRegular, check_growth, find_folds, params_of
+from zerograph.analysis.formulas import SEQUENCE, Point
+from zerograph.analysis.sequence_slices import SequenceSlices, attention_arguments
 from zerograph.capture.adapter import Adapter
 from zerograph.capture.input_casts import casts_for
 from zerograph.capture.loss_chunking import LossChunking
@@ -69,6 +70,9 @@ class Trace:
     calls: Mapping[Call, Sequence[fx.Node]]  # each call's segments, in the order in which they run
     guards: list[Any]  # what the model's code and the compiler have assumed of the sizes
     fixed: Mapping[Any, int]  # the sizes that they needed to equal the example's
+    # The blocks that exchange tokens with other ranks' experts, which breaks their graphs. Under a
+    # limit, training checkpoints each as a whole, so they are at `Level.INPUT` in every variant.
+    checkpointed: Collection[str]
     has_logits: bool  # whether the outputs have logits that can be lazy
     tokens: Formula  # the most that a block gets
     heads: int  # any group that divides this can split the sequence, and none can if it is 0
@@ -87,6 +91,7 @@ class Traces:
 
     def __init__(self, model: nn.Module, example: Example) -> None:
         self.model, self.example = model, example
+        self.report: Callable[[str], None] = lambda message: None  # is told of each new trace
         self._known: dict[Hashable, list[Trace]] = {}
         self._found: dict[Hashable, Trace] = {}
 
@@ -98,10 +103,18 @@ class Traces:
             known = self._known.setdefault(units, [])
             holding = (trace.variant(level, lazy) for trace in known if trace.holds_for(sizes))
             if (trace := next((each for each in holding if each.holds_for(sizes)), None)) is None:
+                self.report("Tracing the model")
                 known.append(capture(self.model, replace(self.example, sizes=sizes), planner))
                 trace = known[-1].variant(level, lazy)
             self._found[key] = trace
         return self._found[key]
+
+
+@dataclass(eq=False)
+class _BlockCall:
+    """The identity of a block's call, which the nodes of its forward have in their `meta`."""
+
+    is_checkpointed: bool
 
 
 class _Captured(BaseException):
@@ -146,10 +159,11 @@ def _capture(
     # The inputs are the longest slice of a sequence that is split.
     ranks = config.sequence_parallel_size
     formulas = {s: sympy.ceiling(s / ranks) if s is SEQUENCE else s for s in example.sizes}
-    sizes: Mapping[Any, Any] = {s: int(own.subs(example.sizes)) for s, own in formulas.items()}
-    if symbolic:
-        # A size of 1 is never symbolic.
-        sizes = {s: _torch.symbolic_size(mode, str(s), max(2, size)) for s, size in sizes.items()}
+    # A size of 1 is never symbolic.
+    numbers = {s: max(1 + symbolic, int(own.subs(example.sizes))) for s, own in formulas.items()}
+    sizes = {
+        s: _torch.symbolic_size(mode, str(s), n) if symbolic else n for s, n in numbers.items()
+    }
     skipped = {param for fold in folds for param in fold.skipped_params}
     params = [param for param in range(len(layout.specs)) if param not in skipped]
     tables = [t for module in model.modules() for t in (_torch.own_buffers(module), vars(module))]
@@ -164,13 +178,16 @@ def _capture(
     roles = choose_roles(model, config.capture_mode)
     stacked = set().union(*find_stacks(roles))
     planned = set() if config.memory_limit is None else stacked
+    split = (spec.model_parallel for spec in layout.specs)
+    experts = {param for param, own in enumerate(split) if own and own.ep_size > 1}
+    checkpointed = {b for b in planned if any(number[p] in experts for p in b.parameters())}
     are_logits: list[bool] = []
     tokens: list[Any] = []  # those of each call of a block
     heads = 0
-    running: dict[str, object] = {_CALL: None}  # an identity for the block's call that is traced
+    running: dict[str, _BlockCall | None] = {_CALL: None}
 
-    def enter(_: nn.Module, *arguments: Any) -> None:
-        running[_CALL] = object()
+    def enter(block: nn.Module, *arguments: Any) -> None:
+        running[_CALL] = _BlockCall(is_checkpointed=block in checkpointed)
         given = [leaf for leaf in _torch.tree_leaves(arguments) if isinstance(leaf, Tensor)]
         tokens.extend(math.prod(tensor.shape[:-1]) for tensor in given[:1])
 
@@ -179,11 +196,15 @@ def _capture(
 
     def loss(handles: list[Tensor], buffers: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
         nonlocal heads
-        slices = SequenceSlices(ranks, sizes.get(SEQUENCE))
+        tokens.clear()
+        # AOTAutograd first runs this only to learn about the outputs. Numbers make that quick.
+        is_rehearsal = symbolic and get_proxy_mode() is None
+        slices = SequenceSlices(ranks, (numbers if is_rehearsal else sizes).get(SEQUENCE))
         pairs = zip(params, handles, strict=True)
         weights = {p: functools.partial(_read, handle, layout.specs[p]) for p, handle in pairs}
         remaining = iter(tensors)
-        args, kwargs = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
+        given = _torch.tree_map_only(Tensor, lambda _: next(remaining), inputs)
+        args, kwargs = example.make(numbers) if is_rehearsal else given
         with contextlib.ExitStack() as stack:
 
             def put(table: dict[str, Any], name: str, value: Any) -> None:
@@ -232,6 +253,11 @@ def _capture(
     except _Captured as captured:
         joint, joint_inputs, options = captured.args
     outputs = options["num_fwd_outputs"]
+    if config.backend == "inductor":
+        with _torch.still_tracing(mode):
+            joint = _optimized(joint)
+    _read_sizes_early(joint.graph)
+    wholes = {name for name, module in model.named_modules() if module in checkpointed}
     regions: dict[int, nn.Module] = {}
     blocks: dict[int, str] = {}
     for name, module in model.named_modules():
@@ -243,7 +269,9 @@ def _capture(
                 regions |= dict.fromkeys(own, module)
 
     def variant(level: Level, lazy: bool) -> Trace:
-        return partitioned(level if planned else Level.EVERYTHING, lazy and any(are_logits))
+        return partitioned(
+            level if planned - checkpointed else Level.EVERYTHING, lazy and any(are_logits)
+        )
 
     @functools.cache
     def halves(level: Level, lazy: bool) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -253,7 +281,8 @@ def _capture(
         if lazy:
             _leave_out(own.graph, outputs, are_logits)
         with _torch.still_tracing(mode):
-            return partition(config.backend, own, joint_inputs, **options)
+            # Inductor's passes have run already, once for all levels.
+            return partition("eager", own, joint_inputs, **options)
 
     @functools.cache
     def partitioned(level: Level, lazy: bool) -> Trace:
@@ -268,16 +297,19 @@ def _capture(
             inputs = module.graph.find_nodes(op="placeholder")
             positions = handle_positions(module.graph)
             bound = {position: param_named[inputs[position].name] for position in positions}
-            graph, tiled = bind(module, bound, frozenset()), blocks if level is Level.TILES else ()
+            graph = bind(module, bound, frozenset())
+            tiled = [p for p, name in blocks.items() if level is Level.TILES and name not in wholes]
             traced = planner.cut(graph, direction, regions=regions, tiled=tiled)
             planner.measure(traced, outputs if direction == "forward" else None, names)
-            graph = traced.graph
-            for fold in folds:
-                graph = fold.unfold(graph, direction)
-            return SegmentedGraph(graph, direction)
+            return traced
 
+        graphs = traced = [cut(forward, "forward"), cut(backward, "backward")]
         try:
-            graphs = [cut(forward, "forward"), cut(backward, "backward")]
+            for fold in folds:
+                graphs = [replace(g, graph=fold.unfold(g.graph, g.direction)) for g in graphs]
+            if any(fold.is_mixed for fold in folds):
+                point = Point(example.sizes)
+                check_growth([g.graph for g in traced], [g.graph for g in graphs], point)
         except NotRegular:
             return capture(model, example, planner, fold=False).variant(level, lazy)
         guards = (guard.expr for guard in mode.shape_env.guards)
@@ -286,6 +318,7 @@ def _capture(
             _find_calls(graphs, layout, blocks),
             [guard.xreplace(names) for guard in guards if guard.free_symbols <= names.keys()],
             {s: size for s, size in example.sizes.items() if formulas[s] not in names.values()},
+            wholes,
             any(are_logits),
             sympy.Max(0, *{_torch.size_formula(count, names) for count in tokens}),
             heads,
@@ -295,12 +328,31 @@ def _capture(
     return variant(Level.EVERYTHING, False)
 
 
+def _optimized(joint: fx.GraphModule) -> fx.GraphModule:
+    """Run Inductor's joint-graph passes. A node that they add joins the call of the one before."""
+    traced = set(joint.graph.nodes)
+    joint = _torch.joint_graph_passes(joint)
+    for node in joint.graph.nodes:
+        if node not in traced and _CALL in node.prev.meta:
+            node.meta[_CALL] = node.prev.meta[_CALL]
+    return joint
+
+
+def _read_sizes_early(joint: fx.Graph) -> None:
+    """Read sizes and strides where their tensor is made, or it would live to the forward's end."""
+    for node in ir.calls(joint, ir.aten.sym_size.int, ir.aten.sym_stride.int):
+        if (tensor := node.all_input_nodes[0]).op == "call_function":
+            tensor.append(node)
+
+
 def _tag_blocks(joint: fx.Graph, level: Level) -> None:
     """Tag the nodes for the partitioner, as if each block were a graph of its own."""
     for node in joint.nodes:
         if (call := node.meta.get(_CALL)) is not None:
             if any(user.meta.get(_CALL, call) != call for user in node.users):
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            if call.is_checkpointed:
+                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
             recompute.tag(node, level)
 
 
@@ -365,10 +417,9 @@ class _FusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **kwargs or {})
-        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
         # A fused kernel's dropout saves only a seed.
-        given: Any = dict(zip(names, args, strict=False)) | (kwargs or {}) | {"dropout_p": 0.0}
-        query, key, value, mask = map(given.get, names[:4])
+        given = attention_arguments(args, kwargs) | {"dropout_p": 0.0}
+        query, key, value, mask = map(given.get, ("query", "key", "value", "attn_mask"))
         learns_mask = mask is not None and mask.requires_grad
         is_special = learns_mask or query.shape[-1] != value.shape[-1]
         if not is_special or query.dim() != 4 or query.shape[1] != key.shape[1]:

@@ -4,10 +4,13 @@ import argparse
 import dataclasses
 import functools
 import json
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from zerograph.analysis import expert_parallelism
 from zerograph.analysis.formulas import SEQUENCE
 from zerograph.analysis.render import text
 from zerograph.analysis.settings_search import Candidate, Search, Settings
@@ -15,6 +18,7 @@ from zerograph.commands import offline_schedule
 from zerograph.config import batch_sizes
 from zerograph.config.reader import read, read_config
 from zerograph.errors import ConfigError
+from zerograph.hf.meta_models import find_experts
 from zerograph.planning.planner import Planner
 from zerograph.quantities import format_bytes, format_seconds, parse_bytes
 from zerograph.sharding.mesh import sequence_dims
@@ -56,6 +60,11 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
     is_auto = device == "cuda" and reading.config.limit_bytes is None
     fixed = {"memory_limit": "auto" if is_auto else limit, "ranks_per_node": node_size}
 
+    started = time.monotonic()
+
+    def report(message: str) -> None:
+        print(f"[{time.monotonic() - started:3.0f} s] {message}", file=sys.stderr, flush=True)
+
     @functools.cache
     def planner_for(settings: Settings, ranks: int) -> Planner:
         config = read_config(_with_settings(reading.content, settings, fixed))
@@ -87,11 +96,19 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     sequence_dims(config, ranks)
     is_fixed = arguments.sp or size > 1 or config.compacts_tokens or arguments.tp * arguments.ep > 1
-    group, tokens = size if is_fixed else None, arguments.tokens_per_step
+    can_split = arguments.tp * arguments.ep == 1 and not (arguments.lora or arguments.load_in_4bit)
+    report("Building the model")
     with offline_schedule.traces_of(arguments, config, None, False) as traces:
+        traces.report = report
         sizes = traces.example.sizes
         given, length = dataclasses.replace(given, sizes=sizes), sizes.get(SEQUENCE, 1)
-        space = Search(traces, planner_for, given, limit, host_limit, tokens, group)
+        layout = planner_for(Settings(), ranks).layout
+        described = find_experts(traces.model) if can_split else None
+        experts = described and expert_parallelism.Experts(*described)
+        # Split sequences do not help then, and the longest one is that of a plan with `--ep`.
+        is_crowded = experts is not None and experts.crowd(layout, limit)
+        group, tokens = size if is_fixed or is_crowded else None, arguments.tokens_per_step
+        space = Search(traces, planner_for, given, limit, host_limit, report, tokens, group)
         # The first test needs no trace.
         if space.samples(ranks, group or ranks) == 0 or (
             tokens and not any(space.samples(ranks, each) for each in space.groups(ranks))
@@ -102,9 +119,10 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
                 "Raise it, or lower --seq or --world-size."
             )
         found = space.candidates(ranks, node_size or ranks)[:_SHOWN]
-        longest = None if arguments.seq else space.longest(ranks)
+        longest = None if arguments.seq or is_crowded else space.longest(ranks)
         ep_size = max(1, arguments.ep // arguments.tp)
         fewest = None if found else space.fewest_ranks(ranks, node_size or 1, ep_size)
+    advice = experts and expert_parallelism.advise(experts, layout, given, limit, *found[:1])
     return {
         "version": 1,
         "model": offline_schedule.name_of(arguments.model),
@@ -114,6 +132,7 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
         "plans": [describe(each, length) for each in found],
         "longest": longest and {"sequence": longest[0], **describe(longest[1], longest[0])},
         "fewest_gpus": fewest and fewest * arguments.tp,
+        "expert_parallelism": advice and advice._asdict(),
     }
 
 
@@ -143,9 +162,23 @@ def _with_settings(
 def _nothing_fits(result: Mapping[str, Any]) -> str:
     limit, ranks = format_bytes(result["memory_limit_bytes"]), result["world_size"]
     start = f"Nothing fits on {text.count(ranks, 'GPU')} of {limit}."
-    if result["fewest_gpus"] is None:
-        return f"{start} No number of GPUs would: use a shorter --seq, or GPUs with more memory."
-    return f"{start} The fewest GPUs that would fit are {result['fewest_gpus']}."
+    remedies = [_expert_advice(result)] if result["expert_parallelism"] else []
+    if (fewest := result["fewest_gpus"]) is not None:
+        remedies.insert(0, f"The fewest GPUs that would fit are {fewest}.")
+    hopeless = "No number of GPUs would: use a shorter --seq, or GPUs with more memory."
+    return f"{start} {' '.join(remedies) or hopeless}"
+
+
+def _expert_advice(result: Mapping[str, Any]) -> str:
+    size, lacks = result["expert_parallelism"].values()
+    cause = {
+        "memory": "each rank gathers all experts of a layer, which crowd its memory",
+        "bandwidth": "the step waits for gathers of all experts, of which a token uses only a few",
+    }[lacks]
+    return (
+        f"This job needs expert parallelism: {cause}. Plan again with --ep {size}, and load the "
+        f"model with DistributedConfig(fsdp_size={result['world_size']}, ep_size={size})."
+    )
 
 
 def _render(result: Mapping[str, Any]) -> Iterator[str]:
@@ -155,6 +188,8 @@ def _render(result: Mapping[str, Any]) -> Iterator[str]:
     if plans := result["plans"]:
         yield from _table(plans)
         yield from ("", f"A step of the first has {plans[0]['tokens_per_step']:,} tokens.")
+        if result["expert_parallelism"]:
+            yield _expert_advice(result)
     else:
         yield _nothing_fits(result)
     if any(plan["group_size"] > 1 for plan in plans):
@@ -184,13 +219,5 @@ def _table(plans: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def _name(plan: Mapping[str, Any]) -> str:
-    parts = [f"stage {plan['stage']}"]
-    parts += [f"hpZ of {plan['hpz_partition_size']}"] * bool(plan["hpz_partition_size"])
-    parts += [f"hybrid in groups of {plan['shard_size']}"] * bool(plan["shard_size"])
-    if (size := plan["sequence_parallel_size"]) > 1:
-        parts.append(f"sequences split over {size}")
-    parts += ["reductions in bf16"] * plan["bf16_reductions"]
-    if plan["offload_optimizer"]:
-        what = "optimizer and parameters" if plan["offload_param"] else "optimizer"
-        parts.append(f"{what} on the host ({format_bytes(plan['host_bytes'])})")
-    return ", ".join(parts)
+    name = str(Settings(*(plan[field] for field in Settings._fields)))
+    return f"{name} ({format_bytes(plan['host_bytes'])})" if plan["offload_optimizer"] else name

@@ -214,6 +214,26 @@ def laid_out(model: Any, config: Config, tp: int, ep: int, is_adapted: bool) -> 
         dist.destroy_process_group()
 
 
+def find_experts(model: Any) -> tuple[int, list[list[int]], int] | None:
+    """Describe the experts that transformers' expert plan would split, if the model has one.
+
+    Returns their number, each layer's parameters, and the elements that a token sends to a layer.
+    """
+    if not getattr(model, "ep_plan", None):
+        return None
+    number = {parameter: param for param, parameter in enumerate(model.parameters())}
+    layers = [
+        module
+        for module in model.modules()
+        if hasattr(module, "num_experts") and any(p.dim() == 3 for p in module.parameters(False))
+    ]
+    config = model.config.get_text_config()
+    # A few configs have a name of their own for this number, and Mixtral's is a fair guess then.
+    chosen = getattr(config, "num_experts_per_tok", None) or 2
+    params = [[number[parameter] for parameter in layer.parameters()] for layer in layers]
+    return (layers[0].num_experts, params, chosen * config.hidden_size) if layers else None
+
+
 def _even_routing(experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> Callable[..., Tensor]:
     """Stand in for transformers' all-to-all, whose sizes depend on the tokens.
 
@@ -225,11 +245,15 @@ def _even_routing(experts: Any, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> Cal
         whole = DTensor.from_local(tokens, tp_mesh, [Replicate()])
         return whole.redistribute(placements=[Shard(0)]).to_local()
 
+    def exchange(rows: Tensor) -> Tensor:
+        # Only the shares' sum is traced, and the ranks need not divide it.
+        return _torch.all_to_all(rows, group, [rows.shape[0], *[0] * (group.size() - 1)])
+
     def dispatch(tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         tokens, chosen, weights = map(own_share, (tokens, chosen, weights))
-        arrived = _torch.all_to_all(tokens.repeat_interleave(chosen.shape[1], 0), group)
+        arrived = exchange(tokens.repeat_interleave(chosen.shape[1], 0))
         numbers = chosen.reshape(-1, 1) % experts.num_experts
-        results = _torch.all_to_all(forward(arrived, numbers, numbers.to(arrived.dtype)), group)
+        results = exchange(forward(arrived, numbers, numbers.to(arrived.dtype)))
         total = (results.view(*weights.shape, -1) * weights[..., None]).sum(1)
         return DTensor.from_local(total, tp_mesh, [Shard(0)]).full_tensor()
 
