@@ -47,9 +47,12 @@ def test_changing_lengths_are_compiled_once(world, lengths, compiling_steps):
         mask[1, -2:] = 0
         return model(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss
 
+    # The code after a graph break is the library's, and so has the graphs of earlier tests.
+    torch.compiler.reset()
     before = graphs_compiled()
     with mock.patch.object(_torch, "inductor_compile", interpreted):
         world.check(build("llama"), plain_loop(loss, steps=4), backend="inductor", capture="blocks")
+    torch.compiler.reset()
     assert sorted({step for step, _ in built}) == compiling_steps
     # The embedding, the block, the norm, and the head with the loss have a graph each.
     assert graphs_compiled() - before == 4 * len(compiling_steps)
