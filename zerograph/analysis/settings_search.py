@@ -209,7 +209,11 @@ class Search:
 
     def _within_nodes(self, ranks: int, node_size: int) -> Iterator[Settings]:
         """Yield the settings that keep gathers inside a node, or a few."""
-        if node_size < ranks and not ranks % node_size:
+        units = self._planner(Settings(), ranks).layout.units
+        # Split experts take no part in either, so they must not be most of the traffic.
+        experts = sum(unit.nbytes for unit in units if unit.sharding.expert_group.size > 1)
+        can_gain = 2 * experts <= sum(unit.nbytes for unit in units)
+        if can_gain and node_size < ranks and not ranks % node_size:
             if node_size > 1:
                 yield Settings(hpz_partition_size=node_size)
             groups = (size for size in range(node_size, ranks, node_size) if not ranks % size)
