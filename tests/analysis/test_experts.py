@@ -42,19 +42,25 @@ def test_few_tokens_wait_for_the_matrices_of_all_experts(run):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--world-size 4 --bandwidth 1GB/s", {"ep_size": 4, "lacks": "bandwidth"}),
+        ("--world-size 4 --bandwidth 1GB/s", (4, 4, "bandwidth")),
         ("--world-size 4 --bandwidth 1PB/s --latency 0", None),
         ("--world-size 1", None),
-        (
-            "--world-size 8 --bandwidth 1GB/s --device-memory 16MiB",
-            {"ep_size": 8, "lacks": "memory"},
-        ),
+        ("--world-size 8 --bandwidth 1GB/s --device-memory 16MiB", (8, 8, "memory")),
     ],
 )
 def test_the_plan_says_when_it_needs_expert_parallelism(run, flags, expected):
     flags += " --gpu h100 --seq 32 --sp 1 --format json --tokens-per-step "
     result = json.loads(run("plan", flags + str(32 * int(flags.split()[1]))).out)
-    assert result["expert_parallelism"] == expected
+    keys = "world_size", "ep_size", "lacks"
+    assert result["expert_parallelism"] == (expected and dict(zip(keys, expected, strict=True)))
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_cannot_hold_the_states_get_advice_for_the_fewest_that_can(run):
+    flags = "--gpu h100 --world-size 1 --device-memory 24MiB --host-memory 1 --seq 32 --format json"
+    result = json.loads(run("plan", flags).out)
+    assert not result["plans"]
+    assert result["expert_parallelism"]["world_size"] == result["fewest_gpus"] > 1
 
 
 @pytest.mark.exhaustive

@@ -36,8 +36,9 @@ class Experts(NamedTuple):
 
 
 class Advice(NamedTuple):
-    """How many ranks should split the experts, and what is short without that."""
+    """How many of so many ranks should split the experts, and what is short without that."""
 
+    world_size: int
     ep_size: int
     lacks: Literal["memory", "bandwidth"]
 
@@ -73,7 +74,7 @@ def advise(
     # Of sizes that are about as fast, the largest leaves most memory.
     size = max(n for n in roomy if (1 - _LEAST_GAIN) * seconds(n) <= min(map(seconds, roomy)))
     if experts.crowd(layout, limit):
-        return Advice(size, "memory")
+        return Advice(ranks, size, "memory")
     if best and seconds(size) < (1 - _LEAST_GAIN) * best.step.timeline.step:
-        return Advice(size, "bandwidth")
+        return Advice(ranks, size, "bandwidth")
     return None

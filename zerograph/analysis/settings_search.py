@@ -129,6 +129,10 @@ class Search:
         tokens = ranks // group * self.given.sizes.get(SEQUENCE, 1)
         return self.tokens_per_step and round(self.tokens_per_step / tokens)
 
+    def holds_states(self, ranks: int) -> bool:
+        """Whether so many ranks have room for the model states, on their devices or hosts."""
+        return any(self._memory_planner(s, ranks) for s in [Settings(), *self._offloading()])
+
     def fewest_ranks(self, ranks: int, node_size: int, ep_size: int) -> int | None:
         """Find the fewest ranks on which any settings fit, given that none do on these."""
         multiple = math.lcm(ep_size, self.group or 1)

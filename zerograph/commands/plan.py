@@ -122,6 +122,9 @@ def _search(arguments: argparse.Namespace) -> dict[str, Any]:
         longest = None if arguments.seq or is_crowded else space.longest(ranks)
         ep_size = max(1, arguments.ep // arguments.tp)
         fewest = None if found else space.fewest_ranks(ranks, node_size or 1, ep_size)
+        # Split experts have as many model states, so those need the further ranks in any case.
+        if experts and fewest and not space.holds_states(ranks):
+            layout = planner_for(Settings(), fewest).layout
     advice = experts and expert_parallelism.advise(experts, layout, given, limit, *found[:1])
     return {
         "version": 1,
@@ -170,14 +173,15 @@ def _nothing_fits(result: Mapping[str, Any]) -> str:
 
 
 def _expert_advice(result: Mapping[str, Any]) -> str:
-    size, lacks = result["expert_parallelism"].values()
+    ranks, size, lacks = result["expert_parallelism"].values()
     cause = {
         "memory": "each rank gathers all experts of a layer, which crowd its memory",
         "bandwidth": "the step waits for gathers of all experts, of which a token uses only a few",
     }[lacks]
     return (
-        f"This job needs expert parallelism: {cause}. Plan again with --ep {size}, and load the "
-        f"model with DistributedConfig(fsdp_size={result['world_size']}, ep_size={size})."
+        f"This job needs expert parallelism: {cause}. Plan again with --world-size {ranks} "
+        f"--ep {size}, and load the model with "
+        f"DistributedConfig(fsdp_size={ranks}, ep_size={size})."
     )
 
 
