@@ -8,15 +8,14 @@ from transformers.integrations import moe  # noqa: F401, it registers the fallba
 
 from tests.standins import flash_attention as flash
 from zerograph.passes import ir
-from zerograph.passes.measure_costs import _Meter
+from zerograph.passes.measure_costs import flops_of
 
 ROWS, LENGTH, HEADS, WIDTH = 3, 128, 2, 16
 ATTENTION = ROWS * HEADS * LENGTH * LENGTH * WIDTH
 
 
 def counted(graph):
-    meter = _Meter(graph, None, False, {})
-    return [flops for node in graph.nodes if (flops := meter.flops(node))]
+    return [flops for node in graph.nodes if (flops := flops_of(node, {}))]
 
 
 def with_backward(function, *shapes):
