@@ -48,7 +48,7 @@ class GraphFlops:
 
     def total(self, inputs: Sequence[Any]) -> float:
         """Return the FLOPs of a call with these inputs."""
-        return self._total_at(self._sizes(inputs))
+        return self._total_at(self._sizes(inputs) if self._positions else ())
 
     def by_handle(self, inputs: Sequence[Any]) -> dict[int | None, float]:
         """Split a forward's FLOPs by the inputs that are their weights' handles."""

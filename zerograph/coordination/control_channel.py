@@ -81,8 +81,7 @@ class ControlChannel:
         start = time.monotonic()
         watchdog.wait = what, start
         try:
-            with self.arrivals.waiting:
-                yield
+            yield
         except RuntimeError as error:
             signs = "timed out", "timeout", "connection", "closed", "broken pipe"
             if not any(sign in str(error).lower() for sign in signs):
@@ -91,6 +90,7 @@ class ControlChannel:
             raise RankMismatchError(self._cause(what, error, time.monotonic() - start)) from None
         finally:
             watchdog.wait = watchdog.interrupt = None
+            self.arrivals.waiting.seconds += time.monotonic() - start
 
     def _all_values(self, value: Any) -> list[Any]:
         # Each distinct value travels once, with a bit for each rank that has it.

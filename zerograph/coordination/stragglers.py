@@ -21,7 +21,7 @@ class Arrivals:
     """One rank's record of the waits on a control channel.
 
     Attributes:
-        waiting: Runs while this rank waits for others.
+        waiting: Has the time for which this rank has waited for others.
         delays: For each rank, by how many seconds it came after the first one when it was last.
             They are equal on all ranks.
     """
