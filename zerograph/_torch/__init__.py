@@ -17,6 +17,7 @@ from zerograph._torch.clock import *  # noqa: F403
 from zerograph._torch.compiler import *  # noqa: F403
 from zerograph._torch.distributed import *  # noqa: F403
 from zerograph._torch.dtensors import *  # noqa: F403
+from zerograph._torch.dynamo import *  # noqa: F403
 from zerograph._torch.modules import *  # noqa: F403
 from zerograph._torch.optimizers import *  # noqa: F403
 from zerograph._torch.tensors import *  # noqa: F403
